@@ -13,12 +13,19 @@
 
 namespace opgraft {
 
+// A box along one axis. All three are float32 by definition.
+struct Side {
+  float start;
+  float length;   // negative for an inverted, aligned box
+  float per_bin;  // samples in a bin, those outside the mask included
+};
+
 struct Axis {
-  double start;    // the box's first end
-  double side;     // negative for an inverted, aligned box
-  double per_bin;  // samples in a bin, those outside the mask included
-  double total;    // samples in all bins
-  double begin;    // samples [begin, end) are inside the mask
+  double start;
+  double side;
+  double per_bin;
+  double total;  // samples in all bins
+  double begin;  // samples [begin, end) are inside the mask
   double end;
   float step;  // distance between samples, never negative
 };
@@ -42,9 +49,8 @@ OPGRAFT_INLINE int32_t max_samples_inside(int32_t sample_ratio, int32_t bins, in
   return sample_ratio > 0 ? sample_ratio * bins : 2 * size + bins + 8;
 }
 
-OPGRAFT_INLINE Axis make_axis(const MaskTargetOptions& options, float from, float to, int32_t bins,
+OPGRAFT_INLINE Side make_side(const MaskTargetOptions& options, float from, float to, int32_t bins,
                               int32_t size) {
-  // The ends, the side and the count are float32 by definition.
   if (options.clip) {
     from = clamped(from, 0.0f, static_cast<float>(size));
     to = clamped(to, 0.0f, static_cast<float>(size));
@@ -53,9 +59,14 @@ OPGRAFT_INLINE Axis make_axis(const MaskTargetOptions& options, float from, floa
     from -= 0.5f;
     to -= 0.5f;
   }
-  const float side = options.aligned ? to - from : larger(to - from, 1.0f);
-  const float per_bin = options.sample_ratio > 0 ? static_cast<float>(options.sample_ratio)
-                                                 : ceilf(side / static_cast<float>(bins));
+  const float length = options.aligned ? to - from : larger(to - from, 1.0f);
+  return {from, length,
+          options.sample_ratio > 0 ? static_cast<float>(options.sample_ratio)
+                                   : ceilf(length / static_cast<float>(bins))};
+}
+
+OPGRAFT_INLINE Axis make_axis(const Side& box, int32_t sample_ratio, int32_t bins, int32_t size) {
+  const auto [from, side, per_bin] = box;
   Axis axis{};
   const double total = static_cast<double>(per_bin) * bins;
   // Past 2^50 samples a double cannot number them, and the whole mask weighs under 1e-7.
@@ -75,8 +86,13 @@ OPGRAFT_INLINE Axis make_axis(const MaskTargetOptions& options, float from, floa
   const double at_high = (size - axis.start) * total / axis.side - 0.5;
   axis.begin = clamped(ceil(smaller(at_low, at_high)), 0.0, total);
   axis.end = clamped(floor(larger(at_low, at_high)) + 1, 0.0, total);
-  axis.end = smaller(axis.end, axis.begin + max_samples_inside(options.sample_ratio, bins, size));
+  axis.end = smaller(axis.end, axis.begin + max_samples_inside(sample_ratio, bins, size));
   return axis;
+}
+
+OPGRAFT_INLINE Axis make_axis(const MaskTargetOptions& options, float from, float to, int32_t bins,
+                              int32_t size) {
+  return make_axis(make_side(options, from, to, bins, size), options.sample_ratio, bins, size);
 }
 
 OPGRAFT_INLINE Bin make_bin(const Axis& axis, int32_t index, int32_t size) {

@@ -1,178 +1,106 @@
-// Samples a band of one RoI's crop into shared memory. Every thread of the block takes part.
+// What both ways of cropping share: a box's samples, the mask's pixels, and a crop's place.
 #pragma once
 
 #include "core/sampling.h"
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 
 namespace opgraft::cuda {
 
-inline constexpr int kWarpSize = 32;
-inline constexpr int kMaxBandRows = kThreads / kWarpSize;
-inline constexpr int kMaxBandPixels = kMaxMaskSize;
-inline constexpr int kColumnsPerLane = 8;
-inline constexpr int kStripFloats = kThreads * kColumnsPerLane;
-// Up to this many samples per output pixel, reading them directly beats two passes.
-inline constexpr float kMaxDirectSamples = 16;
+// Up to here, a float32 position is right to a tenth of a pixel, and sample numbers are exact.
+inline constexpr float kLargestOrdinary = 1 << 18;
+// Nearer than this to the mask's border, float32 cannot tell on which side a sample lies.
+inline constexpr float kDoubt = 0x1p-18f;
 
-struct Band {
-  int32_t first_row;
-  int32_t rows;
-  int32_t row_slots;  // a power of two, at least `rows`
+// A GPU converts and rounds at an eighth of the speed at which it adds. Adding this rounds a float
+// below 2^22 to a whole number, which then stands in the low bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
+__device__ __forceinline__ float nearest_whole(float value) { return value + kRounder - kRounder; }
+
+__device__ __forceinline__ int32_t to_integer(float whole) {
+  return static_cast<int32_t>(__float_as_uint(whole + kRounder) - __float_as_uint(kRounder));
+}
+
+__device__ __forceinline__ float to_float(int32_t whole) {
+  return float_from_bits(__float_as_uint(kRounder) + whole) - kRounder;
+}
+
+// A position as the nearest pixel and the way from there, so that it is as good far from the
+// origin as near it.
+struct Position {
+  float pixel;
+  float offset;
 };
 
-// What the threads need of an Axis, without its doubles.
-struct AxisSummary {
+// The samples along one side of a box, in float32: most GPUs run double 64 times slower.
+struct Ruler {
+  __device__ __forceinline__ Ruler(const Side& box, int32_t bins) : side(box) {
+    const float total = side.per_bin * static_cast<float>(bins), reciprocal = __fdividef(1, total);
+    step = side.length * reciprocal;
+    step_error = fmaf(-step, total, side.length) * reciprocal;
+  }
+
+  __device__ __forceinline__ bool ordinary() const {
+    return fabsf(side.start) <= kLargestOrdinary && fabsf(side.length) <= kLargestOrdinary;
+  }
+
+  // The whole pixels leave the sum before it is rounded. Only for an ordinary box.
+  __device__ __forceinline__ Position at(float sample) const {
+    const float steps = sample + 0.5f, origin = floorf(side.start);
+    const float pixel = nearest_whole(fmaf(steps, step, side.start));
+    return {pixel,
+            fmaf(steps, step, origin - pixel) + fmaf(steps, step_error, side.start - origin)};
+  }
+
+  Side side;
   float step;
-  float per_bin;
-  int32_t first_pixel;
-  int32_t last_pixel;
+  float step_error;  // the true step minus `step`
 };
 
-struct SharedBand {
-  alignas(16) float crop[kMaxBandPixels];
-  float strip[kStripFloats];              // the band's rows, blended, over a run of mask columns
-  Bin bins[kMaxMaskSize + kMaxBandRows];  // the crop's columns, then the band's rows
-  AxisSummary x;
-  AxisSummary y;
+// Likewise, a byte placed in the mantissa of 2^23 makes that float plus the byte.
+inline constexpr uint32_t kByteBiasBits = 0x4b000000;
+inline constexpr float kByteBias = 0x1p23f;
+
+__device__ __forceinline__ float read_pixel(const uint8_t* at) {
+  return float_from_bits(kByteBiasBits | __ldg(at)) - kByteBias;
+}
+__device__ __forceinline__ float read_pixel(const Float16* at) {
+  return widen(Float16{__ldg(&at->bits)});
+}
+__device__ __forceinline__ float read_pixel(const float* at) { return __ldg(at); }
+
+template <typename Pixel>
+struct Mask {
+  __device__ __forceinline__ Mask(const MaskTargetCall& call, const Roi& roi)
+      : pixels(static_cast<const Pixel*>(call.masks) + roi.mask_offset),
+        height(call.height),
+        width(call.width) {}
+
+  // A mask has at most 2^32 pixels.
+  __device__ __forceinline__ const Pixel* at(uint32_t y, uint32_t x) const {
+    return pixels + (y * static_cast<uint32_t>(width) + x);
+  }
+
+  __device__ __forceinline__ float interpolate(const Tap& y, const Tap& x) const {
+    const auto along = [&](int32_t row) {
+      return (1 - x.share) * read_pixel(at(row, x.low)) + x.share * read_pixel(at(row, x.high));
+    };
+    return (1 - y.share) * along(y.low) + y.share * along(y.high);
+  }
+
+  const Pixel* pixels;
+  int32_t height;
+  int32_t width;
 };
 
-__device__ __forceinline__ int32_t nearest_pixel(double position, int32_t size) {
-  return static_cast<int32_t>(clamped(position, 0.0, size - 1.0));
-}
-
-// One thread per bin does all of the double-precision work, which is slow on most GPUs.
-__device__ __forceinline__ void plan_bins(const MaskTargetCall& call, const float* box,
-                                          const Band& band, SharedBand& shared) {
-  const MaskTargetOptions& options = call.options;
-  for (int32_t i = threadIdx.x; i < options.crop_width + band.rows; i += kThreads) {
-    const bool is_row = i >= options.crop_width;
-    const int32_t size = is_row ? call.height : call.width;
-    const Axis axis = make_axis(options, box[is_row], box[2 + is_row],
-                                is_row ? options.crop_height : options.crop_width, size);
-    shared.bins[i] = make_bin(axis, is_row ? i - options.crop_width + band.first_row : i, size);
-    if (i == 0 || i == options.crop_width) {
-      const double end = axis.start + axis.side;
-      (is_row ? shared.y : shared.x) = {axis.step, larger(static_cast<float>(axis.per_bin), 1.0f),
-                                        nearest_pixel(smaller(axis.start, end) - 1, size),
-                                        nearest_pixel(larger(axis.start, end) + 2, size)};
-    }
-  }
-}
-
-template <typename Pixel>
-__device__ __forceinline__ float blend(const Pixel* low, const Pixel* high, float share) {
-  return (1 - share) * widen(*low) + share * widen(*high);
-}
-
-template <typename Pixel>
-__device__ __forceinline__ void sum_directly(const MaskTargetCall& call, const Pixel* mask,
-                                             const Band& band, SharedBand& shared) {
-  const int32_t width = call.options.crop_width;
-  for (int32_t pixel = threadIdx.x; pixel < band.rows * width; pixel += kThreads) {
-    const Bin row = shared.bins[width + pixel / width], column = shared.bins[pixel % width];
-    float sum = 0;
-    for (int32_t i = 0; i < row.count; ++i) {
-      const Tap y = make_tap(row, shared.y.step, i, call.height);
-      const Pixel* above = mask + int64_t{y.low} * call.width;
-      const Pixel* below = mask + int64_t{y.high} * call.width;
-      for (int32_t j = 0; j < column.count; ++j) {
-        const Tap x = make_tap(column, shared.x.step, j, call.width);
-        sum += (1 - x.share) * blend(above + x.low, below + x.low, y.share) +
-               x.share * blend(above + x.high, below + x.high, y.share);
-      }
-    }
-    shared.crop[pixel] = sum;
-  }
-}
-
-// A warp blends one output row over adjacent mask columns, so its loads coalesce.
-template <typename Pixel>
-__device__ __forceinline__ void blend_strip(const MaskTargetCall& call, const Pixel* mask,
-                                            const Band& band, int32_t left, int32_t length,
-                                            SharedBand& shared) {
-  constexpr int32_t kColumnsPerWarp = kWarpSize * kColumnsPerLane;
-  const int32_t warp = threadIdx.x / kWarpSize, row = warp % band.row_slots;
-  const int32_t first = warp / band.row_slots * kColumnsPerWarp + threadIdx.x % kWarpSize;
-  if (row >= band.rows || first >= length) return;
-  const Bin bin = shared.bins[call.options.crop_width + row];
-  float sums[kColumnsPerLane] = {};
-  // Sixteen loads are in flight already. Unrolling further only spills.
-#pragma unroll 1
-  for (int32_t i = 0; i < bin.count; ++i) {
-    const Tap y = make_tap(bin, shared.y.step, i, call.height);
-    const Pixel* above = mask + int64_t{y.low} * call.width + left + first;
-    const Pixel* below = mask + int64_t{y.high} * call.width + left + first;
-#pragma unroll
-    for (int k = 0; k < kColumnsPerLane; ++k) {
-      const int32_t x = k * kWarpSize;
-      if (x < length - first) sums[k] += blend(above + x, below + x, y.share);
-    }
-  }
-#pragma unroll
-  for (int k = 0; k < kColumnsPerLane; ++k) {
-    shared.strip[row * (kStripFloats / band.row_slots) + first + k * kWarpSize] = sums[k];
-  }
-}
-
-// Adds to each output pixel those of its taps that fall in the strip.
-__device__ __forceinline__ void add_strip(const MaskTargetCall& call, const Band& band,
-                                          int32_t left, int32_t length, SharedBand& shared) {
-  const int32_t width = call.options.crop_width;
-  const float step = shared.x.step;
-  for (int32_t pixel = threadIdx.x; pixel < band.rows * width; pixel += kThreads) {
-    const Bin bin = shared.bins[pixel % width];
-    const int32_t row_start = pixel / width * (kStripFloats / band.row_slots);
-    int32_t begin = 0, end = bin.count;
-    if (step > 0.5f) {
-      // Only samples near the strip, or a box as wide as the mask would take quadratic time.
-      begin = larger(static_cast<int32_t>(static_cast<float>(left - bin.pixel - 3) / step), 0);
-      end = smaller(
-          static_cast<int32_t>(static_cast<float>(left + length - bin.pixel + 2) / step) + 1, end);
-    }
-    float sum = 0;
-    for (int32_t j = begin; j < end; ++j) {
-      const Tap x = make_tap(bin, step, j, call.width);
-      const int32_t low = x.low - left, high = x.high - left;
-      if (low >= 0 && low < length) sum += (1 - x.share) * shared.strip[row_start + low];
-      if (high >= 0 && high < length) sum += x.share * shared.strip[row_start + high];
-    }
-    shared.crop[pixel] += sum;
-  }
-}
-
-template <typename Pixel>
-__device__ __forceinline__ void sum_separably(const MaskTargetCall& call, const Pixel* mask,
-                                              const Band& band, SharedBand& shared) {
-  const int32_t capacity = kStripFloats / band.row_slots, end = shared.x.last_pixel + 1;
-  for (int32_t left = shared.x.first_pixel; left < end; left += capacity) {
-    const int32_t length = smaller(capacity, end - left);
-    blend_strip(call, mask, band, left, length, shared);
-    __syncthreads();  // the strip is complete
-    add_strip(call, band, left, length, shared);
-    __syncthreads();  // the strip is free
-  }
-}
-
-// Until the caller's next barrier, a thread touches only its own pixels of `shared.crop`.
-template <typename Pixel>
-__device__ __forceinline__ void sample_band(const MaskTargetCall& call, int64_t index,
-                                            const Roi& roi, const Band& band, SharedBand& shared) {
-  const int32_t pixels = band.rows * call.options.crop_width;
-  for (int32_t pixel = threadIdx.x; pixel < pixels; pixel += kThreads) shared.crop[pixel] = 0;
-  if (!roi.valid) return;
-
-  plan_bins(call, call.rois + 4 * index, band, shared);
-  __syncthreads();  // the bins are planned
-  const Pixel* mask = static_cast<const Pixel*>(call.masks) + roi.mask_offset;
-  const float samples = shared.x.per_bin * shared.y.per_bin;
-  if (samples <= kMaxDirectSamples) {
-    sum_directly(call, mask, band, shared);
-  } else {
-    sum_separably(call, mask, band, shared);
-  }
-  for (int32_t pixel = threadIdx.x; pixel < pixels; pixel += kThreads) {
-    shared.crop[pixel] = finish_crop(call.options, shared.crop[pixel] / samples);
-  }
+// Returns a pixel's place in the first channel. Where that is the only one, this writes its weight.
+__device__ __forceinline__ float* start_pixel(const MaskTargetCall& call, int64_t index,
+                                              const Roi& roi, int32_t row, int32_t column) {
+  const int32_t width = call.options.crop_width, plane = call.options.crop_height * width;
+  const int64_t at = index * (int64_t{call.channels} * plane) + (row * width + column);
+  if (call.channels == 1 && call.weights) call.weights[at] = roi.hot_channel == 0 ? 1.0f : 0.0f;
+  return call.targets + at;
 }
 
 }  // namespace opgraft::cuda

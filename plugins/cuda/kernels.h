@@ -1,5 +1,5 @@
-// The CUDA kernels' launchers. Each makes at most one launch on the stream it is given, never
-// allocates or synchronises, and returns the launch's error.
+// The CUDA kernels' launchers. Each launches only on the stream it is given, never
+// allocates or synchronises, and returns the first error of a launch.
 #pragma once
 
 #include <cuda_runtime_api.h>

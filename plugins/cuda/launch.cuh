@@ -9,6 +9,8 @@
 namespace opgraft::cuda {
 
 inline constexpr int kThreads = 256;
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarps = kThreads / kWarpSize;
 
 // The most blocks in a row of the grid. Tests lower it, to reach further rows at small sizes.
 #ifndef OPGRAFT_MAX_BLOCKS
@@ -20,6 +22,8 @@ inline constexpr int kThreads = 256;
 __device__ __forceinline__ int64_t block_number() {
   return int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
 }
+
+__device__ __forceinline__ int32_t lane() { return threadIdx.x % kWarpSize; }
 
 // Unlike <<<>>> with cudaGetLastError, this returns the error of this launch and no other.
 template <typename... Parameters, typename... Arguments>

@@ -1,119 +1,116 @@
-// A block takes a band of rows of one RoI: it samples the band once, then writes it to every
-// channel.
-#include "cuda/crop.cuh"
+// One launch crops each RoI into its first channel. The dense form needs a second, which copies
+// that channel into the others. So there is no scratch memory.
+#include "cuda/crop_by_pixels.cuh"
+#include "cuda/crop_by_rows.cuh"
 #include "cuda/kernels.h"
+#include "cuda/spread.cuh"
 
 namespace opgraft::cuda {
 namespace {
 
-// Bands get thinner until there are this many blocks, which fills the largest GPUs.
-constexpr int64_t kEnoughBlocks = 1536;
-// This allows 64 registers. Left to itself, the compiler aims for fewer and spills.
+// This allows 64 registers.
 [[maybe_unused]] constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int32_t kUsualRatio = 2;
 
-// Where a band lies in one output: `length` floats in each of `channels` planes.
-struct Span {
-  float* start;
-  int32_t length;
-  int32_t plane;
-  int32_t channels;
-};
-
-// Writes value(channel, i) over a span with 128-bit stores, and single floats at ragged ends.
-template <typename Value>
-__device__ __forceinline__ void spread(const Span& span, Value value) {
-  const bool regular = (reinterpret_cast<uintptr_t>(span.start) % sizeof(float4) | span.plane % 4 |
-                        span.length % 4) == 0;
-  // A misaligned run can touch one more group of four than it holds.
-  const int32_t quads = regular ? span.length / 4 : (span.length + 6) / 4;
-  // Threads advance through (channel, quad) without dividing again.
-  const int32_t channel_step = kThreads / quads, quad_step = kThreads % quads;
-  int32_t channel = threadIdx.x / quads, quad = threadIdx.x % quads;
-  while (channel < span.channels) {
-    float* run = span.start + int64_t{channel} * span.plane;
-    const int32_t i =
-        4 * quad - static_cast<int32_t>(reinterpret_cast<uintptr_t>(run) / sizeof(float) % 4);
-    if (i >= 0 && i + 4 <= span.length) {
-      // The intrinsic is a plain store that the compiler cannot split.
-      __stwb(reinterpret_cast<float4*>(run + i), value.four(channel, i));
-    } else {
-      for (int32_t j = larger(i, 0); j < smaller(i + 4, span.length); ++j) {
-        run[j] = value.one(channel, j);
-      }
-    }
-    channel += channel_step;
-    quad += quad_step;
-    if (quad >= quads) {
-      quad -= quads;
-      ++channel;
-    }
+// The later blocks write the dense weights, which keeps memory busy while the crops wait for it.
+template <typename Crop>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    crop_kernel(const MaskTargetCall call, const Crop crop, const Runs weights) {
+  const int64_t block = block_number();
+  if (block < crop.blocks()) {
+    crop.run(call, block);
+  } else if (block - crop.blocks() < weights.blocks()) {
+    const Runs::Part part = weights.part(block - crop.blocks());
+    // The image only selects a mask, so any will do.
+    write_weights(call, weights, part, read_roi(call, part.index, 0).hot_channel);
   }
 }
 
-struct TargetValues {
-  const float* crop;
+template <bool kWhole>
+__global__ void __launch_bounds__(kThreads)
+    copy_kernel(const MaskTargetCall call, const Runs copies, const Divisor by_plane) {
+  if (block_number() >= copies.blocks()) return;
+  const Runs::Part part = copies.part(block_number());
+  const float* crop = call.targets + part.index * call.channels * Runs::plane(call);
+  write_copies<kWhole>(call, copies, part, by_plane, crop);
+}
 
-  __device__ __forceinline__ float one(int32_t, int32_t i) const { return crop[i]; }
-  __device__ __forceinline__ float4 four(int32_t, int32_t i) const {
-    if (i % 4 == 0) return reinterpret_cast<const float4*>(crop)[i / 4];
-    return make_float4(crop[i], crop[i + 1], crop[i + 2], crop[i + 3]);
-  }
+struct SmallCrops {
+  Runs targets;
+  Runs weights;
+  Divisor rois_per_image;
+  Divisor by_width;
+  Divisor by_plane;
 };
 
-struct WeightValues {
-  int32_t hot_channel;
-
-  __device__ __forceinline__ float one(int32_t channel, int32_t) const {
-    return channel == hot_channel ? 1.0f : 0.0f;
-  }
-  __device__ __forceinline__ float4 four(int32_t channel, int32_t i) const {
-    const float weight = one(channel, i);
-    return make_float4(weight, weight, weight, weight);
-  }
-};
-
+// A crop with at most one pixel per thread costs less to sample in every block than a second
+// launch.
 template <typename Pixel>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    mask_target_kernel(const MaskTargetCall call, const int32_t band_rows, const int32_t bands) {
-  __shared__ SharedBand shared;
-  const int32_t height = call.options.crop_height, width = call.options.crop_width;
-  const int64_t job = block_number(), index = job / bands;
-  if (index >= call.batch * call.rois_per_image) return;
-  const int32_t first_row = static_cast<int32_t>(job - index * bands) * band_rows;
-  const Band band{first_row, smaller(band_rows, height - first_row), band_rows};
-  const Roi roi = read_roi(call, index);
-  const int32_t plane = height * width, length = band.rows * width;
-  const int64_t offset = index * call.channels * plane + first_row * width;
-
-  // The weights need no crop, so their stores drain while the mask is being read.
-  if (call.weights) {
-    spread({call.weights + offset, length, plane, call.channels}, WeightValues{roi.hot_channel});
+    small_crop_kernel(const MaskTargetCall call, const SmallCrops job) {
+  __shared__ float crop[kThreads];
+  if (block_number() >= job.targets.blocks()) return;
+  const Runs::Part part = job.targets.part(block_number());
+  const Roi roi = read_roi(call, part.index, job.rois_per_image.divide(part.index).quotient);
+  write_weights(call, job.weights, part, roi.hot_channel);
+  if (const auto [row, column] = job.by_width.divide(threadIdx.x); row < call.options.crop_height) {
+    const CropColumn<Pixel, kUsualRatio> sampled(call, roi, column);
+    crop[threadIdx.x] = roi.valid ? sampled.at(call, static_cast<int32_t>(row)) : 0;
   }
-  sample_band<Pixel>(call, index, roi, band, shared);
   __syncthreads();  // the crop is complete
-  spread({call.targets + offset, length, plane, call.channels}, TargetValues{shared.crop});
+  write_copies<false>(call, job.targets, part, job.by_plane, crop);
 }
 
-int32_t choose_band_rows(int64_t rois, const MaskTargetOptions& options) {
-  int32_t rows = kMaxBandRows;
-  while (rows > 1 && (rows * options.crop_width > kMaxBandPixels ||
-                      rois * divide_up(options.crop_height, rows) < kEnoughBlocks)) {
-    rows /= 2;
+bool is_aligned(const void* address, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+cudaError_t launch_copies(const MaskTargetCall& call, cudaStream_t stream) {
+  const int32_t plane = Runs::plane(call);
+  const bool whole = plane % 4 == 0 && is_aligned(call.targets, sizeof(float4));
+  const Runs copies(call, call.targets, 1);
+  return launch(whole ? copy_kernel<true> : copy_kernel<false>, copies.blocks(), stream, call,
+                copies, Divisor(plane));
+}
+
+template <typename Crop>
+cudaError_t launch_crops(const MaskTargetCall& call, cudaStream_t stream) {
+  const bool dense = call.channels > 1;
+  const Crop crop(call);
+  const Runs weights(call, dense ? call.weights : nullptr, 0);
+  const cudaError_t error =
+      launch(crop_kernel<Crop>, crop.blocks() + weights.blocks(), stream, call, crop, weights);
+  return error == cudaSuccess && dense ? launch_copies(call, stream) : error;
+}
+
+bool suits_small_crops(const MaskTargetCall& call) {
+  return call.options.sample_ratio == kUsualRatio && call.channels > 1 && call.weights &&
+         Runs::plane(call) <= kThreads &&
+         Runs::floats_into_line(call.targets) == Runs::floats_into_line(call.weights);
+}
+
+template <typename Pixel>
+cudaError_t launch_for(const MaskTargetCall& call, cudaStream_t stream) {
+  if (suits_small_crops(call)) {
+    const SmallCrops job{Runs(call, call.targets, 0), Runs(call, call.weights, 0),
+                         Divisor(call.rois_per_image), Divisor(call.options.crop_width),
+                         Divisor(Runs::plane(call))};
+    return launch(small_crop_kernel<Pixel>, job.targets.blocks(), stream, call, job);
   }
-  return rows;
+  if (call.options.sample_ratio == 1) return launch_crops<CropByPixels<Pixel, 1>>(call, stream);
+  if (call.options.sample_ratio == 2) return launch_crops<CropByPixels<Pixel, 2>>(call, stream);
+  if (call.width % kPackPixels == 0 && is_aligned(call.masks, kPackPixels * sizeof(Pixel))) {
+    return launch_crops<CropByRows<Pixel, true>>(call, stream);
+  }
+  return launch_crops<CropByRows<Pixel, false>>(call, stream);
 }
 
 }  // namespace
 
 cudaError_t mask_target(const MaskTargetCall& call, cudaStream_t stream) {
-  const int64_t rois = call.batch * call.rois_per_image;
-  if (rois == 0) return cudaSuccess;
-  const int32_t band_rows = choose_band_rows(rois, call.options);
-  const int32_t bands = divide_up(call.options.crop_height, band_rows);
-  return visit_mask_type(call.mask_type, [&](auto pixel) {
-    return launch(mask_target_kernel<decltype(pixel)>, rois * bands, stream, call, band_rows,
-                  bands);
-  });
+  if (call.batch * call.rois_per_image == 0) return cudaSuccess;
+  return visit_mask_type(call.mask_type,
+                         [&](auto pixel) { return launch_for<decltype(pixel)>(call, stream); });
 }
 
 }  // namespace opgraft::cuda

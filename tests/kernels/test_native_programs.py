@@ -54,9 +54,7 @@ def test_streaming_stores(level):
         cases.assert_same(y, reference.thresholded_relu(x, 1.0, 3.0))
 
 
-@pytest.mark.parametrize("order", ["cuda", "cuda-reversed"])
-@pytest.mark.parametrize("rois", [400, 560, 800], ids=["2 rows", "4 rows", "8 rows"])
-def test_cuda_bands_of_several_rows(order, rois):
-    inputs = cases.make_inputs(batch=1, rois=rois, size=(60, 600), spill=0.05)
-    options = {"num_classes": 2, "mask_size": (9, 6), "preset": "torchvision"}
-    cases.assert_matches_reference(Native(order).mask_target(inputs, **options), inputs, **options)
+@pytest.mark.parametrize("headers", native.header_versions()[:1])
+def test_the_host_for_a_real_card_links_with_the_shipped_plugins(headers):
+    """It runs only with a GPU. With no request, it starts and ends."""
+    assert run(*native.program("card_server", "card"), input="").out == ""

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "cpu/kernels.h"
+#include "cuda/divisor.cuh"
 #include "cuda/kernels.h"
 #include "expect.h"
 
@@ -47,6 +48,10 @@ void test_mask_target(bool on_cuda) {
   call.targets = reserve<float>(kOutputs);
   call.weights = reserve<float>(kOutputs);
   if (on_cuda) {
+    // The weights' blocks follow the crops', so only a call without them ends in the last crop.
+    MaskTargetCall crops = call;
+    crops.weights = nullptr;
+    EXPECT(cuda::mask_target(crops, nullptr) == cudaSuccess);
     EXPECT(cuda::mask_target(call, nullptr) == cudaSuccess);
   } else {
     cpu::mask_target(call, LastTaskOnly());
@@ -71,10 +76,27 @@ void test_thresholded_relu(bool on_cuda) {
   for (int64_t back = 2; back <= 4096; ++back) EXPECT(widen(x[kCount - back]) == -2);
 }
 
+void test_divisor() {
+  constexpr int64_t kEdges[] = {
+      1, 3, 7, 784, INT32_MAX, int64_t{1} << 32, int64_t{1} << 62, INT64_MAX - 1};
+  for (const int64_t edge : kEdges) {
+    for (const int64_t divisor : {edge, edge + 1}) {
+      const cuda::Divisor by(divisor);
+      const int64_t last_multiple = INT64_MAX / divisor * divisor;
+      for (const int64_t dividend :
+           {int64_t{0}, divisor - 1, divisor, last_multiple - 1, last_multiple, INT64_MAX}) {
+        EXPECT(by.divide(dividend).quotient == dividend / divisor);
+        EXPECT(divisor > INT32_MAX || by.divide(dividend).remainder == dividend % divisor);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
-  emulation::settings.last_blocks_only = 8;
+  test_divisor();
+  emulation::settings.last_blocks_only = 32;
   for (const bool on_cuda : {false, true}) {
     test_mask_target(on_cuda);
     test_thresholded_relu(on_cuda);

@@ -181,6 +181,11 @@ def _all():
         yield f"emulated-plugin-{index}", Native("plugin", name=f"plugin_server_{index}"), missing
     gpu_types = ("float16", "float32")
     yield "gpu-torch", Torch("cuda"), [pytest.mark.gpu, no_torch]
+    yield (
+        "gpu-plugin-host",
+        Native("plugin", name="card_server", configuration="card"),
+        pytest.mark.gpu,
+    )
     yield "gpu-ort-cuda", Onnx(loaded("cuda")), pytest.mark.gpu
     yield "gpu-ort-tensorrt", Onnx(loaded("tensorrt"), gpu_types), pytest.mark.gpu
     yield "gpu-engine-tensorrt", Onnx(as_engine("tensorrt"), gpu_types), pytest.mark.gpu

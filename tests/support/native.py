@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
+import opgraft
 from opgraft import _native
 from opgraft.ops.arrays import DTYPE_CODES
 from support.processes import ROOT, run
@@ -23,6 +25,7 @@ _CONFIGURATIONS = {
     "asan": ["-DSANITIZE=address,undefined"],
     "tsan": ["-DSANITIZE=thread"],
     "libfuzzer": ["-DSANITIZE=address,undefined", "-DLIBFUZZER=ON", "-DCMAKE_CXX_COMPILER=clang++"],
+    "card": ["-DSANITIZE="],
     "aarch64": [
         "-DSANITIZE=",
         "-DCMAKE_SYSTEM_NAME=Linux",
@@ -56,6 +59,17 @@ def require_plugins():
         pytest.skip(NO_HEADERS)
 
 
+def _shipped_plugins():
+    """The host must be compiled on the same headers as the library that it drives."""
+    require_plugins()
+    major = _native.TENSORRT_HEADERS_VERSION.split(".")[0]
+    for folder in tensorrt_headers():
+        if re.search(rf"MAJOR\w* {major}\b", Path(folder, "NvInferVersion.h").read_text()):
+            library = opgraft.tensorrt_library(int(major))
+            return [f"-DTENSORRT_INCLUDE_DIRS={folder}", f"-DSHIPPED_PLUGINS={library}"]
+    return pytest.skip(f"the headers of TensorRT {major} are not installed")
+
+
 @functools.cache
 def program(name, configuration="asan"):
     """Build one program, and return the command that runs it."""
@@ -64,7 +78,9 @@ def program(name, configuration="asan"):
     ):
         pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
     folder = ROOT / "build" / "native" / configuration
-    headers = f"-DTENSORRT_INCLUDE_DIRS={';'.join(tensorrt_headers())}"
+    settings = [f"-DTENSORRT_INCLUDE_DIRS={';'.join(tensorrt_headers())}"]
+    if configuration == "card":
+        settings = _shipped_plugins()
     with FileLock(f"{folder}.lock"):
         run(
             "cmake",
@@ -73,7 +89,7 @@ def program(name, configuration="asan"):
             "-B",
             folder,
             "-GNinja",
-            headers,
+            *settings,
             *_CONFIGURATIONS[configuration],
         )
         run("cmake", "--build", folder, "--target", name)

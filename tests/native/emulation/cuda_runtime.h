@@ -3,17 +3,21 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <functional>
+#include <vector>
 
 #include "cuda_runtime_api.h"
 
 #define __global__
+#define __host__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 // Blocks run one after another, so they can share one copy.
 #define __shared__ static
-#define __syncthreads() ::emulation::barrier(__FILE__, __LINE__)
+#define __syncthreads() ::emulation::wait_at({__FILE__, __LINE__, false})
+#define __syncwarp() ::emulation::wait_at({__FILE__, __LINE__, true})
 #define OPGRAFT_MAX_BLOCKS ::emulation::settings.max_blocks
 
 struct dim3 {
@@ -25,6 +29,9 @@ struct dim3 {
 struct alignas(16) float4 {
   float x, y, z, w;
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -35,6 +42,35 @@ template <typename T>
 void __stwb(T* to, T value) {
   *to = value;
 }
+
+template <typename T>
+void __stcs(T* to, T value) {
+  *to = value;
+}
+
+template <typename T>
+T __ldg(const T* from) {
+  return *from;
+}
+
+inline uint32_t __float_as_uint(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
+
+// Each digit of the selector picks one of the eight bytes.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
+
+// As inexact as a card's may be, which is two units in the last place.
+inline float __fdividef(float a, float b) { return a / b * (1 + 0x1p-23f); }
 
 inline dim3 threadIdx, blockIdx, gridDim;
 
@@ -56,14 +92,19 @@ struct Settings {
 };
 
 struct Record {
-  int launches = 0;
-  cudaStream_t stream = nullptr;
+  std::vector<cudaStream_t> launches;
 };
 
 inline Settings settings;
 inline Record record;
 
-void barrier(const char* file, int line);
+struct Barrier {
+  const char* file = nullptr;  // null: the end of the kernel
+  int line = 0;
+  bool of_one_warp = false;
+};
+
+void wait_at(const Barrier& barrier);
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 
 }  // namespace emulation

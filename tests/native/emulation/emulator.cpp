@@ -16,17 +16,13 @@ namespace emulation {
 namespace {
 
 constexpr unsigned kMaxThreads = 1024;
+constexpr unsigned kWarpSize = 32;
 constexpr size_t kStackBytes = 64 << 10;
-
-struct Place {
-  const char* file = nullptr;  // null: the end of the kernel
-  int line = 0;
-};
 
 struct Fiber {
   ucontext_t context;
   std::vector<char> stack;
-  Place waiting_at;
+  Barrier waiting_at;
 };
 
 Fiber fibers[kMaxThreads];
@@ -49,7 +45,7 @@ void fiber_main() {
   }
   for (;;) {
     (*current_kernel)();
-    barrier(nullptr, 0);
+    wait_at({});
   }
 }
 
@@ -61,39 +57,55 @@ void start(Fiber& fiber) {
   makecontext(&fiber.context, fiber_main, 0);
 }
 
-void run_block(unsigned threads) {
+unsigned in_order(unsigned i, unsigned count) { return settings.reversed ? count - 1 - i : i; }
+
+// On a card, threads that wait at different barriers hang or race.
+const Barrier& shared_barrier(unsigned first, unsigned count) {
+  const Barrier& shared = fibers[first].waiting_at;
+  for (unsigned i = first + 1; i < first + count; ++i) {
+    const Barrier& other = fibers[i].waiting_at;
+    if (shared.file != other.file || shared.line != other.line) {
+      std::fprintf(stderr, "threads %u and %u wait at different barriers (lines %d and %d)\n",
+                   first, i, shared.line, other.line);
+      std::abort();
+    }
+  }
+  return shared;
+}
+
+// A warp runs alone up to the block's next barrier.
+void run_warp(unsigned first) {
   do {
-    for (unsigned i = 0; i < threads; ++i) {
-      threadIdx.x = settings.reversed ? threads - 1 - i : i;
+    for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+      threadIdx.x = first + in_order(lane, kWarpSize);
       Fiber& fiber = fibers[threadIdx.x];
       if (fiber.stack.empty()) start(fiber);
       switch_stack(scheduler, fiber.context, fiber.stack.data(), kStackBytes);
     }
-    for (unsigned i = 1; i < threads; ++i) {
-      const Place &first = fibers[0].waiting_at, &other = fibers[i].waiting_at;
-      if (first.file != other.file || first.line != other.line) {
-        std::fprintf(stderr, "threads 0 and %u wait at different barriers (lines %d and %d)\n", i,
-                     first.line, other.line);
-        std::abort();
-      }
-    }
-  } while (fibers[0].waiting_at.file);
+  } while (shared_barrier(first, kWarpSize).of_one_warp);
+}
+
+void run_block(unsigned threads) {
+  const unsigned warps = threads / kWarpSize;
+  do {
+    for (unsigned warp = 0; warp < warps; ++warp) run_warp(in_order(warp, warps) * kWarpSize);
+  } while (shared_barrier(0, threads).file);
 }
 
 }  // namespace
 
-void barrier(const char* file, int line) {
+void wait_at(const Barrier& barrier) {
   Fiber& fiber = fibers[threadIdx.x];
-  fiber.waiting_at = {file, line};
+  fiber.waiting_at = barrier;
   switch_stack(fiber.context, scheduler, scheduler_stack, scheduler_stack_bytes);
 }
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
   const int64_t row = config.gridDim.x, blocks = row * config.gridDim.y;
   const unsigned threads = config.blockDim.x;
-  record = {record.launches + 1, config.stream};
+  record.launches.push_back(config.stream);
   if (blocks < 1 || row > INT32_MAX || config.gridDim.y > 65535 || threads < 1 ||
-      threads > kMaxThreads) {
+      threads % kWarpSize || threads > kMaxThreads) {
     return cudaErrorInvalidConfiguration;
   }
   if (settings.launch_result != cudaSuccess) return settings.launch_result;

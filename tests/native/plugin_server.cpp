@@ -1,0 +1,8 @@
+// Answers by taking a plugin through its whole life.
+#include "plugin_host.h"
+#include "server.h"
+
+void answer(const Request& request) {
+  const auto outputs = live_whole_life(request.op_type.c_str(), request.attributes, request.inputs);
+  for (const Buffer& output : outputs) send(output);
+}
