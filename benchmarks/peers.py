@@ -64,3 +64,10 @@ def project_batch(
     tensors = (torch.from_numpy(inputs[n]).to(device) for n in ("gt_masks", "rois", "matches"))
     images = list(zip(*tensors, strict=True))
     return lambda: [project(*image, 28) for image in images]
+
+
+def between_pointwise_steps(threshold: Callable[..., Any]) -> Callable[[Any], Any]:
+    """A compiled function that takes one pass over its tensor if `threshold` fuses."""
+    import torch
+
+    return torch.compile(lambda x: threshold(x * 2 + 1, 1.0, 0.0) * 0.5, fullgraph=True)

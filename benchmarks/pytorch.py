@@ -27,6 +27,7 @@ from benchmarks.measuring import (
 )
 
 _PROJECTIONS = opgraft.torch.project_masks_on_boxes, roi_heads.project_masks_on_boxes
+_THRESHOLDS = opgraft.torch.thresholded_relu, torch.nn.functional.threshold
 _STEPS = 3
 
 
@@ -46,19 +47,38 @@ def drop_in(work: Workload) -> Iterator[Result]:
     )
 
 
+def _both_ways(function: Callable[..., Any], x: torch.Tensor, dy: torch.Tensor) -> list[Any]:
+    y = function(x, 1.0, 0.0)
+    return [y.detach(), *torch.autograd.grad(y, x, dy)]
+
+
 def relu(work: Workload) -> Iterator[Result]:
     torch.set_num_threads(work.threads)
     x, dy = torch.randn(2**24).add_(1).requires_grad_(), torch.randn(2**24)
-
-    def both_ways(function: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
-        y = function(x, 1.0, 0.0)
-        return [y.detach(), *torch.autograd.grad(y, x, dy)]
-
-    functions = opgraft.torch.thresholded_relu, torch.nn.functional.threshold
-    ours, peer = (partial(both_ways, function) for function in functions)
+    ours, peer = (partial(_both_ways, function, x, dy) for function in _THRESHOLDS)
     check_agreement(ours(), peer())
     case = "ThresholdedRelu forward and backward, 16M float32, against F.threshold"
     yield within(case, race(ours, peer, seconds=2), 1)
+
+
+def tiny_relu(work: Workload) -> Iterator[Result]:
+    torch.set_num_threads(work.threads)
+    x, dy = torch.randn(1, 8, 8) + 1, torch.randn(1, 8, 8)
+    forward = [partial(function, x, 1.0, 0.0) for function in _THRESHOLDS]
+    check_agreement(*([call()] for call in forward))
+    yield within("ThresholdedRelu on a tiny tensor, against F.threshold", race(*forward), 1.2)
+    both = [partial(_both_ways, f, x.clone().requires_grad_(), dy) for f in _THRESHOLDS]
+    check_agreement(*(call() for call in both))
+    yield within("The same with backward", race(*both), 1.5)
+
+
+def compiled(work: Workload) -> Iterator[Result]:
+    torch.set_num_threads(work.threads)
+    x = torch.randn(2**22)
+    ours, peer = (partial(peers.between_pointwise_steps(f), x) for f in _THRESHOLDS)
+    check_agreement([ours()], [peer()])
+    case = "ThresholdedRelu between two pointwise steps under torch.compile, 4M float32"
+    yield within(case, race(ours, peer), 1.1)
 
 
 def tiny(work: Workload) -> Iterator[Result]:
@@ -75,10 +95,10 @@ def tiny(work: Workload) -> Iterator[Result]:
     }
     for call in calls.values():
         check_agreement([call()[0].flatten()], [peer().flatten()], MASK_TOLERANCE)
-    calls["thresholded_relu"] = partial(opgraft.torch.thresholded_relu, masks)
     theirs, *times = race(peer, *calls.values(), seconds=0.5)
     for name, ours in zip(calls, times, strict=True):
-        yield within(f"{name} on a tiny tensor, against roi_align", (ours, theirs), 2)
+        target = 1 if name == "The drop-in" else 2
+        yield within(f"{name} on a tiny tensor, against roi_align", (ours, theirs), target)
 
 
 def _training_targets(work: Workload) -> list[dict[str, torch.Tensor]]:
@@ -117,4 +137,4 @@ def training_step(work: Workload) -> Iterator[Result]:
     yield Result(case, duration(ours), duration(peer), share)
 
 
-CASES = (drop_in, relu, tiny, training_step)
+CASES = (drop_in, relu, tiny_relu, compiled, tiny, training_step)

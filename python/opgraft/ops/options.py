@@ -54,7 +54,7 @@ def real_number(name: str, value: object) -> float:
 
 def whole_number(name: str, value: object) -> int:
     """Return an int. A float passes if it is whole to within rounding, as `0.3 / 0.1` is."""
-    number = _scalar(value)
+    number = value if type(value) is int else _scalar(value)
     if isinstance(number, float) and math.isfinite(number):
         precision = np.finfo(value.dtype if isinstance(value, np.floating) else float).eps
         # The cap keeps a real fraction of a large low-precision number from passing.

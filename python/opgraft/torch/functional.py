@@ -9,7 +9,8 @@ from torch import Tensor
 from opgraft.errors import ArgumentError
 from opgraft.ops.masks import INPUT_NAMES, MASK_TYPES
 from opgraft.ops.options import MaskTargetOptions, real_number, whole_number
-from opgraft.torch import library
+from opgraft.torch import kernels, library
+from opgraft.torch.dispatch import is_direct
 
 _MASK_DTYPES = tuple(getattr(torch, name) for name in MASK_TYPES)
 _TORCHVISION_SAMPLING = library.flat_options(
@@ -18,11 +19,11 @@ _TORCHVISION_SAMPLING = library.flat_options(
 
 
 def _check_tensors(names: Sequence[str], values: Sequence[object]) -> None:
-    for name, value in zip(names, values, strict=True):
+    for position, value in enumerate(values):
         if not isinstance(value, Tensor):
             raise ArgumentError(
-                f"{name} must be a torch.Tensor, got {type(value).__name__}; use torch.as_tensor, "
-                "or opgraft's NumPy function"
+                f"{names[position]} must be a torch.Tensor, got {type(value).__name__}; use "
+                "torch.as_tensor, or opgraft's NumPy function"
             )
 
 
@@ -40,7 +41,7 @@ def apply_mask_target(
         rois = rois.float()
     if gt_masks.dtype not in _MASK_DTYPES and gt_masks.is_floating_point():
         gt_masks = gt_masks.float()
-    outputs: tuple[Tensor, Tensor] = library.mask_target(
+    outputs: tuple[Tensor, Tensor] = library.call_mask_target(
         rois, gt_masks, matches, cls_targets, *options, check
     )
     return outputs
@@ -73,10 +74,11 @@ def mask_target(
 
 def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
     """Return `x` where it is above `threshold`, and `value` elsewhere, NaN included."""
-    _check_tensors(("x",), (x,))
-    y: Tensor = library.thresholded_relu(
-        x, real_number("threshold", threshold), real_number("value", value)
-    )
+    if type(x) is not Tensor:
+        _check_tensors(("x",), (x,))
+    if type(threshold) is not float or type(value) is not float:
+        threshold, value = real_number("threshold", threshold), real_number("value", value)
+    y: Tensor = library.call_thresholded_relu(x, threshold, value)
     return y
 
 
@@ -96,8 +98,11 @@ def project_masks_on_boxes(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor
     # torchvision casts whatever it is given, so this does too.
     masks = gt_masks if gt_masks.dtype in _MASK_DTYPES else gt_masks.float()
     rois = boxes.float() if boxes.is_floating_point() else boxes
-    matches, size = matched_idxs.long().unsqueeze(0), whole_number("M", M)
-    inputs = rois.unsqueeze(0), masks.unsqueeze(0), matches, matches
-    targets: Tensor = library.mask_crops(*inputs, 0, size, size, *_TORCHVISION_SAMPLING, True)
-    crops = targets.squeeze((0, 2))
+    matches, size = matched_idxs.long(), whole_number("M", M)
+    options = 0, size, size, *_TORCHVISION_SAMPLING
+    if is_direct((rois, masks, matches)):
+        crops = kernels.crops_of_one_image(rois, masks, matches, options)
+    else:
+        inputs = [tensor.unsqueeze(0) for tensor in (rois, masks, matches, matches)]
+        crops = library.mask_crops(*inputs, *options, True).squeeze((0, 2))
     return crops if crops.dtype == boxes.dtype else crops.to(boxes.dtype)

@@ -1,0 +1,152 @@
+"""Chooses a call's way to its kernel: straight there, or through PyTorch's dispatcher.
+
+The dispatcher costs a Python kernel several times as much as a small call does. It is needed only
+when something watches or transforms the call, or a tensor is not plain memory.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
+
+Function = Callable[..., Any]
+
+_library = torch.library.Library("opgraft", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_direct(tensors: Sequence[Any]) -> bool:
+    """Whether a kernel may be called on these tensors without the dispatcher."""
+    if (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+        or _profiler_enabled()
+    ):
+        return False
+    try:
+        for tensor in tensors:
+            # Meta, lazily zero and functional tensors have no address.
+            if type(tensor) not in _PLAIN_TYPES or not tensor.data_ptr():
+                return False
+            if tensor.is_neg() or tensor.is_nested:
+                return False
+    except RuntimeError:  # sparse and batched tensors have no storage
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """`backward(x, gradient, *options)` gives each tensor's gradient, where x is the first tensor.
+
+    `pointwise` is the operator in PyTorch's own. Compilers fuse that with its neighbours, and
+    forward mode and `torch.func` differentiate it.
+    """
+
+    backward: Callable[..., tuple[Tensor | None, ...]]
+    pointwise: Function
+
+
+def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    for tensor in tensors:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def _recorder(name: str, count: int, derivative: Derivative) -> Function:
+    """Return a function of (run, *arguments) that calls `run` and records it for autograd."""
+
+    def forward(ctx: Any, run: Function, *arguments: Any) -> Any:
+        ctx.save_for_backward(arguments[0])
+        ctx.options = arguments[count:]
+        return run(*arguments)
+
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = derivative.backward(ctx.saved_tensors[0], gradient, *ctx.options)
+        return None, *gradients, *[None] * len(ctx.options)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    # Function.apply only adds support for torch.func, whose calls never come here.
+    apply: Function = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def _register_derivative(
+    name: str, operator: Any, count: int, derivative: Derivative, record: Function
+) -> None:
+    def below_autograd(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    def with_autograd(*arguments: Any) -> Any:
+        backward = _needs_gradient(arguments[:count])
+        if forward_ad._current_level >= 0 or (backward and _are_functorch_transforms_active()):
+            return derivative.pointwise(*arguments)
+        return record(below_autograd, *arguments) if backward else below_autograd(*arguments)
+
+    def batched(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, int]:
+        tensors = [
+            tensor.expand(info.batch_size, *tensor.shape)
+            if axis is None
+            else tensor.movedim(axis, 0)
+            for tensor, axis in zip(arguments[:count], axes, strict=False)
+        ]
+        return operator(*tensors, *arguments[count:]), 0
+
+    _library.impl(name, with_autograd, "Autograd")
+    torch.library.register_vmap(operator, batched, lib=_library)
+
+
+def define(
+    name: str,
+    signature: str,
+    kernel: Function,
+    fake: Function,
+    derivative: Derivative | None = None,
+) -> tuple[Any, Function]:
+    """Register `torch.ops.opgraft.NAME`. Return it, and a function that takes the quickest way.
+
+    The tensors come first in `signature`. With no `derivative`, the outputs carry no gradient.
+    """
+    count = signature.partition("->")[0].count("Tensor")
+    _library.define(name + signature)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"opgraft::{name}", fake, lib=_library)
+    operator = fusible = getattr(torch.ops.opgraft, name).default
+    record = None
+    if derivative:
+        record = _recorder(name.title().replace("_", ""), count, derivative)
+        _register_derivative(name, operator, count, derivative, record)
+        # As an operator of its own, it is expanded only once its options are plain numbers.
+        _library.define(f"{name}_pointwise{signature}")
+        _library.impl(f"{name}_pointwise", derivative.pointwise, "CompositeImplicitAutograd")
+        fusible = getattr(torch.ops.opgraft, f"{name}_pointwise").default
+    else:
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+    def call(*arguments: Any) -> Any:
+        tensors = arguments[:count]
+        if not is_direct(tensors):
+            return (fusible if is_compiling() and not is_exporting() else operator)(*arguments)
+        if record is not None and _needs_gradient(tensors):
+            return record(kernel, *arguments)
+        return kernel(*arguments)
+
+    return operator, call
