@@ -63,7 +63,8 @@ endif()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS plugins/bindings/module.cpp)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS plugins/bindings/module.cpp
+                      plugins/bindings/memory.cpp)
   target_link_libraries(_native PRIVATE ${kernels})
   # torch has a CUDA runtime of its own, and the two must not mix.
   target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")

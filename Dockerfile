@@ -49,7 +49,7 @@ COPY cmake/OnnxRuntimeHeaders.cmake cmake/fetch_headers.py /opt/setup/
 RUN bash /opt/setup/steps.sh build_tools
 RUN bash /opt/setup/steps.sh tensorrt libnvinfer-headers-dev
 ARG WITH_TORCH=1
-RUN bash /opt/setup/steps.sh python_packages gpu engine
+RUN bash /opt/setup/steps.sh python_packages gpu
 
 FROM gpu-dependencies AS gpu-build
 COPY . /opt/source

@@ -45,8 +45,7 @@ gpu-check:
 	@$(PYTHON) tools/gpu_check.py --detect
 	@$(MAKE) --no-print-directory $(GPU_VENV)/ready
 	$(call install,$(GPU_VENV),gpu$(comma)$(RTX)$(comma)torch$(comma)triton,--group test)
-	@# Either may be impossible to install here. The report then lists its stages as not run.
-	-$(GPU_VENV)/bin/python -m pip install --quiet pycuda
+	@# It may be impossible to install here. The report then lists its stages as not run.
 	-. docker/pins.env && $(GPU_VENV)/bin/python -m pip install --quiet "tensorrt-cu13==$$TENSORRT_VERSION"
 	$(GPU_VENV)/bin/python tools/gpu_check.py $(ARGS)
 

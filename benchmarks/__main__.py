@@ -20,12 +20,13 @@ from opgraft.deploy.installed import package_version
 from opgraft.runtime.array_files import read_arrays
 
 CPU_SUITES = ("kernels", "pytorch", "overhead")
+GPU_SUITES = ("gpu", "gpu_calls")
 _PEERS = ("onnxruntime", "onnxruntime-gpu", "torch", "torchvision", "tensorrt-rtx-cu13")
 
 
 def _results(selection: str, work: Workload) -> Iterator[Result]:
     suite, _, only = selection.partition(".")
-    if suite == "gpu" and not gpu.driver().gpus:
+    if suite in GPU_SUITES and not gpu.driver().gpus:
         sys.exit(f"error: {gpu.driver().problem}; {gpu.NO_GPU_REMEDY}")
     try:
         cases = {c.__name__: c for c in importlib.import_module(f"benchmarks.{suite}").CASES}
@@ -61,8 +62,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     for selection in arguments.suites:
-        if selection.partition(".")[0] not in (*CPU_SUITES, "gpu"):
-            parser.error(f"unknown suite {selection!r}; choose from {', '.join(CPU_SUITES)}, gpu")
+        if selection.partition(".")[0] not in (known := CPU_SUITES + GPU_SUITES):
+            parser.error(f"unknown suite {selection!r}; choose from {', '.join(known)}")
     opgraft.set_num_threads(arguments.threads)
     inputs = read_arrays(arguments.inputs) if arguments.inputs else draw_inputs()
     work, missed = Workload(inputs, arguments.threads), False

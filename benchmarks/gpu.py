@@ -1,117 +1,155 @@
-"""The CUDA kernels and engines, timed with CUDA events."""
+"""The CUDA kernels, in device time."""
 
-import ctypes
-import json
-import shutil
-import statistics
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
+from torchvision.ops import roi_align
 
 import opgraft
 import opgraft.torch
-from benchmarks import networks, peers
+from benchmarks import peers
+from benchmarks.device_time import TURNS, race_on_device
 from benchmarks.kernels import CLASSES
 from benchmarks.measuring import (
     MASK_TOLERANCE,
-    Call,
     Result,
     Workload,
     check_agreement,
     duration,
     faster,
-    not_run,
     within,
 )
-from opgraft.engine.backend import get_backend
-from opgraft.runtime import benchmark
+from opgraft.ops.masks import INPUT_NAMES
+from opgraft.runtime.driver import import_driver
 
-_CALLS, _ROUNDS = 20, 15
+Batch = dict[str, torch.Tensor]
 
-
-def _device_seconds(call: Call, ballast: torch.Tensor) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # Keeps the device busy while the calls are queued, so that it never waits for Python.
-    for _ in range(_CALLS):
-        ballast.zero_()
-    start.record()
-    for _ in range(_CALLS):
-        call()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3 / _CALLS
+_threshold = torch.nn.functional.threshold
 
 
-def _race(*calls: Call) -> list[float]:
-    ballast = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-    rounds = [[_device_seconds(call, ballast) for call in calls] for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def _batches(work: Workload, masks: torch.dtype = torch.uint8) -> list[Batch]:
+    first = {name: torch.from_numpy(array).cuda() for name, array in work.inputs.items()}
+    return [first | {"gt_masks": first["gt_masks"].to(masks, copy=True)} for _ in range(TURNS)]
 
 
-def _bandwidth(case: str, times: list[float], at_least: float) -> Result:
+def _on_host(tensors: Any) -> list[Any]:
+    return [tensor.cpu() for tensor in tensors]
+
+
+def _bandwidth(case: str, times: list[float], at_least: float | None) -> Result:
     ours, peer = times
-    outcome, target = f"{peer / ours:.0%} of its bandwidth", f"{at_least:.0%} or more"
-    return Result(case, duration(ours), duration(peer), outcome, target, peer / ours >= at_least)
+    result = case, duration(ours), duration(peer), f"{peer / ours:.1%} of its bandwidth"
+    if at_least is None:
+        return Result(*result)
+    return Result(*result, f"{at_least:.0%} or more", peer / ours >= at_least)
+
+
+def _against_a_fill(work: Workload, masks: torch.dtype, **options: Any) -> list[float]:
+    """The peer writes as many bytes, with the faster of a fill kernel and the driver's memset."""
+    batches, module = _batches(work, masks), opgraft.torch.MaskTarget(**options)
+    expected = opgraft.mask_target(**work.inputs, **options)
+    check_agreement(_on_host(module(**batches[0])), expected, MASK_TOLERANCE)
+    same_bytes = torch.empty(TURNS, 2 * expected[0].size, device="cuda")
+
+    def memset(turn: int) -> None:
+        to, stream = same_bytes[turn], torch.cuda.current_stream().cuda_stream
+        assert not import_driver().cuMemsetD8Async(to.data_ptr(), 1, to.nbytes, stream)[0]
+
+    ours, *fills = race_on_device(
+        lambda turn: module(**batches[turn]), memset, lambda turn: same_bytes[turn].fill_(1)
+    )
+    return [ours, min(fills)]
 
 
 def dense(work: Workload) -> Iterator[Result]:
-    tensors = {name: torch.from_numpy(array).cuda() for name, array in work.inputs.items()}
-    ours = partial(opgraft.torch.MaskTarget(num_classes=CLASSES), **tensors)
-    expected = opgraft.mask_target(**work.inputs, num_classes=CLASSES)
-    check_agreement([output.cpu() for output in ours()], expected, MASK_TOLERANCE)
-
-    same_bytes = torch.empty(2 * expected[0].nbytes, dtype=torch.uint8, device="cuda")
-    memset = ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).split('.')[0]}").cudaMemsetAsync
-    memset.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p]
-    stream = torch.cuda.current_stream().cuda_stream
-    peer = partial(memset, same_bytes.data_ptr(), 1, same_bytes.numel(), stream)
-    assert peer() == 0 and same_bytes[-1] == 1
-    yield _bandwidth("Dense, against cudaMemsetAsync", _race(ours, peer), 0.85)
+    for case, target, masks, options in [
+        ("Dense, 80 classes, against a fill", 0.85, torch.uint8, {}),
+        ("The same from float16 masks", None, torch.float16, {}),
+        ("The same with adaptive sampling", None, torch.uint8, {"sample_ratio": 0}),
+        ("Dense at 27×27", 0.8, torch.uint8, {"mask_size": 27}),
+        ("Dense, 81 classes at 14×14", 0.75, torch.uint8, {"num_classes": 81, "mask_size": 14}),
+    ]:
+        times = _against_a_fill(work, masks, **{"num_classes": CLASSES, **options})
+        yield _bandwidth(case, times, target)
 
 
 def compact(work: Workload) -> Iterator[Result]:
-    projections = opgraft.torch.project_masks_on_boxes, project_masks_on_boxes
-    ours, peer = (peers.project_batch(project, work.inputs, "cuda") for project in projections)
-    check_agreement([torch.cat(ours()).cpu()], [torch.cat(peer()).cpu()], MASK_TOLERANCE)
-    yield faster("Compact, against torchvision's project_masks_on_boxes", _race(ours, peer), 5)
+    module, floats = opgraft.torch.MaskTarget(num_classes=0), _batches(work, torch.float32)
+    images, instances = floats[0]["gt_masks"].shape[:2]
+    mask = floats[0]["matches"] + instances * torch.arange(images, device="cuda")[:, None]
+    rois = torch.cat([mask[..., None], floats[0]["rois"]], dim=2).flatten(0, 1)
+
+    def peer(turn: int) -> Any:
+        return roi_align(
+            floats[turn]["gt_masks"].flatten(0, 1)[:, None], rois, 28, sampling_ratio=2
+        )
+
+    def ours(batches: list[Batch], turn: int) -> Any:
+        return module(**batches[turn])[0].flatten(0, 1)
+
+    jobs = [partial(ours, _batches(work, masks)) for masks in (torch.uint8, torch.float16)]
+    for job in jobs:
+        check_agreement([job(0).cpu()], [peer(0).cpu()], MASK_TOLERANCE)
+    from_bytes, from_halves, theirs = race_on_device(*jobs, peer)
+    yield faster("Compact, 2 samples, against roi_align on float masks", (from_bytes, theirs), 1.5)
+    yield faster("The same from float16 masks", (from_halves, theirs))
+
+
+def drop_in(work: Workload) -> Iterator[Result]:
+    def race(masks: Any) -> list[float]:
+        inputs = work.inputs | {"gt_masks": np.ascontiguousarray(masks)}
+        ours, peer = (
+            [peers.project_batch(project, inputs, "cuda") for _ in range(TURNS)]
+            for project in (opgraft.torch.project_masks_on_boxes, project_masks_on_boxes)
+        )
+        check_agreement(_on_host(ours[0]()), _on_host(peer[0]()), MASK_TOLERANCE)
+        return race_on_device(lambda turn: ours[turn](), lambda turn: peer[turn]())
+
+    yield faster("The drop-in, against torchvision's function", race(work.inputs["gt_masks"]), 10)
+    yield faster("The same on masks one pixel narrower", race(work.inputs["gt_masks"][..., :-1]))
+
+
+def plugin(work: Workload) -> Iterator[Result]:
+    """PyTorch's cast stands in for the one that an engine puts before the plugin."""
+    enqueue, stored, cast = peers.plugin_caller(), _batches(work), _batches(work, torch.float16)
+    sizes = np.array([*work.inputs["matches"].shape, *work.inputs["gt_masks"].shape[1:]])
+
+    def run(classes: int, with_cast: bool, turn: int) -> Any:
+        batch = cast[turn]
+        if with_cast:
+            batch["gt_masks"].copy_(stored[turn]["gt_masks"])
+        outputs = torch.empty(2, *sizes[:2], max(classes, 1), 28, 28, device="cuda")
+        tensors = *(batch[name] for name in INPUT_NAMES), *outputs
+        data = np.array([tensor.data_ptr() for tensor in tensors])
+        stream = torch.cuda.current_stream().cuda_stream
+        assert enqueue(classes, sizes.ctypes.data, data.ctypes.data, stream) == 0
+        return outputs
+
+    for name, classes in (("dense", CLASSES), ("compact", 0)):
+        expected = opgraft.mask_target(**work.inputs, num_classes=classes)
+        check_agreement(_on_host(run(classes, True, 0)), expected, MASK_TOLERANCE)
+        times = race_on_device(partial(run, classes, False), partial(run, classes, True))
+        yield faster(f"The plugin, {name}, on float16 masks, against a cast and the plugin", times)
 
 
 def relu(_: Workload) -> Iterator[Result]:
+    def race(dtype: torch.dtype, ours: Any, peer: Any) -> list[float]:
+        x = torch.randn(TURNS, 2**24, dtype=dtype, device="cuda") + 1
+        check_agreement(
+            [opgraft.torch.thresholded_relu(x[0]).cpu()], [_threshold(x[0], 1, 0).cpu()]
+        )
+        return race_on_device(lambda turn: ours(x[turn]), lambda turn: peer(x[turn]))
+
     for dtype in (torch.float32, torch.float16):
-        x = torch.randn(2**24, dtype=dtype, device="cuda") + 1
-        ours = partial(opgraft.torch.thresholded_relu, x)
-        check_agreement([ours().cpu()], [torch.nn.functional.threshold(x, 1, 0).cpu()])
-        times = _race(ours, partial(torch.empty_like(x).copy_, x))
+        times = race(dtype, opgraft.torch.thresholded_relu, torch.clone)
         yield _bandwidth(f"ThresholdedRelu, 16M {dtype}, against a copy", times, 0.9)
+    fused = map(peers.between_pointwise_steps, (opgraft.torch.thresholded_relu, _threshold))
+    case = "The same between two pointwise steps under torch.compile, against F.threshold"
+    yield within(case, race(torch.float16, *fused), 1.1)
 
 
-def engine(_: Workload) -> Iterator[Result]:
-    case = "ResNet-50 engine, copies and compute, against trtexec"
-    trtexec = shutil.which("trtexec") or shutil.which("trtexec", path="/usr/src/tensorrt/bin")
-    if not trtexec:
-        yield not_run(case, "trtexec is not on PATH")
-        return
-    # Version 11 leaves the copies out and replays a CUDA graph unless it is told otherwise.
-    old = get_backend("tensorrt").version.startswith("10.")
-    flags = [] if old else ["--includeDataTransfers", "--noCudaGraph"]
-    with tempfile.TemporaryDirectory() as folder:
-        plan, times = Path(folder, "model.engine"), Path(folder, "times.json")
-        opgraft.build(networks.export_resnet(Path(folder)), plan, backend="tensorrt")
-        assert opgraft.verify(plan).passed
-        with opgraft.load(plan) as model:
-            inputs = {model.inputs[0].name: np.zeros(networks.SHAPE, np.float32)}
-            ours = benchmark.measure("", model, inputs, seconds=3)
-        command = [trtexec, f"--loadEngine={plan}", f"--exportTimes={times}", *flags]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        peer = statistics.median(run["latencyMs"] for run in json.loads(times.read_text())) / 1e3
-    yield within(case, ((ours.compute_ms + ours.copies_ms) / 1e3, peer), 1.05)
-    yield faster("The same by the clock, from NumPy to NumPy", (ours.p50_ms / 1e3, peer))
-
-
-CASES = (dense, compact, relu, engine)
+CASES = (dense, compact, drop_in, plugin, relu)

@@ -15,7 +15,7 @@ import numpy as np
 Call = Callable[[], object]
 
 MASK_TOLERANCE = 2e-4
-_ROUNDS = 21
+ROUNDS = 21
 # ONNX Runtime's and OpenMP's idle threads spin for a while, on the cores that the next call needs.
 _SETTLE_SECONDS = 0.1
 
@@ -57,10 +57,12 @@ def faster(case: str, times: Sequence[float], at_least: float | None = None) -> 
     return Result(*result, f"{at_least:g}× or more", peer / ours >= at_least)
 
 
-def within(case: str, times: Sequence[float], at_most: float) -> Result:
+def within(case: str, times: Sequence[float], at_most: float | None = None) -> Result:
     ours, peer = times
-    outcome, target = f"{ours / peer:.3g}× the time", f"{at_most:g}× or less"
-    return Result(case, duration(ours), duration(peer), outcome, target, ours / peer <= at_most)
+    result = case, duration(ours), duration(peer), f"{ours / peer:.3g}× the time"
+    if at_most is None:
+        return Result(*result)
+    return Result(*result, f"{at_most:g}× or less", ours / peer <= at_most)
 
 
 def check_agreement(ours: Sequence[Any], peer: Sequence[Any], tolerance: float = 0.0) -> None:
@@ -74,7 +76,13 @@ def timed(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def race(*calls: Call, seconds: float = 1.0, rounds: int = _ROUNDS) -> list[float]:
+def paired_medians(times: Sequence[Sequence[float]]) -> list[float]:
+    """Reduce each call's times by round to one, so that their ratios are those within a round."""
+    ratios = np.median(np.divide(times, times[-1]), axis=1)
+    return [float(ratio) * statistics.median(times[-1]) for ratio in ratios]
+
+
+def race(*calls: Call, seconds: float = 1.0, rounds: int = ROUNDS) -> list[float]:
     """Return each call's warm time. They take turns, and only times of one round are compared,
     because a shared machine's speed jumps between rounds by more than some calls differ."""
     medians: list[list[float]] = [[] for _ in calls]
@@ -86,8 +94,7 @@ def race(*calls: Call, seconds: float = 1.0, rounds: int = _ROUNDS) -> list[floa
             while time.perf_counter() < deadline:
                 times.append(timed(call))
             found.append(statistics.median(times))
-    ratios = np.median(np.divide(medians, medians[-1]), axis=1)
-    return [float(ratio) * statistics.median(medians[-1]) for ratio in ratios]
+    return paired_medians(medians)
 
 
 def _status_bytes(field: str) -> int:

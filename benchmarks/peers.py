@@ -17,17 +17,17 @@ import opgraft
 from opgraft import _native
 from opgraft.graph.models import make_model, tensor
 from opgraft.ops.arrays import Array
+from opgraft.runtime.ort_session import PROVIDERS
 
 _LINE_BYTES = 64
 _LEVEL_FLAGS = {"avx512": ["-mavx512f"], "avx2": ["-mavx2"]}
 
 
-def session(model: onnx.ModelProto, threads: int) -> Any:
+def session(model: onnx.ModelProto, threads: int, device: str = "cpu") -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.register_custom_ops_library(opgraft.ort_library())
-    providers = ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, [PROVIDERS[device]])
 
 
 def onnx_thresholded_relu() -> onnx.ModelProto:
@@ -53,6 +53,22 @@ def streaming_fill(outputs: Sequence[Array], threads: int) -> Callable[[], objec
         fill = ctypes.CDLL(str(path)).streaming_fill
     fill.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     return lambda: fill(*(out.ctypes.data for out in outputs), outputs[0].size, threads)
+
+
+def plugin_caller() -> Callable[..., int]:
+    """Compile plugin_caller.cpp against the shipped plugin library."""
+    if not _native.TENSORRT_HEADERS_VERSION:
+        raise ImportError("the TensorRT plugins were not built")
+    library = Path(opgraft.tensorrt_library(int(_native.TENSORRT_HEADERS_VERSION.split(".")[0])))
+    with tempfile.TemporaryDirectory() as folder:
+        path, source = Path(folder, "caller.so"), Path(__file__).with_name("plugin_caller.cpp")
+        flags = ["-shared", "-Xcompiler=-fPIC,-Wall,-Wextra,-Werror", f"-L{library.parent}"]
+        flags += [f"-l:{library.name}", f"-Xlinker=-rpath,{library.parent}"]
+        flags += ["-isystem", os.environ.get("TENSORRT_INCLUDE_DIR", "/usr/local/include")]
+        subprocess.run(["nvcc", source, *flags, "-o", path], check=True)
+        enqueue = ctypes.CDLL(str(path)).enqueue_mask_target
+    enqueue.argtypes = [ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]
+    return enqueue
 
 
 def project_batch(

@@ -27,7 +27,7 @@ from benchmarks.measuring import (
 )
 
 _PROJECTIONS = opgraft.torch.project_masks_on_boxes, roi_heads.project_masks_on_boxes
-_THRESHOLDS = opgraft.torch.thresholded_relu, torch.nn.functional.threshold
+THRESHOLDS = opgraft.torch.thresholded_relu, torch.nn.functional.threshold
 _STEPS = 3
 
 
@@ -47,7 +47,7 @@ def drop_in(work: Workload) -> Iterator[Result]:
     )
 
 
-def _both_ways(function: Callable[..., Any], x: torch.Tensor, dy: torch.Tensor) -> list[Any]:
+def both_ways(function: Callable[..., Any], x: torch.Tensor, dy: torch.Tensor) -> list[Any]:
     y = function(x, 1.0, 0.0)
     return [y.detach(), *torch.autograd.grad(y, x, dy)]
 
@@ -55,7 +55,7 @@ def _both_ways(function: Callable[..., Any], x: torch.Tensor, dy: torch.Tensor) 
 def relu(work: Workload) -> Iterator[Result]:
     torch.set_num_threads(work.threads)
     x, dy = torch.randn(2**24).add_(1).requires_grad_(), torch.randn(2**24)
-    ours, peer = (partial(_both_ways, function, x, dy) for function in _THRESHOLDS)
+    ours, peer = (partial(both_ways, function, x, dy) for function in THRESHOLDS)
     check_agreement(ours(), peer())
     case = "ThresholdedRelu forward and backward, 16M float32, against F.threshold"
     yield within(case, race(ours, peer, seconds=2), 1)
@@ -64,18 +64,18 @@ def relu(work: Workload) -> Iterator[Result]:
 def tiny_relu(work: Workload) -> Iterator[Result]:
     torch.set_num_threads(work.threads)
     x, dy = torch.randn(1, 8, 8) + 1, torch.randn(1, 8, 8)
-    forward = [partial(function, x, 1.0, 0.0) for function in _THRESHOLDS]
-    check_agreement(*([call()] for call in forward))
+    forward = [partial(function, x, 1.0, 0.0) for function in THRESHOLDS]
+    check_agreement([forward[0]()], [forward[1]()])
     yield within("ThresholdedRelu on a tiny tensor, against F.threshold", race(*forward), 1.2)
-    both = [partial(_both_ways, f, x.clone().requires_grad_(), dy) for f in _THRESHOLDS]
-    check_agreement(*(call() for call in both))
+    both = [partial(both_ways, f, x.clone().requires_grad_(), dy) for f in THRESHOLDS]
+    check_agreement(both[0](), both[1]())
     yield within("The same with backward", race(*both), 1.5)
 
 
 def compiled(work: Workload) -> Iterator[Result]:
     torch.set_num_threads(work.threads)
     x = torch.randn(2**22)
-    ours, peer = (partial(peers.between_pointwise_steps(f), x) for f in _THRESHOLDS)
+    ours, peer = (partial(peers.between_pointwise_steps(f), x) for f in THRESHOLDS)
     check_agreement([ours()], [peer()])
     case = "ThresholdedRelu between two pointwise steps under torch.compile, 4M float32"
     yield within(case, race(ours, peer), 1.1)

@@ -44,7 +44,7 @@ def cli(capsys, workdir):
 
 @pytest.fixture
 def machine(monkeypatch, workdir):
-    """An imaginary GPU with full TensorRT and pycuda. A misuse of it fails the test."""
+    """An imaginary GPU with full TensorRT. A misuse of it fails the test."""
     from doubles.machine import Machine
 
     with Machine(monkeypatch) as installed:

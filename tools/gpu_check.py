@@ -18,7 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # Each GPU path, and the pytest selection of its tests.
 PATHS = {
-    "PyTorch operators": "gpu-torch or test_operators.py",
+    "PyTorch operators": "gpu-torch or test_operators.py or test_dispatch.py",
+    "The plugin library, without TensorRT": "gpu-plugin-host",
     "ONNX Runtime's CUDA provider": "gpu-ort-cuda",
     "ONNX Runtime's TensorRT provider": "gpu-ort-tensorrt",
     "TensorRT engines with the plugins": "gpu-engine-tensorrt",
@@ -80,7 +81,7 @@ def _sanitize(tool: str, paths: Sequence[str]) -> Stage:
 
 
 def _benchmarks(arguments: Sequence[str]) -> Stage:
-    code, log = _run(sys.executable, "-m", "benchmarks", "gpu", *arguments)
+    code, log = _run(sys.executable, "-m", "benchmarks", "gpu", "gpu_calls", *arguments)
     met, missed = log.count(": met |"), log.count("**missed**")
     status = "FAILED" if code else "passed" if met else "not run"
     return Stage("Benchmarks", status, f"{met} targets met, {missed} missed", log)

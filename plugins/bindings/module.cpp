@@ -12,6 +12,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/memory.h"
 #include "core/error.h"
 #include "core/memory.h"
 #include "cpu/levels.h"
@@ -141,8 +142,7 @@ NB_MODULE(_native, module) {
   bind_options<ThresholdedReluOptions>(module, "ThresholdedReluOptions");
   module.def("mask_target_shape", mask_target_shape);
   module.def("check_outputs_fit_in_memory", check_outputs_fit_in_memory);
-  module.def("prefer_huge_pages",
-             [](Address memory, size_t bytes) { prefer_huge_pages(pointer(memory), bytes); });
+  bind_memory(module);
   module.def("mask_target", mask_target, "options"_a, "layouts"_a, "addresses"_a, "check"_a,
              "threads"_a, "stream"_a.none(), without_gil);
   module.def("thresholded_relu", thresholded_relu, "type"_a, "count"_a, "x"_a, "y"_a, "threshold"_a,

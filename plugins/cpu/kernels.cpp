@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <new>
 
@@ -70,6 +71,14 @@ void thresholded_relu(const ThresholdedReluCall& call, const Executor& executor)
                             : divide_up(bytes, kMaxTasks * kBytesPerTask) * kBytesPerTask / element;
   for_each_range(executor, call.count, grain, [&](int64_t begin, int64_t end) {
     level.thresholded_relu(call, begin, end, stream);
+  });
+}
+
+void copy(void* to, const void* from, int64_t bytes, const Executor& executor) {
+  const int64_t grain = divide_up(bytes, kMaxTasks * kParallelFromBytes) * kParallelFromBytes;
+  for_each_range(executor, bytes, grain, [&](int64_t begin, int64_t end) {
+    std::memcpy(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin,
+                end - begin);
   });
 }
 

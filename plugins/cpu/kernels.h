@@ -21,4 +21,7 @@ class Executor {
 void mask_target(const MaskTargetCall& call, const Executor& executor);
 void thresholded_relu(const ThresholdedReluCall& call, const Executor& executor);
 
+// memcpy, shared among threads.
+void copy(void* to, const void* from, int64_t bytes, const Executor& executor);
+
 }  // namespace opgraft::cpu

@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 _Attributes = Mapping[str, Sequence[int] | Sequence[float] | str]
 _Layouts = Sequence[tuple[int, Sequence[int]]]
@@ -19,6 +20,13 @@ class ThresholdedReluOptions:
 def mask_target_shape(options: MaskTargetOptions, layouts: _Layouts, /) -> list[int]: ...
 def check_outputs_fit_in_memory(shape: Sequence[int], /) -> None: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
+def copy(target: int, source: int, size: int, threads: int, /) -> None: ...
+def to_dlpack(
+    address: int, shape: Sequence[int], type: tuple[int, int], device: int, owner: object, /
+) -> Any: ...
+def from_dlpack(
+    capsule: object, /
+) -> tuple[int, list[int], list[int], tuple[int, int], object]: ...
 def mask_target(
     options: MaskTargetOptions,
     layouts: _Layouts,

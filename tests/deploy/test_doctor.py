@@ -45,7 +45,6 @@ def with_libraries(monkeypatch, parser):
 
 def test_a_machine_that_can_do_everything(machine, monkeypatch):
     with_libraries(monkeypatch, "10.16.1")
-    installing(monkeypatch, pycuda="2026.1")
     Path("pins").write_text("TENSORRT_VERSION=10.16.1.11\n")
     report = doctor.diagnose("pins")
     assert report.healthy and report.abilities["build TensorRT engines with plugins"]

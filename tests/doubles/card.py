@@ -1,6 +1,8 @@
 """The imaginary GPU: its memory, its context stack, and the misuses that it has seen."""
 
+import collections
 import ctypes
+import itertools
 import threading
 
 import numpy as np
@@ -16,13 +18,15 @@ class Card:
     def __init__(self):
         self.blocks = {}
         self.streams = {}
-        self.pinned = []  # (address, size, weak reference)
-        self.unfinished = []  # host arrays that a queued copy will write
+        self.captures = {}  # by stream: the work that is being recorded
+        self.pinned = {}  # sizes, by address
         self.misuses = []
-        self.counts = dict.fromkeys(("alloc", "pinned", "to device", "to host"), 0)
+        self.counts = collections.Counter()
         self.capacity = 1 << 30
         self.pushed = 0
         self._next = 1 << 40
+        self._handles = itertools.count(3)
+        self._draining = threading.RLock()
         self._local = threading.local()
 
     def check(self, condition, misuse):
@@ -38,9 +42,24 @@ class Card:
     def need_context(self):
         self.check(self.stack, "no current context")
 
+    def new_stream(self):
+        self.streams[handle := next(self._handles)] = []
+        return handle
+
+    def enqueue(self, stream, work):
+        self.captures.get(stream, self.streams[stream]).append(work)
+
+    def drain(self, stream):
+        self.check(stream not in self.captures, "a wait for a stream that is being captured")
+        with self._draining:
+            queue = self.streams.get(stream)
+            while queue:
+                queue.pop(0)()
+
     def allocate(self, size):
-        address = self._next
-        self._next += (size // 512 + 2) * 512 + 256
+        with self._draining:
+            address = self._next
+            self._next += (size // 512 + 2) * 512 + 256
         self.blocks[address] = np.full(size, POISON, np.uint8)
         return address
 
@@ -53,8 +72,8 @@ class Card:
 
     def is_pinned(self, address, size):
         return any(
-            alive() is not None and start <= address and address + size <= start + length
-            for start, length, alive in self.pinned
+            start <= address and address + size <= start + length
+            for start, length in list(self.pinned.items())
         )
 
     def host_memory(self, address, size):

@@ -25,6 +25,10 @@ def _overloads(function):
 
 
 def _callable_alike(double, real):
+    if real.__name__.startswith("cu"):
+        return list(inspect.signature(double).parameters) == list(
+            inspect.signature(real).parameters
+        )
     given = [p.annotation for p in inspect.signature(double).parameters.values()]
     overloads = list(_overloads(real)) if "self:" in (real.__doc__ or "") else []
     return not overloads or any(
@@ -61,7 +65,7 @@ def names_in_the_product(root):
 if __name__ == "__main__":
     double, real = map(importlib.import_module, sys.argv[1:])
     problems = list(differences(double, real, real.__name__))
-    for dotted in set(names_in_the_product("driver" if "pycuda" in real.__name__ else "trt")):
+    for dotted in set(names_in_the_product("driver" if "cuda" in real.__name__ else "trt")):
         holder = double
         for name in dotted.split("."):
             holder = getattr(holder, name, None)

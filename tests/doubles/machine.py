@@ -8,9 +8,10 @@ import types
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 
-from doubles import card, pycuda_driver, tensorrt
-from opgraft import gpu
+from doubles import card, cuda_driver, ort_cuda, tensorrt
+from opgraft import _native, gpu
 from opgraft.engine import backend
 from support.processes import run
 
@@ -34,8 +35,7 @@ class Machine:
         self.card = card.Card()
         monkeypatch.setattr(card, "current", self.card)
         monkeypatch.setitem(sys.modules, "tensorrt", tensorrt)
-        monkeypatch.setitem(sys.modules, "pycuda", types.ModuleType("pycuda"))
-        monkeypatch.setitem(sys.modules, "pycuda.driver", pycuda_driver)
+        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", cuda_driver)
         monkeypatch.setattr(backend, "tensorrt_library", lambda major: plugin_library("opgraft"))
         self.restart()
 
@@ -47,12 +47,39 @@ class Machine:
         driver = gpu.Driver("13.0", (gpu.Gpu(f"Card {capability}", capability),))
         self._monkeypatch.setattr(gpu, "driver", lambda: driver)
 
-    def upload(self, array, offset=0, **interface):
-        """Return an array on the card, as torch or CuPy would describe it."""
+    def install_cuda_provider(self):
+        providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+        self._monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
+        self._monkeypatch.setattr(ort, "InferenceSession", ort_cuda.InferenceSession)
+        self._monkeypatch.setattr(ort, "preload_dlls", lambda: None)
+        self._monkeypatch.setattr(_native, "CUDA_VERSION", "13.0")
+
+    def upload(self, array, offset=0, dlpack_stream=None, **interface):
+        """Return an array on the card. With `dlpack_stream`, it orders readers as torch does."""
         address = self.card.allocate(array.nbytes + offset + 1) + offset
         self.card.memory(address, array.nbytes)[...] = array.reshape(-1).view(np.uint8)
         described = {"shape": array.shape, "typestr": array.dtype.str, "data": (address, False)}
-        return types.SimpleNamespace(__cuda_array_interface__=described | interface)
+        uploaded = types.SimpleNamespace(__cuda_array_interface__=described | interface)
+
+        def export(stream):
+            self.card.enqueue(stream, lambda: self.card.drain(dlpack_stream))
+            return _native.to_dlpack(address, array.shape, (2, 32), 0, array).__dlpack__()
+
+        if dlpack_stream:
+            uploaded.__dlpack__, uploaded.__dlpack_device__ = export, lambda: (2, 0)
+        return uploaded
+
+    def view(self, array):
+        """Return the card's memory behind a device array."""
+        described = array.__cuda_array_interface__
+        empty = np.empty(described["shape"], described["typestr"])
+        if not empty.size:
+            return empty
+        return (
+            self.card.memory(described["data"][0], empty.nbytes)
+            .view(empty.dtype)
+            .reshape(empty.shape)
+        )
 
     def __enter__(self):
         return self
@@ -60,5 +87,5 @@ class Machine:
     def __exit__(self, *_):
         gc.collect(0)
         backend.get_backend.cache_clear()
-        assert not self.card.misuses
+        assert not self.card.misuses and not self.card.captures
         assert self.card.pushed == 0, "a context was left pushed"

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import cases, models
+from support import cases, models, rigs
 from support.processes import run
 
 
@@ -15,15 +15,14 @@ def command(*arguments):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("backend", "module", "implementation"),
+    ("backend", "implementation"),
     [
-        pytest.param("tensorrt", "tensorrt", "TensorRT plugin", id="gpu-engine-tensorrt"),
-        pytest.param("rtx", "tensorrt_rtx", "standard form", id="gpu-engine-rtx"),
+        pytest.param("tensorrt", "TensorRT plugin", id="gpu-engine-tensorrt"),
+        pytest.param("rtx", "standard form", id="gpu-engine-rtx"),
     ],
 )
-def test_an_engine_runs_in_a_new_process(workdir, backend, module, implementation):
-    for name in (module, "pycuda.driver"):
-        pytest.importorskip(name, exc_type=ImportError)
+def test_an_engine_runs_in_a_new_process(workdir, backend, implementation):
+    rigs.require_engines(backend)
     flags = [
         f"--shape={name}={':'.join('x'.join(map(str, shape)) for shape in shapes)}"
         for name, shapes in models.MASK_SHAPES.items()

@@ -24,8 +24,8 @@ def test_tensorrt_rtx():
     check("doubles.tensorrt", "tensorrt_rtx", {"PYTHONPATH": str(ROOT / "tests")}, 100)
 
 
-def test_pycuda():
-    check("doubles.pycuda_driver", "pycuda.driver", packages.pycuda(), 20)
+def test_the_cuda_driver():
+    check("doubles.cuda_driver", "cuda.bindings.driver", {"PYTHONPATH": str(ROOT / "tests")}, 40)
 
 
 def test_the_check_notices_drift():

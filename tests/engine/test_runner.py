@@ -110,6 +110,25 @@ def test_inputs_whose_values_decide_a_shape(machine):
     assert opgraft.verify(path).passed
 
 
+def test_new_values_of_a_shape_input_are_captured_again(machine):
+    model = models.parse("(float[1] x, int64[2] size) => (float[a, b] y) { y = Expand(x, size) }")
+    with opgraft.load(engine(model, {"size": ((1, 1), (2, 2), (3, 9))}), cuda_graph=True) as loaded:
+        for value, size in enumerate(([2, 3], [2, 3], [3, 2])):
+            y = loaded.run({"x": [value], "size": size})["y"]
+            cases.assert_same(y, np.full(size, value, np.float32))
+    assert (machine.card.counts["captures"], machine.card.counts["replays"]) == (2, 1)
+
+
+def test_a_failed_capture_says_why_and_leaves_the_stream_usable():
+    model = models.parse("""(float[2] x, bool flag) => (float[2] y) { y = If(flag) <
+        then_branch = a() => (float[2] p) { p = Neg(x) },
+        else_branch = b() => (float[2] q) { q = Abs(x) }> }""")
+    with opgraft.load(engine(model, None), cuda_graph=True) as loaded:
+        for _ in range(2):
+            with pytest.raises(OpgraftError, match="cannot be captured.*waits.*not permitted"):
+                loaded.run({"x": [1, 2], "flag": True})
+
+
 def test_scalars():
     model = models.parse("(float x) => (float y) { y = Neg(x) }")
     with opgraft.load(engine(model, None)) as loaded:

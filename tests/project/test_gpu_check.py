@@ -33,7 +33,7 @@ def test_every_gpu_test_belongs_to_a_stage():
     ("body", "status", "detail"),
     [
         ("pass", "passed", "1 tests"),
-        ("pytest.skip('no pycuda')", "not run", "no pycuda"),
+        ("pytest.skip('no TensorRT')", "not run", "no TensorRT"),
         ("assert False", "FAILED", "exit status 1"),
     ],
 )

@@ -49,7 +49,14 @@ def test_imports_are_light():
     """
     at_first, in_use = (set(line.split()) for line in python(script).out.splitlines())
     assert not at_first & {"numpy", "onnx", "rich.console"}
-    assert not in_use & {"torch", "tensorrt", "tensorrt_rtx", "pycuda", "onnxruntime", "matplotlib"}
+    assert not in_use & {
+        "torch",
+        "tensorrt",
+        "tensorrt_rtx",
+        "cuda.bindings",
+        "onnxruntime",
+        "matplotlib",
+    }
 
 
 @pytest.mark.parametrize("layer", LAYERS)

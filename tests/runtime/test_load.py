@@ -134,7 +134,7 @@ def test_sixteen_threads_give_the_answers_of_one():
 
 
 @pytest.mark.parametrize("device", ["cuda", "tensorrt"])
-def test_a_missing_provider_is_never_a_fall_back(monkeypatch, recwarn, device):
+def test_a_missing_provider_is_never_a_fall_back(request, monkeypatch, recwarn, device):
     if PROVIDERS["cuda"] in ort.get_available_providers():
         pytest.skip("this is about the CPU build of ONNX Runtime")
     model = models.parse("(float[2] x) => (float[2] y) { y = Neg(x) }")
@@ -145,6 +145,6 @@ def test_a_missing_provider_is_never_a_fall_back(monkeypatch, recwarn, device):
     with pytest.raises(OpgraftError, match="needs a GPU, and there is none"):
         opgraft.load(model, device=device)
     # ONNX Runtime itself carries on with the CPU when a listed provider does not start.
-    monkeypatch.setattr(gpu, "driver", lambda: gpu.Driver("13.0", (gpu.Gpu("Card", "8.6"),)))
+    request.getfixturevalue("machine")
     with pytest.raises(OpgraftError, match=f"{PROVIDERS[device]} did not start"):
         opgraft.load(model, device=device)

@@ -7,7 +7,6 @@ import zlib
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 
 import opgraft
@@ -16,7 +15,7 @@ from opgraft.graph import rewrites
 from opgraft.ops import MaskTargetOptions
 from opgraft.ops.masks import INPUT_NAMES
 from opgraft.runtime.ort_session import PROVIDERS
-from support import native
+from support import native, rigs
 from support.sessions import session
 
 
@@ -63,8 +62,7 @@ def inlined(model, inputs):
 
 def loaded(device):
     def run(model, inputs):
-        if device != "cpu" and PROVIDERS[device] not in ort.get_available_providers():
-            pytest.skip("onnxruntime-gpu is not installed")
+        rigs.require_provider(PROVIDERS[device])
         if device == "tensorrt" and not _native.TENSORRT_HEADERS_VERSION.startswith("10."):
             pytest.skip("the plugins for TensorRT 10 were not built")
         with opgraft.load(model, device=device) as runner:
@@ -75,8 +73,7 @@ def loaded(device):
 
 def as_engine(backend):
     def run(model, inputs):
-        pytest.importorskip({"rtx": "tensorrt_rtx"}.get(backend, backend), exc_type=ImportError)
-        pytest.importorskip("pycuda.driver", exc_type=ImportError)
+        rigs.require_engines(backend)
         shapes = {
             name: (a.shape, *[tuple(max(n, 1) for n in a.shape)] * 2) for name, a in inputs.items()
         }

@@ -6,7 +6,6 @@ import platform
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -55,37 +54,6 @@ def tensorrt(version):
 
 def _imports(library):
     return run("nm", "-D", "--undefined-only", library).out
-
-
-@functools.cache
-def pycuda():
-    """Return an environment in which pycuda imports, on the CUDA toolkit's stub driver."""
-    if not shutil.which("nvcc"):
-        pytest.skip("building pycuda needs nvcc")
-
-    def make(folder):
-        report = run("nvcc", "--dryrun", "-c", "none.cu").err
-        toolkit = Path(re.search(r"#\$ TOP=(.*)", report)[1]).resolve()
-        fetch = [sys.executable, ROOT / "cmake/fetch_headers.py"]
-        run(*fetch, "cuda-driver-dev_linux-64 13.0.*", folder / "driver")
-        _install(folder / "curand", "nvidia-curand")
-        links = folder / "links"
-        links.mkdir()
-        for name in ("libcuda.so", "libcuda.so.1"):
-            (links / name).symlink_to(next((folder / "driver").rglob("stubs/libcuda.so")))
-        for name in ("libcurand.so", "libcurand.so.10"):
-            (links / name).symlink_to(next((folder / "curand").rglob("libcurand.so.10")))
-        build = {
-            "PATH": f"{toolkit / 'bin'}{os.pathsep}{os.environ['PATH']}",
-            "CPATH": str(next((folder / "curand").rglob("curand.h")).parent),
-            "LIBRARY_PATH": str(links),
-            "CFLAGS": "-O0 -g0",
-            "CXXFLAGS": "-O0 -g0",
-        }
-        _install(folder / "python", "--no-cache-dir", "pycuda", env=build)
-
-    folder = _once("pycuda", make)
-    return _environment(folder / "python", folder / "links")
 
 
 def atheris():

@@ -119,6 +119,9 @@ def bench(
     plugin: options.Plugins = None,
     allow_host_code: options.HostCode = False,
     json: options.Json = False,
+    cuda_graph: Annotated[
+        bool, typer.Option("--cuda-graph", help="Capture each model once, and replay it.")
+    ] = False,
 ) -> None:
     """Measure warm latency and throughput."""
     shapes = options.read_shapes(shape)
@@ -137,7 +140,12 @@ def bench(
     for path in models:
         libraries = (plugin or ()) if path in engines or not engines else ()
         with load(
-            path, device=device, threads=threads, plugins=libraries, allow_host_code=allow_host_code
+            path,
+            device=device,
+            threads=threads,
+            plugins=libraries,
+            allow_host_code=allow_host_code,
+            cuda_graph=cuda_graph,
         ) as model:
             names = [spec.name for spec in model.inputs]
             feed = (
@@ -171,3 +179,5 @@ def bench(
     for r in results:
         sizes = ", ".join(f"{name} {shape}" for name, shape in r.shapes.items())
         say(f"{r.model}: {r.runtime}; {r.runs} runs; {sizes}")
+        if r.advice:
+            say(f"{r.model}: {r.advice}")

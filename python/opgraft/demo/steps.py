@@ -61,6 +61,8 @@ def _build(model: Path, engine: Path, inputs: Mapping[str, Array]) -> tuple[Step
     manifest = build(model, engine, shapes=shapes)
     how = "plugins" if manifest.uses_plugins else "standard forms"
     result = f"{manifest.plan.bytes / 1e6:.1f} MB engine from the {how}; built, not run"
+    if reason := chosen.unsupported_card():
+        result += f"; {reason}"
     return Step("build", f"{chosen.title} {chosen.version}", result), [
         engine,
         manifest_path(engine),

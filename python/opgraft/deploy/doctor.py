@@ -12,13 +12,15 @@ from opgraft import _native, files, gpu
 from opgraft.deploy.installed import library_version, loaded_library, package_version, same_release
 from opgraft.deploy.pins import PINNED, read_pins
 from opgraft.engine import backend as backends
-from opgraft.errors import OpgraftError, install_extra, require
+from opgraft.errors import OpgraftError, install_extra
+from opgraft.runtime.driver import import_driver
 from opgraft.runtime.ort_session import PROVIDER_TENSORRT_MAJOR, PROVIDERS, import_ort
 
 _REINSTALL_ORT = (
     "pip uninstall -y onnxruntime onnxruntime-gpu, then install only the one that you want"
 )
 _REBUILD = "reinstall opgraft with `pip install --force-reinstall --no-deps .`"
+_RTX_HERE = "TensorRT-RTX on this card"
 
 
 @dataclass(frozen=True)
@@ -194,22 +196,20 @@ def _plugins(tensorrt: Check) -> Check:
         )
 
 
-def _pycuda() -> Check:
-    if not (version := package_version("pycuda")):
-        return Check("pycuda", "absent", detail="not installed", fix=install_extra("engine"))
+def _bindings() -> Check:
+    name = "cuda-bindings"
     try:
-        # It cannot be imported without a driver, which is reported above.
-        if gpu.driver().gpus:
-            require("pycuda.driver", "it does not match this CUDA")
+        import_driver()
     except OpgraftError as error:
         return Check(
-            "pycuda",
-            "problem",
-            version,
-            str(error),
-            "pip install --force-reinstall --no-cache-dir pycuda",
+            name, "problem", detail=str(error), fix=f"pip install --force-reinstall {name}"
         )
-    return Check("pycuda", "ok", version)
+    return Check(name, "ok", package_version(name))
+
+
+def _rtx_on_this_card(rtx: Check) -> Iterator[Check]:
+    if rtx.status == "ok" and (reason := backends.get_backend("rtx").unsupported_card()):
+        yield Check(_RTX_HERE, "absent", detail=reason, fix=backends.REMEDIES["tensorrt"])
 
 
 def _torch() -> Check:
@@ -243,7 +243,8 @@ def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
     checks = [*_kernels(), *_onnxruntime(), tensorrt]
     if tensorrt.version:
         checks.append(_parser(tensorrt.version))
-    checks += [_plugins(tensorrt), _builder("rtx"), _pycuda(), _torch()]
+    rtx = _builder("rtx")
+    checks += [_plugins(tensorrt), rtx, *_rtx_on_this_card(rtx), _bindings(), _torch()]
     found = {check.name: check for check in checks}
     if pins := pins or os.environ.get("OPGRAFT_PINS"):
         checks += _pins(pins, found)
@@ -259,7 +260,7 @@ def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
         "build TensorRT engines with plugins": works(
             "NVIDIA driver", "TensorRT", "ONNX parser", "TensorRT plugins"
         ),
-        "run engines": works("NVIDIA driver", "pycuda")
-        and (works("TensorRT") or works("TensorRT-RTX")),
+        "run engines": works("NVIDIA driver", "cuda-bindings")
+        and (works("TensorRT") or (works("TensorRT-RTX") and _RTX_HERE not in found)),
     }
     return Diagnosis(all(check.status != "problem" for check in checks), checks, abilities)

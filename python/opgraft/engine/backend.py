@@ -96,6 +96,18 @@ class Backend:
         finally:
             del self._listeners[key]
 
+    def unsupported_card(self) -> str | None:
+        """Say why this machine's GPU cannot run this backend's engines, if it cannot."""
+        if self.name != "rtx" or not gpu.driver().gpus:
+            return None
+        card = gpu.driver().gpus[0]
+        if f"SM{card.capability.replace('.', '')}" in self.trt.ComputeCapability.__members__:
+            return None
+        return (
+            f"{self.title} {self.version} does not support {card.name} (SM {card.capability}), so "
+            "this card needs the full TensorRT"
+        )
+
     def load_library(self, path: files.PathLike) -> None:
         """Load a plugin library of either kind. Loading one again does nothing."""
         library = files.check_readable(path, "plugin library").resolve()

@@ -16,7 +16,7 @@ import opgraft
 from opgraft import _native, files, gpu
 from opgraft.engine import manifest, parsing, profiles
 from opgraft.engine import timing_cache as caches
-from opgraft.engine.backend import Backend, choose_builder, numpy_dtype, quote
+from opgraft.engine.backend import REMEDIES, Backend, choose_builder, numpy_dtype, quote
 from opgraft.engine.plan import write_plan
 from opgraft.engine.progress import Progress, monitoring
 from opgraft.engine.settings import Settings, add_profile
@@ -163,6 +163,13 @@ def build(
     chosen = choose_builder(backend)
     if libraries and chosen.name == "rtx":
         raise ArgumentError("TensorRT-RTX takes no plugin libraries; use --backend tensorrt")
+    if reason := chosen.unsupported_card():
+        warnings.warn(
+            f"this engine will run only on other cards: {reason}; {REMEDIES['tensorrt']}, and "
+            "build with --backend tensorrt",
+            OpgraftWarning,
+            stacklevel=2,
+        )
     if timing_cache and chosen.name == "rtx":
         timing_cache = None
         warnings.warn(

@@ -33,6 +33,16 @@ class Measurement:
     compute_ms: float  # median
     copies_ms: float  # median, to and from the GPU
     runs_per_second: float
+    advice: str | None = None
+
+
+def _advice(share_of_copies: float) -> str | None:
+    if share_of_copies <= 0.5:
+        return None
+    return (
+        f"copies to and from the GPU take {min(share_of_copies, 1):.0%} of a run; pass torch or "
+        "CuPy arrays with `device_outputs=True`, or compare with --device cpu"
+    )
 
 
 def typical_inputs(model: Model, path: files.PathLike, shapes: profiles.Shapes) -> dict[str, Array]:
@@ -86,4 +96,5 @@ def measure(
         float(np.median(compute)),
         float(np.median(copies)),
         float(1e3 / total.mean()),
+        _advice(float(np.median(copies)) / p50),
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opgraft import gpu
-from opgraft.engine.backend import Backend, get_backend, quote, version_tuple
+from opgraft.engine.backend import REMEDIES, Backend, get_backend, quote, version_tuple
 from opgraft.engine.plan import PlanFile
 from opgraft.errors import ArgumentError, DependencyError, FileError, OpgraftError
 
@@ -21,6 +21,14 @@ def _other_version(plan: PlanFile, backend: Backend) -> FileError:
         f"{plan.path} was built with {backend.title} {plan.version}, and {backend.version} is "
         f"installed; {_REBUILD}, or install that version"
     )
+
+
+def check_card(plan: PlanFile, backend: Backend) -> None:
+    if reason := backend.unsupported_card():
+        raise OpgraftError(
+            f"{plan.path} cannot run here: {reason}; {REMEDIES['tensorrt']}, and build with "
+            "--backend tensorrt. ONNX Runtime runs the ONNX model on this card without either"
+        )
 
 
 def check_manifest(

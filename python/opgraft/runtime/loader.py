@@ -32,6 +32,7 @@ def load(
     threads: int | None = None,
     plugins: Sequence[files.PathLike] = (),
     allow_host_code: bool = False,
+    cuda_graph: bool = False,
 ) -> Model:
     """Load an ONNX model or a TensorRT engine, ready for `.run({name: array})`.
 
@@ -41,6 +42,7 @@ def load(
         threads: ONNX Runtime's CPU threads.
         plugins: other people's plugin libraries, for an engine.
         allow_host_code: run code stored in the engine. Only for files that you trust.
+        cuda_graph: capture the run once per shape, and replay it. That saves the launches' cost.
     """
     if device not in DEVICES:
         raise ArgumentError(f"unknown device {device!r}; {choices(device, DEVICES)}")
@@ -51,9 +53,9 @@ def load(
             raise ArgumentError(
                 f"{path} is an engine, which needs a GPU; run its ONNX model on the CPU"
             )
-        return EngineModel(read_plan(path), libraries, allow_host_code)
+        return EngineModel(read_plan(path), libraries, allow_host_code, bool(cuda_graph))
     if libraries:
         raise ArgumentError(
             "plugin libraries are for engines; build one with `opgraft build --plugin`"
         )
-    return OrtModel(read_model(path_or_model_proto), device, threads)
+    return OrtModel(read_model(path_or_model_proto), device, threads, cuda_graph=bool(cuda_graph))

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from opgraft.engine.profiles import check_names
-from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.errors import ArgumentError, OpgraftError, choices
 from opgraft.graph.tensors import TensorSpec
 from opgraft.ops import arrays
 from opgraft.ops.arrays import Array
@@ -54,6 +54,30 @@ def check_input_names(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) ->
         raise ArgumentError(f"missing input {listed}; add it")
 
 
+def check_out_names(
+    specs: Sequence[TensorSpec], out: Mapping[str, Any] | None
+) -> Mapping[str, Any]:
+    if out is None:
+        return {}
+    names = [spec.name for spec in specs]
+    if not isinstance(out, Mapping):
+        raise ArgumentError(
+            f"out must be a dict such as {{{names[0]!r}: ...}}, got {type(out).__name__}"
+        )
+    for name in out:
+        if name not in names:
+            raise ArgumentError(f"the model has no output {name!r}; {choices(name, names)}")
+    return out
+
+
+def check_out(spec: TensorSpec, array: object, shape: tuple[int, ...]) -> None:
+    arrays.check_out(f"out[{spec.name!r}]", array, shape, spec.dtype)
+
+
+def closed() -> OpgraftError:
+    return OpgraftError("the model is closed; load it again")
+
+
 def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
     if not spec.accepts(shape):
         raise ArgumentError(f"input {spec.name!r} must have shape {spec.shape_text}, got {shape}")
@@ -84,11 +108,34 @@ class Model(abc.ABC):
     runtime: str  # in words, with the version
     implementations: dict[str, str]  # what runs each of our nodes
 
-    @abc.abstractmethod
     def run(
-        self, inputs: Mapping[str, Any], *, on_conversion: OnConversion = None
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        on_conversion: OnConversion = None,
+        device_outputs: bool = False,
+        out: Mapping[str, Any] | None = None,
+        stream: object = None,
     ) -> dict[str, Any]:
-        """Return the outputs by name, as arrays that the caller owns."""
+        """Return the outputs by name, complete, as arrays that the caller owns.
+
+        Args:
+            inputs: arrays by name. A model on a GPU reads torch and CuPy arrays where they are.
+            on_conversion: called for each input whose type had to be converted.
+            device_outputs: leave the outputs on the GPU, as `DeviceArray`s.
+            out: arrays of your own for some or all outputs, on the host or the GPU.
+            stream: the CUDA stream that is still writing the inputs, or its handle.
+        """
+        return self._run(
+            inputs,
+            on_conversion=on_conversion,
+            device_outputs=device_outputs,
+            out=out,
+            stream=stream,
+        )
+
+    def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+        raise NotImplementedError
 
     @abc.abstractmethod
     def time(self, inputs: Mapping[str, Any]) -> Timing:
@@ -103,6 +150,3 @@ class Model(abc.ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _closed(self) -> OpgraftError:
-        return OpgraftError("the model is closed; load it again")

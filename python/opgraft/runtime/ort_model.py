@@ -3,16 +3,31 @@
 import ctypes
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
 from opgraft import _native
+from opgraft.errors import ArgumentError
 from opgraft.graph import nodes, tensors
 from opgraft.graph.storage import Source
 from opgraft.ops.arrays import BFLOAT16, Array
-from opgraft.runtime.model import Model, OnConversion, Timing, check_input_names, prepare_input
+from opgraft.runtime.device_arrays import can_be_on_device
+from opgraft.runtime.driver import Device, Stream, cannot_capture
+from opgraft.runtime.gpu_runner import GpuRunner
+from opgraft.runtime.model import (
+    Model,
+    OnConversion,
+    Timing,
+    check_input_names,
+    check_out,
+    check_out_names,
+    closed,
+    prepare_input,
+)
+from opgraft.runtime.ort_on_gpu import OrtOnGpu, check_capturable
 from opgraft.runtime.ort_session import PROVIDERS, choose_device, explain, import_ort, open_session
 
 
@@ -47,6 +62,7 @@ class OrtModel(Model):
         *,
         kernels: bool = True,
         optimize: bool = True,
+        cuda_graph: bool = False,
     ) -> None:
         self.inputs, self.outputs = (
             tensors.input_specs(source.model),
@@ -61,18 +77,38 @@ class OrtModel(Model):
         self._names = [spec.name for spec in self.outputs]
         # ONNX Runtime's NumPy interface has no bfloat16.
         self._by_value = any(spec.dtype == BFLOAT16 for spec in (*self.inputs, *self.outputs))
-        self._session = open_session(source, self.device, threads, kernels, optimize)
+        self._session: Any = None
+        self._runner: GpuRunner | None = None
+        if self.device == "cpu":
+            self._host_only = "the model runs on the CPU"
+        else:
+            odd = [spec for spec in self.inputs + self.outputs if not can_be_on_device(spec.dtype)]
+            self._host_only = f"{odd[0].name!r} is of type {odd[0].dtype}" if odd else ""
+        if cuda_graph:
+            if self._host_only:
+                raise cannot_capture(self._host_only)
+            if self.device != "cuda":
+                raise cannot_capture("an ONNX model needs device='cuda' for that, or to be built")
+            check_capturable(source.model)
+        opening = partial(open_session, source, self.device, threads, kernels, optimize)
+        if self._host_only:
+            self._session = opening()
+            return
+        card = Device()
+        with card.current():
+            stream = Stream(card)
+            session = opening(stream=stream.handle, cuda_graph=cuda_graph)
+            session.stream_in_use = stream  # which must outlive it
+            on_gpu = OrtOnGpu(card, stream, session, self.inputs, self.outputs, cuda_graph)
+            self._runner = GpuRunner(card, stream, on_gpu, cuda_graph)
 
-    def _feed(self, inputs: Mapping[str, Any], on_conversion: OnConversion) -> dict[str, Array]:
-        if self._session is None:
-            raise self._closed()
-        check_input_names(self.inputs, inputs)
-        return {s.name: prepare_input(s, inputs[s.name], on_conversion) for s in self.inputs}
-
-    def run(
-        self, inputs: Mapping[str, Any], *, on_conversion: OnConversion = None
+    def _run_on_host(
+        self, inputs: Mapping[str, Any], on_conversion: OnConversion
     ) -> dict[str, Any]:
-        session, feed = self._session, self._feed(inputs, on_conversion)
+        if (session := self._session) is None:
+            raise closed()
+        check_input_names(self.inputs, inputs)
+        feed = {s.name: prepare_input(s, inputs[s.name], on_conversion) for s in self.inputs}
         try:
             if self._by_value:
                 values = session.run_with_ort_values(
@@ -85,29 +121,32 @@ class OrtModel(Model):
         except Exception as error:
             raise explain(error, "to run the model") from error
 
+    def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+        if self._runner:
+            return self._runner.run(inputs, **options)
+        if options["device_outputs"] or options["stream"] is not None:
+            raise ArgumentError(
+                f"device_outputs and stream are for tensors on a GPU, and {self._host_only}; "
+                "leave them out"
+            )
+        out = check_out_names(self.outputs, options["out"])
+        results = self._run_on_host(inputs, options["on_conversion"])
+        for spec in self.outputs if out else ():
+            if spec.name in out:
+                check_out(spec, out[spec.name], results[spec.name].shape)
+        for name, array in out.items():
+            array[...], results[name] = results[name], array
+        return results
+
     def time(self, inputs: Mapping[str, Any]) -> Timing:
+        if self._runner:
+            return self._runner.time(inputs)
         start = time.perf_counter()
-        if self.device == "cpu" or self._by_value:
-            self.run(inputs)
-            seconds = time.perf_counter() - start
-            return Timing(seconds, seconds, 0.0)
-        session, feed = self._session, self._feed(inputs, None)
-        try:
-            binding = session.io_binding()
-            for name, array in feed.items():
-                binding.bind_cpu_input(name, array)
-            for name in self._names:
-                binding.bind_output(name, "cuda")
-            binding.synchronize_inputs()
-            uploaded = time.perf_counter()
-            session.run_with_iobinding(binding)
-            binding.synchronize_outputs()
-            compute = time.perf_counter() - uploaded
-            binding.copy_outputs_to_cpu()
-        except Exception as error:
-            raise explain(error, "to run the model") from error
-        total = time.perf_counter() - start
-        return Timing(total, compute, total - compute)
+        self.run(inputs)
+        seconds = time.perf_counter() - start
+        return Timing(seconds, seconds, 0.0)
 
     def close(self) -> None:
         self._session = None
+        if self._runner:
+            self._runner.close()

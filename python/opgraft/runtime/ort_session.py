@@ -11,6 +11,7 @@ from opgraft.errors import ArgumentError, DependencyError, OpgraftError, Opgraft
 from opgraft.graph import nodes, rewrites, tensors
 from opgraft.graph.storage import Source
 from opgraft.libraries import ort_library, tensorrt_library
+from opgraft.runtime.driver import cannot_capture
 
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -83,7 +84,14 @@ def _providers(source: Source, device: str, kernels: bool) -> list[tuple[str, di
 
 
 def open_session(
-    source: Source, device: str, threads: int | None, kernels: bool, optimize: bool = True
+    source: Source,
+    device: str,
+    threads: int | None,
+    kernels: bool,
+    optimize: bool = True,
+    *,
+    stream: int | None = None,
+    cuda_graph: bool = False,
 ) -> Any:
     """Open a session on the model, which this rewrites. Without `kernels`, the functions run."""
     ort, model = import_ort(), source.model
@@ -101,6 +109,10 @@ def open_session(
     for value in tensors.any_rank_values(model):
         value.type.tensor_type.ClearField("shape")
     providers = _providers(source, device, kernels)
+    if device == "cuda" and stream:
+        providers[0][1].update(
+            user_compute_stream=str(stream), enable_cuda_graph=str(int(cuda_graph))
+        )
     if device != "cpu":
         # Finds CUDA and cuDNN where pip put them. The check below reports what it misses.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -112,6 +124,8 @@ def open_session(
             model.SerializeToString(), options, providers, enable_fallback=False
         )
     except Exception as error:
+        if cuda_graph and "graph capture" in str(error):
+            raise cannot_capture("ONNX Runtime runs some of its nodes on the CPU") from error
         raise explain(error, f"to load {source.name}") from error
     if session.get_providers()[0] != PROVIDERS[device]:
         raise DependencyError(

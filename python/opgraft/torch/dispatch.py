@@ -84,7 +84,7 @@ def _recorder(name: str, count: int, derivative: Derivative) -> Function:
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
     # Function.apply only adds support for torch.func, whose calls never come here.
-    apply: Function = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply: Function = super(torch.autograd.Function, function).apply
     return apply
 
 

@@ -1,7 +1,7 @@
 """The operators as `torch.ops.opgraft.*`, each with a function that takes the quickest way."""
 
 from opgraft.torch import kernels
-from opgraft.torch.dispatch import Derivative, define
+from opgraft.torch.dispatch import Derivative, Function, define
 from opgraft.torch.kernels import flat_options as flat_options
 from opgraft.torch.kernels import options_from_flat as options_from_flat
 
@@ -24,6 +24,7 @@ mask_crops, _ = define(
     lambda *arguments: kernels.mask_target(*arguments, weights=False)[0],
     lambda *arguments: kernels.mask_target_fake(*arguments)[0],
 )
+call_thresholded_relu_grad: Function
 thresholded_relu_grad, call_thresholded_relu_grad = define(
     "thresholded_relu_grad",
     "(Tensor x, Tensor dy, float threshold) -> Tensor",

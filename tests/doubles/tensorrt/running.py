@@ -103,7 +103,8 @@ class IExecutionContext(_Destroyed):
         nodes = engine._model.graph.node
         self._by_data = {node.output[0] for node in nodes if node.op_type == "NonZero"}
         self._profile, self._shapes, self._addresses, self._allocators = 0, {}, {}, {}
-        self._running = _threading.Lock()
+        self._has_loop = any(node.op_type in ("If", "Loop") for node in nodes)
+        self._running, self._last_run = _threading.Lock(), None
 
     def _dtype(self, name):
         return _onnx.helper.tensor_dtype_to_np_dtype(self._tensors[name].dtype.value)
@@ -159,19 +160,39 @@ class IExecutionContext(_Destroyed):
         feed = {name: self._read(name) for name in self._inputs}
         return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
 
+    def _state(self):
+        values = [self._read(name).tolist() for name in self._plan["values"]]
+        return self._profile, dict(self._shapes), dict(self._addresses), values
+
+    def _capture(self, stream):
+        gpu, state = self._card, self._state()
+        gpu.check(state == self._last_run, "a capture with no run since the last change")
+        if self._has_loop:
+            return _trt._fail(self._logger, "operation not permitted when capturing", False)
+        context = _weakref.proxy(self)
+
+        def replay():
+            gpu.check(context._state() == state, "a replay after the context was changed")
+            context._write(context._compute())
+
+        gpu.enqueue(stream, replay)
+        return True
+
     def execute_async_v3(self, stream_handle: int):
-        gpu, queue = self._card, self._card.streams[stream_handle]
+        gpu = self._card
         gpu.need_context()
         for name in self._tensors:
             gpu.check(self._addresses.get(name) or name in self._allocators, "an unset address")
+        if stream_handle in gpu.captures:
+            return self._capture(stream_handle)
+        self._last_run, queue = self._state(), gpu.streams[stream_handle]
         gpu.check(self._running.acquire(blocking=False), "two runs at once on one context")
         gpu.profile_used = self._profile
         if not self._by_data:
             queue += [lambda: self._write(self._compute()), self._running.release]
             return True
         # Like TensorRT, this waits for the device to learn the sizes.
-        while queue:
-            queue.pop(0)()
+        gpu.drain(stream_handle)
         results = self._compute()
         self._running.release()
         for name in self._by_data:
