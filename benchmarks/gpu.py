@@ -23,12 +23,11 @@ from benchmarks.measuring import (
     faster,
     within,
 )
+from benchmarks.pytorch import THRESHOLDS
 from opgraft.ops.masks import INPUT_NAMES
 from opgraft.runtime.driver import import_driver
 
 Batch = dict[str, torch.Tensor]
-
-_threshold = torch.nn.functional.threshold
 
 
 def _batches(work: Workload, masks: torch.dtype = torch.uint8) -> list[Batch]:
@@ -140,14 +139,14 @@ def relu(_: Workload) -> Iterator[Result]:
     def race(dtype: torch.dtype, ours: Any, peer: Any) -> list[float]:
         x = torch.randn(TURNS, 2**24, dtype=dtype, device="cuda") + 1
         check_agreement(
-            [opgraft.torch.thresholded_relu(x[0]).cpu()], [_threshold(x[0], 1, 0).cpu()]
+            [opgraft.torch.thresholded_relu(x[0]).cpu()], [THRESHOLDS[1](x[0], 1, 0).cpu()]
         )
         return race_on_device(lambda turn: ours(x[turn]), lambda turn: peer(x[turn]))
 
     for dtype in (torch.float32, torch.float16):
         times = race(dtype, opgraft.torch.thresholded_relu, torch.clone)
         yield _bandwidth(f"ThresholdedRelu, 16M {dtype}, against a copy", times, 0.9)
-    fused = map(peers.between_pointwise_steps, (opgraft.torch.thresholded_relu, _threshold))
+    fused = map(peers.between_pointwise_steps, THRESHOLDS)
     case = "The same between two pointwise steps under torch.compile, against F.threshold"
     yield within(case, race(torch.float16, *fused), 1.1)
 

@@ -27,7 +27,10 @@ from benchmarks.measuring import (
 )
 
 _PROJECTIONS = opgraft.torch.project_masks_on_boxes, roi_heads.project_masks_on_boxes
-THRESHOLDS = opgraft.torch.thresholded_relu, torch.nn.functional.threshold
+THRESHOLDS: list[Callable[..., Any]] = [
+    opgraft.torch.thresholded_relu,
+    torch.nn.functional.threshold,
+]
 _STEPS = 3
 
 

@@ -175,8 +175,8 @@ def relu(x: Tensor, threshold: float, value: float) -> Tensor:
 
 
 def _check_grad(x: Tensor, dy: Tensor) -> None:
-    _check_devices(("x", "dy"), (x, dy))
-    if dy.shape != x.shape or dy.dtype != x.dtype:
+    if dy.device != x.device or dy.dtype != x.dtype or dy.shape != x.shape:
+        _check_devices(("x", "dy"), (x, dy))
         raise ArgumentError(
             f"dy must be {x.dtype} {tuple(x.shape)} as x is, got {dy.dtype} {tuple(dy.shape)}"
         )
@@ -190,7 +190,8 @@ def relu_grad_fake(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
 def relu_grad(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
     _check_grad(x, dy)
     code, dx = _type_code("x", x, _FLOAT_CODES), torch.empty_like(x)
-    x, dy = _laid_out_as(dx, x), _laid_out_as(dx, dy, spare=dx)
+    if not (x.is_contiguous() and dy.is_contiguous()):
+        x, dy = _laid_out_as(dx, x), _laid_out_as(dx, dy, spare=dx)
     addresses = x.data_ptr(), dy.data_ptr(), dx.data_ptr()
     _launch(_native.thresholded_relu_grad, (dx,), code, x.numel(), *addresses, threshold)
     return dx
