@@ -94,8 +94,7 @@ class Strips {
 
  private:
   static constexpr int kColumns = 512;
-  // As many loads as the registers hold are in flight together.
-  static constexpr int kRowsAtOnce = sizeof(Pack<Pixel, kAligned>) < 16 ? 8 : 4;
+  static constexpr int kRowsAtOnce = 8;  // their loads are in flight together
 
   struct Shared {
     alignas(16) float strip[kColumns];

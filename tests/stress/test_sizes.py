@@ -17,7 +17,7 @@ def cap(spare):
 
 
 def capped(source, *arguments):
-    environment = {"PYTHONPATH": str(cases.ROOT / "tests"), "OPGRAFT_NUM_THREADS": "1"}
+    environment = {"PYTHONPATH": f"{cases.ROOT}:{cases.ROOT}/tests", "OPGRAFT_NUM_THREADS": "1"}
     return python(MEMORY_CAP + source, *arguments, env=environment, timeout=120).out
 
 
@@ -87,3 +87,19 @@ def test_thresholded_relu_past_2_to_the_31_elements():
     x[-2] = 7
     y = opgraft.thresholded_relu(x, 1, -3, out=x)
     assert y[-3:].tolist() == [-3, 7, -3] and y[2**31 - 1] == y[0] == -3
+
+
+@pytest.mark.parametrize("preset", ["gluoncv", "torchvision"])
+@pytest.mark.parametrize("rois", [128, pytest.param(1280, marks=pytest.mark.stress)])
+def test_the_standard_form_needs_300_mb_however_many_boxes(preset, rois):
+    source = f"""
+from benchmarks.measuring import extra_peak_bytes
+from support.sessions import session
+inputs = cases.make_inputs(rois={rois}, masks=1, size=(800, 1216), spill=0)
+inputs["gt_masks"] = inputs["gt_masks"].repeat(17, axis=1)
+options = dict(num_classes=0, preset="{preset}")
+plain, outputs = session(opgraft.graph.mask_target_model(**options), library=False), []
+print(extra_peak_bytes(lambda: outputs.extend(plain.run(None, inputs))) - 2 * outputs[0].nbytes)
+np.testing.assert_allclose(outputs, opgraft.mask_target(**inputs, **options), atol=cases.TOLERANCE)
+"""
+    assert int(capped(source)) < 300e6

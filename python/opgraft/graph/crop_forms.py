@@ -1,9 +1,11 @@
-"""MaskTarget's crop in standard ONNX operators, in two ways.
+"""MaskTarget's crop in standard ONNX operators, in two ways. Each loops over chunks of boxes.
 
 Neither uses RoiAlign. It needs a GPU to build in TensorRT-RTX, takes time in proportion to the
-box rather than the mask, and treats empty and inverted boxes differently between runtimes.
+box rather than the mask, and treats empty and inverted boxes differently between runtimes. Nor do
+they use GridSample, whose normalised float32 coordinates are too coarse for large masks.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -11,123 +13,158 @@ from opgraft.graph.writer import FLOAT, INT64, Value, Writer
 
 # Gathering costs (2 * sample_ratio)² reads per output pixel.
 MAX_GATHER_RATIO = 8
-# Adaptive samples are over half a pixel apart, so four reach a pixel. One more absorbs rounding.
-_CANDIDATES = 5
-# Past this, float32 cannot tell neighbouring samples apart.
-_ENORMOUS_SIDE = 2.0**20
+# A chunk's largest tensor has about this many elements.
+_GATHERED_ELEMENTS, _MATRIX_ELEMENTS = 2**22, 2**24
+# TensorRT sizes its memory for the largest chunk of the largest masks.
+_MOST_MASKS = 16
+_LONG_SIDE, _FAR = 65536.0, 1e30
 
 
 @dataclass(frozen=True)
-class Axis:
-    start: Value  # float (B, N, 1, 1)
-    side: Value  # float (B, N, 1, 1)
-    count: Value  # float (B, N, 1, 1): samples per bin, at least 1
-    scale: Value  # float (B, N, 1, 1): 1 / count, or 0 where there are no samples
-    bins: Value  # int scalar
-    size: Value  # int scalar
+class Boxes:
+    """Both axes are in one tensor, x first, which halves the number of nodes."""
+
+    start: Value  # float (R, 2, 1)
+    side: Value  # float (R, 2, 1)
+    count: Value  # float (R, 2, 1): samples per bin, at least 1
+    mask: Value  # int (R,): which of all the images' masks
+    bins: Value  # int (2, 1)
+    size: Value  # int (2, 1): the masks' width and height
+    masks: Value  # float (B, M, H, W)
 
     def inside(self, op: Writer) -> Self:
         """Return the same tensors for use in `op`, which may write a subgraph."""
         return type(self)(*(op.value(getattr(self, field.name)) for field in fields(self)))
 
 
-def _numbers(op: Writer, limit: Value | int) -> Value:
-    return op.Range(0, limit, 1).to(FLOAT)
-
-
-def _sample(op: Writer, axis: Axis, number: Value) -> tuple[Value, Value]:
-    """Return the clamped position and the weight of samples numbered across all bins."""
-    middle, total = number + 0.5, axis.count * axis.bins.to(FLOAT)
-    # Dividing last keeps a sample that is exactly on the border inside. A long side could overflow.
-    offset = op.Where(
-        op.Abs(axis.side) > 65536.0, middle / total * axis.side, middle * axis.side / total
-    )
-    position, size = axis.start + offset, axis.size.to(FLOAT)
-    inside = (position >= -1.0) & (position <= size)
-    return position.clamp(0.0, size - 1.0), op.Where(inside, axis.scale, 0.0)
-
-
-def _hat(op: Writer, distance: Value) -> Value:
-    return op.Relu(1.0 - op.Abs(distance))
-
-
-def _taps(op: Writer, axis: Axis, ratio: Value) -> tuple[Value, Value]:
-    """Return the pixels that each bin reads and their weights, both (B, N, bins, 2 * ratio)."""
-    tap = _numbers(op, ratio * 2)
-    in_bin = op.Floor(tap * 0.5)
-    number = _numbers(op, axis.bins).unsqueeze(1) * axis.count + in_bin
-    position, weight = _sample(op, axis, number)
-    pixel = op.Floor(position) + (tap - in_bin * 2.0)
-    index = pixel.clamp(0.0, axis.size.to(FLOAT) - 1.0).to(INT64)
-    return index, weight * _hat(op, position - pixel)
-
-
-def _with_spare_zero(op: Writer, tensor: Value) -> Value:
-    """Add an entry to the first axis, so that index 0 exists even when there are no masks."""
-    entry = op.Concat([1], op.Shape(tensor, start=1), axis=0)
-    return op.Concat(tensor, op.Expand(0.0, entry), axis=0)
-
-
-def crop_by_gathering(
-    op: Writer, masks: Value, plane: Value, y: Axis, x: Axis, ratio: Value
+def _in_chunks(
+    op: Writer, boxes: Boxes, most: Value, crop: Callable[[Writer, Value], Value]
 ) -> Value:
+    """Call `crop` with the numbers of at most `most` boxes at a time. Return its results, flat."""
+    total = op.Shape(boxes.mask)[0]
+    last = total - 1
+    turns = op.Max(last, 0) / most + 1
+    # The chunks are equal, so the last one may repeat a box.
+    chunk = op.Min(last / turns + 1, most)
+    places = op.Range(0, chunk, 1)
+    # With no masks or no boxes nothing can be read, and the padding gives the zeros.
+    turns = op.Where(op.Min(op.ReduceMin(op.Shape(boxes.masks), keepdims=0), total) > 0, turns, 0)
+    crops = op.loop(turns, lambda body, turn: crop(body, body.Min(turn * chunk + places, last)))
+    missing = op.ReduceProd(boxes.bins, keepdims=0) * total - op.Size(crops)
+    return op.Pad(op.Reshape(crops, [-1]), missing * [0, 1])
+
+
+def _one_axis(op: Writer, both: Value, axis: int, *ends: Value) -> Value:
+    """Take one axis of (R, 2, ...), and cut the later dimensions to that axis's lengths."""
+    limits = op.Concat([axis + 1], *(end[axis] for end in ends), axis=0)
+    return op.Slice(both, [axis] + [0] * len(ends), limits, list(range(1, len(ends) + 2)))
+
+
+def crop_by_gathering(op: Writer, boxes: Boxes, ratio: Value) -> Value:
     """Read only the pixels that are sampled. For a small, fixed `sample_ratio`."""
-    masks, plane, ratio = map(op.value, (masks, plane, ratio))
-    y, x = y.inside(op), x.inside(op)
-    (rows, row_weights), (columns, column_weights) = _taps(op, y, ratio), _taps(op, x, ratio)
-    any_mask = (op.Shape(masks)[1] > 0).to(INT64)
-    row_starts = (plane.unsqueeze(2, 3) * y.size + rows) * x.size * any_mask
-    index = row_starts.unsqueeze(4, 5) + (columns * any_mask).unsqueeze(2, 3)
-    flat = op.Reshape(masks, op.ReduceProd(op.Shape(masks)), allowzero=1)
-    pixels = op.Gather(_with_spare_zero(op, flat), index)  # (B, N, h, taps, w, taps)
-    blended = (pixels * row_weights.unsqueeze(4, 5)).sum(3)
-    return (blended * column_weights.unsqueeze(2)).sum(4)
+    b = boxes.inside(op)
+    # The ratio may be 0 in a branch that is not taken, which a runtime still loads.
+    taps = op.Max(ratio, 1) * 2
+    lengths, limit = b.bins * taps, b.size.to(FLOAT)
+    numbers = op.Range(0, op.ReduceMax(lengths, keepdims=0), 1)
+    middle, second = (numbers / 2).to(FLOAT) + 0.5, (numbers - numbers / 2 * 2).to(FLOAT)
+    total, last = (lengths / 2).to(FLOAT), limit - 1.0
+    # Dividing last keeps a sample that is exactly on the border inside. A power of two changes no
+    # digit, and keeps a long side from overflowing.
+    position = b.start + b.side * (middle * 2.0**-16) / (total * 2.0**-16)
+    inside = (position >= -1.0) & (position <= limit)
+    position = position.clamp(0.0, last)
+    pixel = op.Floor(position) + second
+    weight = op.Where(inside, 1.0 - op.Abs(position - pixel), 0.0)
+    index = op.Min(pixel, last).to(INT64)
+
+    columns, across = (_one_axis(op, both, 0, lengths) for both in (index, weight))
+    rows, down = (_one_axis(op, both, 1, lengths) for both in (index, weight))
+    rows = (b.mask.unsqueeze(1, 2) * b.size[1] + rows) * b.size[0]
+    by_row = op.Concat([-1], b.bins[1], taps.unsqueeze(0), [1], axis=0)
+    by_column = op.Concat([0, 0], b.bins[0], [-1], axis=0)
+    rows, down, columns = op.Reshape(rows, by_row), op.Reshape(down, by_row), columns.unsqueeze(1)
+    flat = op.Reshape(b.masks, [-1])
+
+    def crop(body: Writer, chosen: Value) -> Value:
+        pixels = body.Gather(flat, body.Gather(rows, chosen) + body.Gather(columns, chosen))
+        blended = (pixels * body.Gather(down, chosen)).sum(2) * body.Gather(across, chosen)
+        return body.Reshape(blended, by_column).sum(3).unsqueeze(1)
+
+    most = op.Max(op.Div(_GATHERED_ELEMENTS, op.ReduceProd(lengths, keepdims=0)), 1)
+    return _in_chunks(op, b, most, crop)
 
 
-def _weights_by_sample(op: Writer, axis: Axis, per_bin: Value) -> Value:
-    number = _numbers(op, axis.bins).unsqueeze(1) * axis.count + _numbers(op, per_bin)
-    position, weight = _sample(op, axis, number)
-    return (weight.unsqueeze(4) * _hat(op, position.unsqueeze(4) - _numbers(op, axis.size))).sum(3)
-
-
-def _weights_by_pixel(op: Writer, axis: Axis) -> Value:
-    """For any number of closely spaced samples: find the few that are near each pixel."""
-    pixel, bins = _numbers(op, axis.size), _numbers(op, axis.bins)
-    step = op.Max(axis.side / (axis.count * axis.bins.to(FLOAT)), 0.5)
-    first = op.Floor(((pixel - 1.0 - axis.start) / step - 0.5).clamp(-8.0, 4 * _ENORMOUS_SIDE))
-    number = first + _numbers(op, _CANDIDATES).unsqueeze(1)  # (B, N, candidates, size)
-    position, weight = _sample(op, axis, number)
-    owner = op.Floor((number + 0.5) / axis.count).unsqueeze(2)
-    share = (weight * _hat(op, position - pixel)).unsqueeze(2)
-    return (owner.equals(bins.unsqueeze(1, 2)).to(FLOAT) * share).sum(3)
-
-
-def _weights_by_overlap(op: Writer, axis: Axis) -> Value:
-    """For enormous boxes: samples are a pixel apart, so each pixel in a bin weighs the same."""
-    bins, total = _numbers(op, axis.bins).unsqueeze(1), axis.bins.to(FLOAT)
-    begin = axis.start + bins / total * axis.side
-    end = axis.start + (bins + 1.0) / total * axis.side
-    pixel = _numbers(op, axis.size)
-    return ((pixel >= begin) & (pixel < end)).to(FLOAT) * axis.scale
-
-
-def _weights(op: Writer, axis: Axis, ratio: Value) -> Value:
-    """Return one axis's weight matrix, (B, N, bins, size)."""
-    counted = (ratio > 0) | (axis.count <= 1.0)
-    adaptive = op.Where(
-        axis.side > _ENORMOUS_SIDE, _weights_by_overlap(op, axis), _weights_by_pixel(op, axis)
+def _bins(op: Writer, b: Boxes) -> tuple[Value, Value, Value]:
+    """Return each bin's lowest sample inside the mask, its number of those, and their distance."""
+    bins = b.bins.to(FLOAT)
+    total = b.count * bins
+    # An inverted box is walked from its other end, and an empty one is given a tiny side.
+    rising = op.Range(0, op.ReduceMax(b.bins, keepdims=0), 1).to(FLOAT)
+    order = op.Where(b.side < 0.0, bins - 1.0 - rising, rising)
+    start, side = b.start + op.Min(b.side, 0.0), op.Max(op.Abs(b.side), 1e-20)
+    # A long box is measured from its sample nearest to pixel 0, where float32 is precise.
+    is_long = side > _LONG_SIDE
+    skipped = op.Where(
+        is_long, (op.Floor(start / side * total * -1.0) + 0.5).clamp(0.5, total), 0.0
     )
-    return op.Where(counted, _weights_by_sample(op, axis, op.Max(ratio, 1)), adaptive)
+    origin, first = start + skipped / total * side, order * b.count + (0.5 - skipped)
 
+    def passed(border: Value | float) -> Value:
+        # Dividing last keeps a sample that is exactly on the border inside.
+        return op.Sub(border, origin) * total / side
 
-def crop_by_matrices(
-    op: Writer, masks: Value, plane: Value, y: Axis, x: Axis, ratio: Value
-) -> Value:
-    """Compute Wy · mask · Wxᵀ densely. Right for every option, but copies a mask per RoI."""
-    masks, plane, ratio = map(op.value, (masks, plane, ratio))
-    planes = op.ReduceProd(op.Shape(masks, end=2))
-    stack = op.Reshape(masks, op.Concat(planes, op.Shape(masks, start=2), axis=0), allowzero=1)
-    blended = op.MatMul(
-        _weights(op, y.inside(op), ratio), op.Gather(_with_spare_zero(op, stack), plane)
+    phase = op.Where(is_long, 0.0, 0.5)
+    begin, end = (
+        op.Ceil(passed(-1.0) - phase) + phase,
+        op.Floor(passed(b.size.to(FLOAT)) - phase) + phase + 1.0,
     )
-    return op.MatMul(blended, op.Transpose(_weights(op, x.inside(op), ratio), perm=[0, 1, 3, 2]))
+    last = first + b.count
+    begin, end, step = begin.clamp(first, last), end.clamp(first, last), side / total
+    return origin + begin * step, end - begin, step
+
+
+def crop_by_matrices(op: Writer, boxes: Boxes) -> Value:
+    """Compute Wy · mask · Wxᵀ densely. Right for every option, but copies a mask per box.
+
+    The samples between two pixels are an arithmetic series, so their number and mean give their
+    weights, however many there are.
+    """
+    b = boxes.inside(op)
+    lowest, inside, step = (table.unsqueeze(3) for table in _bins(op, b))
+    limit = b.size.to(FLOAT).unsqueeze(2)
+    edges = op.Range(-1, op.ReduceMax(b.size, keepdims=0) + 1, 1).to(FLOAT)
+    # Samples beyond the first or last pixel belong to it alone.
+    lower_edges = op.Slice(edges, [0], [-1])
+    shares = (lower_edges < 0.0).to(FLOAT), (lower_edges < limit - 1.0).to(FLOAT)
+    edges = op.Where(edges < 0.0, -_FAR, op.Where(edges < limit, edges, _FAR))
+    planes = op.ReduceProd(op.Shape(b.masks, end=2))
+    stack = op.Reshape(
+        b.masks, op.Concat(planes, [1], op.Shape(b.masks, start=2), axis=0), allowzero=1
+    )
+
+    def crop(body: Writer, chosen: Value) -> Value:
+        def lower(values: Value) -> Value:
+            return body.Slice(values, [0], [-1], [3])
+
+        def upper(values: Value) -> Value:
+            return body.Slice(values, [1], [2**31 - 1], [3])
+
+        apart, distance = body.Gather(step, chosen), body.Sub(edges, body.Gather(lowest, chosen))
+        below = body.Min(body.Relu(body.Ceil(distance / apart)), body.Gather(inside, chosen))
+        before = lower(below)
+        between = upper(below) - before
+        mean = (before + (between - 1.0) * 0.5) * apart - lower(distance)
+        to_upper = between * mean.clamp(*shares)
+        weights = lower(to_upper) + upper(between - to_upper)
+        across, down = (body.Slice(weights, *cut) for cut in cuts)
+        blended = body.MatMul(down, body.Gather(stack, body.Gather(b.mask, chosen)))
+        return body.MatMul(blended, body.Transpose(across, perm=[0, 1, 3, 2]))
+
+    cuts = [
+        ([a, 0, 0], op.Concat([a + 1], b.bins[a], b.size[a], axis=0), [1, 2, 3]) for a in (0, 1)
+    ]
+    # A mask, or about five tensors of weights.
+    weights = op.Size(edges) * op.ReduceMax(b.bins, keepdims=0) * 5
+    per_box = op.Max(op.ReduceProd(b.size, keepdims=0), weights)
+    return _in_chunks(op, b, op.Div(_MATRIX_ELEMENTS, per_box).clamp(1, _MOST_MASKS), crop)

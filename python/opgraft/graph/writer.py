@@ -12,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 FLOAT = onnx.TensorProto.FLOAT
+BOOL = onnx.TensorProto.BOOL
 INT64 = onnx.TensorProto.INT64
 
 
@@ -96,6 +97,20 @@ class Writer:
         result = body(inner).name
         output = helper.make_tensor_value_info(result, FLOAT, None)
         return helper.make_graph(inner.nodes, f"{result}_branch", [], [output])
+
+    def loop(self, turns: Value, body: Callable[[Writer, Value], Value]) -> Value:
+        """Stack what `body` makes of each turn's number: float32 tensors of rank 4."""
+        inner = Writer(self._prefix, self._counter)
+        turn, going = (f"{self._prefix}{name}_{next(self._counter)}" for name in ("turn", "going"))
+        result, again = body(inner, Value(inner, turn)), inner.Identity(Value(inner, going))
+        tensor = helper.make_tensor_value_info
+        graph = helper.make_graph(
+            inner.nodes,
+            f"{result.name}_loop",
+            [tensor(turn, INT64, []), tensor(going, BOOL, [])],
+            [tensor(again.name, BOOL, []), tensor(result.name, FLOAT, [None] * 4)],
+        )
+        return self.Loop(turns, np.array(True), body=graph)
 
     def finish(self, results: Sequence[Value], names: Sequence[str]) -> list[onnx.NodeProto]:
         """Give the results, which no other node may read, their final names."""
