@@ -33,23 +33,24 @@ function(opgraft_add_shipped_library name exports)
 endfunction()
 
 opgraft_add_core_and_cpu()
-set(kernels opgraft_cpu)
 
 if(OPGRAFT_CUDA_VERSION)
   add_library(opgraft_cuda STATIC ${OPGRAFT_CUDA_SOURCES})
   target_link_libraries(opgraft_cuda PUBLIC opgraft_core CUDA::cudart_static)
   target_compile_definitions(opgraft_cuda PUBLIC OPGRAFT_WITH_CUDA)
-  list(APPEND kernels opgraft_cuda)
+  opgraft_add_operators(opgraft_cuda)
+else()
+  opgraft_add_operators()
 endif()
 
 if(OPGRAFT_ORT_HEADERS_VERSION)
   opgraft_add_shipped_library(opgraft_ort onnxruntime/exports.map ${OPGRAFT_ORT_SOURCES})
   target_include_directories(opgraft_ort SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
-  target_link_libraries(opgraft_ort PRIVATE ${kernels})
+  target_link_libraries(opgraft_ort PRIVATE opgraft_operators)
 endif()
 
 if(OPGRAFT_TENSORRT_HEADERS_VERSION)
-  opgraft_add_plugins(opgraft_plugins ${TENSORRT_INCLUDE_DIR} opgraft_cuda)
+  opgraft_add_plugins(opgraft_plugins ${TENSORRT_INCLUDE_DIR})
   string(REGEX MATCH "^[0-9]+" major ${OPGRAFT_TENSORRT_HEADERS_VERSION})
   # Each holds all of the code, so that either can be copied or embedded in an engine alone.
   opgraft_add_shipped_library(opgraft_trt${major} tensorrt/exports_loadable.map
@@ -65,7 +66,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS plugins/bindings/module.cpp
                       plugins/bindings/memory.cpp)
-  target_link_libraries(_native PRIVATE ${kernels})
+  target_link_libraries(_native PRIVATE opgraft_operators)
   # torch has a CUDA runtime of its own, and the two must not mix.
   target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
   foreach(fact CUDA_VERSION CUDA_ARCHITECTURES ORT_HEADERS_VERSION TENSORRT_HEADERS_VERSION)

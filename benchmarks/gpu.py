@@ -24,7 +24,7 @@ from benchmarks.measuring import (
     within,
 )
 from benchmarks.pytorch import THRESHOLDS
-from opgraft.ops.masks import INPUT_NAMES
+from opgraft.operators.mask_target.options import INPUT_NAMES
 from opgraft.runtime.driver import import_driver
 
 Batch = dict[str, torch.Tensor]

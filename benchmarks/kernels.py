@@ -19,6 +19,9 @@ from benchmarks.measuring import (
     within,
 )
 from opgraft.demo.roi_align import roi_align_model
+from opgraft.graph import rewrites
+from opgraft.graph.models import example_model
+from opgraft.operators import records
 from opgraft.ops.arrays import Array
 
 CLASSES = 80
@@ -113,4 +116,17 @@ def scaling(work: Workload) -> Iterator[Result]:
             yield within(f"{form}, ten times the {what}", race(*calls, seconds=0.5), 12)
 
 
-CASES = (memory, dense, compact, relu, scaling)
+def operators(work: Workload) -> Iterator[Result]:
+    """Every operator's typical call, from its record."""
+    for op_type, record in records().items():
+        inputs = record.make_inputs(record.typical)
+        model = example_model(record, record.typical.attributes, inputs)
+        feed = dict(zip(record.description.input_names, inputs, strict=True))
+        ours = partial(peers.session(model, work.threads).run, None, feed)
+        rewrites.inline_standard_forms(model)
+        peer = partial(peers.session(model, work.threads).run, None, feed)
+        check_agreement(ours(), peer(), record.tolerance)
+        yield faster(f"{op_type} inside ORT, against its standard form", race(ours, peer))
+
+
+CASES = (operators, memory, dense, compact, relu, scaling)

@@ -8,11 +8,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 cmake_path(SET OPGRAFT_PLUGINS NORMALIZE "${CMAKE_CURRENT_LIST_DIR}/../plugins")
-foreach(part IN ITEMS "CORE;core/*.cpp" "CPU;cpu/*.cpp" "CUDA;cuda/*.cu" "ORT;onnxruntime/*.cpp"
-                      "TENSORRT;tensorrt/*.cpp")
+foreach(part IN ITEMS "CORE;core/*.cpp" "CPU;cpu/*.cpp" "OPERATOR;operators/*.cpp"
+                      "CUDA;operators/*.cu" "ORT;onnxruntime/*.cpp" "TENSORRT;tensorrt/*.cpp")
   list(POP_FRONT part name)
-  file(GLOB OPGRAFT_${name}_SOURCES CONFIGURE_DEPENDS "${OPGRAFT_PLUGINS}/${part}")
+  file(GLOB_RECURSE OPGRAFT_${name}_SOURCES CONFIGURE_DEPENDS "${OPGRAFT_PLUGINS}/${part}")
 endforeach()
+# These are compiled once per instruction set.
+set(OPGRAFT_SIMD_SOURCES ${OPGRAFT_OPERATOR_SOURCES})
+list(FILTER OPGRAFT_SIMD_SOURCES INCLUDE REGEX "/simd\\.cpp$")
+list(REMOVE_ITEM OPGRAFT_OPERATOR_SOURCES ${OPGRAFT_SIMD_SOURCES})
 list(FILTER OPGRAFT_TENSORRT_SOURCES EXCLUDE REGEX "/entry_[a-z]+\\.cpp$")
 
 # Reports a part that cannot be built: as an error if it was made mandatory.
@@ -25,11 +29,11 @@ function(opgraft_skip option reason)
 endfunction()
 
 function(opgraft_add_cpu_level level vector_bytes)
-  add_library(opgraft_${level} OBJECT ${OPGRAFT_PLUGINS}/cpu/simd/level.cpp)
+  add_library(opgraft_${level} OBJECT ${OPGRAFT_SIMD_SOURCES})
   target_link_libraries(opgraft_${level} PRIVATE opgraft_core)
   target_compile_options(opgraft_${level} PRIVATE -fno-math-errno ${ARGN})
   target_compile_definitions(opgraft_${level} PRIVATE OPGRAFT_LEVEL=${level}
-                             OPGRAFT_LEVEL_NAME="${level}" OPGRAFT_VECTOR_BYTES=${vector_bytes})
+                             OPGRAFT_VECTOR_BYTES=${vector_bytes})
   target_sources(opgraft_cpu PRIVATE $<TARGET_OBJECTS:opgraft_${level}>)
 endfunction()
 
@@ -51,8 +55,14 @@ function(opgraft_add_core_and_cpu)
   endif()
 endfunction()
 
-function(opgraft_add_plugins name headers cuda_kernels)
+# The descriptions, with the CPU kernels and, if it is given, this library of CUDA kernels.
+function(opgraft_add_operators)
+  add_library(opgraft_operators STATIC ${OPGRAFT_OPERATOR_SOURCES})
+  target_link_libraries(opgraft_operators PUBLIC opgraft_cpu ${ARGN})
+endfunction()
+
+function(opgraft_add_plugins name headers)
   add_library(${name} STATIC ${OPGRAFT_TENSORRT_SOURCES})
   target_include_directories(${name} SYSTEM PUBLIC ${headers})
-  target_link_libraries(${name} PUBLIC ${cuda_kernels} ${CMAKE_DL_LIBS})
+  target_link_libraries(${name} PUBLIC opgraft_operators ${CMAKE_DL_LIBS})
 endfunction()

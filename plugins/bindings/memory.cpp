@@ -4,7 +4,10 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "core/memory.h"
+#include "core/tensor.h"
 #include "cpu/thread_pool.h"
 
 namespace nb = nanobind;
@@ -39,6 +42,15 @@ nb::tuple from_dlpack(const nb::ndarray<nb::ro>& array) {
                         TypeCode{array.dtype().code, array.dtype().bits}, owner);
 }
 
+void copy(void* to, const void* from, int64_t bytes, const cpu::Executor& executor) {
+  using namespace cpu;
+  const int64_t grain = divide_up(bytes, kMaxTasks * kParallelFromBytes) * kParallelFromBytes;
+  for_each_range(executor, bytes, grain, [&](int64_t begin, int64_t end) {
+    std::memcpy(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin,
+                end - begin);
+  });
+}
+
 }  // namespace
 
 void bind_memory(nb::module_& module) {
@@ -49,7 +61,7 @@ void bind_memory(nb::module_& module) {
   module.def(
       "copy",
       [](uintptr_t to, uintptr_t from, int64_t bytes, int threads) {
-        cpu::copy(pointer(to), pointer(from), bytes, cpu::PoolExecutor(threads));
+        copy(pointer(to), pointer(from), bytes, cpu::PoolExecutor(threads));
       },
       nb::call_guard<nb::gil_scoped_release>());
 }

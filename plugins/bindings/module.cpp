@@ -4,23 +4,23 @@
 // device, whereas a DLPack exchange costs more than a small call. The callers in opgraft.ops and
 // opgraft.torch own the memory and make it dense and aligned.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <tuple>
+
 #include "bindings/memory.h"
 #include "core/error.h"
-#include "core/memory.h"
+#include "core/half.h"
+#include "core/node.h"
 #include "cpu/levels.h"
 #include "cpu/thread_pool.h"
-
-#ifdef OPGRAFT_WITH_CUDA
-#include "cuda/kernels.h"
-#endif
+#include "operators/list.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -29,77 +29,60 @@ namespace opgraft {
 namespace {
 
 using Address = uintptr_t;
-using Stream = std::optional<Address>;  // none: the memory is on the host
-using Layouts = std::array<std::pair<int32_t, Shape>, 4>;
+// Type, shape and address. While only shapes are asked for, the address may be 0.
+using Layouts = std::vector<std::tuple<int32_t, Shape, Address>>;
 
 void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
-MaskTargetInputs to_inputs(const Layouts& layouts) {
-  MaskTargetInputs inputs;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    inputs[i] = {static_cast<DataType>(layouts[i].first), layouts[i].second};
+Tensors to_tensors(Layouts& layouts) {
+  Tensors tensors;
+  tensors.reserve(layouts.size());
+  for (auto& [type, shape, address] : layouts) {
+    tensors.push_back({static_cast<DataType>(type), std::move(shape), pointer(address)});
   }
-  return inputs;
+  return tensors;
 }
 
-#ifndef OPGRAFT_WITH_CUDA
-[[noreturn]] void refuse_cuda() {
-  throw std::runtime_error(
-      "this opgraft was built without its CUDA kernels; put nvcc on PATH and reinstall it, or move "
-      "the tensors to the CPU");
-}
-#endif
-
-Shape mask_target_shape(const MaskTargetOptions& options, const Layouts& layouts) {
-  const MaskTargetInputs inputs = to_inputs(layouts);
-  const Shape shape = mask_target_output_shape(options, inputs);
-  for (size_t i = 0; i < inputs.size(); ++i) check_mask_target_type(i, inputs[i].type);
-  return shape;
-}
-
-void mask_target(const MaskTargetOptions& options, const Layouts& layouts,
-                 const std::array<Address, 6>& addresses, bool check, int threads, Stream stream) {
-  const void* const data[] = {pointer(addresses[0]), pointer(addresses[1]), pointer(addresses[2]),
-                              pointer(addresses[3])};
-  MaskTargetCall call = make_mask_target_call(options, to_inputs(layouts), data);
-  call.targets = static_cast<float*>(pointer(addresses[4]));
-  call.weights = static_cast<float*>(pointer(addresses[5]));
-  if (!stream) {
-    if (check) check_mask_target_values(call);
-    return cpu::mask_target(call, cpu::PoolExecutor(threads));
+// Returns each output's type and shape, and the workspace's size.
+auto plan(const Node& node, Layouts inputs, bool in_host_memory) {
+  Call call = node.plan(to_tensors(inputs));
+  if (in_host_memory) node.check_fits_in_memory(call.outputs);
+  const size_t workspace = node.kernels().workspace_bytes(call);
+  std::vector<std::pair<int32_t, Shape>> outputs;
+  for (TensorInfo& output : call.outputs) {
+    outputs.emplace_back(static_cast<int32_t>(output.type), std::move(output.shape));
   }
-#ifdef OPGRAFT_WITH_CUDA
-  cuda::check_launch(cuda::mask_target(call, static_cast<cudaStream_t>(pointer(*stream))));
-#else
-  refuse_cuda();
-#endif
+  return std::pair(std::move(outputs), workspace);
 }
 
-void select(const ThresholdedReluCall& call, int threads, Stream stream) {
-  if (!stream) return cpu::thresholded_relu(call, cpu::PoolExecutor(threads));
-#ifdef OPGRAFT_WITH_CUDA
-  cuda::check_launch(cuda::thresholded_relu(call, static_cast<cudaStream_t>(pointer(*stream))));
-#else
-  refuse_cuda();
-#endif
+// Returns each output's type, and each of its extents as (input, position), or (none, constant).
+auto shape_rules(const Node& node, Layouts layouts) {
+  const Tensors inputs = to_tensors(layouts), outputs = node.infer(inputs);
+  std::vector<std::pair<int32_t, std::vector<std::pair<std::optional<size_t>, int64_t>>>> found;
+  for (const ShapeRule& rule : node.shape_rules(inputs)) {
+    const auto type = static_cast<int32_t>(outputs[found.size()].type);
+    auto& extents = found.emplace_back().second;
+    found.back().first = type;
+    for (const auto& [source, input, number] : rule) {
+      extents.emplace_back(source == Extent::kConstant ? std::nullopt : std::optional(input),
+                           number);
+    }
+  }
+  return found;
 }
 
-void thresholded_relu(int32_t type, int64_t count, Address x, Address y, double threshold,
-                      double value, int threads, Stream stream) {
-  const TensorInfo info{static_cast<DataType>(type), {count}};
-  select(make_thresholded_relu_call({threshold, value}, info, pointer(x), pointer(y)), threads,
-         stream);
-}
-
-void thresholded_relu_grad(int32_t type, int64_t count, Address x, Address dy, Address dx,
-                           double threshold, int threads, Stream stream) {
-  const TensorInfo info{static_cast<DataType>(type), {count}};
-  select(make_thresholded_relu_grad_call(threshold, info, pointer(x), pointer(dy), pointer(dx)),
-         threads, stream);
+// With no stream, the memory is on the host.
+void run(const Node& node, Layouts inputs, const std::vector<Address>& outputs, Address workspace,
+         bool check, int threads, std::optional<Address> stream) {
+  Call call = node.plan(to_tensors(inputs));
+  for (size_t i = 0; i < call.outputs.size(); ++i) call.outputs[i].data = pointer(outputs.at(i));
+  call.workspace = pointer(workspace);
+  if (stream) return node.kernels().run_on_cuda(call, static_cast<Stream>(pointer(*stream)));
+  if (check) node.kernels().check_values(call);
+  node.kernels().run_on_cpu(call, cpu::PoolExecutor(threads));
 }
 
 double round_to_type(double value, int32_t type) {
-  check_thresholded_relu_type(static_cast<DataType>(type));
   return visit_float_type(static_cast<DataType>(type), [&](auto element) {
     return static_cast<double>(widen(round_to<decltype(element)>(value)));
   });
@@ -121,11 +104,30 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-template <typename Options>
-void bind_options(nb::module_& module, const char* name) {
-  nb::class_<Options>(module, name)
-      .def(nb::new_(&Options::from_attributes))
-      .def("attributes", &Options::to_attributes);
+// The fields are those of the classes in opgraft.ops.description, in order.
+nb::tuple describe_operator(const std::string& op_type) {
+  const Description& description = find_operator(op_type);
+  nb::list inputs, outputs, options;
+  for (const InputRule& rule : description.inputs) {
+    nb::list types;
+    for (const DataType type : rule.types) types.append(describe(type));
+    inputs.append(nb::make_tuple(rule.name, nb::tuple(types), rule.sizes));
+  }
+  const auto or_none = [](bool present, auto value) {
+    return present ? nb::cast(value) : nb::none();
+  };
+  for (const OutputRule& rule : description.outputs) {
+    outputs.append(nb::make_tuple(rule.name, or_none(rule.like_input < 0, describe(rule.type)),
+                                  or_none(rule.like_input >= 0, rule.like_input),
+                                  or_none(rule.type_option, rule.type_option)));
+  }
+  for (const OptionRule& rule : description.options) {
+    constexpr const char* kKinds[] = {"int64", "float32", "float64"};
+    options.append(nb::make_tuple(rule.name, kKinds[rule.kind], rule.most > 1,
+                                  rule.missing_hint != nullptr, rule.fallback));
+  }
+  return nb::make_tuple(inputs, outputs, options, description.repeatable_inputs,
+                        or_none(description.memory_remedy, description.memory_remedy));
 }
 
 }  // namespace
@@ -138,19 +140,20 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
 
-  bind_options<MaskTargetOptions>(module, "MaskTargetOptions");
-  bind_options<ThresholdedReluOptions>(module, "ThresholdedReluOptions");
-  module.def("mask_target_shape", mask_target_shape);
-  module.def("check_outputs_fit_in_memory", check_outputs_fit_in_memory);
+  nb::class_<Node>(module, "Node")
+      .def(nb::new_([](const std::string& op_type, const Attributes& attributes) {
+        return Node(find_operator(op_type), attributes);
+      }))
+      .def("options", [](const Node& node) { return node.options().all(); })
+      .def("shape_rules", shape_rules)
+      .def("plan", plan)
+      .def("run", run, "inputs"_a, "outputs"_a, "workspace"_a, "check"_a, "threads"_a,
+           "stream"_a.none(), without_gil);
+  module.def("describe", describe_operator);
   bind_memory(module);
-  module.def("mask_target", mask_target, "options"_a, "layouts"_a, "addresses"_a, "check"_a,
-             "threads"_a, "stream"_a.none(), without_gil);
-  module.def("thresholded_relu", thresholded_relu, "type"_a, "count"_a, "x"_a, "y"_a, "threshold"_a,
-             "value"_a, "threads"_a, "stream"_a.none(), without_gil);
-  module.def("thresholded_relu_grad", thresholded_relu_grad, "type"_a, "count"_a, "x"_a, "dy"_a,
-             "dx"_a, "threshold"_a, "threads"_a, "stream"_a.none(), without_gil);
   module.def("round_to_type", round_to_type);
-  module.def("cpu_level", [] { return cpu::active_level().name; });
+  module.def("cpu_level",
+             [] { return cpu::supported_levels()[static_cast<size_t>(cpu::active_level())]; });
   module.def("cpu_levels", cpu::supported_levels);
   module.attr("CUDA_VERSION") = OPGRAFT_CUDA_VERSION;
   module.attr("CUDA_ARCHITECTURES") = OPGRAFT_CUDA_ARCHITECTURES;

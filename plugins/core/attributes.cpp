@@ -1,6 +1,7 @@
 #include "core/attributes.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/error.h"
 
@@ -17,9 +18,7 @@ std::string describe(const Attribute& attribute) {
   return "text or another type";
 }
 
-}  // namespace
-
-void check_names(const Attributes& attributes, const AttributeSpecs& specs) {
+void check_names(const Attributes& attributes, const std::vector<OptionRule>& rules) {
   const auto version = attributes.find("plugin_version");
   if (version != attributes.end() && version->second != Attribute(kOperatorVersion)) {
     refuse("plugin_version must be the string \"", kOperatorVersion,
@@ -27,61 +26,92 @@ void check_names(const Attributes& attributes, const AttributeSpecs& specs) {
   }
   for (const auto& entry : attributes) {
     const std::string& name = entry.first;
-    const auto is_named = [&](const AttributeSpec& spec) { return name == spec.name; };
+    const auto is_named = [&](const OptionRule& rule) { return name == rule.name; };
     if (name == "plugin_version" || name == "plugin_namespace" ||
-        std::any_of(specs.begin(), specs.end(), is_named)) {
+        name == "tensorrt_plugin_shape_input_indices" ||
+        std::any_of(rules.begin(), rules.end(), is_named)) {
       continue;
     }
     std::string known;
-    for (const AttributeSpec& spec : specs)
-      known += (known.empty() ? "" : ", ") + to_text(spec.name);
+    for (const OptionRule& rule : rules) known += (known.empty() ? "" : ", ") + to_text(rule.name);
     refuse("unknown attribute '", name, "'; the attributes are ", known);
   }
 }
 
-std::optional<Integers> read_integers(const Attributes& attributes, const char* name,
-                                      size_t max_length, int64_t low, int64_t high) {
-  const auto found = attributes.find(name);
-  if (found == attributes.end()) return std::nullopt;
-  const auto* values = std::get_if<Integers>(&found->second);
-  if (!values || values->empty() || values->size() > max_length) {
-    refuse(name, " must be ",
-           max_length == 1 ? "one integer" : "1 to " + to_text(max_length) + " integers", ", got ",
-           describe(found->second));
+void check_length(const OptionRule& rule, size_t length, const Attribute& attribute) {
+  if (length >= rule.fewest && length <= rule.most) return;
+  const std::string kind = rule.kind == OptionRule::kInteger ? "integer" : "float";
+  const std::string fewest = rule.fewest < rule.most ? to_text(rule.fewest) + " to " : "";
+  refuse(rule.name, " must be ",
+         rule.most == 1 ? "one " + kind : fewest + to_text(rule.most) + " " + kind + "s", ", got ",
+         describe(attribute));
+}
+
+Reals read_reals(const OptionRule& rule, const Attribute& attribute) {
+  Reals values;
+  if (const auto* reals = std::get_if<Reals>(&attribute)) values = *reals;
+  if (const auto* integers = std::get_if<Integers>(&attribute)) {
+    values.assign(integers->begin(), integers->end());
   }
+  check_length(rule, values.size(), attribute);
+  for (const double value : values) {
+    if (rule.allowed == OptionRule::kFinite && !std::isfinite(static_cast<float>(value))) {
+      refuse(rule.name, " must be finite in float32, got ", static_cast<float>(value));
+    }
+    if (rule.allowed == OptionRule::kNumber && std::isnan(value)) {
+      refuse(rule.name, " must be a number, got NaN");
+    }
+  }
+  return values;
+}
+
+}  // namespace
+
+OptionRule OptionRule::integer(const char* name, int32_t low, int32_t high, int32_t fallback) {
+  return {name, kInteger, {static_cast<double>(fallback)}, low, high};
+}
+
+OptionRule OptionRule::real(const char* name, Allowed allowed, double fallback) {
+  return {name, kFloat32, {fallback}, 0, 0, allowed};
+}
+
+OptionRule OptionRule::list(size_t least, size_t longest, Reals values) const {
+  return {name, kind, std::move(values), low, high, allowed, least, longest, missing_hint};
+}
+
+OptionRule OptionRule::in_float64() const {
+  return {name, kFloat64, fallback, low, high, allowed, fewest, most, missing_hint};
+}
+
+OptionRule OptionRule::required(const char* hint) const {
+  return {name, kind, fallback, low, high, allowed, fewest, most, hint};
+}
+
+Integers read_integers(const OptionRule& rule, const Attribute& attribute) {
+  const auto* values = std::get_if<Integers>(&attribute);
+  check_length(rule, values ? values->size() : 0, attribute);
   for (const int64_t value : *values) {
-    if (value < low || value > high) {
-      refuse(name, " must be from ", low, " to ", high, ", got ", value);
+    if (value < rule.low || value > rule.high) {
+      refuse(rule.name, " must be from ", rule.low, " to ", rule.high, ", got ", value);
     }
   }
   return *values;
 }
 
-std::optional<int32_t> read_integer(const Attributes& attributes, const char* name, int32_t low,
-                                    int32_t high) {
-  const auto values = read_integers(attributes, name, 1, low, high);
-  if (!values) return std::nullopt;
-  return static_cast<int32_t>(values->front());
-}
-
-std::optional<Reals> read_reals(const Attributes& attributes, const char* name, size_t length) {
-  const auto found = attributes.find(name);
-  if (found == attributes.end()) return std::nullopt;
-  Reals values;
-  if (const auto* reals = std::get_if<Reals>(&found->second)) values = *reals;
-  if (const auto* integers = std::get_if<Integers>(&found->second)) {
-    values.assign(integers->begin(), integers->end());
+Options::Options(const std::vector<OptionRule>& rules, const Attributes& given) {
+  check_names(given, rules);
+  for (const OptionRule& rule : rules) {
+    const auto found = given.find(rule.name);
+    const bool missing = found == given.end();
+    if (missing && rule.missing_hint) refuse(rule.name, " is required; ", rule.missing_hint);
+    if (rule.kind != OptionRule::kInteger) {
+      values_[rule.name] = missing ? rule.fallback : read_reals(rule, found->second);
+    } else if (missing) {
+      values_[rule.name] = Integers(rule.fallback.begin(), rule.fallback.end());
+    } else {
+      values_[rule.name] = read_integers(rule, found->second);
+    }
   }
-  if (values.size() != length) {
-    refuse(name, " must be ", length, " float(s), got ", describe(found->second));
-  }
-  return values;
-}
-
-std::optional<double> read_real(const Attributes& attributes, const char* name) {
-  const auto values = read_reals(attributes, name, 1);
-  if (!values) return std::nullopt;
-  return values->front();
 }
 
 }  // namespace opgraft

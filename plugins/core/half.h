@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/inline.h"
+#include "core/tensor.h"
 
 namespace opgraft {
 
@@ -48,5 +49,14 @@ OPGRAFT_INLINE float widen(Float16 value) {
 // The nearest T, ties to even, in a single rounding.
 template <typename T>
 T round_to(double value);
+
+// Calls `visit` with a value of the element type that `type` names.
+template <typename Visitor>
+auto visit_float_type(DataType type, Visitor visit) {
+  if (type == DataType::kFloat16) return visit(Float16{});
+  if (type == DataType::kBFloat16) return visit(BFloat16{});
+  if (type == DataType::kFloat64) return visit(double{});
+  return visit(float{});
+}
 
 }  // namespace opgraft

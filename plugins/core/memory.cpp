@@ -6,15 +6,12 @@
 
 #include <cstdio>
 
-#include "core/error.h"
 #include "core/inline.h"
 
 namespace opgraft {
 namespace {
 
 constexpr uint64_t kUnlimited = UINT64_MAX;
-// Smaller outputs are not worth the file reads.
-constexpr uint64_t kCheckFromBytes = 256 << 20;
 
 // The number that `format` finds on the first matching line.
 uint64_t scan_file(const char* path, const char* format) {
@@ -28,6 +25,8 @@ uint64_t scan_file(const char* path, const char* format) {
   return value;
 }
 
+}  // namespace
+
 uint64_t usable_bytes() {
   const uint64_t free_kib = scan_file("/proc/meminfo", "MemAvailable: %llu");
   uint64_t bytes = free_kib == kUnlimited ? kUnlimited : free_kib << 10;
@@ -37,18 +36,6 @@ uint64_t usable_bytes() {
     bytes = smaller<uint64_t>(bytes, limit.rlim_cur);
   }
   return bytes;
-}
-
-}  // namespace
-
-void check_outputs_fit_in_memory(const Shape& shape) {
-  const uint64_t needed = 2 * sizeof(float) * element_count("mask_targets", shape);
-  if (needed < kCheckFromBytes) return;
-  if (const uint64_t usable = usable_bytes(); needed > usable) {
-    refuse("the two outputs of shape ", describe(shape), " need ", needed >> 20,
-           " MiB of memory, and ", usable >> 20,
-           " MiB is available; use num_classes=0, a smaller mask_size or fewer RoIs per call");
-  }
 }
 
 void prefer_huge_pages(void* memory, size_t bytes) {

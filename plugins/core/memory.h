@@ -1,13 +1,13 @@
 // Host memory for outputs.
 #pragma once
 
-#include "core/tensor.h"
+#include <cstddef>
+#include <cstdint>
 
 namespace opgraft {
 
-// Refuses MaskTarget's two outputs if they exceed the machine's, the container's or the process's
-// memory. Linux would grant the allocation and kill the process later.
-void check_outputs_fit_in_memory(const Shape& shape);
+// The least of what the machine, the container and the process may use.
+uint64_t usable_bytes();
 
 // Call this on a large allocation before writing to it. Mapping it in 4 KiB pages would take
 // several times as long as any of our kernels.

@@ -24,6 +24,13 @@ std::string describe(const Shape& shape) {
   return "(" + text + (shape.size() == 1 ? ",)" : ")");
 }
 
+int64_t element_bytes(DataType type) {
+  using T = DataType;
+  if (type == T::kInt64 || type == T::kFloat64) return 8;
+  if (type == T::kInt32 || type == T::kFloat32) return 4;
+  return type == T::kFloat16 || type == T::kBFloat16 ? 2 : 1;
+}
+
 int64_t element_count(const char* name, const Shape& shape) {
   constexpr int64_t kMaxElements = int64_t{1} << 56;
   // Zeros are left out of the product, so that no part of an empty shape overflows either.
@@ -38,7 +45,7 @@ int64_t element_count(const char* name, const Shape& shape) {
   return empty ? 0 : count;
 }
 
-void check_type(const char* name, DataType type, std::initializer_list<DataType> allowed) {
+void check_type(const char* name, DataType type, const std::vector<DataType>& allowed) {
   if (std::find(allowed.begin(), allowed.end(), type) != allowed.end()) return;
   std::string expected;
   for (const DataType option : allowed) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -26,16 +25,24 @@ enum class DataType : int32_t {
 using Shape = std::vector<int64_t>;
 
 struct TensorInfo {
-  DataType type;
-  Shape shape;
+  DataType type = DataType::kUnknown;
+  Shape shape = {};
+  void* data = nullptr;
+
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
 };
 
 std::string describe(DataType type);
 std::string describe(const Shape& shape);
 
+int64_t element_bytes(DataType type);
+
 // The product of the known extents. Refuses a tensor whose bytes could not be addressed.
 int64_t element_count(const char* name, const Shape& shape);
 
-void check_type(const char* name, DataType type, std::initializer_list<DataType> allowed);
+void check_type(const char* name, DataType type, const std::vector<DataType>& allowed);
 
 }  // namespace opgraft

@@ -1,31 +1,33 @@
-// The instruction-set levels. The sources in simd/ are compiled once for each.
+// The instruction-set levels. Each operator's simd.cpp is compiled once for each, with
+// OPGRAFT_LEVEL as its name, and instantiates its templates for that level alone.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <string>
+#include <type_traits>
 #include <vector>
-
-#include "core/mask_target.h"
-#include "core/thresholded_relu.h"
 
 namespace opgraft::cpu {
 
 inline constexpr size_t kCacheLine = 64;
 
-struct Level {
-  const char* name;
-  size_t (*mask_target_scratch_bytes)(const MaskTargetCall& call);
-  // Handles RoIs [begin, end). `scratch` is aligned to a cache line. `stream` bypasses the cache.
-  void (*mask_target)(const MaskTargetCall& call, int64_t begin, int64_t end, bool stream,
-                      void* scratch);
-  void (*thresholded_relu)(const ThresholdedReluCall& call, int64_t begin, int64_t end,
-                           bool stream);
-};
+enum class Level { portable, avx2, avx512 };
 
 // The levels that this CPU can run, slowest first.
 std::vector<std::string> supported_levels();
 
 // The fastest level, or the one that OPGRAFT_CPU_LEVEL names. Chosen once.
-const Level& active_level();
+Level active_level();
+
+// Calls `visit` with the active level as a constant, for use as a template argument.
+template <typename Visitor>
+void visit_level(Visitor visit) {
+  [[maybe_unused]] const Level level = active_level();
+#ifdef __x86_64__
+  if (level == Level::avx512) return visit(std::integral_constant<Level, Level::avx512>{});
+  if (level == Level::avx2) return visit(std::integral_constant<Level, Level::avx2>{});
+#endif
+  visit(std::integral_constant<Level, Level::portable>{});
+}
 
 }  // namespace opgraft::cpu

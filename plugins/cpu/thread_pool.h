@@ -1,7 +1,7 @@
 // The threads behind calls from Python. ONNX Runtime brings its own.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/executor.h"
 
 namespace opgraft::cpu {
 

@@ -1,5 +1,7 @@
 #include "onnxruntime/api.h"
 
+#include <optional>
+
 namespace opgraft::ort {
 namespace {
 
@@ -43,27 +45,40 @@ std::optional<Attribute> read_attribute(const OrtKernelInfo* info, const char* n
   return std::nullopt;
 }
 
+template <typename T>
+std::vector<T> read_numbers(const OrtOpAttr* attribute, OrtOpAttrType one, OrtOpAttrType many,
+                            size_t most) {
+  std::vector<T> values(most);
+  size_t bytes = 0;
+  const auto read = [&](OrtOpAttrType type) {
+    return succeeded(
+        Ort::GetApi().ReadOpAttr(attribute, type, values.data(), most * sizeof(T), &bytes));
+  };
+  values.resize(read(one) || read(many) ? bytes / sizeof(T) : 0);
+  return values;
+}
+
 }  // namespace
 
-Input read_input(OrtKernelContext* context, size_t index) {
+TensorInfo read_input(OrtKernelContext* context, size_t index) {
   const Ort::ConstValue value = Ort::KernelContext(context).GetInput(index);
   const auto layout = value.GetTensorTypeAndShapeInfo();
-  return {{static_cast<DataType>(layout.GetElementType()), layout.GetShape()},
-          value.GetTensorRawData()};
+  return {static_cast<DataType>(layout.GetElementType()), layout.GetShape(),
+          const_cast<void*>(value.GetTensorRawData())};
 }
 
-void* allocate_output(OrtKernelContext* context, size_t index, const Shape& shape) {
+Ort::UnownedValue allocate_output(OrtKernelContext* context, size_t index, const Shape& shape) {
   Ort::UnownedValue value = Ort::KernelContext(context).GetOutput(index, shape);
   if (!value) throw std::runtime_error("the node must name every output");
-  return value.GetTensorMutableRawData();
+  return value;
 }
 
-Attributes read_attributes(const OrtKernelInfo* info, const AttributeSpecs& specs) {
+Attributes read_attributes(const OrtKernelInfo* info, const std::vector<OptionRule>& rules) {
   Attributes attributes;
   const auto look_for = [&](const char* name) {
     if (auto attribute = read_attribute(info, name)) attributes.emplace(name, *attribute);
   };
-  for (const AttributeSpec& spec : specs) look_for(spec.name);
+  for (const OptionRule& rule : rules) look_for(rule.name);
   for (const char* name : kWatchedAttributes) look_for(name);
   return attributes;
 }
@@ -94,25 +109,42 @@ void write_output_shape(const OrtShapeInferContext* context, size_t index, Symbo
   Ort::ThrowOnError(api.ShapeInferContext_SetOutputTypeShape(context, index, raw));
 }
 
-Attributes read_integer_attributes(const OrtShapeInferContext* context,
-                                   std::initializer_list<const char*> names) {
-  const OrtApi& api = Ort::GetApi();
+Attributes read_attributes(const OrtShapeInferContext* context,
+                           const std::vector<OptionRule>& rules) {
   Attributes attributes;
-  for (const char* name : names) {
-    const OrtOpAttr* attribute = nullptr;
-    if (!succeeded(api.ShapeInferContext_GetAttribute(context, name, &attribute)) || !attribute) {
+  for (const OptionRule& rule : rules) {
+    const OrtOpAttr* found = nullptr;
+    if (!succeeded(Ort::GetApi().ShapeInferContext_GetAttribute(context, rule.name, &found)) ||
+        !found) {
       continue;
     }
-    Integers values(2);
-    size_t bytes = 0;
-    const auto read = [&](OrtOpAttrType type) {
-      return succeeded(api.ReadOpAttr(attribute, type, values.data(), 2 * sizeof(int64_t), &bytes));
-    };
-    if (!read(ORT_OP_ATTR_INT) && !read(ORT_OP_ATTR_INTS)) bytes = 0;
-    values.resize(bytes / sizeof(int64_t));
-    attributes.emplace(name, values);
+    // A tensor cannot be read here, so no shape may depend on a float64 option.
+    if (rule.kind == OptionRule::kInteger) {
+      attributes[rule.name] =
+          read_numbers<int64_t>(found, ORT_OP_ATTR_INT, ORT_OP_ATTR_INTS, rule.most);
+    } else if (rule.kind == OptionRule::kFloat32) {
+      const auto floats =
+          read_numbers<float>(found, ORT_OP_ATTR_FLOAT, ORT_OP_ATTR_FLOATS, rule.most);
+      attributes[rule.name] = Reals(floats.begin(), floats.end());
+    }
   }
   return attributes;
+}
+
+Scratch::Scratch(OrtKernelContext* context, size_t bytes, const OrtMemoryInfo* place) {
+  if (bytes == 0) return;
+  const OrtApi& api = Ort::GetApi();
+  Ort::ThrowOnError(api.KernelContext_GetAllocator(context, place, &allocator_));
+  if (OrtStatus* failure = api.KernelContext_GetScratchBuffer(context, place, bytes, &data_)) {
+    api.ReleaseAllocator(allocator_);
+    Ort::ThrowOnError(failure);
+  }
+}
+
+Scratch::~Scratch() {
+  if (!allocator_) return;
+  allocator_->Free(allocator_, data_);
+  Ort::GetApi().ReleaseAllocator(allocator_);
 }
 
 }  // namespace opgraft::ort

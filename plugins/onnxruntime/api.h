@@ -6,8 +6,9 @@
 #include <onnxruntime_cxx_api.h>
 
 #include "core/attributes.h"
+#include "core/error.h"
 #include "core/tensor.h"
-#include "cpu/kernels.h"
+#include "cpu/executor.h"
 
 namespace opgraft::ort {
 
@@ -15,16 +16,29 @@ namespace opgraft::ort {
 inline constexpr uint32_t kApiVersion = 20;
 static_assert(ORT_API_VERSION >= kApiVersion, "the ONNX Runtime headers must be 1.20 or newer");
 
-struct Input {
-  TensorInfo info;
-  const void* data;
-};
+// No exception may cross the C interface.
+template <typename Body>
+OrtStatus* as_status(const char* subject, Body body) noexcept {
+  const auto failure = [&](OrtErrorCode code, const std::exception& error) {
+    char message[1024];
+    snprintf(message, sizeof message, "opgraft %s: %s", subject, error.what());
+    return Ort::GetApi().CreateStatus(code, message);
+  };
+  try {
+    body();
+    return nullptr;
+  } catch (const InvalidArgument& error) {
+    return failure(ORT_INVALID_ARGUMENT, error);
+  } catch (const std::exception& error) {
+    return failure(ORT_FAIL, error);
+  }
+}
 
-Input read_input(OrtKernelContext* context, size_t index);
-void* allocate_output(OrtKernelContext* context, size_t index, const Shape& shape);
+TensorInfo read_input(OrtKernelContext* context, size_t index);
+Ort::UnownedValue allocate_output(OrtKernelContext* context, size_t index, const Shape& shape);
 
 // ORT cannot list a node's attributes, so this asks for each name that the operator knows.
-Attributes read_attributes(const OrtKernelInfo* info, const AttributeSpecs& specs);
+Attributes read_attributes(const OrtKernelInfo* info, const std::vector<OptionRule>& rules);
 
 // A shape during graph loading. An extent of -1 is unknown, and may have a name.
 struct SymbolicShape {
@@ -35,8 +49,24 @@ struct SymbolicShape {
 
 SymbolicShape read_input_shape(const OrtShapeInferContext* context, size_t index);
 void write_output_shape(const OrtShapeInferContext* context, size_t index, SymbolicShape shape);
-Attributes read_integer_attributes(const OrtShapeInferContext* context,
-                                   std::initializer_list<const char*> names);
+Attributes read_attributes(const OrtShapeInferContext* context,
+                           const std::vector<OptionRule>& rules);
+
+// Memory from the session's arena, on the outputs' device. The arena knows the kernel's stream, so
+// it can take the memory back while the kernel is still queued.
+class Scratch {
+ public:
+  Scratch(OrtKernelContext* context, size_t bytes, const OrtMemoryInfo* place);
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  void* data() const { return data_; }
+
+ private:
+  OrtAllocator* allocator_ = nullptr;
+  void* data_ = nullptr;
+};
 
 // Runs tasks on the session's own threads.
 class SessionExecutor final : public cpu::Executor {

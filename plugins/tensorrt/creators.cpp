@@ -1,5 +1,6 @@
 #include "tensorrt/creators.h"
 
+#include "operators/list.h"
 #include "tensorrt/plugin.h"
 
 static_assert(NV_TENSORRT_MAJOR * 100 + NV_TENSORRT_MINOR >= 1016,
@@ -8,18 +9,18 @@ static_assert(NV_TENSORRT_MAJOR * 100 + NV_TENSORRT_MINOR >= 1016,
 namespace opgraft::trt {
 namespace {
 
-template <typename Operator>
 class Creator final : public nvinfer1::IPluginCreatorV3One {
-  using Options = typename Operator::Options;
-
  public:
+  explicit Creator(const Description& description)
+      : description_(description), names_(description.options) {}
+
   // Both phases use the same named fields.
   nvinfer1::IPluginV3* createPlugin(const char*, const nvinfer1::PluginFieldCollection* fields,
                                     nvinfer1::TensorRTPhase) noexcept override {
-    Plugin<Operator>* plugin = nullptr;
-    guarded(Options::kOpType, [&] {
-      plugin = new Plugin<Operator>(Options::from_attributes(read_fields(fields)));
-      log(Severity::kVERBOSE, Options::kOpType, plugin->getMetadataString());
+    Plugin* plugin = nullptr;
+    guarded(description_.op_type, [&] {
+      plugin = new Plugin(Node(description_, read_fields(fields)));
+      log(Severity::kVERBOSE, description_.op_type, plugin->getMetadataString());
     });
     return plugin;
   }
@@ -27,20 +28,26 @@ class Creator final : public nvinfer1::IPluginCreatorV3One {
   const nvinfer1::PluginFieldCollection* getFieldNames() noexcept override {
     return names_.collection();
   }
-  const char* getPluginName() const noexcept override { return Options::kOpType; }
+  const char* getPluginName() const noexcept override { return description_.op_type; }
   const char* getPluginVersion() const noexcept override { return kOperatorVersion; }
   const char* getPluginNamespace() const noexcept override { return kDomain; }
 
  private:
-  const FieldList names_{Options::specs()};
+  const Description& description_;
+  const FieldList names_;
 };
 
 }  // namespace
 
 const std::vector<nvinfer1::IPluginCreatorInterface*>& creators() {
   // Never destroyed: TensorRT's registry may still use them while the process exits.
-  static const auto* const all = new std::vector<nvinfer1::IPluginCreatorInterface*>{
-      new Creator<MaskTargetOperator>, new Creator<ThresholdedReluOperator>};
+  static const auto* const all = [] {
+    auto* made = new std::vector<nvinfer1::IPluginCreatorInterface*>;
+    for (const Description& description : operators()) {
+      if (description.in_graphs) made->push_back(new Creator(description));
+    }
+    return made;
+  }();
   return *all;
 }
 

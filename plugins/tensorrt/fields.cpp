@@ -55,7 +55,9 @@ Attributes read_fields(const nvinfer1::PluginFieldCollection* fields) {
       refuse("field '", field.name, "' is given twice");
     }
   }
-  const int32_t version = read_integer(attributes, kVersionField, 1, INT32_MAX).value_or(1);
+  const Attribute& stored = attributes.emplace(kVersionField, Integers{1}).first->second;
+  const int64_t version =
+      read_integers(OptionRule::integer(kVersionField, 1, INT32_MAX, 1), stored)[0];
   if (version > kFormatVersion) {
     refuse("the engine holds format_version ", version, " and this library reads up to ",
            kFormatVersion, "; upgrade opgraft or rebuild the engine");
@@ -80,20 +82,22 @@ void FieldList::add(const char* name, PluginFieldType type, const Values& values
 }
 
 // TensorRT has no float64 tensors, so it has no use for float64 options.
-FieldList::FieldList(const AttributeSpecs& specs) {
-  for (const auto& [name, kind] : specs) {
-    if (kind == AttributeKind::kInteger) add<int32_t>(name, PluginFieldType::kINT32, Integers{});
-    if (kind == AttributeKind::kFloat32) add<float>(name, PluginFieldType::kFLOAT32, Reals{});
+FieldList::FieldList(const std::vector<OptionRule>& rules) {
+  for (const OptionRule& rule : rules) {
+    if (rule.kind == OptionRule::kInteger)
+      add<int32_t>(rule.name, PluginFieldType::kINT32, Integers{});
+    if (rule.kind == OptionRule::kFloat32)
+      add<float>(rule.name, PluginFieldType::kFLOAT32, Reals{});
   }
 }
 
-FieldList::FieldList(const AttributeSpecs& specs, const Attributes& values) {
+FieldList::FieldList(const std::vector<OptionRule>& rules, const Attributes& values) {
   add<int32_t>(kVersionField, PluginFieldType::kINT32, Integers{kFormatVersion});
-  for (const auto& [name, kind] : specs) {
-    if (kind == AttributeKind::kInteger) {
-      add<int32_t>(name, PluginFieldType::kINT32, std::get<Integers>(values.at(name)));
-    } else if (kind == AttributeKind::kFloat32) {
-      add<float>(name, PluginFieldType::kFLOAT32, std::get<Reals>(values.at(name)));
+  for (const OptionRule& rule : rules) {
+    if (rule.kind == OptionRule::kInteger) {
+      add<int32_t>(rule.name, PluginFieldType::kINT32, std::get<Integers>(values.at(rule.name)));
+    } else if (rule.kind == OptionRule::kFloat32) {
+      add<float>(rule.name, PluginFieldType::kFLOAT32, std::get<Reals>(values.at(rule.name)));
     }
   }
 }

@@ -22,9 +22,9 @@ Attributes read_fields(const nvinfer1::PluginFieldCollection* fields);
 class FieldList {
  public:
   // The names and types alone, for a creator.
-  explicit FieldList(const AttributeSpecs& specs);
+  explicit FieldList(const std::vector<OptionRule>& rules);
   // The same fields with values, and the format version, for serialisation.
-  FieldList(const AttributeSpecs& specs, const Attributes& values);
+  FieldList(const std::vector<OptionRule>& rules, const Attributes& values);
   FieldList(const FieldList&) = delete;
   FieldList& operator=(const FieldList&) = delete;
 

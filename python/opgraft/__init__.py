@@ -1,8 +1,8 @@
 """MaskTarget and ThresholdedRelu for NumPy, PyTorch, ONNX Runtime and TensorRT."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from opgraft import lazy
 from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning
 
 if TYPE_CHECKING:
@@ -34,27 +34,17 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import opgraft` is quick and needs no optional package.
-_HOMES = {
-    "build": "engine.builder",
-    "export": "torch.exporter",
-    "load": "runtime.loader",
-    "mask_target": "ops",
-    "ort_library": "libraries",
-    "set_num_threads": "ops",
-    "tensorrt_library": "libraries",
-    "thresholded_relu": "ops",
-    "thresholded_relu_grad": "ops",
-    "verify": "runtime.verification",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("graph", "ops", "torch"):
-        return importlib.import_module(f"opgraft.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'opgraft' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"opgraft.{_HOMES[name]}"), name)
-    return globals()[name]
+__getattr__ = lazy.offer(
+    __name__,
+    {
+        "engine.builder": "build",
+        "libraries": "ort_library tensorrt_library",
+        "ops": "mask_target set_num_threads thresholded_relu thresholded_relu_grad",
+        "runtime.loader": "load",
+        "runtime.verification": "verify",
+        "torch.exporter": "export",
+    },
+)
 
 
 def __dir__() -> list[str]:

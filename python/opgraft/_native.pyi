@@ -2,23 +2,33 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _Attributes = Mapping[str, Sequence[int] | Sequence[float] | str]
-_Layouts = Sequence[tuple[int, Sequence[int]]]
+_Layouts = Sequence[tuple[int, Sequence[int], int]]
 
 CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
 ORT_HEADERS_VERSION: str
 TENSORRT_HEADERS_VERSION: str
 
-class MaskTargetOptions:
-    def __init__(self, attributes: _Attributes, /) -> None: ...
-    def attributes(self) -> dict[str, list[float]]: ...
+class Node:
+    def __init__(self, op_type: str, attributes: _Attributes, /) -> None: ...
+    def options(self) -> dict[str, list[float]]: ...
+    def shape_rules(
+        self, inputs: _Layouts, /
+    ) -> list[tuple[int, list[tuple[int | None, int]]]]: ...
+    def plan(
+        self, inputs: _Layouts, in_host_memory: bool, /
+    ) -> tuple[list[tuple[int, list[int]]], int]: ...
+    def run(
+        self,
+        inputs: _Layouts,
+        outputs: Sequence[int],
+        workspace: int,
+        check: bool,
+        threads: int,
+        stream: int | None,
+    ) -> None: ...
 
-class ThresholdedReluOptions:
-    def __init__(self, attributes: _Attributes, /) -> None: ...
-    def attributes(self) -> dict[str, list[float]]: ...
-
-def mask_target_shape(options: MaskTargetOptions, layouts: _Layouts, /) -> list[int]: ...
-def check_outputs_fit_in_memory(shape: Sequence[int], /) -> None: ...
+def describe(op_type: str, /) -> tuple[list[Any], list[Any], list[Any], int, str | None]: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
 def copy(target: int, source: int, size: int, threads: int, /) -> None: ...
 def to_dlpack(
@@ -27,34 +37,6 @@ def to_dlpack(
 def from_dlpack(
     capsule: object, /
 ) -> tuple[int, list[int], list[int], tuple[int, int], object]: ...
-def mask_target(
-    options: MaskTargetOptions,
-    layouts: _Layouts,
-    addresses: Sequence[int],
-    check: bool,
-    threads: int,
-    stream: int | None,
-) -> None: ...
-def thresholded_relu(
-    type: int,
-    count: int,
-    x: int,
-    y: int,
-    threshold: float,
-    value: float,
-    threads: int,
-    stream: int | None,
-) -> None: ...
-def thresholded_relu_grad(
-    type: int,
-    count: int,
-    x: int,
-    dy: int,
-    dx: int,
-    threshold: float,
-    threads: int,
-    stream: int | None,
-) -> None: ...
 def round_to_type(value: float, type: int, /) -> float: ...
 def cpu_level() -> str: ...
 def cpu_levels() -> list[str]: ...

@@ -36,7 +36,11 @@ def test_a_library_needs_no_runtime_or_driver(library):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("source", ["mask_target.cu", "thresholded_relu.cu"])
+@pytest.mark.parametrize(
+    "source",
+    sorted((ROOT / "plugins").rglob("*.cu")),
+    ids=lambda path: path.parts[path.parts.index("operators") + 1],
+)
 def test_cuda_kernels_never_spill_and_store_128_bits(source, tmp_path):
     targets = _native.CUDA_ARCHITECTURES.split(",")
     codes = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in targets]
@@ -44,9 +48,10 @@ def test_cuda_kernels_never_spill_and_store_128_bits(source, tmp_path):
         "nvcc",
         "-std=c++17",
         "-O3",
+        "-DOPGRAFT_WITH_CUDA",
         f"-I{ROOT / 'plugins'}",
         "-c",
-        ROOT / "plugins/cuda" / source,
+        source,
     ]
     report = run(*compile_, *codes, "-Xptxas", "-v", "--keep", cwd=tmp_path).err
     assert set(re.findall(r"for 'sm_(\d+)'", report)) == set(targets)
@@ -61,5 +66,11 @@ def test_cuda_kernels_never_spill_and_store_128_bits(source, tmp_path):
         for kernel in listing.read_text().split(".entry ")[1:]:
             assert ".local" not in kernel
             assert re.search(r"st\.global\S*\.(v4\.[bfu]32|v2\.[bu]64)", kernel)
+            # Aligned rows are read four pixels at a time, whatever their type.
+            if packed := re.match(r"\S*CropByRowsI(h|f|NS_7Float16E)Lb1E", kernel):
+                width = {"h": r"[bu]32", "f": r"(v4\.[bfu]32|v2\.[bu]64)"}.get(
+                    packed[1], r"(v2\.[bu]32|[bu]64)"
+                )
+                assert len(re.findall(rf"ld\.global\.nc\.{width}", kernel)) >= 8
             if re.match(r"\S*thresholded_relu_kernel\S*?Lb1ELb[01]E", kernel):  # aligned inputs
                 assert re.search(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)", kernel)

@@ -26,6 +26,8 @@ set_source_files_properties(${OPGRAFT_CUDA_SOURCES} PROPERTIES LANGUAGE CXX
 add_library(emulated_cuda STATIC ${OPGRAFT_CUDA_SOURCES} emulation/emulator.cpp)
 target_include_directories(emulated_cuda BEFORE PUBLIC emulation)
 target_link_libraries(emulated_cuda PUBLIC opgraft_core)
+target_compile_definitions(emulated_cuda PUBLIC OPGRAFT_WITH_CUDA)
+opgraft_add_operators(emulated_cuda)
 
 function(add_program name library)
   add_executable(${name} ${ARGN})
@@ -37,14 +39,14 @@ function(add_fuzzer name library source)
   target_link_options(${name} PRIVATE $<$<BOOL:${LIBFUZZER}>:-fsanitize=fuzzer>)
 endfunction()
 
-add_program(kernel_server emulated_cuda kernel_server.cpp server.cpp)
-add_program(far_end_test emulated_cuda far_end_test.cpp)
+add_program(kernel_server opgraft_operators kernel_server.cpp server.cpp)
+add_program(far_end_test opgraft_operators far_end_test.cpp)
 add_program(pool_test opgraft_core pool_test.cpp)
-add_fuzzer(fuzz_checks emulated_cuda fuzz_checks.cpp)
+add_fuzzer(fuzz_checks opgraft_operators fuzz_checks.cpp)
 
 set(index 0)
 foreach(headers IN LISTS TENSORRT_INCLUDE_DIRS)
-  opgraft_add_plugins(plugins_${index} ${headers} emulated_cuda)
+  opgraft_add_plugins(plugins_${index} ${headers})
   target_sources(plugins_${index} PRIVATE ${OPGRAFT_PLUGINS}/tensorrt/entry_loadable.cpp plugin_host.cpp
                  emulated_card.cpp)
   add_program(plugin_server_${index} plugins_${index} plugin_server.cpp server.cpp)

@@ -10,24 +10,17 @@
 
 extern "C" __attribute__((weak)) void __asan_poison_memory_region(const volatile void*, size_t);
 
-inline size_t element_bytes(opgraft::DataType type) {
-  using T = opgraft::DataType;
-  if (type == T::kInt64 || type == T::kFloat64) return 8;
-  if (type == T::kInt32 || type == T::kFloat32) return 4;
-  return type == T::kFloat16 || type == T::kBFloat16 ? 2 : 1;
-}
-
 class Buffer {
  public:
   // Starts `offset` elements past a 256-byte boundary, filled with NaNs.
   explicit Buffer(const opgraft::TensorInfo& layout, size_t offset = 0)
       : info(layout),
-        bytes(opgraft::element_count("test", layout.shape) * element_bytes(layout.type)) {
-    const size_t skipped = offset * element_bytes(info.type);
+        bytes(opgraft::element_count("test", layout.shape) * opgraft::element_bytes(layout.type)) {
+    const size_t skipped = offset * opgraft::element_bytes(info.type);
     void* base = nullptr;
     EXPECT(posix_memalign(&base, 256, skipped + bytes) == 0);
     memory_.reset(base);
-    data = static_cast<char*>(base) + skipped;
+    info.data = data = static_cast<char*>(base) + skipped;
     std::memset(data, 0xff, bytes);
     if (__asan_poison_memory_region) __asan_poison_memory_region(base, skipped);
   }

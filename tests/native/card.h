@@ -8,10 +8,10 @@
 
 #include "buffer.h"
 
-// Gets the addresses of the inputs and then of the outputs.
+// Gets the addresses of the inputs, the outputs and the workspace.
 using Enqueue = std::function<void(void* const* data, cudaStream_t stream)>;
 
 // Fills the outputs and returns the number of launches. Fails if `enqueue` does anything but launch
 // on its stream, which is what CUDA graph capture needs.
 size_t run_on_card(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
-                   const Enqueue& enqueue);
+                   const Buffer& workspace, const Enqueue& enqueue);

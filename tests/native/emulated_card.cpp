@@ -3,11 +3,12 @@
 #include "card.h"
 
 size_t run_on_card(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
-                   const Enqueue& enqueue) {
+                   const Buffer& workspace, const Enqueue& enqueue) {
   std::vector<void*> data;
   for (const auto* side : {&inputs, &outputs}) {
     for (const Buffer& buffer : *side) data.push_back(buffer.data);
   }
+  data.push_back(workspace.data);
   const auto stream = reinterpret_cast<cudaStream_t>(0x5eed);
   emulation::record = {};
   enqueue(data.data(), stream);

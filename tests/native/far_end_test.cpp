@@ -2,10 +2,12 @@
 #include <cuda_runtime.h>
 #include <sys/mman.h>
 
-#include "cpu/kernels.h"
+#include "core/half.h"
+#include "core/node.h"
+#include "cpu/executor.h"
 #include "cuda/divisor.cuh"
-#include "cuda/kernels.h"
 #include "expect.h"
+#include "operators/list.h"
 
 using namespace opgraft;
 
@@ -23,6 +25,11 @@ T* reserve(int64_t count) {
   return static_cast<T*>(memory);
 }
 
+void run(const Node& node, const Call& call, bool on_cuda) {
+  if (on_cuda) return node.kernels().run_on_cuda(call, nullptr);
+  node.kernels().run_on_cpu(call, LastTaskOnly());
+}
+
 void test_mask_target(bool on_cuda) {
   constexpr int64_t kRois = 35000, kMasks = 4100, kSide = 1024, kPlane = 28 * 28, kClasses = 80;
   constexpr int64_t kOutputs = kRois * kClasses * kPlane, kPixels = kMasks * kSide * kSide;
@@ -35,30 +42,20 @@ void test_mask_target(bool on_cuda) {
   matches[kRois - 1] = kMasks - 1;
   classes[kRois - 1] = kClasses;
 
-  MaskTargetOptions options;
-  options.num_classes = kClasses;
-  const void* const data[] = {rois, masks, matches, classes};
-  const TensorInfo indices{DataType::kInt64, {1, kRois}};
-  MaskTargetCall call = make_mask_target_call(options,
-                                              {{{DataType::kFloat32, {1, kRois, 4}},
-                                                {DataType::kUInt8, {1, kMasks, kSide, kSide}},
-                                                indices,
-                                                indices}},
-                                              data);
-  call.targets = reserve<float>(kOutputs);
-  call.weights = reserve<float>(kOutputs);
-  if (on_cuda) {
-    // The weights' blocks follow the crops', so only a call without them ends in the last crop.
-    MaskTargetCall crops = call;
-    crops.weights = nullptr;
-    EXPECT(cuda::mask_target(crops, nullptr) == cudaSuccess);
-    EXPECT(cuda::mask_target(call, nullptr) == cudaSuccess);
-  } else {
-    cpu::mask_target(call, LastTaskOnly());
-  }
+  const Node node(find_operator("MaskTarget"), {{"num_classes", Integers{kClasses}}});
+  Call call = node.plan({{DataType::kFloat32, {1, kRois, 4}, rois},
+                         {DataType::kUInt8, {1, kMasks, kSide, kSide}, masks},
+                         {DataType::kInt64, {1, kRois}, matches},
+                         {DataType::kInt64, {1, kRois}, classes}});
+  float *targets = reserve<float>(kOutputs), *weights = reserve<float>(kOutputs);
+  // On CUDA the weights' blocks follow the crops', so only a call without them ends in a crop.
+  call.outputs[0].data = targets;
+  run(node, call, on_cuda);
+  call.outputs[1].data = weights;
+  run(node, call, on_cuda);
   for (int64_t back = 1; back <= kClasses * kPlane; ++back) {
-    EXPECT(call.targets[kOutputs - back] == 7);
-    EXPECT(call.weights[kOutputs - back] == (back <= kPlane));
+    EXPECT(targets[kOutputs - back] == 7);
+    EXPECT(weights[kOutputs - back] == (back <= kPlane));
   }
 }
 
@@ -66,12 +63,10 @@ void test_thresholded_relu(bool on_cuda) {
   constexpr int64_t kCount = (int64_t{1} << 32) + 4096;
   auto* x = reserve<Float16>(kCount);
   x[kCount - 1] = round_to<Float16>(3);
-  const auto call = make_thresholded_relu_call({1, -2}, {DataType::kFloat16, {kCount}}, x, x);
-  if (on_cuda) {
-    EXPECT(cuda::thresholded_relu(call, nullptr) == cudaSuccess);
-  } else {
-    cpu::thresholded_relu(call, LastTaskOnly());
-  }
+  const Node node(find_operator("ThresholdedReluEx"), {{"value", Reals{-2}}});
+  Call call = node.plan({{DataType::kFloat16, {kCount}, x}});
+  call.outputs[0].data = x;
+  run(node, call, on_cuda);
   EXPECT(widen(x[kCount - 1]) == 3);
   for (int64_t back = 2; back <= 4096; ++back) EXPECT(widen(x[kCount - back]) == -2);
 }

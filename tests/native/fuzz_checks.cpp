@@ -5,9 +5,11 @@
 
 #include "buffer.h"
 #include "core/error.h"
+#include "core/node.h"
 #include "cpu/thread_pool.h"
-#include "cuda/kernels.h"
 #include "fuzz_input.h"
+#include "operators/list.h"
+#include "operators/mask_target/call.h"
 
 using namespace opgraft;
 
@@ -55,39 +57,40 @@ void fill(FuzzInput& input, const std::vector<Buffer>& in) {
 
 void exercise(FuzzInput& input) {
   using T = DataType;
-  const auto options = MaskTargetOptions::from_attributes(make_attributes(input));
+  const Node node(find_operator("MaskTarget"), make_attributes(input));
   const int64_t b = 1 + input.integer(2) % 2, n = input.integer(3);
-  const MaskTargetInputs layouts = {
-      {{input.type({T::kFloat32}), input.shape({b, n, 4})},
-       {input.type({T::kUInt8, T::kBool, T::kFloat16, T::kFloat32}),
-        input.shape({b, input.integer(4), input.integer(40), input.integer(80)})},
-       {input.type({T::kInt32, T::kInt64}), input.shape({b, n})},
-       {input.type({T::kInt32, T::kInt64}), input.shape({b, n})}}};
-  const void* data[4] = {};
-  const TensorInfo output{T::kFloat32, output_shape(make_mask_target_call(options, layouts, data))};
+  const Tensors layouts = {
+      {input.type({T::kFloat32}), input.shape({b, n, 4})},
+      {input.type({T::kUInt8, T::kBool, T::kFloat16, T::kFloat32}),
+       input.shape({b, input.integer(4), input.integer(40), input.integer(80)})},
+      {input.type({T::kInt32, T::kInt64}), input.shape({b, n})},
+      {input.type({T::kInt32, T::kInt64}), input.shape({b, n})}};
+  Call call = node.plan(layouts);
+  const TensorInfo output = call.outputs[0];
   if (element_count("", output.shape) > kLargestRun ||
       element_count("", layouts[1].shape) > kLargestRun)
     return;
 
   std::vector<Buffer> in;
-  for (size_t i = 0; i < 4; ++i) data[i] = in.emplace_back(layouts[i], input.below(4)).data;
+  for (size_t i = 0; i < 4; ++i)
+    call.inputs[i].data = in.emplace_back(layouts[i], input.below(4)).data;
   fill(input, in);
   const Buffer targets(output, input.below(4)), weights(output), other(output, input.below(4));
-  MaskTargetCall call = make_mask_target_call(options, layouts, data);
-  call.targets = targets.as<float>();
-  call.weights = weights.as<float>();
-  cpu::mask_target(call, cpu::PoolExecutor(1));
+  call.outputs[0].data = targets.data;
+  call.outputs[1].data = weights.data;
+  node.kernels().run_on_cpu(call, cpu::PoolExecutor(1));
   // Emulation is slow, so it sees a share of the cases.
   const bool on_cuda =
       input.below(16) == 15 && output.shape[0] * output.shape[1] * output.shape[3] <= 8;
-  call.targets = other.as<float>();
-  if (on_cuda) EXPECT(cuda::mask_target(call, nullptr) == cudaSuccess);
+  call.outputs[0].data = other.data;
+  if (on_cuda) node.kernels().run_on_cuda(call, nullptr);
   for (size_t i = 0; i < targets.bytes / 4; ++i) {
     const float value = targets.as<float>()[i], weight = weights.as<float>()[i];
     EXPECT(value >= 0 && value <= 1.0001f && (weight == 0 || weight == 1));
-    if (on_cuda && !options.binarize) EXPECT(std::fabs(value - other.as<float>()[i]) < 1e-4f);
+    if (on_cuda && !node.options().integer("binarize"))
+      EXPECT(std::fabs(value - other.as<float>()[i]) < 1e-4f);
   }
-  check_mask_target_values(call);
+  node.kernels().check_values(call);
 }
 
 }  // namespace

@@ -59,7 +59,9 @@ size_t field_bytes(PluginFieldType type) {
   return type == PluginFieldType::kINT32 || type == PluginFieldType::kFLOAT32 ? 4 : 1;
 }
 
-std::vector<Buffer> negotiate_outputs(const PluginPtr& plugin, const std::vector<Buffer>& inputs) {
+// Returns the outputs, and then the workspace.
+std::vector<Buffer> negotiate_outputs(const PluginPtr& plugin, const std::vector<Buffer>& inputs,
+                                      const std::vector<Shape>& sizes) {
   IPluginV3OneBuild& build = build_side(plugin);
   const int32_t input_count = static_cast<int32_t>(inputs.size()),
                 output_count = build.getNbOutputs();
@@ -75,9 +77,9 @@ std::vector<Buffer> negotiate_outputs(const PluginPtr& plugin, const std::vector
   }
   EXPECT(build.getOutputDataTypes(output_types.data(), output_count, input_types.data(),
                                   input_count) == 0);
-  const std::vector<Shape> output_shapes = infer_shapes(plugin, shapes, true);
+  const std::vector<Shape> output_shapes = infer_shapes(plugin, shapes, true, sizes);
   EXPECT(output_shapes.size() == output_types.size() &&
-         output_shapes == infer_shapes(plugin, shapes, false));
+         output_shapes == infer_shapes(plugin, shapes, false, sizes));
 
   std::vector<Buffer> outputs;
   for (int32_t i = 0; i < output_count; ++i) {
@@ -97,8 +99,10 @@ std::vector<Buffer> negotiate_outputs(const PluginPtr& plugin, const std::vector
   }
   EXPECT(build.configurePlugin(tensors.data(), input_count, &tensors[input_count], output_count) ==
          0);
-  EXPECT(build.getWorkspaceSize(tensors.data(), input_count, &tensors[input_count], output_count) ==
-         0);
+  const size_t workspace =
+      build.getWorkspaceSize(tensors.data(), input_count, &tensors[input_count], output_count);
+  outputs.emplace_back(
+      opgraft::TensorInfo{opgraft::DataType::kUInt8, {static_cast<int64_t>(workspace)}});
   return outputs;
 }
 
@@ -172,17 +176,22 @@ PluginTensorDesc describe_tensor(const opgraft::TensorInfo& info) {
 }
 
 std::vector<Shape> infer_shapes(const PluginPtr& plugin, const std::vector<Shape>& inputs,
-                                bool symbolic) {
+                                bool symbolic, const std::vector<Shape>& sizes) {
   Expressions expressions;
-  std::vector<DimsExprs> in(inputs.size()), out(build_side(plugin).getNbOutputs());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    for (const int64_t extent : inputs[i]) {
-      in[i].d[in[i].nbDims++] = &expressions.extents.emplace_back(extent, !symbolic);
+  const auto express = [&](const std::vector<Shape>& shapes) {
+    std::vector<DimsExprs> all(shapes.size());
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      for (const int64_t extent : shapes[i]) {
+        all[i].d[all[i].nbDims++] = &expressions.extents.emplace_back(extent, !symbolic);
+      }
     }
-  }
-  if (build_side(plugin).getOutputShapes(in.data(), static_cast<int32_t>(in.size()), nullptr, 0,
-                                         out.data(), static_cast<int32_t>(out.size()),
-                                         expressions) != 0) {
+    return all;
+  };
+  std::vector<DimsExprs> in = express(inputs), values = express(sizes),
+                         out(build_side(plugin).getNbOutputs());
+  if (build_side(plugin).getOutputShapes(in.data(), static_cast<int32_t>(in.size()), values.data(),
+                                         static_cast<int32_t>(values.size()), out.data(),
+                                         static_cast<int32_t>(out.size()), expressions) != 0) {
     return {};
   }
   std::vector<Shape> shapes;
@@ -194,13 +203,25 @@ std::vector<Shape> infer_shapes(const PluginPtr& plugin, const std::vector<Shape
   return shapes;
 }
 
-std::vector<Buffer> live_whole_life(const char* name, const opgraft::Attributes& attributes,
-                                    const std::vector<Buffer>& inputs) {
+std::vector<Buffer> live_whole_life(const char* name, opgraft::Attributes attributes,
+                                    std::vector<Buffer> inputs) {
+  // As the parser does, this takes the size inputs out of the list, and their names off the fields.
+  std::vector<Shape> sizes;
+  if (const auto listed = attributes.extract("tensorrt_plugin_shape_input_indices")) {
+    const auto& indices = std::get<opgraft::Integers>(listed.mapped());
+    for (const int64_t index : indices) {
+      const int64_t* values = inputs.at(index).as<int64_t>();
+      sizes.emplace_back(values, values + inputs[index].info.shape.at(0));
+    }
+    inputs.erase(inputs.begin() + indices.front(), inputs.end());
+  }
   // Each step destroys what the one before it made, so ASan reports any pointer that was kept.
   PluginPtr plugin = Fields(attributes).create(name);
   EXPECT(plugin);
   plugin.reset(plugin->clone());
-  std::vector<Buffer> outputs = negotiate_outputs(plugin, inputs);
+  std::vector<Buffer> outputs = negotiate_outputs(plugin, inputs, sizes);
+  const Buffer workspace = std::move(outputs.back());
+  outputs.pop_back();
   {
     const Fields stored(*runtime_side(plugin).getFieldsToSerialize());
     plugin.reset();
@@ -216,8 +237,9 @@ std::vector<Buffer> live_whole_life(const char* name, const opgraft::Attributes&
                        const std::vector<PluginTensorDesc>& to) {
     EXPECT(runtime.onShapeChange(from.data(), static_cast<int32_t>(from.size()), to.data(),
                                  static_cast<int32_t>(to.size())) == 0);
-    return run_on_card(inputs, outputs, [&](void* const* data, cudaStream_t stream) {
-      EXPECT(runtime.enqueue(from.data(), to.data(), data, data + from.size(), nullptr, stream) ==
+    return run_on_card(inputs, outputs, workspace, [&](void* const* data, cudaStream_t stream) {
+      void* const scratch = data[from.size() + to.size()];
+      EXPECT(runtime.enqueue(from.data(), to.data(), data, data + from.size(), scratch, stream) ==
              0);
     });
   };
@@ -230,7 +252,7 @@ std::vector<Buffer> live_whole_life(const char* name, const opgraft::Attributes&
     EXPECT(run(empty_in, empty_out) == 0);
   }
   const size_t launches = run(in, out);
-  EXPECT(launches <= 2 && (launches > 0) == (outputs[0].bytes > 0));
+  EXPECT((launches > 0) == (outputs[0].bytes > 0));
   EXPECT(take_errors().empty());
   return outputs;
 }

@@ -41,8 +41,9 @@ nvinfer1::PluginTensorDesc describe_tensor(const opgraft::TensorInfo& info);
 
 // Asks for the outputs' shapes with every input extent symbolic, or constant. Empty on failure.
 std::vector<opgraft::Shape> infer_shapes(const PluginPtr& plugin,
-                                         const std::vector<opgraft::Shape>& inputs, bool symbolic);
+                                         const std::vector<opgraft::Shape>& inputs, bool symbolic,
+                                         const std::vector<opgraft::Shape>& sizes = {});
 
 // Builds, serialises, destroys, makes again, attaches, changes shape and enqueues.
-std::vector<Buffer> live_whole_life(const char* name, const opgraft::Attributes& attributes,
-                                    const std::vector<Buffer>& inputs);
+std::vector<Buffer> live_whole_life(const char* name, opgraft::Attributes attributes,
+                                    std::vector<Buffer> inputs);

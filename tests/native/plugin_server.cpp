@@ -2,7 +2,8 @@
 #include "plugin_host.h"
 #include "server.h"
 
-void answer(const Request& request) {
-  const auto outputs = live_whole_life(request.op_type.c_str(), request.attributes, request.inputs);
+void answer(Request request) {
+  const auto outputs =
+      live_whole_life(request.op_type.c_str(), request.attributes, std::move(request.inputs));
   for (const Buffer& output : outputs) send(output);
 }

@@ -7,7 +7,7 @@
 #define CUDA(call) EXPECT((call) == cudaSuccess)
 
 size_t run_on_card(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,
-                   const Enqueue& enqueue) {
+                   const Buffer& workspace, const Enqueue& enqueue) {
   cudaStream_t stream;
   CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   std::vector<void*> data;
@@ -17,6 +17,7 @@ size_t run_on_card(const std::vector<Buffer>& inputs, const std::vector<Buffer>&
       CUDA(cudaMemcpyAsync(data.back(), buffer.data, buffer.bytes, cudaMemcpyDefault, stream));
     }
   }
+  CUDA(cudaMalloc(&data.emplace_back(), std::max<size_t>(workspace.bytes, 1)));
   // Leaves the card's copy poisoned, so that the next run must write all of it again.
   const auto collect = [&] {
     std::string all;

@@ -49,7 +49,7 @@ int main() {
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     // Braces are evaluated in order.
-    answer({next<std::string>(words), next<std::string>(words), next<bool>(words),
+    answer({next<std::string>(words), next<std::string>(words), next<std::string>(words),
             read_attributes(words), read_inputs(words), next<size_t>(words)});
     std::cout << '\n' << std::flush;
   }

@@ -2,7 +2,7 @@
 // sanitizers, or for another processor, to the reference. tests/support/native.py is the client.
 //
 // A request is a line of text and then each input's bytes. The reply is each output's bytes.
-//   operator backend in_place  N (name i|f count values...)*N  N (type offset rank dims...)*N
+//   operator backend variant  N (name i|f count values...)*N  N (type offset rank dims...)*N
 //   offset
 #pragma once
 
@@ -15,13 +15,15 @@
 struct Request {
   std::string op_type;
   std::string backend;
-  bool in_place;
+  // "apart": each output is misaligned in its own way. "in-place": the output is the last input.
+  // "first-alone": a second run, without the other outputs, must give the same first one.
+  std::string variant;
   opgraft::Attributes attributes;
   std::vector<Buffer> inputs;
   size_t output_offset;  // in elements, to misalign the outputs
 };
 
 // Each server defines this.
-void answer(const Request& request);
+void answer(Request request);
 
 void send(const Buffer& output);

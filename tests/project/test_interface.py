@@ -1,6 +1,7 @@
 """The names that programs rely on, and the layers behind them."""
 
 import ast
+import importlib
 import inspect
 import re
 import tomllib
@@ -8,7 +9,11 @@ import tomllib
 import pytest
 
 import opgraft
+from opgraft.moved import MOVED
+from opgraft.operators import FOLDERS
 from support.processes import ROOT, python
+
+PACKAGE = ROOT / "python/opgraft"
 
 # Arguments may be added after these, with defaults. None of these may change.
 SIGNATURES = {
@@ -59,26 +64,100 @@ def test_imports_are_light():
     }
 
 
+def layer_of(module):
+    """In an operator's folder, a file's name gives its layer."""
+    package, *rest = module.split(".")[1:] or [None]
+    if package != "operators":
+        return package
+    name = rest[1] if len(rest) > 1 else ""
+    return "torch" if name.startswith("torch") else "graph" if name == "model" else "ops"
+
+
+def imports_by_module():
+    for path in PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        yield (
+            module,
+            {
+                f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                for node in ast.walk(ast.parse(path.read_text()))
+                if isinstance(node, ast.ImportFrom | ast.Import)
+                for alias in node.names
+            },
+        )
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
     imported = {
-        f"{node.module}.{alias.name}".split(".")[1]
-        for path in (ROOT / "python/opgraft" / layer).glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("opgraft")
-        for alias in node.names
+        layer_of(name)
+        for module, names in imports_by_module()
+        if layer_of(module) == layer
+        for name in names
+        if name.startswith("opgraft.")
     }
     assert imported and not imported & set(LAYERS[LAYERS.index(layer) + 1 :])
 
 
 @pytest.mark.parametrize(
-    ("layer", "allowed"), [("core", {"core"}), ("cpu", {"core", "cpu"}), ("cuda", {"core", "cuda"})]
+    ("layer", "allowed"),
+    [
+        ("core", {"core"}),
+        ("cpu", {"core", "cpu"}),
+        ("cuda", {"core"}),
+        ("operators", {"core", "cpu", "cuda", "operators"}),
+    ],
 )
 def test_kernels_include_no_adapter_or_runtime(layer, allowed):
     paths = [path for path in (ROOT / "plugins" / layer).rglob("*") if path.is_file()]
     source = "".join(path.read_text() for path in paths)
     assert set(re.findall(r'#include "(\w+)/', source)) == allowed
     assert not re.search(r"#include <(NvInfer|onnxruntime|nanobind)", source)
+
+
+def test_no_shared_file_names_an_operator():
+    lists = {"plugins/operators/list.inc", "python/opgraft/moved.py"} | {
+        f"python/opgraft/{package}__init__.py"
+        for package in ("", "graph/", "operators/", "ops/", "torch/")
+    }
+    # These use an operator as any user would: to show it, to probe with it, or in a help text.
+    users = "python/opgraft/demo/", "python/opgraft/deploy/doctor.py", "python/opgraft/cli/"
+    own = tuple(
+        f"{root}/operators/{name}/" for root in ("plugins", "python/opgraft") for name in FOLDERS
+    )
+    names = re.compile("|".join(name.replace("_", "_?") for name in FOLDERS), re.IGNORECASE)
+    sources = [
+        *PACKAGE.rglob("*.py"),
+        *(ROOT / "plugins").rglob("*.*"),
+        *(ROOT / "tests/native").glob("*server.*"),
+    ]
+    naming = {str(path.relative_to(ROOT)) for path in sources if names.search(path.read_text())}
+    assert {path for path in naming if not path.startswith(own + users)} == lists
+
+
+def test_earlier_import_paths_keep_working():
+    pytest.importorskip("torch")
+    for module, homes in MOVED.items():
+        for name in " ".join(homes.values()).split():
+            assert getattr(importlib.import_module(module), name) is not None
+    from opgraft.engine import manifest
+    from opgraft.graph import conversion
+    from opgraft.runtime import model
+
+    assert (manifest.Plan, conversion.Conversion, model.Conversion) == (
+        manifest.PlanDigest,
+        conversion.ConvertedModel,
+        model.InputConversion,
+    )
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("name", ["function", "model", "record", "torch"])
+def test_any_file_of_an_operator_may_be_the_first_import(folder, name):
+    """Unpickling a module imports its file before anything else."""
+    if name == "torch":
+        pytest.importorskip("torch")
+    python(f"import opgraft.operators.{folder}.{name}")
 
 
 def test_the_version_is_the_packages():

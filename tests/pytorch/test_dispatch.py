@@ -142,10 +142,14 @@ def test_compiled_code_fuses_and_rounds_as_the_kernel_does(monkeypatch, device, 
     x = torch.tensor([0.3, 0.31, torch.nan, -torch.inf, 5], dtype=dtype, device=device)
     module, x = opgraft.torch.ThresholdedRelu(0.3, 0.7), x.requires_grad_()
     expected = module(x), torch.tensor([0, 1, 0, 0, 1], dtype=dtype, device=device)
-    monkeypatch.setattr(opgraft._native, "thresholded_relu", None)
-    monkeypatch.setattr(opgraft._native, "thresholded_relu_grad", None)
+    monkeypatch.setattr(opgraft._native.Node, "run", None)
     y = torch.compile(module, fullgraph=True, dynamic=True)(x)
     assert_equal((y, *torch.autograd.grad(y.sum(), x)), expected)
+
+
+def test_zeros_keep_their_sign():
+    signs = [thresholded_relu(X, 9.0, value).signbit().all().item() for value in (0.0, -0.0, 0.0)]
+    assert signs == [False, True, False]
 
 
 def test_the_quick_way_checks_as_the_operator_does():

@@ -11,8 +11,10 @@ import pytest
 
 import opgraft
 from opgraft import _native
-from opgraft.graph import rewrites
-from opgraft.ops import MaskTargetOptions
+from opgraft.graph import nodes, rewrites
+from opgraft.graph.models import example_model
+from opgraft.operators.thresholded_relu.record import relu_attributes
+from opgraft.ops import MaskTargetOptions, calling
 from opgraft.ops.masks import INPUT_NAMES
 from opgraft.runtime.ort_session import PROVIDERS
 from support import native, rigs
@@ -26,6 +28,9 @@ class NumPy:
     def mask_target(self, inputs, **options):
         return opgraft.mask_target(**inputs, **options, check=False)
 
+    def call(self, record, inputs, attributes):
+        return calling.call(record.description, inputs, attributes)
+
     relu = staticmethod(opgraft.thresholded_relu)
     relu_grad = staticmethod(opgraft.thresholded_relu_grad)
 
@@ -35,6 +40,10 @@ class Onnx:
 
     def __init__(self, run, float_types=("float16", "float32", "float64")):
         self.run, self.float_types = run, float_types
+
+    def call(self, record, inputs, attributes):
+        feed = dict(zip(record.description.input_names, inputs, strict=True))
+        return self.run(example_model(record, attributes, inputs), feed)
 
     def mask_target(self, inputs, **options):
         index = inputs["matches"].dtype
@@ -93,34 +102,71 @@ class Native:
         self.has_gradient = backend != "plugin"
         self.float_types = NumPy.float_types[: 3 if backend == "plugin" else 4]
 
-    def _ask(self, op_type, attributes, inputs, outputs):
+    def _ask(self, op_type, attributes, inputs, outputs, variant="apart"):
         noise = zlib.crc32(inputs[0].tobytes())
         offsets = (
             (0, 0)
             if self.backend == "plugin" or noise % 3 == 0
             else (noise >> 4 & 3, noise >> 8 & 3)
         )
+        variant = variant if noise >> 12 & 1 else "apart"
         return self.server().ask(
-            op_type, self.backend, attributes, inputs, outputs, offsets, noise >> 12 & 1
+            op_type, self.backend, attributes, inputs, outputs, offsets, variant
         )
+
+    def call(self, record, inputs, attributes):
+        op_type = record.description.op_type
+        planned, _ = record.description.node(attributes).plan(calling.layouts(inputs), False)
+        wanted = [(shape, onnx.helper.tensor_dtype_to_np_dtype(code)) for code, shape in planned]
+        if self.backend != "plugin":
+            return self._ask(op_type, attributes, inputs, wanted)
+        # As an engine does it, with the casts of `prepare_for_plugins` on either side.
+        model = example_model(record, attributes, inputs)
+        rewrites.prepare_for_plugins(model)
+        (node,) = nodes.custom_nodes(model)
+        cast = [name.endswith("_float16") for name in (*node.input, *node.output)]
+        given = [a.astype(np.float16) if c else a for a, c in zip(inputs, cast, strict=False)]
+        carried = [
+            (s, np.float16 if c else d)
+            for (s, d), c in zip(wanted, cast[len(inputs) :], strict=True)
+        ]
+        fields = {n: v for n, v in nodes.attribute_values(node).items() if not isinstance(v, str)}
+        outputs = self._ask(op_type, fields, given, carried)
+        return [array.astype(dtype) for array, (_, dtype) in zip(outputs, wanted, strict=True)]
 
     def mask_target(self, inputs, **options):
         resolved = MaskTargetOptions.resolve(**options)
         output = (*inputs["matches"].shape, resolved.channels, *resolved.mask_size), np.float32
         return self._ask(
-            "MaskTarget", resolved.attributes(), [inputs[n] for n in INPUT_NAMES], [output] * 2
+            "MaskTarget",
+            resolved.attributes(),
+            [inputs[n] for n in INPUT_NAMES],
+            [output] * 2,
+            "first-alone",
         )
 
     def relu(self, x, threshold, value):
         attributes = {"threshold": float(threshold), "value": float(value)}
         if self.backend == "plugin":  # its fields come from a node
-            attributes = opgraft.graph.nodes.relu_attributes(x.dtype, threshold, value)
-        return self._ask("ThresholdedReluEx", attributes, [x], [(x.shape, x.dtype)])[0]
+            attributes = relu_attributes(x.dtype, threshold, value)
+        return self._ask("ThresholdedReluEx", attributes, [x], [(x.shape, x.dtype)], "in-place")[0]
 
     def relu_grad(self, x, dy, threshold):
         return self._ask(
-            "ThresholdedReluEx", {"threshold": float(threshold)}, [x, dy], [(x.shape, x.dtype)]
+            "ThresholdedReluGrad",
+            {"threshold": float(threshold)},
+            [x, dy],
+            [(x.shape, x.dtype)],
+            "in-place",
         )[0]
+
+
+@functools.cache
+def described_in_torch(record):
+    """The operator as its description alone gives it, beside any that its folder defines."""
+    from opgraft.torch.described import define_from
+
+    return define_from(f"described_{record.description.op_type.lower()}", record.description)
 
 
 class Torch(NumPy):
@@ -136,6 +182,11 @@ class Torch(NumPy):
                 torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16).to(self.device)
             )
         return torch.from_numpy(array.copy()).to(self.device)
+
+    def call(self, record, inputs, attributes):
+        rules = zip(inputs, record.description.inputs, strict=True)
+        given = [array.tolist() if rule.sizes else self._tensor(array) for array, rule in rules]
+        return [t.cpu().numpy() for t in described_in_torch(record)(given, **attributes)]
 
     def mask_target(self, inputs, **options):
         tensors = {name: self._tensor(array) for name, array in inputs.items()}

@@ -103,7 +103,7 @@ class Server:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
         self._command, self._level, self._process = command, level, None
 
-    def ask(self, op_type, backend, attributes, inputs, outputs, offsets=(0, 0), in_place=False):
+    def ask(self, op_type, backend, attributes, inputs, outputs, offsets=(0, 0), variant="apart"):
         """`outputs` lists (shape, dtype). `offsets` misaligns the inputs and the outputs."""
         if self._process is None or self._process.poll() is not None:
             environment = {**os.environ, "OPGRAFT_CPU_LEVEL": self._level}
@@ -112,7 +112,7 @@ class Server:
                 self._command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment
             )
             atexit.register(self._process.communicate)
-        words = [op_type, backend, int(in_place), len(attributes)]
+        words = [op_type, backend, variant, len(attributes)]
         for name, value in attributes.items():
             values = value if isinstance(value, list) else [value]
             words += [name, "f" if isinstance(values[0], float) else "i", len(values), *values]

@@ -16,8 +16,8 @@ from opgraft.engine.manifest import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.graph import storage
 from opgraft.graph.models import tensor
+from opgraft.operators.mask_target.options import MASK_TYPES
 from opgraft.ops.arrays import Array
-from opgraft.ops.masks import MASK_TYPES
 from opgraft.runtime import benchmark
 from opgraft.runtime.array_files import read_arrays
 from opgraft.runtime.loader import load

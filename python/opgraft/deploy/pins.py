@@ -1,7 +1,9 @@
 """Reads a file of NAME=VERSION lines, such as the one that the images are built from."""
 
-import codecs
-import re
+import io
+
+import charset_normalizer
+from dotenv.parser import parse_stream
 
 from opgraft import files
 from opgraft.errors import FileError
@@ -13,22 +15,18 @@ PINNED = {
     "ONNXRUNTIME_VERSION": ("ONNX Runtime",),
 }
 
-_SETTING = re.compile(r"""(?:export\s+)?(\w+)\s*=\s*(["']?)(.*?)\2""")
-
 
 def read_pins(path: files.PathLike) -> dict[str, str]:
     """Return the pins that can be checked. Other names are the image build's own."""
-    data = files.check_readable(path, "pins file").read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = str(charset_normalizer.from_path(files.check_readable(path, "pins file")).best())
     pins = {}
-    lines = data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
-    for number, line in enumerate(lines, 1):
-        if not (text := line.partition("#")[0].strip()):
-            continue
-        if not (setting := _SETTING.fullmatch(text)):
-            raise FileError(f"cannot read line {number} of {path}; write NAME=VERSION")
-        if setting[1] in PINNED:
-            pins[setting[1]] = setting[3]
+    for key, value, original, error in parse_stream(io.StringIO(text)):
+        if error or (key and value is None):
+            raise FileError(
+                f"cannot read {original.string.strip()[:80]!r} in {path}; write NAME=VERSION"
+            )
+        if key in PINNED and value is not None:
+            pins[key] = value
     if not pins:
         raise FileError(f"{path} sets none of {', '.join(PINNED)}; write one NAME=VERSION per line")
     return pins

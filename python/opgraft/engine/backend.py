@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from packaging.version import InvalidVersion, Version
 
 from opgraft import files, gpu
 from opgraft.errors import (
@@ -26,6 +27,7 @@ from opgraft.errors import (
 )
 from opgraft.graph import nodes
 from opgraft.libraries import tensorrt_library
+from opgraft.operators import records
 from opgraft.ops.arrays import BFLOAT16
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
@@ -51,7 +53,11 @@ _LOG = logging.getLogger("opgraft.tensorrt")
 
 
 def version_tuple(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".") if part.isdecimal())[:4]
+    """Return () for text that is no version, which then equals none."""
+    try:
+        return Version(version).release[:4]
+    except InvalidVersion:
+        return ()
 
 
 def numpy_dtype(name: str, dtype: Any) -> np.dtype[Any]:
@@ -135,9 +141,7 @@ class Backend:
         """Make our plugins available, unless the caller has, and return their library's path."""
         path = tensorrt_library(version_tuple(self.version)[0])
         registry = self.trt.get_plugin_registry()
-        if not all(
-            registry.get_creator(op, str(nodes.VERSION), nodes.DOMAIN) for op in nodes.SIGNATURES
-        ):
+        if not all(registry.get_creator(op, str(nodes.VERSION), nodes.DOMAIN) for op in records()):
             self.load_library(path)
         return path
 

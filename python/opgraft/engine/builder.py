@@ -201,7 +201,7 @@ def build(
     record = manifest.Manifest(
         format_version=1,
         backend="rtx" if chosen.name == "rtx" else "tensorrt",
-        plan=manifest.Plan(sha256=hashlib.sha256(plan).hexdigest(), bytes=plan.nbytes),
+        plan=manifest.PlanDigest(sha256=hashlib.sha256(plan).hexdigest(), bytes=plan.nbytes),
         source=manifest.SourceModel(
             sha256=hashing.result(),
             path=os.path.relpath(source.path.parent.resolve() / source.path.name, folder)

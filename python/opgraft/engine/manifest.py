@@ -55,9 +55,12 @@ class Node(_Record):
     options: dict[str, int | float | list[int]]
 
 
-class Plan(_Record):
+class PlanDigest(_Record):
     sha256: Digest
     bytes: int
+
+
+Plan = PlanDigest
 
 
 class SourceModel(_Record):
@@ -83,7 +86,7 @@ class Target(_Record):
 class Manifest(_Record):
     format_version: Literal[1]
     backend: BackendName
-    plan: Plan
+    plan: PlanDigest
     source: SourceModel
     precision: Precision
     tf32: bool

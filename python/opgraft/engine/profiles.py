@@ -9,7 +9,7 @@ import numpy as np
 
 from opgraft.errors import ArgumentError, choices
 from opgraft.graph.tensors import Shape, TensorSpec, guess_shapes
-from opgraft.ops.options import whole_number
+from opgraft.ops.numbers import whole_number
 
 MAX_RANK = 8
 MAX_EXTENT = 2**31 - 1

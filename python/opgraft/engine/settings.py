@@ -7,7 +7,7 @@ from typing import Any
 from opgraft.engine.backend import Backend
 from opgraft.engine.profiles import Profile
 from opgraft.errors import ArgumentError
-from opgraft.ops.options import whole_number
+from opgraft.ops.numbers import whole_number
 
 
 @dataclass(frozen=True)

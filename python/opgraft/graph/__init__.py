@@ -1,9 +1,17 @@
 """Our ONNX nodes, their standard forms, and rewrites of whole models."""
 
-from opgraft.graph.conversion import convert
-from opgraft.graph.functions import add_standard_forms
-from opgraft.graph.models import mask_target_model, thresholded_relu_model
-from opgraft.graph.nodes import mask_target_node, thresholded_relu_node
+from typing import TYPE_CHECKING
+
+from opgraft import lazy
+
+if TYPE_CHECKING:
+    from opgraft.graph.conversion import convert
+    from opgraft.graph.functions import add_standard_forms
+    from opgraft.operators.mask_target.model import mask_target_model, mask_target_node
+    from opgraft.operators.thresholded_relu.model import (
+        thresholded_relu_model,
+        thresholded_relu_node,
+    )
 
 __all__ = [
     "add_standard_forms",
@@ -13,3 +21,17 @@ __all__ = [
     "thresholded_relu_model",
     "thresholded_relu_node",
 ]
+
+__getattr__ = lazy.offer(
+    __name__,
+    {
+        "graph.conversion": "convert",
+        "graph.functions": "add_standard_forms",
+        "operators.mask_target.model": "mask_target_model mask_target_node",
+        "operators.thresholded_relu.model": "thresholded_relu_model thresholded_relu_node",
+    },
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,10 +14,13 @@ OPS = ("standard", "custom")
 
 
 @dataclass(frozen=True)
-class Conversion:
+class ConvertedModel:
     precision: str
     inlined_nodes: int
     adopted_nodes: int
+
+
+Conversion = ConvertedModel
 
 
 def check_precision(precision: str) -> None:
@@ -32,13 +35,13 @@ def convert(
     precision: str | None = None,
     ops: str | None = None,
     fp16_io: bool = False,
-) -> Conversion:
+) -> ConvertedModel:
     """Write a converted copy of a model.
 
     Args:
         precision: "fp16" puts half precision into the graph.
-        ops: "standard" inlines our nodes' standard forms. "custom" turns ONNX's ThresholdedRelu
-            nodes into ours.
+        ops: "standard" inlines our nodes' standard forms. "custom" turns ONNX's own nodes into
+            ours where we have the operator.
         fp16_io: let the inputs and outputs of float16 nodes be float16 too.
     """
     check_precision(precision or "fp32")
@@ -54,12 +57,12 @@ def convert(
             "restored; export it again in fp32"
         )
     proto = source.with_weights()
-    adopted = rewrites.use_custom_relu(proto) if ops == "custom" else 0
-    # Before inlining, so that MaskTarget's coordinates stay in float32.
+    adopted = rewrites.adopt_standard_nodes(proto) if ops == "custom" else 0
+    # Before inlining, so that our nodes' coordinates stay in float32.
     if precision == "fp16":
         convert_to_float16(proto, keep_io=not fp16_io)
     inlined = len(nodes.custom_nodes(proto)) if ops == "standard" else 0
     if ops == "standard":
         rewrites.inline_standard_forms(proto)
     storage.save_model(proto, path)
-    return Conversion(tensors.precision(proto), inlined, adopted)
+    return ConvertedModel(tensors.precision(proto), inlined, adopted)

@@ -5,16 +5,14 @@ per set of options would be simpler, but TensorRT matches functions by op type a
 silently give two different nodes the same one.
 """
 
-from typing import Any
-
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from opgraft.errors import OpgraftError
-from opgraft.graph import forms, nodes
-from opgraft.graph.writer import Value, Writer
-from opgraft.ops.options import MaskTargetOptions
+from opgraft.graph import nodes
+from opgraft.operators import records
+from opgraft.ops.writer import Value, Writer
 
 OPSET = 18
 MIN_OPSET = 16
@@ -24,33 +22,25 @@ MIN_IR_VERSION = 9  # the first with defaults for a function's attributes
 _PREFIX = "opgraft_form_"
 
 
-def _defaults(op_type: str) -> dict[str, Any]:
-    if op_type == nodes.MASK_TARGET:
-        return MaskTargetOptions.resolve(num_classes=0).attributes()
-    return {"threshold": 1.0, "value": 0.0, "float64_options": numpy_helper.from_array(np.zeros(0))}
-
-
-def _relu_body(op: Writer, x: Value, options: dict[str, Value]) -> Value:
-    # float64_options holds both numbers or is empty, so the first two entries are the ones to use.
-    parts = [options["float64_options"], *(options[n].unsqueeze(0) for n in ("threshold", "value"))]
-    numbers = op.Concat(*(op.CastLike(part, x) for part in parts), axis=0)
-    return forms.thresholded_relu_form(op, x, numbers[0], numbers[1])
-
-
 def standard_function(op_type: str, opset: int) -> onnx.FunctionProto:
-    op = Writer(f"{_PREFIX}{op_type}_")
+    op, record = Writer(f"{_PREFIX}{op_type}_"), records()[op_type]
+    description = record.description
     input_names, output_names = (
-        [_PREFIX + n for n in names] for names in nodes.SIGNATURES[op_type]
+        [_PREFIX + n for n in names]
+        for names in (description.input_names, description.output_names)
     )
-    inputs = [Value(op, name) for name in input_names]
-    declared = [helper.make_attribute(name, value) for name, value in _defaults(op_type).items()]
-    options = {a.name: op.attribute(a.name, a.type) for a in declared}
-    if op_type == nodes.MASK_TARGET:
-        results = forms.mask_target_form(op, inputs, options)
-    else:
-        results = [_relu_body(op, inputs[0], options)]
-    required = ["num_classes"] if op_type == nodes.MASK_TARGET else []
-    optional: list[AttributeProto] = [a for a in declared if a.name not in required]
+    options, required, optional = {}, [], []
+    for rule in description.options:
+        default = description.defaults[rule.name]
+        # ONNX's float attributes are float32.
+        exact = numpy_helper.from_array(np.array(default)) if rule.kind == "float64" else default
+        declared = helper.make_attribute(rule.name, exact)
+        options[rule.name] = op.attribute(rule.name, declared.type)
+        if rule.required:
+            required.append(rule.name)
+        else:
+            optional.append(declared)
+    results = record.standard_form(op, [Value(op, name) for name in input_names], options, None)
     return helper.make_function(
         nodes.DOMAIN,
         op_type,
@@ -58,7 +48,7 @@ def standard_function(op_type: str, opset: int) -> onnx.FunctionProto:
         output_names,
         op.finish(results, output_names),
         [helper.make_opsetid("", opset)],
-        attributes=[*required, *nodes.PLUGIN_ATTRIBUTES],
+        attributes=[*required, *nodes.plugin_attributes(op_type)],
         attribute_protos=optional,
     )
 
@@ -102,6 +92,6 @@ def add_standard_forms(model: onnx.ModelProto) -> onnx.ModelProto:
         model.opset_import.append(helper.make_opsetid(nodes.DOMAIN, nodes.VERSION))
         require_opset(model)
         model.ir_version = max(model.ir_version, MIN_IR_VERSION)
-    for op_type in sorted(used & nodes.SIGNATURES.keys()):
+    for op_type in sorted(used & records().keys()):
         model.functions.append(standard_function(op_type, opset_version(model)))
     return model

@@ -1,21 +1,20 @@
 """Small models around our nodes."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import onnx
 from onnx import helper
 
 import opgraft
 from opgraft.graph import functions, nodes
-from opgraft.graph.tensors import ANY_RANK
-from opgraft.ops.arrays import TYPE_CODES
-from opgraft.ops.masks import INDEX_TYPES, MASK_TYPES, OUTPUT_NAMES
-from opgraft.ops.options import whole_number
-from opgraft.ops.relu import FLOAT_TYPES
+from opgraft.moved import earlier_names
+from opgraft.ops import calling
+from opgraft.ops.arrays import TYPE_CODES, Array
+from opgraft.ops.record import Record, Use
 
 
-def tensor(name: str, dtype: str, shape: Sequence[int | str] | None) -> onnx.ValueInfoProto:
+def tensor(name: str, dtype: str, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, TYPE_CODES[dtype], shape)
 
 
@@ -34,38 +33,26 @@ def make_model(
     return functions.add_standard_forms(model)
 
 
-def mask_target_model(
-    *, mask_dtype: Any = "uint8", index_dtype: Any = "int64", num_classes: int, **options: Any
+def example_model(
+    record: Record, attributes: Mapping[str, Any], inputs: Sequence[Array]
 ) -> onnx.ModelProto:
-    """Return a model of one MaskTarget. B, N, M, H and W are dynamic.
+    """Return a model of one node, for inputs of these types and ranks."""
+    description = record.description
+    planned, _ = description.node(attributes).plan(calling.layouts(inputs), False)
+    use = Use(record.options(attributes), lambda: inputs[description.typed_by or 0].dtype)
+    names = description.input_names, description.output_names
+    return make_model(
+        [nodes.make_node(description.op_type, *names, None, record.attributes(use))],
+        [
+            tensor(rule.name, array.dtype.name, array.shape if rule.sizes else [None] * array.ndim)
+            for rule, array in zip(description.inputs, inputs, strict=True)
+        ],
+        [
+            helper.make_tensor_value_info(name, code, [None] * len(shape))
+            for name, (code, shape) in zip(description.output_names, planned, strict=True)
+        ],
+    )
 
-    The options are those of `opgraft.mask_target`.
-    """
-    node = nodes.mask_target_node(num_classes=num_classes, **options)
-    resolved = nodes.mask_target_options(node)
-    index = nodes.type_name("index_dtype", index_dtype, INDEX_TYPES)
-    inputs = [
-        tensor("rois", "float32", ["B", "N", 4]),
-        tensor("gt_masks", nodes.type_name("mask_dtype", mask_dtype, MASK_TYPES), list("BMHW")),
-        tensor("matches", index, ["B", "N"]),
-        tensor("cls_targets", index, ["B", "N"]),
-    ]
-    shape: list[int | str] = ["B", "N", resolved.channels, *resolved.mask_size]
-    return make_model([node], inputs, [tensor(name, "float32", shape) for name in OUTPUT_NAMES])
 
-
-def thresholded_relu_model(
-    *, dtype: Any = "float32", threshold: float = 1.0, value: float = 0.0, rank: int | None = None
-) -> onnx.ModelProto:
-    """Return a model of one ThresholdedRelu, from `x` to `y`, with every dimension dynamic.
-
-    With no `rank` it takes any, and `opgraft.build` reads the rank from `shapes`. Give one for a
-    session of your own, where ONNX Runtime would otherwise log a warning about y's shape.
-    """
-    name = nodes.type_name("dtype", dtype, FLOAT_TYPES)
-    node = nodes.thresholded_relu_node(dtype=name, threshold=threshold, value=value)
-    shape = [] if rank is None else [f"d{axis}" for axis in range(whole_number("rank", rank))]
-    x, y = tensor("x", name, shape), tensor("y", name, shape)
-    if rank is None:
-        x.doc_string = y.doc_string = ANY_RANK
-    return make_model([node], [x], [y])
+if not TYPE_CHECKING:  # which would then accept any name
+    __getattr__ = earlier_names(__name__)

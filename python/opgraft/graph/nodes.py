@@ -1,48 +1,26 @@
 """Our ONNX nodes: making them, finding them and reading them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from opgraft import _native
 from opgraft.errors import ArgumentError, choices
-from opgraft.ops.arrays import TYPE_CODES
-from opgraft.ops.masks import INPUT_NAMES, OUTPUT_NAMES
-from opgraft.ops.options import MaskTargetOptions, relu_options
-from opgraft.ops.relu import FLOAT_TYPES
+from opgraft.moved import earlier_names
+from opgraft.operators import records
+from opgraft.ops.record import Record
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 DOMAIN = "opgraft"
 VERSION = 1
-MASK_TARGET = "MaskTarget"
-# TensorRT's parser would take a node named ThresholdedRelu for its own layer and drop `value`.
-THRESHOLDED_RELU = "ThresholdedReluEx"
-PLUGIN_ATTRIBUTES = {"plugin_namespace": DOMAIN, "plugin_version": str(VERSION)}
-SIGNATURES = {MASK_TARGET: (INPUT_NAMES, OUTPUT_NAMES), THRESHOLDED_RELU: (("x",), ("y",))}
 
 
-def type_name(argument: str, dtype: Any, allowed: Sequence[str]) -> str:
-    try:
-        name: str = np.dtype(dtype).name
-    except TypeError:
-        name = str(dtype)
-    if name not in allowed:
-        raise ArgumentError(f"{argument} must be {' or '.join(allowed)}, got {name}")
-    return name
-
-
-def relu_attributes(dtype: Any, threshold: float, value: float) -> dict[str, Any]:
-    """Return the attributes that give exactly these two numbers for an input of `dtype`."""
-    code = TYPE_CODES[type_name("dtype", dtype, FLOAT_TYPES)]
-    # Rounded here because ONNX Runtime's CPU provider may run a float16 node in float32.
-    exact = [_native.round_to_type(number, code) for number in relu_options(threshold, value)]
-    single = [_native.round_to_type(number, TYPE_CODES["float32"]) for number in exact]
-    attributes: dict[str, Any] = {"threshold": single[0], "value": single[1]}
-    if not np.array_equal(single, exact, equal_nan=True):
-        attributes["float64_options"] = numpy_helper.from_array(np.array(exact))
+def plugin_attributes(op_type: str) -> dict[str, Any]:
+    """Return what TensorRT needs on a node, beside its options."""
+    attributes: dict[str, Any] = {"plugin_namespace": DOMAIN, "plugin_version": str(VERSION)}
+    if sizes := records()[op_type].description.size_inputs:
+        attributes["tensorrt_plugin_shape_input_indices"] = sizes
     return attributes
 
 
@@ -50,32 +28,18 @@ def make_node(
     op_type: str,
     inputs: Sequence[str],
     outputs: Sequence[str],
-    name: str,
+    name: str | None,
     attributes: dict[str, Any],
 ) -> onnx.NodeProto:
-    attributes = attributes | PLUGIN_ATTRIBUTES
-    return helper.make_node(op_type, inputs, outputs, name, domain=DOMAIN, **attributes)
-
-
-def mask_target_node(
-    inputs: Sequence[str] = INPUT_NAMES, outputs: Sequence[str] = OUTPUT_NAMES, **options: Any
-) -> onnx.NodeProto:
-    """Return a node for a graph of your own. Then call `add_standard_forms` on the model."""
-    attributes = MaskTargetOptions.resolve(**options).attributes()
-    return make_node(MASK_TARGET, inputs, outputs, f"{MASK_TARGET}_{outputs[0]}", attributes)
-
-
-def thresholded_relu_node(
-    x: str = "x",
-    y: str = "y",
-    *,
-    dtype: Any = "float32",
-    threshold: float = 1.0,
-    value: float = 0.0,
-) -> onnx.NodeProto:
-    """Return a node for a graph of your own. Then call `add_standard_forms` on the model."""
-    attributes = relu_attributes(dtype, threshold, value)
-    return make_node(THRESHOLDED_RELU, [x], [y], f"{THRESHOLDED_RELU}_{y}", attributes)
+    """With no name, it is named after its first output."""
+    return helper.make_node(
+        op_type,
+        records()[op_type].description.completed(inputs),
+        outputs,
+        f"{op_type}_{outputs[0]}" if name is None else name,
+        domain=DOMAIN,
+        **attributes | plugin_attributes(op_type),
+    )
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -101,7 +65,7 @@ def label(node: onnx.NodeProto) -> str:
     return node.name or f"{node.op_type}_{node.output[0] if node.output else ''}"
 
 
-def _attribute_values(node: onnx.NodeProto) -> dict[str, Any]:
+def attribute_values(node: onnx.NodeProto) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for attribute in node.attribute:
         kind, name = attribute.type, attribute.name
@@ -116,29 +80,29 @@ def _attribute_values(node: onnx.NodeProto) -> dict[str, Any]:
     return values
 
 
-def mask_target_options(node: onnx.NodeProto) -> MaskTargetOptions:
-    return MaskTargetOptions.from_attributes(_attribute_values(node))
-
-
-def relu_numbers(node: onnx.NodeProto) -> tuple[float, float]:
-    """Return (threshold, value)."""
-    full = _native.ThresholdedReluOptions(_attribute_values(node)).attributes()
-    return full["threshold"][0], full["value"][0]
+def record_of(node: onnx.NodeProto) -> Record:
+    if node.op_type not in records():
+        raise ArgumentError(
+            f"node {label(node)!r} ({node.op_type}): unknown operator; "
+            f"{choices(node.op_type, records())}"
+        )
+    return records()[node.op_type]
 
 
 def node_options(node: onnx.NodeProto) -> dict[str, Any]:
     """Check one of our nodes, and return its options with the defaults filled in."""
+    record = record_of(node)
+    inputs, outputs = record.description.input_names, record.description.output_names
     try:
-        if node.op_type not in SIGNATURES:
-            raise ArgumentError(f"unknown operator; {choices(node.op_type, SIGNATURES)}")
-        inputs, outputs = SIGNATURES[node.op_type]
         counts = sum(map(bool, node.input)), sum(map(bool, node.output))
         if counts != (len(inputs), len(outputs)) or counts != (len(node.input), len(node.output)):
             raise ArgumentError(
                 f"it must have the inputs {', '.join(inputs)} and the outputs {', '.join(outputs)}"
             )
-        if node.op_type == MASK_TARGET:
-            return mask_target_options(node).attributes()
-        return dict(zip(("threshold", "value"), relu_numbers(node), strict=True))
+        return record.options(attribute_values(node))
     except ArgumentError as error:
         raise ArgumentError(f"node {label(node)!r} ({node.op_type}): {error}") from None
+
+
+if not TYPE_CHECKING:  # which would then accept any name
+    __getattr__ = earlier_names(__name__)

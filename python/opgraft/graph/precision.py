@@ -12,8 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from opgraft.errors import OpgraftWarning, install_extra, require
 from opgraft.graph import nodes, tensors
-from opgraft.graph.precision_plan import FLOAT16_MAX, Plan, plan_float16, used_values
-from opgraft.graph.rewrites import Names, set_relu_numbers
+from opgraft.graph.precision_plan import FLOAT16_MAX, Float16Plan, plan_float16, used_values
+from opgraft.graph.rewrites import Names, set_options
+from opgraft.ops.record import Use
 
 
 def _lift_constants(graph: onnx.GraphProto) -> None:
@@ -59,7 +60,7 @@ class _Rewriter:
     """Renames the float16 nodes' values, and writes a Cast wherever a value changes sides."""
 
     def __init__(
-        self, model: onnx.ModelProto, types: dict[str, int], plan: Plan, keep_io: bool
+        self, model: onnx.ModelProto, types: dict[str, int], plan: Float16Plan, keep_io: bool
     ) -> None:
         graph = model.graph
         self._names, self._plan = Names(model), plan
@@ -121,8 +122,8 @@ def convert_to_float16(model: onnx.ModelProto, *, keep_io: bool = True) -> None:
     rewriter = _Rewriter(model, types, plan, keep_io)
     chosen = {index: node for index, node in enumerate(graph.node) if plan.half[index]}
     for index, node in chosen.items():
-        if node.op_type == nodes.THRESHOLDED_RELU and types[node.input[0]] == TensorProto.FLOAT:
-            set_relu_numbers(node, "float16", *nodes.relu_numbers(node))
+        if node.domain == nodes.DOMAIN and TensorProto.FLOAT in map(types.get, node.input):
+            set_options(node, Use(nodes.node_options(node), lambda: np.dtype(np.float16)))
         rewriter.rename(index, node)
     retyped = {name for name, half in rewriter.half_name.items() if name == half}
     weights = [weight for weight in graph.initializer if weight.name in retyped]

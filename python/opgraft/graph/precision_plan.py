@@ -27,7 +27,6 @@ _GROWING = {
 }
 # The inputs that hold boxes or positions. float16 is a whole pixel out beyond 2048.
 _COORDINATES = {
-    nodes.MASK_TARGET: (0,),
     "GridSample": (1,),
     "MaxRoiPool": (1,),
     "NonMaxSuppression": (0,),
@@ -42,10 +41,20 @@ _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Float16Plan:
     half: list[bool]  # for each node
     exact: set[str]  # values that must reach their consumers in float32
     overflowing: dict[str, float]  # weights, with their largest magnitudes
+
+
+Plan = Float16Plan
+
+
+def _coordinates(node: onnx.NodeProto) -> tuple[int, ...]:
+    if node.domain != nodes.DOMAIN:
+        return _COORDINATES.get(node.op_type, ())
+    record = nodes.record_of(node)
+    return tuple(map(record.description.input_names.index, record.float32_inputs))
 
 
 def used_values(node: onnx.NodeProto) -> Iterator[str]:
@@ -72,8 +81,9 @@ def _largest(tensor: TensorProto) -> float:
 def _overflowing(graph: onnx.GraphProto) -> dict[str, float]:
     peaks = {weight.name: _largest(weight) for weight in graph.initializer}
     for node in graph.node:
-        if node.op_type == nodes.THRESHOLDED_RELU:
-            numbers = [abs(n) for n in nodes.relu_numbers(node) if np.isfinite(n)]
+        if node.domain == nodes.DOMAIN:
+            held = nodes.record_of(node).magnitudes(nodes.node_options(node))
+            numbers = [abs(n) for n in held if np.isfinite(n)]
         else:
             numbers = [_largest(attribute.t) for attribute in node.attribute]
         peaks[node.output[0]] = max(numbers, default=0.0)
@@ -84,7 +94,15 @@ def _takes_float16(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -
     if any(name and name not in types for name in (*node.input, *node.output)):
         return False
     if node.domain == nodes.DOMAIN:
-        return node.op_type == nodes.THRESHOLDED_RELU
+        # The rewriter changes all of a node's floats together.
+        description = nodes.record_of(node).description
+        inputs = zip(node.input, description.inputs, strict=True)
+        outputs = zip(node.output, description.outputs, strict=True)
+        return all(
+            "float16" in rule.types for n, rule in inputs if types[n] == TensorProto.FLOAT
+        ) and all(
+            rule.like_input is not None for n, rule in outputs if types[n] == TensorProto.FLOAT
+        )
     if node.domain or _has_subgraph(node) or not onnx.defs.has(node.op_type, opset):
         return False
     schema = onnx.defs.get_schema(node.op_type, opset)
@@ -108,9 +126,7 @@ def _exact_values(graph: onnx.GraphProto, types: Mapping[str, int]) -> set[str]:
     for node in reversed(graph.node):
         if node.op_type in ("Cast", "CastLike") and types.get(node.output[0]) in _INDEX_TYPES:
             exact.add(node.input[0])
-        exact.update(
-            name for i, name in enumerate(node.input) if i in _COORDINATES.get(node.op_type, ())
-        )
+        exact.update(name for i, name in enumerate(node.input) if i in _coordinates(node))
         is_layer = node.op_type in HEAVY_OPS and (
             node.op_type not in ("MatMul", "Einsum") or not learned.isdisjoint(node.input)
         )
@@ -120,7 +136,7 @@ def _exact_values(graph: onnx.GraphProto, types: Mapping[str, int]) -> set[str]:
     return exact
 
 
-def plan_float16(model: onnx.ModelProto, types: Mapping[str, int]) -> Plan:
+def plan_float16(model: onnx.ModelProto, types: Mapping[str, int]) -> Float16Plan:
     """Like torch's autocast: once a value needs float32, it keeps it until a heavy node."""
     graph, opset = model.graph, functions.opset_version(model)
     exact, overflowing = _exact_values(graph, types), _overflowing(graph)
@@ -132,7 +148,7 @@ def plan_float16(model: onnx.ModelProto, types: Mapping[str, int]) -> Plan:
         keep = (
             not _takes_float16(node, types, opset)
             or node.op_type in _GROWING
-            or (node.op_type in _COORDINATES and node.op_type != "Resize")
+            or (bool(_coordinates(node)) and node.op_type != "Resize")
             or from_index
             or not exact.isdisjoint(node.output)
             or any(name in overflowing for name in (*node.input, *node.output))
@@ -142,4 +158,4 @@ def plan_float16(model: onnx.ModelProto, types: Mapping[str, int]) -> Plan:
         # Probabilities fit float16, and TensorRT's attention fusion fails on a later cast.
         if keep and node.op_type != "Softmax":
             wide.update(name for name in node.output if types.get(name) == TensorProto.FLOAT)
-    return Plan(half, exact, overflowing)
+    return Float16Plan(half, exact, overflowing)

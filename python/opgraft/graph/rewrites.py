@@ -8,9 +8,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from opgraft.errors import OpgraftError
-from opgraft.graph import forms, functions, nodes, tensors
-from opgraft.graph.writer import Value, Writer
-from opgraft.ops.relu import FLOAT_TYPES
+from opgraft.graph import functions, nodes, tensors
+from opgraft.operators import records
+from opgraft.ops.record import Options, Record, Use
+from opgraft.ops.writer import Value, Writer
 
 Replacement = Callable[[onnx.NodeProto], Iterable[onnx.NodeProto] | None]
 
@@ -46,15 +47,19 @@ def replace_nodes(model: onnx.ModelProto, replacement: Replacement) -> None:
             graph.node.extend(body.node)
 
 
-def _float_type(node: onnx.NodeProto, types: dict[str, int]) -> np.dtype[np.generic]:
-    element = types.get(node.input[0]) or types.get(node.output[0])
-    dtype = helper.tensor_dtype_to_np_dtype(element) if element else None
-    if dtype is None or dtype.name not in FLOAT_TYPES:
-        raise OpgraftError(
-            f"the input of node {nodes.label(node)!r} must be of a float type, and it is "
-            f"{dtype or 'unknown'}; cast it, or declare its type in the model"
-        )
-    return dtype
+def _use(record: Record, node: onnx.NodeProto, options: Options, types: dict[str, int]) -> Use:
+    def float_type() -> np.dtype[Any]:
+        position = record.description.typed_by or 0
+        element = types.get(node.input[position]) or types.get(node.output[0])
+        dtype = helper.tensor_dtype_to_np_dtype(element) if element else None
+        if dtype is None or dtype.name not in record.description.inputs[position].types:
+            raise OpgraftError(
+                f"the input of node {nodes.label(node)!r} must be of a float type, and it is "
+                f"{dtype or 'unknown'}; cast it, or declare its type in the model"
+            )
+        return dtype
+
+    return Use(options, float_type)
 
 
 def inline_standard_forms(model: onnx.ModelProto) -> None:
@@ -69,34 +74,38 @@ def inline_standard_forms(model: onnx.ModelProto) -> None:
             return None
         op = Writer(names.fresh(f"{nodes.label(node)}_standard") + "/")
         inputs = [Value(op, name) for name in node.input]
-        if node.op_type == nodes.MASK_TARGET:
-            options = nodes.mask_target_options(node)
-            constants = {name: op.value(value) for name, value in options.attributes().items()}
-            results = forms.mask_target_form(op, inputs, constants, options.sample_ratio)
-        else:
-            with np.errstate(over="ignore"):
-                numbers = [
-                    np.array(n).astype(_float_type(node, types)) for n in nodes.relu_numbers(node)
-                ]
-            results = [forms.thresholded_relu_form(op, inputs[0], *map(op.value, numbers))]
+        record, options = nodes.record_of(node), nodes.node_options(node)
+        constants = {
+            rule.name: op.value(np.array(options[rule.name], rule.kind))
+            for rule in record.description.options
+            if rule.name in options
+        }
+        results = record.standard_form(op, inputs, constants, _use(record, node, options, types))
         return op.finish(results, node.output)
 
     replace_nodes(model, inline)
     functions.remove_standard_forms(model)
 
 
-def use_custom_relu(model: onnx.ModelProto) -> int:
-    """Turn ONNX's own ThresholdedRelu nodes into ours, and return how many there were."""
+def adopt_standard_nodes(model: onnx.ModelProto) -> int:
+    """Turn ONNX's own nodes into ours where one stands in, and return how many there were."""
     types, replaced = tensors.element_types(model), []
+    stand_ins = {record.replaces: record for record in records().values()}
 
     def convert(node: onnx.NodeProto) -> list[onnx.NodeProto] | None:
-        if node.op_type != "ThresholdedRelu" or node.domain not in nodes.STANDARD_DOMAINS:
+        if node.op_type not in stand_ins or node.domain not in nodes.STANDARD_DOMAINS:
             return None
-        alpha = next((a.f for a in node.attribute if a.name == "alpha"), 1.0)
-        attributes = nodes.relu_attributes(_float_type(node, types), alpha, 0.0)
+        record = stand_ins[node.op_type]
+        use = _use(record, node, record.adopt(nodes.attribute_values(node)), types)
         replaced.append(node.name)
         return [
-            nodes.make_node(nodes.THRESHOLDED_RELU, node.input, node.output, node.name, attributes)
+            nodes.make_node(
+                record.description.op_type,
+                node.input,
+                node.output,
+                node.name,
+                record.attributes(use),
+            )
         ]
 
     replace_nodes(model, convert)
@@ -105,7 +114,7 @@ def use_custom_relu(model: onnx.ModelProto) -> int:
 
 
 def prepare_for_plugins(model: onnx.ModelProto) -> None:
-    """Give our nodes what TensorRT's plugins need: unique names, every field, and float masks."""
+    """Give our nodes what TensorRT's plugins need: unique names, every field, and no bytes."""
     functions.add_standard_forms(model)
     names, types = Names(model), tensors.element_types(model)
     uses = [node.name for node in nodes.all_nodes(model)]
@@ -118,21 +127,20 @@ def prepare_for_plugins(model: onnx.ModelProto) -> None:
             if node.name and uses.count(node.name) == 1
             else names.fresh(nodes.label(node))
         )
-        inputs, casts = list(node.input), []
+        options, description = nodes.node_options(node), nodes.record_of(node).description
+        inputs, outputs, before, after = list(node.input), list(node.output), [], []
         # TensorRT takes neither type at a plugin. float16 holds all of their values exactly.
-        if node.op_type == nodes.MASK_TARGET and types.get(inputs[1]) in (
-            TensorProto.UINT8,
-            TensorProto.BOOL,
-        ):
-            half = names.fresh(f"{inputs[1]}_float16")
-            casts.append(
-                helper.make_node("Cast", [inputs[1]], [half], half, to=TensorProto.FLOAT16)
-            )
-            inputs[1] = half
-        return [
-            *casts,
-            nodes.make_node(node.op_type, inputs, node.output, name, nodes.node_options(node)),
-        ]
+        for slot, value in enumerate(node.input):
+            if types.get(value) in (TensorProto.UINT8, TensorProto.BOOL):
+                half = inputs[slot] = names.fresh(f"{value}_float16")
+                before.append(
+                    helper.make_node("Cast", [value], [half], half, to=TensorProto.FLOAT16)
+                )
+        for slot, (value, rule) in enumerate(zip(node.output, description.outputs, strict=True)):
+            if rule.type == "bool" or options.get(rule.type_option or "") == TensorProto.BOOL:
+                half = outputs[slot] = names.fresh(f"{value}_float16")
+                after.append(helper.make_node("Cast", [half], [value], half, to=TensorProto.BOOL))
+        return [*before, nodes.make_node(node.op_type, inputs, outputs, name, options), *after]
 
     replace_nodes(model, prepare)
 
@@ -146,12 +154,9 @@ def move_to_domain(model: onnx.ModelProto, domain: str) -> None:
         model.opset_import.append(helper.make_opsetid(domain, 1))
 
 
-def _set_attributes(node: onnx.NodeProto, attributes: dict[str, Any]) -> None:
+def set_options(node: onnx.NodeProto, use: Use) -> None:
+    attributes = nodes.record_of(node).attributes(use)
     node.CopyFrom(nodes.make_node(node.op_type, node.input, node.output, node.name, attributes))
-
-
-def set_relu_numbers(node: onnx.NodeProto, dtype: object, threshold: float, value: float) -> None:
-    _set_attributes(node, nodes.relu_attributes(dtype, threshold, value))
 
 
 def shift_thresholds(model: onnx.ModelProto, amount: float) -> int:
@@ -162,17 +167,9 @@ def shift_thresholds(model: onnx.ModelProto, amount: float) -> int:
     types, given = tensors.element_types(model), {value.name for value in model.graph.input}
     shifted = 0
     for node in nodes.custom_nodes(model):
-        if node.op_type == nodes.MASK_TARGET:
-            options = nodes.mask_target_options(node)
-            if options.binarize is None:
-                continue
-            threshold = options.binarize + np.sign(amount) * 2e-4 * max(1, abs(options.binarize))
-            _set_attributes(node, options.attributes() | {"binarize_threshold": float(threshold)})
-        elif node.input[0] in given:
-            continue
-        else:
-            threshold, value = nodes.relu_numbers(node)
-            threshold += amount * max(1, abs(threshold)) if np.isfinite(threshold) else 0
-            set_relu_numbers(node, _float_type(node, types), threshold, value)
-        shifted += 1
+        record = nodes.record_of(node)
+        options = record.shifted(nodes.node_options(node), amount, node.input[0] not in given)
+        if options is not None:
+            set_options(node, _use(record, node, options, types))
+            shifted += 1
     return shifted

@@ -14,6 +14,7 @@ from onnx import external_data_helper
 from opgraft import files
 from opgraft.errors import FileError
 from opgraft.graph import nodes
+from opgraft.operators import records
 
 # Protobuf cannot write 2 GiB. The margin is for the graph itself.
 EXTERNAL_FROM_BYTES = 2**31 - 2**27
@@ -114,7 +115,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 def _inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     from onnx import inliner
 
-    ours = [(nodes.DOMAIN, op_type) for op_type in nodes.SIGNATURES]
+    ours = [(nodes.DOMAIN, op_type) for op_type in records()]
     return inliner.inline_selected_functions(model, ours, exclude=True)
 
 

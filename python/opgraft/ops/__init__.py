@@ -1,9 +1,14 @@
-"""The operators on NumPy arrays."""
+"""The operators on NumPy arrays, and what all operators are built from."""
 
-from opgraft.ops.masks import mask_target
-from opgraft.ops.options import PRESETS, MaskTargetOptions
-from opgraft.ops.relu import thresholded_relu, thresholded_relu_grad
-from opgraft.ops.threads import set_num_threads
+from typing import TYPE_CHECKING
+
+from opgraft import lazy
+
+if TYPE_CHECKING:
+    from opgraft.operators.mask_target.function import mask_target
+    from opgraft.operators.mask_target.options import PRESETS, MaskTargetOptions
+    from opgraft.operators.thresholded_relu.function import thresholded_relu, thresholded_relu_grad
+    from opgraft.ops.threads import set_num_threads
 
 __all__ = [
     "PRESETS",
@@ -13,3 +18,17 @@ __all__ = [
     "thresholded_relu",
     "thresholded_relu_grad",
 ]
+
+__getattr__ = lazy.offer(
+    __name__,
+    {
+        "operators.mask_target.function": "mask_target",
+        "operators.mask_target.options": "PRESETS MaskTargetOptions",
+        "operators.thresholded_relu.function": "thresholded_relu thresholded_relu_grad",
+        "ops.threads": "set_num_threads",
+    },
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,6 @@
 """Turns arrays as people have them into what kernels take, without changing a value."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -105,3 +106,13 @@ def workspace_for(out: Array, *inputs: Array) -> Array:
     if direct and not any(np.may_share_memory(out, array) for array in inputs):
         return out
     return np.empty(out.shape, out.dtype)
+
+
+def type_name(argument: str, dtype: Any, allowed: Sequence[str]) -> str:
+    try:
+        name: str = np.dtype(dtype).name
+    except TypeError:
+        name = str(dtype)
+    if name not in allowed:
+        raise ArgumentError(f"{argument} must be {' or '.join(allowed)}, got {name}")
+    return name

@@ -3,7 +3,7 @@
 import os
 
 from opgraft.errors import ArgumentError
-from opgraft.ops.options import whole_number
+from opgraft.ops.numbers import whole_number
 
 MAX_THREADS = 1024
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from opgraft import files
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.runtime.array_files import Sample, write_arrays
-from opgraft.runtime.model import Conversion, Model
+from opgraft.runtime.model import InputConversion, Model
 
 
 @dataclass
 class Outcome:
     input: str
     output: str
-    conversions: list[Conversion] = field(default_factory=list)
+    conversions: list[InputConversion] = field(default_factory=list)
     tensors: dict[str, str] = field(default_factory=dict)
     error: str | None = None
 

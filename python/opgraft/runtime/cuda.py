@@ -1,5 +1,5 @@
-"""Keeps this import path of `DeviceArray` working."""
+"""An earlier import path. `opgraft.moved` says where its names are."""
 
-from opgraft.runtime.device_arrays import DeviceArray
+from opgraft.moved import earlier_names
 
-__all__ = ["DeviceArray"]
+__getattr__ = earlier_names(__name__)

@@ -15,7 +15,7 @@ from opgraft.ops.arrays import Array
 
 
 @dataclass(frozen=True)
-class Conversion:
+class InputConversion:
     name: str
     given: str
     used: str
@@ -38,7 +38,8 @@ class Timing:
     copies: float
 
 
-OnConversion = Callable[[Conversion], None] | None
+Conversion = InputConversion
+OnConversion = Callable[[InputConversion], None] | None
 
 
 def check_input_names(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> None:
@@ -94,7 +95,7 @@ def prepare_input(spec: TensorSpec, value: object, on_conversion: OnConversion =
         else:
             array = arrays.convert(spec.name, given, spec.dtype)
         if on_conversion and array is not given:
-            on_conversion(Conversion(spec.name, given.dtype.name, spec.dtype.name))
+            on_conversion(InputConversion(spec.name, given.dtype.name, spec.dtype.name))
     check_shape(spec, array.shape)
     return arrays.dense(array)
 

@@ -11,6 +11,7 @@ from opgraft.errors import ArgumentError, DependencyError, OpgraftError, Opgraft
 from opgraft.graph import nodes, rewrites, tensors
 from opgraft.graph.storage import Source
 from opgraft.libraries import ort_library, tensorrt_library
+from opgraft.operators import records
 from opgraft.runtime.driver import cannot_capture
 
 PROVIDERS = {
@@ -34,7 +35,7 @@ def import_ort() -> Any:
 def explain(error: Exception, doing: str) -> OpgraftError:
     """Keep the part of ONNX Runtime's message that is about the model."""
     text = " ".join(str(error).split())
-    if ours := re.search(r"opgraft (MaskTarget|ThresholdedReluEx): .*", text):
+    if ours := re.search(rf"opgraft ({'|'.join(records())}): .*", text):
         return ArgumentError(ours[0].removeprefix("opgraft "))
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     if "Failed to allocate memory" in text or "bad_alloc" in text:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -11,6 +10,7 @@ from opgraft.errors import ArgumentError
 from opgraft.graph import nodes, tensors
 from opgraft.graph.tensors import Shape, TensorSpec
 from opgraft.ops.arrays import Array, is_float
+from opgraft.ops.samples import Maker, boxes, indices
 
 MAX_ELEMENTS = 2**31
 
@@ -28,10 +28,8 @@ _TRANSPARENT = {
     "Unsqueeze",
 }
 
-Role = tuple[str, Any]
 
-
-def _roles(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str, Role]:
+def _roles(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str, Maker]:
     """Work out what each input stands for from the nodes that it feeds."""
     producers = {name: node for node in nodes.all_nodes(model) for name in node.output}
     known = {weight.name: tuple(weight.dims) for weight in model.graph.initializer} | dict(shapes)
@@ -43,52 +41,31 @@ def _roles(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str, Rol
             name = producers[name].input[0]
         return name
 
-    roles: dict[str, Role] = {}
+    roles: dict[str, Maker] = {}
     for node in nodes.all_nodes(model):
         sources = [origin(name) for name in node.input]
         data = known.get(sources[0], ()) if sources else ()
-        if node.op_type == nodes.MASK_TARGET and node.domain == nodes.DOMAIN:
-            options = nodes.mask_target_options(node)
-            instances, *size = (1, 64, 64, *known.get(sources[1], ()))[-3:]
-            roles[sources[0]], roles[sources[1]] = ("boxes", size), ("masks", None)
-            roles[sources[2]] = "range", (0, instances)
-            low = max(options.first_class - 1, 0)
-            roles[sources[3]] = "range", (low, options.first_class + options.channels)
+        if node.domain == nodes.DOMAIN:
+            record, given = nodes.record_of(node), [known.get(name, ()) for name in sources]
+            makers = record.makers(nodes.node_options(node), given)
+            for source, name in zip(sources, record.description.input_names, strict=True):
+                if name in makers:
+                    roles[source] = makers[name]
         elif node.op_type == "RoiAlign" and len(data) == 4:
             scale = next((a.f for a in node.attribute if a.name == "spatial_scale"), 1.0)
-            roles.setdefault(sources[1], ("boxes", [side / scale for side in data[2:]]))
-            roles.setdefault(sources[2], ("range", (0, data[0])))
+            roles.setdefault(sources[1], boxes([side / scale for side in data[2:]]))
+            roles.setdefault(sources[2], indices(0, data[0]))
         elif node.op_type in ("Gather", "GatherElements") and data and sources[0] == node.input[0]:
             axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
-            roles.setdefault(sources[1], ("range", (0, data[axis % len(data)])))
+            roles.setdefault(sources[1], indices(0, data[axis % len(data)]))
     return roles
 
 
-def _boxes(rng: np.random.Generator, shape: Shape, size: Sequence[float]) -> Array:
-    corners = np.sort(rng.uniform(0, 1, (*shape[:-1], 2, 2)), axis=-2) * size[::-1]
-    return corners.reshape(shape)
-
-
-def _masks(rng: np.random.Generator, shape: Shape) -> Array:
-    """One ellipse per mask."""
-    masks = np.empty(shape, bool)
-    y, x = np.linspace(0, 1, shape[-2])[:, None], np.linspace(0, 1, shape[-1])
-    for index in np.ndindex(shape[:-2]):
-        (cy, cx), (ry, rx) = rng.uniform(0.3, 0.7, 2), rng.uniform(0.1, 0.3, 2)
-        masks[index] = ((x - cx) / rx) ** 2 < 1 - ((y - cy) / ry) ** 2
-    return masks
-
-
 def _values(
-    rng: np.random.Generator, spec: TensorSpec, shape: Shape, role: Role, longest: int
+    rng: np.random.Generator, spec: TensorSpec, shape: Shape, role: Maker | None, longest: int
 ) -> Array:
-    kind, detail = role
-    if kind == "boxes" and shape[-1:] == (4,):
-        return _boxes(rng, shape, detail)
-    if kind == "masks" and len(shape) >= 2:
-        return _masks(rng, shape)
-    if kind == "range":
-        return rng.integers(detail[0], max(detail[1], detail[0] + 1), shape)
+    if role and (values := role(rng, shape)) is not None:
+        return values
     if is_float(spec.dtype):
         return rng.standard_normal(shape, np.float32)
     if spec.dtype == np.uint8:
@@ -115,7 +92,7 @@ def make_inputs(
             raise ArgumentError(
                 f"cannot make up {spec.dtype} {shape} for input {spec.name!r}; pass --inputs"
             )
-        values = _values(rng, spec, shape, roles.get(spec.name, ("", None)), longest)
+        values = _values(rng, spec, shape, roles.get(spec.name), longest)
         inputs[spec.name] = np.asarray(values).astype(spec.dtype)
     return inputs
 

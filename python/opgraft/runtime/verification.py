@@ -13,7 +13,8 @@ from opgraft.graph import functions, nodes, rewrites, tensors
 from opgraft.graph.precision_plan import HEAVY_OPS
 from opgraft.graph.storage import Source, read_model
 from opgraft.ops.arrays import Array
-from opgraft.ops.options import real_number
+from opgraft.ops.numbers import real_number
+from opgraft.ops.record import Record
 from opgraft.runtime import cases
 from opgraft.runtime.array_files import read_one_sample
 from opgraft.runtime.comparison import TOLERANCES, Difference, Outputs, compare
@@ -63,9 +64,8 @@ def compare_with_ties(
                     runs.append(nudged.run(inputs))
         return runs
 
-    # A crop's error follows its mask's values, which reach 1, however faint the crop is.
-    crops = any(node.op_type == nodes.MASK_TARGET for node in nodes.custom_nodes(source.model))
-    return compare(actual, expected, tolerance, 1.0 if crops else 1e-3, shifted)
+    scales = (nodes.record_of(node).least_scale for node in nodes.custom_nodes(source.model))
+    return compare(actual, expected, tolerance, max(scales, default=Record.least_scale), shifted)
 
 
 def check_tolerance(given: float | None) -> None:

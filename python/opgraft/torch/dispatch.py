@@ -21,6 +21,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
 Function = Callable[..., Any]
+# Adds one of our nodes, given its op type, inputs and options, and returns its outputs.
+Emit = Callable[[str, Sequence[Any], dict[str, Any]], Any]
+
+# For each operator that has a node: a function of an Emit and the operator's arguments.
+EXPORTS: dict[Any, Function] = {}
 
 _library = torch.library.Library("opgraft", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -119,6 +124,7 @@ def define(
     signature: str,
     kernel: Function,
     fake: Function,
+    export: Function | None = None,
     derivative: Derivative | None = None,
 ) -> tuple[Any, Function]:
     """Register `torch.ops.opgraft.NAME`. Return it, and a function that takes the quickest way.
@@ -130,6 +136,8 @@ def define(
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"opgraft::{name}", fake, lib=_library)
     operator = fusible = getattr(torch.ops.opgraft, name).default
+    if export:
+        EXPORTS[operator] = export
     record = None
     if derivative:
         record = _recorder(name.title().replace("_", ""), count, derivative)

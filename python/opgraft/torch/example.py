@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from opgraft.errors import ArgumentError
-from opgraft.graph import nodes
 from opgraft.ops.arrays import BFLOAT16, Array
-from opgraft.torch.modules import MaskTarget, ThresholdedRelu
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -101,12 +99,9 @@ class Example:
         )
 
     def _output_names(self, paths: Sequence[Any]) -> list[str]:
-        for kind, op_type in (
-            (MaskTarget, nodes.MASK_TARGET),
-            (ThresholdedRelu, nodes.THRESHOLDED_RELU),
-        ):
-            if type(self.module) is kind:
-                return list(nodes.SIGNATURES[op_type][1])
+        # One of our modules on its own. A subclass may return something else.
+        if ours := vars(type(self.module)).get("opgraft_output_names"):
+            return list(ours)
         names: list[str] = []
         for path in paths:
             parts = re.findall(r"\w+", pytree.keystr(path))

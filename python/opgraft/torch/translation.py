@@ -12,22 +12,43 @@ from onnx.defs import OpSchema
 from opgraft.errors import OpgraftError, install_extra, require
 from opgraft.graph import nodes
 from opgraft.graph.functions import add_standard_forms
-from opgraft.torch import library
+from opgraft.operators import records
+from opgraft.ops.record import Use
+from opgraft.torch.dispatch import EXPORTS
 
 OPSET = 20
 
 _ATTRIBUTE_TYPES = {
     getattr(onnx.AttributeProto, name): getattr(OpSchema.AttrType, name)
-    for name in ("INT", "INTS", "FLOAT", "STRING", "TENSOR")
+    for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "TENSOR")
 }
 
 
-def _emit(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
+def _as_tensor(sizes: Sequence[Any]) -> Any:
+    """Join a list of sizes, each a number or a traced scalar."""
+    op = require("onnxscript", install_extra("torch")).opset18
+    parts = [
+        op.Constant(value_ints=[size])
+        if isinstance(size, int)
+        else op.Reshape(size, op.Constant(value_ints=[1]))
+        for size in sizes
+    ]
+    return op.Concat(*parts, axis=0)
+
+
+def _emit(op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     """Add one of our nodes to the graph that the exporter is recording."""
     values = require("onnxscript.values", install_extra("torch"))
-    attributes = attributes | nodes.PLUGIN_ATTRIBUTES
+    record = records()[op_type]
+    description = record.description
+    inputs = [
+        _as_tensor(v) if rule.sizes else v
+        for v, rule in zip(inputs, description.inputs, strict=True)
+    ]
+    use = Use(options, lambda: inputs[description.typed_by or 0].dtype.numpy())
+    attributes = record.attributes(use) | nodes.plugin_attributes(op_type)
     declared = [onnx.helper.make_attribute(name, value) for name, value in attributes.items()]
-    input_names, output_names = nodes.SIGNATURES[op_type]
+    input_names, output_names = description.input_names, description.output_names
     any_type = [
         f"tensor({name})"
         for name in ("float", "double", "float16", "bfloat16", "uint8", "bool", "int32", "int64")
@@ -51,26 +72,8 @@ def _emit(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> An
     )
 
 
-def _mask_target(rois: Any, gt_masks: Any, matches: Any, cls_targets: Any, *options: Any) -> Any:
-    attributes = library.options_from_flat(*options[:-1]).attributes()
-    return _emit(nodes.MASK_TARGET, (rois, gt_masks, matches, cls_targets), attributes)
-
-
-def _mask_crops(rois: Any, gt_masks: Any, matches: Any, cls_targets: Any, *options: Any) -> Any:
-    return _mask_target(rois, gt_masks, matches, cls_targets, *options)[0]
-
-
-def _thresholded_relu(x: Any, threshold: float, value: float) -> Any:
-    return _emit(
-        nodes.THRESHOLDED_RELU, (x,), nodes.relu_attributes(x.dtype.numpy(), threshold, value)
-    )
-
-
-_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    library.mask_target: _mask_target,
-    library.mask_crops: _mask_crops,
-    library.thresholded_relu: _thresholded_relu,
-}
+def _translation(export: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: export(_emit, *arguments)
 
 
 def first_line(error: BaseException) -> str:
@@ -90,7 +93,7 @@ def to_onnx(program: torch.export.ExportedProgram, output_names: Sequence[str]) 
             dynamo=True,
             opset_version=OPSET,
             output_names=list(output_names),
-            custom_translation_table=_TRANSLATIONS,
+            custom_translation_table={op: _translation(export) for op, export in EXPORTS.items()},
             verbose=False,
         )
     except Exception as error:

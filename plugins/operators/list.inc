@@ -1,0 +1,4 @@
+// Every operator. OPGRAFT_OPERATOR(name) stands for the function describe_name.
+OPGRAFT_OPERATOR(mask_target)
+OPGRAFT_OPERATOR(thresholded_relu)
+OPGRAFT_OPERATOR(thresholded_relu_grad)

@@ -1,0 +1,46 @@
+"""Earlier import paths. Programs use them, and so do pickled modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opgraft import lazy
+
+_MASKS, _RELU = "operators.mask_target", "operators.thresholded_relu"
+MOVED = {
+    "opgraft.graph.models": {
+        f"{_MASKS}.model": "mask_target_model",
+        f"{_RELU}.model": "thresholded_relu_model",
+    },
+    "opgraft.graph.nodes": {
+        f"{_MASKS}.model": "mask_target_node",
+        f"{_RELU}.model": "thresholded_relu_node",
+        f"{_RELU}.record": "relu_attributes",
+    },
+    "opgraft.ops.masks": {
+        f"{_MASKS}.function": "mask_target",
+        f"{_MASKS}.options": "INDEX_TYPES INPUT_NAMES MASK_TYPES OUTPUT_NAMES",
+    },
+    "opgraft.ops.options": {
+        f"{_MASKS}.options": "MaskTargetOptions OPTION_NAMES PRESETS",
+        "ops.numbers": "real_number whole_number",
+    },
+    "opgraft.ops.reference": {
+        f"{_MASKS}.reference": "axis_weights mask_target",
+        f"{_RELU}.reference": "thresholded_relu thresholded_relu_grad",
+    },
+    "opgraft.ops.relu": {f"{_RELU}.function": "FLOAT_TYPES thresholded_relu thresholded_relu_grad"},
+    "opgraft.runtime.cuda": {"runtime.device_arrays": "DeviceArray"},
+    "opgraft.torch.functional": {
+        f"{_MASKS}.torch": "mask_target project_masks_on_boxes",
+        f"{_RELU}.torch": "thresholded_relu",
+    },
+    "opgraft.torch.library": {
+        f"{_MASKS}.torch_operators": "flat_options mask_crops mask_target options_from_flat",
+        f"{_RELU}.torch_operators": "thresholded_relu thresholded_relu_grad",
+    },
+    "opgraft.torch.modules": {f"{_MASKS}.torch": "MaskTarget", f"{_RELU}.torch": "ThresholdedRelu"},
+}
+
+
+def earlier_names(module: str) -> Callable[[str], Any]:
+    return lazy.offer(module, MOVED[module])

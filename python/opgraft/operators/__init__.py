@@ -1,0 +1,25 @@
+"""A folder per operator. The rest of opgraft reaches them through this list and their records.
+
+In a folder, `record.py` has RECORD and `torch.py` the PyTorch side. `model.py` builds on
+`opgraft.graph`. Every other file uses only `opgraft.ops`.
+"""
+
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opgraft.ops.record import Record
+
+FOLDERS = (
+    "mask_target",
+    "thresholded_relu",
+)
+
+
+@functools.cache
+def records() -> Mapping[str, "Record"]:
+    """Return every operator's record, by its ONNX op type."""
+    found = (importlib.import_module(f"{__name__}.{folder}.record").RECORD for folder in FOLDERS)
+    return {record.description.op_type: record for record in found}

@@ -1,0 +1,1 @@
+"""MaskTarget: crops each RoI's matched mask."""

@@ -1,0 +1,1 @@
+"""ThresholdedRelu: x above a threshold, and a value elsewhere."""

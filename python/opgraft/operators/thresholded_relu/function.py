@@ -1,0 +1,62 @@
+"""ThresholdedRelu and its gradient on NumPy arrays."""
+
+import functools
+import math
+
+from numpy.typing import ArrayLike
+
+from opgraft import _native
+from opgraft.errors import ArgumentError
+from opgraft.ops import arrays, calling
+from opgraft.ops.arrays import Array
+from opgraft.ops.description import Description
+from opgraft.ops.numbers import real_number
+
+DESCRIPTION, GRADIENT = Description("ThresholdedReluEx"), Description("ThresholdedReluGrad")
+FLOAT_TYPES = DESCRIPTION.inputs[0].types
+
+
+def relu_options(threshold: object, value: object) -> tuple[float, float]:
+    pair = real_number("threshold", threshold), real_number("value", value)
+    if math.isnan(pair[0]):
+        raise ArgumentError("threshold must be a number, got NaN")
+    return pair
+
+
+@functools.lru_cache(maxsize=256)
+def _node(description: Description, threshold: float, value: float, _sign: float) -> _native.Node:
+    return description.node({"threshold": threshold, "value": value})
+
+
+def native_node(description: Description, threshold: float, value: float) -> _native.Node:
+    # The cache would take -0.0 for 0.0.
+    return _node(description, threshold, value, math.copysign(1, value))
+
+
+def thresholded_relu(
+    x: ArrayLike, threshold: float = 1.0, value: float = 0.0, *, out: Array | None = None
+) -> Array:
+    """Return `x` where it is above `threshold`, and `value` elsewhere, NaN included.
+
+    Both numbers are first rounded to x's type. `out` may be `x` itself.
+    """
+    node = native_node(DESCRIPTION, *relu_options(threshold, value))
+    x = calling.typed_array(DESCRIPTION.inputs[0], x)
+    given = calling.layouts([x])
+    outputs, workspace = calling.plan(DESCRIPTION, node, given, None if out is None else [out])
+    avoiding = None if out is None else [] if arrays.address(out) == given[0][2] else [x]
+    calling.run(node, given, outputs, workspace, avoiding=avoiding)
+    return outputs[0]
+
+
+def thresholded_relu_grad(x: ArrayLike, dy: ArrayLike, threshold: float = 1.0) -> Array:
+    """Return `dy` where `x` is above `threshold`, and 0 elsewhere, in x's type."""
+    node = native_node(GRADIENT, *relu_options(threshold, 0.0))
+    x, dy = calling.typed_array(GRADIENT.inputs[0], x), arrays.as_array("dy", dy)
+    if dy.shape != x.shape:
+        raise ArgumentError(f"dy must have x's shape {x.shape}, got {dy.shape}")
+    dy = arrays.dense(arrays.convert("dy", dy, x.dtype))
+    given = calling.layouts([x, dy])
+    outputs, workspace = calling.plan(GRADIENT, node, given, None)
+    calling.run(node, given, outputs, workspace)
+    return outputs[0]

@@ -1,0 +1,82 @@
+"""ThresholdedRelu's record, with its standard form."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+
+from opgraft import _native
+from opgraft.operators.thresholded_relu import reference
+from opgraft.operators.thresholded_relu.function import DESCRIPTION, FLOAT_TYPES, relu_options
+from opgraft.ops.arrays import TYPE_CODES, Array, type_name
+from opgraft.ops.record import Example, Options, Record, Use
+from opgraft.ops.writer import Value, Writer
+
+_NUMBERS = ("threshold", "value")
+
+
+def relu_attributes(dtype: Any, threshold: float, value: float) -> dict[str, Any]:
+    """Return the attributes that give exactly these two numbers for an input of `dtype`."""
+    code = TYPE_CODES[type_name("dtype", dtype, FLOAT_TYPES)]
+    # Rounded here because ONNX Runtime's CPU provider may run a float16 node in float32.
+    exact = [_native.round_to_type(number, code) for number in relu_options(threshold, value)]
+    single = [_native.round_to_type(number, TYPE_CODES["float32"]) for number in exact]
+    attributes: dict[str, Any] = {"threshold": single[0], "value": single[1]}
+    if not np.array_equal(single, exact, equal_nan=True):
+        attributes["float64_options"] = numpy_helper.from_array(np.array(exact))
+    return attributes
+
+
+class _ThresholdedRelu(Record):
+    description = DESCRIPTION
+    examples = (
+        Example({}, [((3, 5, 67), "float32")]),
+        Example({"threshold": -0.3, "value": 0.1}, [((4099,), "float16")]),
+    )
+    typical = Example({}, [((2**22,), "float32")])
+    tolerance = 0.0
+    replaces = "ThresholdedRelu"
+
+    def standard_form(
+        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
+    ) -> list[Value]:
+        (x,) = inputs
+        if use:
+            with np.errstate(over="ignore"):
+                threshold, value = (
+                    op.value(np.array(use.options[n]).astype(use.float_type())) for n in _NUMBERS
+                )
+        else:
+            # float64_options holds both numbers or is empty, so the first two are the ones to use.
+            parts = [options["float64_options"], *(options[n].unsqueeze(0) for n in _NUMBERS)]
+            numbers = op.Concat(*(op.CastLike(part, x) for part in parts), axis=0)
+            threshold, value = numbers[0], numbers[1]
+        return [op.Where(x > threshold, x, value)]
+
+    def reference(self, inputs: Sequence[Array], options: Options) -> Sequence[Array]:
+        return [reference.thresholded_relu(inputs[0], **options)]
+
+    def options(self, attributes: Mapping[str, Any]) -> Options:
+        full = DESCRIPTION.read(attributes)
+        numbers = full["float64_options"] or [full[name] for name in _NUMBERS]
+        return dict(zip(_NUMBERS, numbers, strict=True))
+
+    def attributes(self, use: Use) -> dict[str, Any]:
+        return relu_attributes(use.float_type(), **use.options)
+
+    def magnitudes(self, options: Options) -> Sequence[float]:
+        return list(options.values())
+
+    def shifted(self, options: Options, amount: float, computed_input: bool) -> Options | None:
+        if not computed_input:
+            return None
+        threshold = options["threshold"]
+        shift = amount * max(1, abs(threshold)) if np.isfinite(threshold) else 0
+        return options | {"threshold": threshold + shift}
+
+    def adopt(self, attributes: Mapping[str, Any]) -> Options:
+        return {"threshold": attributes.get("alpha", [1.0])[0], "value": 0.0}
+
+
+RECORD = _ThresholdedRelu()

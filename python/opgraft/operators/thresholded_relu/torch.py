@@ -1,0 +1,34 @@
+"""ThresholdedRelu for PyTorch: the function and the module."""
+
+from torch import Tensor, nn
+
+from opgraft.operators.thresholded_relu import torch_operators as operators
+from opgraft.operators.thresholded_relu.function import DESCRIPTION, relu_options
+from opgraft.ops.numbers import real_number
+from opgraft.torch.kernels import check_tensors
+
+
+def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
+    """Return `x` where it is above `threshold`, and `value` elsewhere, NaN included."""
+    if type(x) is not Tensor:
+        check_tensors(("x",), (x,))
+    if type(threshold) is not float or type(value) is not float:
+        threshold, value = real_number("threshold", threshold), real_number("value", value)
+    y: Tensor = operators.call(x, threshold, value)
+    return y
+
+
+class ThresholdedRelu(nn.Module):
+    """`x` where it is above `threshold`, and `value` elsewhere."""
+
+    opgraft_output_names = DESCRIPTION.output_names
+
+    def __init__(self, threshold: float = 1.0, value: float = 0.0) -> None:
+        super().__init__()
+        self.threshold, self.value = relu_options(threshold, value)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return thresholded_relu(x, self.threshold, self.value)
+
+    def extra_repr(self) -> str:
+        return f"threshold={self.threshold}, value={self.value}"

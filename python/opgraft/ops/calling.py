@@ -1,0 +1,92 @@
+"""Runs any operator's CPU kernels on NumPy arrays."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraft import _native
+from opgraft.errors import ArgumentError
+from opgraft.ops import arrays, threads
+from opgraft.ops.arrays import DTYPE_CODES, Array
+from opgraft.ops.description import Description, InputRule
+
+Layout = tuple[int, Sequence[int], int]  # type, shape and address
+
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_NAMES = {dtype: dtype.name for dtype in DTYPE_CODES}  # NumPy works a name out on every read
+
+
+def typed_array(rule: InputRule, value: object) -> Array:
+    """Return a dense array, which must have one of the input's types."""
+    array = arrays.as_array(rule.name, value)
+    if _NAMES.get(array.dtype) not in rule.types:
+        raise ArgumentError(
+            f"{rule.name} must be {' or '.join(rule.types)}, got {array.dtype}; cast it first"
+        )
+    return arrays.dense(array)
+
+
+def layouts(inputs: Iterable[Array]) -> list[Layout]:
+    return [(DTYPE_CODES[array.dtype], array.shape, arrays.address(array)) for array in inputs]
+
+
+def plan(
+    description: Description, node: _native.Node, given: Sequence[Layout], out: Sequence[Any] | None
+) -> tuple[list[Array], int]:
+    """Check the inputs. Return new outputs or the checked `out`, and the workspace's size."""
+    planned, workspace = node.plan(given, out is None)
+    wanted = [(tuple(shape), _DTYPES[code]) for code, shape in planned]
+    if out is None:
+        try:
+            return [np.empty(*layout) for layout in wanted], workspace
+        except MemoryError:
+            raise ArgumentError(
+                f"the outputs, of shape {wanted[0][0]}, do not fit in memory; "
+                f"{description.memory_remedy or 'use smaller inputs'}"
+            ) from None
+    names = ["out"] if len(wanted) == 1 else [f"out[{i}]" for i in range(len(wanted))]
+    checked = [arrays.check_out(n, a, *w) for n, a, w in zip(names, out, wanted, strict=True)]
+    for i, array in enumerate(checked):
+        for j in range(i):
+            if np.shares_memory(checked[j], array):
+                raise ArgumentError(f"{names[j]} and {names[i]} overlap; pass separate arrays")
+    return checked, workspace
+
+
+def run(
+    node: _native.Node,
+    given: Sequence[Layout],
+    outputs: Sequence[Array],
+    workspace: int,
+    *,
+    avoiding: Sequence[Array] | None = None,
+    check: bool = False,
+) -> None:
+    """Fill `outputs`. For the caller's own, `avoiding` lists the inputs that they may overlap."""
+    buffers = outputs if avoiding is None else [arrays.workspace_for(o, *avoiding) for o in outputs]
+    scratch = np.empty(workspace, np.uint8) if workspace else None
+    addresses = [arrays.address(buffer) for buffer in buffers]
+    node.run(
+        given,
+        addresses,
+        0 if scratch is None else arrays.address(scratch),
+        check,
+        threads.limit(),
+        None,
+    )
+    for output, buffer in zip(outputs, buffers, strict=True):
+        if buffer is not output:
+            output[...] = buffer
+
+
+def call(
+    description: Description, inputs: Sequence[object], attributes: Mapping[str, Any]
+) -> list[Array]:
+    """All of the above, for an operator that converts none of its inputs."""
+    node = description.node(attributes)
+    dense = list(map(typed_array, description.inputs, description.completed(inputs)))
+    given = layouts(dense)
+    outputs, workspace = plan(description, node, given, None)
+    run(node, given, outputs, workspace)
+    return outputs

@@ -1,0 +1,54 @@
+"""Makes a PyTorch operator, with no gradient, from an operator's description alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opgraft.ops.description import Description
+from opgraft.torch.dispatch import Emit, Function, define
+from opgraft.torch.kernels import Kernels, check_tensors
+
+
+def define_from(name: str, description: Description) -> Function:
+    """Register `torch.ops.opgraft.NAME`, and return `function(inputs, **options)`.
+
+    The function takes each size input as a list of ints, and returns a tuple.
+    """
+    kernels = Kernels(description)
+    # PyTorch's floats are float64 already.
+    rules = [rule for rule in description.options if rule.kind != "float64"]
+    defaults = {rule.name: description.defaults[rule.name] for rule in rules}
+    inputs_end = len(description.inputs)
+    tensors_end = inputs_end - len(description.size_inputs)
+    parameters = [f"{'SymInt[]' if r.sizes else 'Tensor'} {r.name}" for r in description.inputs]
+    parameters += [
+        f"{'int' if r.kind == 'int64' else 'float'}{'[]' * r.is_list} {r.name}" for r in rules
+    ]
+    returns = ", ".join(["Tensor"] * len(description.outputs))
+
+    def options_in(arguments: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(defaults, arguments[inputs_end:], strict=True))
+
+    def through(method: Function) -> Function:
+        def kernel(*arguments: Any) -> Any:
+            node = description.node(options_in(arguments))
+            outputs = method(node, arguments[:tensors_end], arguments[tensors_end:inputs_end])
+            return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+        return kernel
+
+    def export(emit: Emit, *arguments: Any) -> Any:
+        return emit(description.op_type, arguments[:inputs_end], options_in(arguments))
+
+    signature = f"({', '.join(parameters)}) -> ({returns})"
+    _, call = define(name, signature, through(kernels.run), through(kernels.fake), export)
+
+    def function(inputs: Sequence[Any], **options: Any) -> tuple[Any, ...]:
+        inputs = description.completed(inputs)
+        check_tensors(description.input_names, inputs[:tensors_end])
+        missing = any(rule.required and rule.name not in options for rule in rules)
+        if missing or options.keys() - defaults.keys():
+            description.node(options)  # raises, with the name
+        outputs = call(*inputs, *{**defaults, **options}.values())
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    return function
