@@ -1,5 +1,6 @@
 #include "onnxruntime/api.h"
 
+#include <atomic>
 #include <optional>
 
 namespace opgraft::ort {
@@ -93,11 +94,18 @@ SymbolicShape read_input_shape(const OrtShapeInferContext* context, size_t index
   return shape;
 }
 
-void write_output_shape(const OrtShapeInferContext* context, size_t index, SymbolicShape shape) {
+void write_output_shape(const OrtShapeInferContext* context, size_t index, SymbolicShape shape,
+                        bool for_its_type) {
   const OrtApi& api = Ort::GetApi();
   // ORT would record an unnamed unknown extent as the size -1, so such a shape is left open.
+  std::vector<std::string> made_up(shape.extents.size());
   for (size_t i = 0; i < shape.extents.size(); ++i) {
-    if (shape.extents[i] < 0 && !*shape.names[i]) return;
+    if (shape.extents[i] >= 0 || *shape.names[i]) continue;
+    if (!for_its_type) return;
+    // ORT takes extents of one name to be equal.
+    static std::atomic<uint64_t> names_given{0};
+    made_up[i] = "opgraft_extent_" + to_text(names_given++);
+    shape.names[i] = made_up[i].c_str();
   }
   OrtTensorTypeAndShapeInfo* raw = nullptr;
   Ort::ThrowOnError(api.CreateTensorTypeAndShapeInfo(&raw));

@@ -48,7 +48,9 @@ struct SymbolicShape {
 };
 
 SymbolicShape read_input_shape(const OrtShapeInferContext* context, size_t index);
-void write_output_shape(const OrtShapeInferContext* context, size_t index, SymbolicShape shape);
+// ORT takes a type only with a shape. With `for_its_type`, unknown extents get names of their own.
+void write_output_shape(const OrtShapeInferContext* context, size_t index, SymbolicShape shape,
+                        bool for_its_type);
 Attributes read_attributes(const OrtShapeInferContext* context,
                            const std::vector<OptionRule>& rules);
 

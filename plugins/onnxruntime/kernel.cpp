@@ -34,6 +34,14 @@ void compute(const Instance& instance, OrtKernelContext* context) {
   node.kernels().run_on_cuda(call, static_cast<Stream>(stream));
 }
 
+// Unless it is told otherwise, ORT gives an output of open type that of the last such input.
+bool type_is_guessed_right(const Description& description, size_t output) {
+  const OutputRule& rule = description.outputs[output];
+  const auto after = static_cast<size_t>(rule.like_input + 1);
+  const bool like_last = after == description.inputs.size() || description.inputs[after].sizes;
+  return !rule.type_option && (rule.like_input < 0 || like_last);
+}
+
 void infer_shapes(const Description& description, const OrtShapeInferContext* context) {
   const Node node(description, read_attributes(context, description.options));
   std::vector<SymbolicShape> inputs;
@@ -54,7 +62,7 @@ void infer_shapes(const Description& description, const OrtShapeInferContext* co
                                                         : number);
       shape.names.push_back(copied ? inputs[input].names[number] : "");
     }
-    write_output_shape(context, i, shape);
+    write_output_shape(context, i, shape, !type_is_guessed_right(description, i));
   }
 }
 
@@ -70,8 +78,11 @@ Kernel::Kernel(const Description& operator_description, bool runs_on_host)
   GetStartVersion = GetEndVersion = [](const OrtCustomOp*) { return 1; };
   GetInputTypeCount = [](const OrtCustomOp* op) { return describe(op).inputs.size(); };
   GetOutputTypeCount = [](const OrtCustomOp* op) { return describe(op).outputs.size(); };
-  // Any type, so that the core's checks word the error for a wrong one.
-  GetInputType = [](const OrtCustomOp*, size_t) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; };
+  // Tensors may be of any type, so that the core's checks word the error for a wrong one.
+  GetInputType = [](const OrtCustomOp* op, size_t i) {
+    return describe(op).inputs[i].sizes ? ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64
+                                        : ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  };
   GetOutputType = [](const OrtCustomOp* op, size_t i) {
     const OutputRule& rule = describe(op).outputs[i];
     const bool fixed = rule.like_input < 0 && !rule.type_option;

@@ -68,7 +68,7 @@ def test_a_toy_operator_and_a_new_option(workdir):
     install = "install", "--no-deps", "--no-build-isolation", "--ignore-installed", source
     run(python, "-m", "pip", *install, env={"OPGRAFT_CUDA": on_gpu, "OPGRAFT_TENSORRT": "AUTO"})
 
-    tests = "tests/kernels/test_records.py", "-k", SELECTION, "-v"
+    tests = "tests/kernels/test_records.py", "-k", SELECTION, "-v", "--tb=short"
     report = run(python, "-m", "pytest", *tests, cwd=source).out
     passed = "\n".join(re.findall(r"::(\S+) PASSED", report))
     needed = ["numpy", "ort-kernels", "ort-functions", "torch", "exports", "emulated-cuda"]

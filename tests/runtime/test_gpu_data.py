@@ -88,6 +88,8 @@ def test_a_wrong_out_is_refused_and_left_alone(rig):
 
 @with_and_without_graph
 def test_mask_target_with_inputs_on_both_sides(rig, cuda_graph):
+    if cuda_graph and rig.backend == "rtx":
+        pytest.skip("the standard form has a loop")
     with rig.load(models.mask_target(), models.MASK_SHAPES, cuda_graph=cuda_graph) as model:
         for seed, rois in enumerate([5, 5, 9, 0, 5, 9]):
             inputs = cases.make_inputs(seed, rois=rois)

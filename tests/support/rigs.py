@@ -23,12 +23,12 @@ class _Rig:
     card = None
 
     def __init__(self, backend):
-        self._backend = backend
+        self.backend = backend
 
     def prepare(self, model, shapes):
-        if not self._backend:
+        if not self.backend:
             return model
-        opgraft.build(model, "m.engine", shapes=shapes, backend=self._backend, tf32=False)
+        opgraft.build(model, "m.engine", shapes=shapes, backend=self.backend, tf32=False)
         return "m.engine"
 
     def load(self, model, shapes=None, **options):

@@ -52,7 +52,7 @@ class Node(_Record):
     name: str
     op_type: str
     implementation: Implementation
-    options: dict[str, int | float | list[int]]
+    options: dict[str, int | float | list[int] | list[float]]
 
 
 class PlanDigest(_Record):
