@@ -4,8 +4,8 @@ import onnx
 
 from opgraft.graph import mask_target_model
 from opgraft.graph.functions import remove_standard_forms
-from opgraft.graph.writer import FLOAT, Value, Writer
 from opgraft.operators.mask_target.options import INPUT_NAMES, OUTPUT_NAMES
+from opgraft.ops.writer import FLOAT, Value, Writer
 
 
 def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28) -> onnx.ModelProto:

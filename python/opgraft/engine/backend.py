@@ -107,7 +107,8 @@ class Backend:
         if self.name != "rtx" or not gpu.driver().gpus:
             return None
         card = gpu.driver().gpus[0]
-        if f"SM{card.capability.replace('.', '')}" in self.trt.ComputeCapability.__members__:
+        targets = require(MODULES["rtx"], REMEDIES["rtx"]).ComputeCapability.__members__
+        if f"SM{card.capability.replace('.', '')}" in targets:
             return None
         return (
             f"{self.title} {self.version} does not support {card.name} (SM {card.capability}), so "
