@@ -71,12 +71,25 @@ auto shape_rules(const Node& node, Layouts layouts) {
   return found;
 }
 
+// Handing the GIL over and taking it back would take longer than such a call.
+bool is_small(const Call& call) {
+  constexpr int64_t kElements = 1024;
+  for (const Tensors* side : {&call.inputs, &call.outputs}) {
+    for (const TensorInfo& tensor : *side) {
+      if (element_count("a tensor", tensor.shape) > kElements) return false;
+    }
+  }
+  return true;
+}
+
 // With no stream, the memory is on the host.
 void run(const Node& node, Layouts inputs, const std::vector<Address>& outputs, Address workspace,
          bool check, int threads, std::optional<Address> stream) {
   Call call = node.plan(to_tensors(inputs));
   for (size_t i = 0; i < call.outputs.size(); ++i) call.outputs[i].data = pointer(outputs.at(i));
   call.workspace = pointer(workspace);
+  std::optional<nb::gil_scoped_release> without_gil;
+  if (stream || !is_small(call)) without_gil.emplace();
   if (stream) return node.kernels().run_on_cuda(call, static_cast<Stream>(pointer(*stream)));
   if (check) node.kernels().check_values(call);
   node.kernels().run_on_cpu(call, cpu::PoolExecutor(threads));
@@ -135,7 +148,6 @@ nb::tuple describe_operator(const std::string& op_type) {
 
 NB_MODULE(_native, module) {
   using namespace opgraft;
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
   // Python caches options for the life of the process, which is no leak.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
@@ -148,7 +160,7 @@ NB_MODULE(_native, module) {
       .def("shape_rules", shape_rules)
       .def("plan", plan)
       .def("run", run, "inputs"_a, "outputs"_a, "workspace"_a, "check"_a, "threads"_a,
-           "stream"_a.none(), without_gil);
+           "stream"_a.none());
   module.def("describe", describe_operator);
   bind_memory(module);
   module.def("round_to_type", round_to_type);

@@ -57,7 +57,7 @@ def test_the_gpu_target_is_the_cpu_target_and_a_few_steps_more():
     ]
     assert own == [
         "tensorrt libnvinfer-headers-dev",
-        "python_packages gpu engine",
+        "python_packages gpu",
         "OPGRAFT_CUDA=ON OPGRAFT_TENSORRT=ON compile",
         "tensorrt_runtime",
         "link_cuda_libraries",

@@ -36,6 +36,7 @@ class Selection final : public Operator {
              describe(kept.type), " ", describe(kept.shape));
     }
     std::vector<ShapeRule> rules(1);
+    rules[0].reserve(x.shape.size());
     for (size_t axis = 0; axis < x.shape.size(); ++axis) rules[0].push_back(Extent::axis(0, axis));
     return rules;
   }

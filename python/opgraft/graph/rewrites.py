@@ -81,7 +81,11 @@ def inline_standard_forms(model: onnx.ModelProto) -> None:
             if rule.name in options
         }
         results = record.standard_form(op, inputs, constants, _use(record, node, options, types))
-        return op.finish(results, node.output)
+        written = onnx.GraphProto(node=op.finish(results, node.output))
+        # A form may take an option from `use` instead, and runtimes warn of an unused constant.
+        read = {name for graph in nodes.graphs(written) for n in graph.node for name in n.input}
+        unused = {constant.name for constant in constants.values()} - read
+        return [n for n in written.node if n.output[0] not in unused]
 
     replace_nodes(model, inline)
     functions.remove_standard_forms(model)

@@ -9,7 +9,7 @@ from opgraft.runtime import engine_loading
 from opgraft.runtime.driver import Device, Stream
 from opgraft.runtime.engine_session import EngineSession
 from opgraft.runtime.gpu_runner import GpuRunner
-from opgraft.runtime.model import Model, Timing
+from opgraft.runtime.model import Model, OnConversion, Timing
 
 _IMPLEMENTATIONS = {"plugin": "TensorRT plugin", "standard": "standard form"}
 
@@ -47,8 +47,16 @@ class EngineModel(Model):
             n.name: _IMPLEMENTATIONS[n.implementation] for n in (manifest.nodes if manifest else ())
         }
 
-    def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
-        return self._runner.run(inputs, **options)
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        on_conversion: OnConversion = None,
+        device_outputs: bool = False,
+        out: Mapping[str, Any] | None = None,
+        stream: object = None,
+    ) -> dict[str, Any]:
+        return self._runner.run(inputs, on_conversion, device_outputs, out, stream)
 
     def time(self, inputs: Mapping[str, Any]) -> Timing:
         return self._runner.time(inputs)

@@ -127,9 +127,10 @@ class GpuRunner:
                 self._stream.synchronize()
             raise
 
-    def run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], *options: Any) -> dict[str, Any]:
+        """Takes the options of `Model.run`, in order."""
         with self._lock, self._device.current():
-            return self._run(inputs, lambda: None, **options)
+            return self._run(inputs, lambda: None, *options)
 
     def time(self, inputs: Mapping[str, Any]) -> Timing:
         began, events = time.perf_counter(), iter(self._events)

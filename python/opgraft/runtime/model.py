@@ -109,6 +109,7 @@ class Model(abc.ABC):
     runtime: str  # in words, with the version
     implementations: dict[str, str]  # what runs each of our nodes
 
+    @abc.abstractmethod
     def run(
         self,
         inputs: Mapping[str, Any],
@@ -127,16 +128,6 @@ class Model(abc.ABC):
             out: arrays of your own for some or all outputs, on the host or the GPU.
             stream: the CUDA stream that is still writing the inputs, or its handle.
         """
-        return self._run(
-            inputs,
-            on_conversion=on_conversion,
-            device_outputs=device_outputs,
-            out=out,
-            stream=stream,
-        )
-
-    def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
-        raise NotImplementedError
 
     @abc.abstractmethod
     def time(self, inputs: Mapping[str, Any]) -> Timing:

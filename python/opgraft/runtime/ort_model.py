@@ -121,17 +121,27 @@ class OrtModel(Model):
         except Exception as error:
             raise explain(error, "to run the model") from error
 
-    def _run(self, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        on_conversion: OnConversion = None,
+        device_outputs: bool = False,
+        out: Mapping[str, Any] | None = None,
+        stream: object = None,
+    ) -> dict[str, Any]:
         if self._runner:
-            return self._runner.run(inputs, **options)
-        if options["device_outputs"] or options["stream"] is not None:
+            return self._runner.run(inputs, on_conversion, device_outputs, out, stream)
+        if device_outputs or stream is not None:
             raise ArgumentError(
                 f"device_outputs and stream are for tensors on a GPU, and {self._host_only}; "
                 "leave them out"
             )
-        out = check_out_names(self.outputs, options["out"])
-        results = self._run_on_host(inputs, options["on_conversion"])
-        for spec in self.outputs if out else ():
+        if out is None:
+            return self._run_on_host(inputs, on_conversion)
+        check_out_names(self.outputs, out)
+        results = self._run_on_host(inputs, on_conversion)
+        for spec in self.outputs:
             if spec.name in out:
                 check_out(spec, out[spec.name], results[spec.name].shape)
         for name, array in out.items():

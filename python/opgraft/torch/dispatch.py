@@ -83,8 +83,9 @@ def _recorder(name: str, count: int, derivative: Derivative) -> Function:
         return run(*arguments)
 
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = derivative.backward(ctx.saved_tensors[0], gradient, *ctx.options)
-        return None, *gradients, *[None] * len(ctx.options)
+        options = ctx.options
+        gradients = derivative.backward(ctx.saved_tensors[0], gradient, *options)
+        return (None, *gradients) + (None,) * len(options)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)

@@ -24,13 +24,14 @@ def relu_options(threshold: object, value: object) -> tuple[float, float]:
 
 
 @functools.lru_cache(maxsize=256)
-def _node(description: Description, threshold: float, value: float, _sign: float) -> _native.Node:
-    return description.node({"threshold": threshold, "value": value})
+def relu_node(threshold: float, value: float, _sign_of_value: float) -> _native.Node:
+    """Without the sign, the cache would take -0.0 for 0.0."""
+    return DESCRIPTION.node({"threshold": threshold, "value": value})
 
 
-def native_node(description: Description, threshold: float, value: float) -> _native.Node:
-    # The cache would take -0.0 for 0.0.
-    return _node(description, threshold, value, math.copysign(1, value))
+@functools.lru_cache(maxsize=256)
+def gradient_node(threshold: float) -> _native.Node:
+    return GRADIENT.node({"threshold": threshold})
 
 
 def thresholded_relu(
@@ -40,7 +41,8 @@ def thresholded_relu(
 
     Both numbers are first rounded to x's type. `out` may be `x` itself.
     """
-    node = native_node(DESCRIPTION, *relu_options(threshold, value))
+    threshold, value = relu_options(threshold, value)
+    node = relu_node(threshold, value, math.copysign(1, value))
     x = calling.typed_array(DESCRIPTION.inputs[0], x)
     given = calling.layouts([x])
     outputs, workspace = calling.plan(DESCRIPTION, node, given, None if out is None else [out])
@@ -51,7 +53,7 @@ def thresholded_relu(
 
 def thresholded_relu_grad(x: ArrayLike, dy: ArrayLike, threshold: float = 1.0) -> Array:
     """Return `dy` where `x` is above `threshold`, and 0 elsewhere, in x's type."""
-    node = native_node(GRADIENT, *relu_options(threshold, 0.0))
+    node = gradient_node(real_number("threshold", threshold))
     x, dy = calling.typed_array(GRADIENT.inputs[0], x), arrays.as_array("dy", dy)
     if dy.shape != x.shape:
         raise ArgumentError(f"dy must have x's shape {x.shape}, got {dy.shape}")

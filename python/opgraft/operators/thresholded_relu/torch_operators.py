@@ -1,5 +1,6 @@
 """ThresholdedRelu and its gradient as `torch.ops.opgraft.*`."""
 
+from math import copysign
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from opgraft.errors import ArgumentError
 from opgraft.operators.thresholded_relu.function import (
     DESCRIPTION,
     GRADIENT,
-    native_node,
+    gradient_node,
+    relu_node,
     relu_options,
 )
 from opgraft.torch.dispatch import Derivative, Emit, Function, define
@@ -37,7 +39,7 @@ def _relu(x: Tensor, threshold: float, value: float) -> Tensor:
     code, y = _kernels.type_code(0, x), torch.empty_like(x)
     if not x.is_contiguous():
         x = _laid_out_as(y, x, spare=y)
-    node = native_node(DESCRIPTION, threshold, value)
+    node = relu_node(threshold, value, copysign(1, value))
     launch(node, ((code, (x.numel(),), x.data_ptr()),), (y,), (y.data_ptr(),))
     return y
 
@@ -56,13 +58,15 @@ def _gradient_fake(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
 
 
 def _gradient(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
-    _check_gradient(x, dy)
+    # The same check, in fewer calls: they are most of a small backward's time.
+    if dy.dtype is not x.dtype or dy.get_device() != x.get_device() or not dy.is_same_size(x):
+        _check_gradient(x, dy)
     code, dx = _kernels.type_code(0, x), torch.empty_like(x)
     if not (x.is_contiguous() and dy.is_contiguous()):
         x, dy = _laid_out_as(dx, x), _laid_out_as(dx, dy, spare=dx)
     flat = (x.numel(),)
     inputs = (code, flat, x.data_ptr()), (code, flat, dy.data_ptr())
-    launch(native_node(GRADIENT, threshold, 0.0), inputs, (dx,), (dx.data_ptr(),))
+    launch(gradient_node(threshold), inputs, (dx,), (dx.data_ptr(),))
     return dx
 
 
