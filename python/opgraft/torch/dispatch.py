@@ -57,13 +57,13 @@ def is_direct(tensors: Sequence[Any]) -> bool:
 
 @dataclass(frozen=True)
 class Derivative:
-    """`backward(x, gradient, *options)` gives each tensor's gradient, where x is the first tensor.
+    """`recorded` is an autograd function of (run, *arguments) that calls `run` for its result.
 
     `pointwise` is the operator in PyTorch's own. Compilers fuse that with its neighbours, and
     forward mode and `torch.func` differentiate it.
     """
 
-    backward: Callable[..., tuple[Tensor | None, ...]]
+    recorded: type[torch.autograd.Function]
     pointwise: Function
 
 
@@ -72,26 +72,6 @@ def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
         if tensor.requires_grad:
             return torch.is_grad_enabled()
     return False
-
-
-def _recorder(name: str, count: int, derivative: Derivative) -> Function:
-    """Return a function of (run, *arguments) that calls `run` and records it for autograd."""
-
-    def forward(ctx: Any, run: Function, *arguments: Any) -> Any:
-        ctx.save_for_backward(arguments[0])
-        ctx.options = arguments[count:]
-        return run(*arguments)
-
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        options = ctx.options
-        gradients = derivative.backward(ctx.saved_tensors[0], gradient, *options)
-        return (None, *gradients) + (None,) * len(options)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name, (torch.autograd.Function,), methods)
-    # Function.apply only adds support for torch.func, whose calls never come here.
-    apply: Function = super(torch.autograd.Function, function).apply
-    return apply
 
 
 def _register_derivative(
@@ -141,7 +121,8 @@ def define(
         EXPORTS[operator] = export
     record = None
     if derivative:
-        record = _recorder(name.title().replace("_", ""), count, derivative)
+        # Function.apply only adds support for torch.func, whose calls never come here.
+        record = super(torch.autograd.Function, derivative.recorded).apply
         _register_derivative(name, operator, count, derivative, record)
         # As an operator of its own, it is expanded only once its options are plain numbers.
         _library.define(f"{name}_pointwise{signature}")

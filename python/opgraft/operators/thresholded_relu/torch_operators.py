@@ -15,7 +15,7 @@ from opgraft.operators.thresholded_relu.function import (
     relu_node,
     relu_options,
 )
-from opgraft.torch.dispatch import Derivative, Emit, Function, define
+from opgraft.torch.dispatch import Derivative, Emit, Function, define, is_direct
 from opgraft.torch.kernels import Kernels, launch
 
 # The gradient's inputs begin with the operator's.
@@ -58,9 +58,7 @@ def _gradient_fake(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
 
 
 def _gradient(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
-    # The same check, in fewer calls: they are most of a small backward's time.
-    if dy.dtype is not x.dtype or dy.get_device() != x.get_device() or not dy.is_same_size(x):
-        _check_gradient(x, dy)
+    _check_gradient(x, dy)
     code, dx = _kernels.type_code(0, x), torch.empty_like(x)
     if not (x.is_contiguous() and dy.is_contiguous()):
         x, dy = _laid_out_as(dx, x), _laid_out_as(dx, dy, spare=dx)
@@ -82,14 +80,39 @@ def _export(emit: Emit, x: Any, threshold: float, value: float) -> Any:
     return emit(DESCRIPTION.op_type, [x], {"threshold": threshold, "value": value})
 
 
-call_gradient: Function
+class ThresholdedRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Function, x: Tensor, threshold: float, value: float) -> Any:
+        ctx.save_for_backward(x)
+        ctx.threshold = threshold
+        return run(x, threshold, value)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        (x,) = ctx.saved_tensors
+        gate = _gradient if is_direct((x, dy)) and not torch.is_grad_enabled() else call_gradient
+        return None, gate(x, dy, ctx.threshold), None, None
+
+
+class ThresholdedReluGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Function, x: Tensor, dy: Tensor, threshold: float) -> Any:
+        ctx.save_for_backward(x)
+        ctx.threshold = threshold
+        return run(x, dy, threshold)
+
+    @staticmethod
+    def backward(ctx: Any, ddx: Tensor) -> tuple[Any, ...]:
+        return None, None, call_gradient(ctx.saved_tensors[0], ddx, ctx.threshold), None
+
+
 thresholded_relu_grad, call_gradient = define(
     "thresholded_relu_grad",
     "(Tensor x, Tensor dy, float threshold) -> Tensor",
     _gradient,
     _gradient_fake,
     derivative=Derivative(
-        backward=lambda x, ddx, threshold: (None, call_gradient(x, ddx, threshold)),
+        ThresholdedReluGrad,
         pointwise=_select,
     ),
 )
@@ -100,7 +123,7 @@ thresholded_relu, call = define(
     _relu_fake,
     _export,
     Derivative(
-        backward=lambda x, dy, threshold, _: (call_gradient(x, dy, threshold),),
+        ThresholdedRelu,
         pointwise=lambda x, threshold, value: _select(x, x, threshold, value),
     ),
 )
