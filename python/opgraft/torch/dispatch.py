@@ -122,7 +122,7 @@ def define(
     record = None
     if derivative:
         # Function.apply only adds support for torch.func, whose calls never come here.
-        record = super(torch.autograd.Function, derivative.recorded).apply
+        record = super(torch.autograd.Function, derivative.recorded).apply  # type: ignore[misc]
         _register_derivative(name, operator, count, derivative, record)
         # As an operator of its own, it is expanded only once its options are plain numbers.
         _library.define(f"{name}_pointwise{signature}")
