@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opgraft
-from opgraft import ArgumentError, OpgraftError, OpgraftWarning
+from opgraft import ArgumentError, OpgraftError, OpgraftWarning, _native
 from opgraft.ops import reference
 from opgraft.runtime import ort_on_gpu
 from support import cases, models, rigs
@@ -125,6 +125,21 @@ def test_bench_replays_a_graph(rig, cli):
     report = cli("bench", path, "-i", "in.npz", "--runs", 5, "--cuda-graph", "--json").json()
     assert report["results"][0]["compute_ms"] > 0 and report["results"][0]["copies_ms"] > 0
     assert not rig.card or rig.card.counts["replays"] > 5
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("x", [X, X[:0]], ids=["full", "empty"])
+def test_a_device_output_lives_as_long_as_its_dlpack_capsule(double, dtype, x):
+    with double.load(models.relu(dtype=dtype), SHAPES) as model:
+        y = model.run({"x": x}, device_outputs=True)["y"]
+    assert y.__dlpack_device__() == (2, 0)
+    address, shape, _, kind, owner = _native.from_dlpack(y.__dlpack__(stream=7, max_version=(1, 0)))
+    assert (tuple(shape), kind) == (x.shape, (2, 8 * y.dtype.itemsize))
+    del y
+    exported = double.card.memory(address, x.size * kind[1] // 8).view(dtype).reshape(shape)
+    cases.assert_same(exported, relu(x).astype(dtype))
+    del owner
+    assert not double.card.blocks
 
 
 def test_a_loop_allocates_and_pins_nothing(double):

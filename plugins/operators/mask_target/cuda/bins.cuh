@@ -29,10 +29,10 @@ __device__ __forceinline__ Samples find_samples(const Ruler& ruler, int32_t inde
                                                 int32_t sample_ratio, int32_t bins, int32_t size) {
   if (runs_forwards(ruler)) {
     const float count = ruler.side.per_bin, first = static_cast<float>(index) * count;
-    const float limit = static_cast<float>(size);
+    const float limit = static_cast<float>(size), step = ruler.step + ruler.step_error;
     const Position start = ruler.at(first);
     if (start.pixel >= 0 && fmaf(count, ruler.step, start.pixel) <= limit - 1) {
-      return {bin_from(start, count), ruler.step};
+      return {bin_from(start, count), step};
     }
     bool certain = true;
     const auto samples_below = [&](float border) {
@@ -46,7 +46,7 @@ __device__ __forceinline__ Samples find_samples(const Ruler& ruler, int32_t inde
     };
     const float begin = samples_below(-1), end = samples_below(limit);
     if (certain) {
-      return {begin < end ? bin_from(ruler.at(first + begin), end - begin) : Bin{}, ruler.step};
+      return {begin < end ? bin_from(ruler.at(first + begin), end - begin) : Bin{}, step};
     }
   }
   const Axis axis = make_axis(ruler.side, sample_ratio, bins, size);

@@ -7,8 +7,8 @@
 
 namespace opgraft::cuda {
 
-// Divides a run of floats per RoI among blocks. A block writes 8 KB in address order, and starts on
-// a cache line whatever the run's length and alignment.
+// Divides a run of floats per RoI among blocks. A block writes 16 KB in address order, and starts
+// on a cache line whatever the run's length and alignment.
 class Runs {
  public:
   static constexpr int kStoresPerThread = 4;
