@@ -3,8 +3,10 @@
 #include <thread>
 #include <vector>
 
+#include "core/node.h"
 #include "cpu/thread_pool.h"
 #include "expect.h"
+#include "operators/list.h"
 
 using namespace opgraft;
 
@@ -16,25 +18,30 @@ int main(int argc, char** argv) {
   for (auto* values : {&rois, &masks, &x}) {
     for (float& value : *values) value = static_cast<float>(random() % 6400) / 100;
   }
-  const std::vector<int32_t> zeros(kRois);
+  std::vector<int32_t> zeros(kRois);
+  const Node crops(find_operator("MaskTarget"), {{"num_classes", Integers{0}}});
+  const Node relu(find_operator("ThresholdedReluEx"),
+                  {{"threshold", Reals{30}}, {"value", Reals{-1}}});
 
   const auto compute = [&](int threads) {
     std::vector<float> out(2 * kRois * 28 * 28 + x.size());
-    const void* const data[] = {rois.data(), masks.data(), zeros.data(), zeros.data()};
-    const TensorInfo indices{DataType::kInt32, {1, kRois}};
-    MaskTargetCall call = make_mask_target_call({},
-                                                {{{DataType::kFloat32, {1, kRois, 4}},
-                                                  {DataType::kFloat32, {1, 1, kSide, kSide}},
-                                                  indices,
-                                                  indices}},
-                                                data);
-    call.targets = out.data();
-    call.weights = call.targets + kRois * 28 * 28;
-    cpu::mask_target(call, cpu::PoolExecutor(threads));
-    const TensorInfo flat{DataType::kFloat32, {static_cast<int64_t>(x.size())}};
-    cpu::thresholded_relu(
-        make_thresholded_relu_call({30, -1}, flat, x.data(), call.weights + kRois * 28 * 28),
-        cpu::PoolExecutor(threads));
+    const auto run = [&](const Node& node, Tensors inputs, float* memory) {
+      Call call = node.plan(std::move(inputs));
+      for (TensorInfo& output : call.outputs) {
+        output.data = memory;
+        memory += element_count("an output", output.shape);
+      }
+      node.kernels().run_on_cpu(call, cpu::PoolExecutor(threads));
+      return memory;
+    };
+    const TensorInfo indices{DataType::kInt32, {1, kRois}, zeros.data()};
+    float* const rest = run(crops,
+                            {{DataType::kFloat32, {1, kRois, 4}, rois.data()},
+                             {DataType::kFloat32, {1, 1, kSide, kSide}, masks.data()},
+                             indices,
+                             indices},
+                            out.data());
+    run(relu, {{DataType::kFloat32, {static_cast<int64_t>(x.size())}, x.data()}}, rest);
     return out;
   };
 

@@ -49,6 +49,7 @@ for options in ({}, {"shade": 7}):
 SELECTION = "Tally and not sanitized-avx and not aarch64 and not plugin-1"
 
 
+@pytest.mark.stress
 def test_a_toy_operator_and_a_new_option(workdir):
     pytest.importorskip("torch")
     ignored = shutil.ignore_patterns(".*", "build", "dist", "out", "__pycache__")
