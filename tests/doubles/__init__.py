@@ -1,4 +1,4 @@
-"""Strict stand-ins for a GPU, pycuda and TensorRT, which compute through ONNX Runtime.
+"""Strict stand-ins for a GPU, its driver and TensorRT, which compute through ONNX Runtime.
 
 A name without a leading underscore must exist in the real package: test_real_names.py checks it.
 """

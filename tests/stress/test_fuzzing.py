@@ -21,7 +21,10 @@ def fuzz(*command, seeds=(), env=None):
     for number, seed in enumerate(seeds):
         Path("corpus", str(number)).write_bytes(seed)
     limits = f"-max_total_time={SECONDS}", "-timeout=10", "-rss_limit_mb=2048", "-seed=1"
-    log = run(*command, "corpus", *limits, env=env, timeout=SECONDS + 300).err
+    # A process starts with its parent's peak memory, which the limit would count. A shell that
+    # forks has little.
+    shell = "sh", "-c", '"$@"; exit $?', "sh"
+    log = run(*shell, *command, "corpus", *limits, env=env, timeout=SECONDS + 300).err
     summary = re.search(r"Done (\d+) runs in \d+ second", log)
     print(summary[0])
     assert int(summary[1]) > 1000
