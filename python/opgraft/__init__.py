@@ -8,11 +8,11 @@ from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning
 if TYPE_CHECKING:
     from opgraft import graph as graph
     from opgraft import torch as torch
+    from opgraft.checking.verification import verify
     from opgraft.engine.builder import build
     from opgraft.libraries import ort_library, tensorrt_library
     from opgraft.ops import mask_target, set_num_threads, thresholded_relu, thresholded_relu_grad
     from opgraft.runtime.loader import load
-    from opgraft.runtime.verification import verify
     from opgraft.torch.exporter import export
 
 __version__ = "0.1.0"
@@ -41,7 +41,7 @@ __getattr__ = lazy.offer(
         "libraries": "ort_library tensorrt_library",
         "ops": "mask_target set_num_threads thresholded_relu thresholded_relu_grad",
         "runtime.loader": "load",
-        "runtime.verification": "verify",
+        "checking.verification": "verify",
         "torch.exporter": "export",
     },
 )

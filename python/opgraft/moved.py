@@ -7,6 +7,10 @@ from opgraft import lazy
 
 _MASKS, _RELU = "operators.mask_target", "operators.thresholded_relu"
 MOVED = {
+    "opgraft.graph.conversion": {
+        "conversion.converter": "OPS PRECISIONS Conversion ConvertedModel check_precision convert"
+    },
+    "opgraft.graph.storage": {"graph.saving": "EXTERNAL_FROM_BYTES save_model"},
     "opgraft.graph.models": {
         f"{_MASKS}.model": "mask_target_model",
         f"{_RELU}.model": "thresholded_relu_model",
@@ -29,6 +33,15 @@ MOVED = {
         f"{_RELU}.reference": "thresholded_relu thresholded_relu_grad",
     },
     "opgraft.ops.relu": {f"{_RELU}.function": "FLOAT_TYPES thresholded_relu thresholded_relu_grad"},
+    "opgraft.runtime.benchmark": {"checking.cases": "typical_inputs"},
+    "opgraft.runtime.cases": {"checking.cases": "generate refuse_both source_of"},
+    "opgraft.runtime.comparison": {
+        "checking.comparison": "TOLERANCES Difference Outputs compare compare_output"
+    },
+    "opgraft.runtime.samples": {"checking.samples": "MAX_ELEMENTS default_shapes make_inputs"},
+    "opgraft.runtime.verification": {
+        "checking.verification": "Case Report check_tolerance compare_with_ties on_cpu verify"
+    },
     "opgraft.runtime.cuda": {"runtime.device_arrays": "DeviceArray"},
     "opgraft.torch.functional": {
         f"{_MASKS}.torch": "mask_target project_masks_on_boxes",

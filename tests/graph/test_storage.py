@@ -8,7 +8,7 @@ import pytest
 
 import opgraft
 from opgraft import graph
-from opgraft.graph import storage
+from opgraft.graph import saving
 from support import cases, models
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -73,11 +73,11 @@ def test_large_weights_are_replaced_only_with_their_model(monkeypatch):
     def refuse(source):
         raise opgraft.OpgraftError("no")
 
-    monkeypatch.setattr(storage, "EXTERNAL_FROM_BYTES", 1000)
+    monkeypatch.setattr(saving, "EXTERNAL_FROM_BYTES", 1000)
     for size in (32, 64):
-        storage.save_model(models.linear(size), "m.onnx")
+        saving.save_model(models.linear(size), "m.onnx")
     with pytest.raises(opgraft.OpgraftError):
-        storage.save_model(models.linear(32), "m.onnx", refuse)
+        saving.save_model(models.linear(32), "m.onnx", refuse)
     assert sorted(path.suffix for path in Path().iterdir()) == [".data", ".onnx"]
     cases.assert_same(opgraft.load("m.onnx").run(X)["y"], opgraft.load(models.linear()).run(X)["y"])
 

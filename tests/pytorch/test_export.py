@@ -9,7 +9,7 @@ from torch import nn
 
 import opgraft
 from opgraft import OpgraftError
-from opgraft.graph import storage
+from opgraft.graph import saving
 from opgraft.ops.masks import INPUT_NAMES
 from opgraft.torch import MaskTarget, ThresholdedRelu
 from support import cases
@@ -110,7 +110,7 @@ def test_the_module_is_left_as_it_was(precision):
 
 
 def test_large_weights_go_into_external_data(monkeypatch):
-    monkeypatch.setattr(storage, "EXTERNAL_FROM_BYTES", 10_000)
+    monkeypatch.setattr(saving, "EXTERNAL_FROM_BYTES", 10_000)
     opgraft.export(nn.Sequential(nn.Linear(4, 4000), ThresholdedRelu(0.1)), X, "m.onnx")
     assert len(list(Path().glob("m.onnx.*.data"))) == 1 and opgraft.verify("m.onnx").passed
 

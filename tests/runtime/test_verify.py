@@ -3,10 +3,10 @@ import pytest
 
 import opgraft
 from opgraft import graph
+from opgraft.checking import samples
+from opgraft.checking.comparison import compare_output
 from opgraft.graph import tensors
 from opgraft.ops import PRESETS
-from opgraft.runtime import samples
-from opgraft.runtime.comparison import compare_output
 from support import cases, models
 
 

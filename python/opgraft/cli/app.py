@@ -9,7 +9,18 @@ from typing import Annotated, Any
 import typer
 
 import opgraft
-from opgraft.cli import general, making, running
+from opgraft.cli.commands import (
+    bench,
+    build,
+    convert,
+    demo,
+    doctor,
+    export,
+    inspect,
+    run,
+    triton,
+    verify,
+)
 from opgraft.cli.display import note
 from opgraft.errors import OpgraftError
 
@@ -23,16 +34,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    general.demo,
-    making.export,
-    making.convert,
-    making.build,
-    running.run,
-    running.verify,
-    running.bench,
-    general.inspect,
-    general.doctor,
-    general.triton,
+    demo.demo,
+    export.export,
+    convert.convert,
+    build.build,
+    run.run,
+    verify.verify,
+    bench.bench,
+    inspect.inspect,
+    doctor.doctor,
+    triton.triton,
 ):
     app.command()(command)
 

@@ -11,6 +11,7 @@ from opgraft.errors import ArgumentError
 if TYPE_CHECKING:
     from opgraft.engine.profiles import Profile
 
+Precision = Literal["fp32", "fp16"]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model or a TensorRT engine.")]
 OnnxModel = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")]

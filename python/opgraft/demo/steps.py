@@ -8,13 +8,14 @@ import numpy as np
 import onnx
 
 from opgraft import files, graph
+from opgraft.checking.verification import verify
 from opgraft.demo import picture, scene
 from opgraft.demo.roi_align import roi_align_model
 from opgraft.engine import backend
 from opgraft.engine.builder import build
 from opgraft.engine.manifest import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.graph import storage
+from opgraft.graph import saving
 from opgraft.graph.models import tensor
 from opgraft.operators.mask_target.options import MASK_TYPES
 from opgraft.ops.arrays import Array
@@ -22,7 +23,6 @@ from opgraft.runtime import benchmark
 from opgraft.runtime.array_files import read_arrays
 from opgraft.runtime.loader import load
 from opgraft.runtime.model import OnConversion, prepare_input
-from opgraft.runtime.verification import verify
 
 _CLASSES = 80
 
@@ -98,7 +98,7 @@ def run_demo(
             raise ArgumentError(
                 f"{inputs_file} has no RoIs or no masks, so there is nothing to show"
             )
-        storage.save_model(ours, model_path)
+        saving.save_model(ours, model_path)
         kernels = f"ONNX Runtime, {next(iter(model.implementations.values()))}"
         steps = [Step("run", kernels, f"mask_targets {targets.shape}")]
         fast = benchmark.measure("opgraft", model, inputs, seconds=0.7).p50_ms

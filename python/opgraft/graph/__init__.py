@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from opgraft import lazy
 
 if TYPE_CHECKING:
-    from opgraft.graph.conversion import convert
+    from opgraft.conversion.converter import convert
     from opgraft.graph.functions import add_standard_forms
     from opgraft.operators.mask_target.model import mask_target_model, mask_target_node
     from opgraft.operators.thresholded_relu.model import (
@@ -25,7 +25,7 @@ __all__ = [
 __getattr__ = lazy.offer(
     __name__,
     {
-        "graph.conversion": "convert",
+        "conversion.converter": "convert",
         "graph.functions": "add_standard_forms",
         "operators.mask_target.model": "mask_target_model mask_target_node",
         "operators.thresholded_relu.model": "thresholded_relu_model thresholded_relu_node",

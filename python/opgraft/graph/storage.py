@@ -1,11 +1,10 @@
-"""Reading ONNX files with clear errors, and writing them whole or not at all."""
+"""Reading ONNX files with clear errors."""
 
 import hashlib
-import re
-import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -14,13 +13,8 @@ from onnx import external_data_helper
 from opgraft import files
 from opgraft.errors import FileError
 from opgraft.graph import nodes
+from opgraft.moved import earlier_names
 from opgraft.operators import records
-
-# Protobuf cannot write 2 GiB. The margin is for the graph itself.
-EXTERNAL_FROM_BYTES = 2**31 - 2**27
-
-_SMALLEST_EXTERNAL = 1024
-_ALIGNMENT = 4096
 
 
 @dataclass(frozen=True)
@@ -57,7 +51,7 @@ class Source:
         return self.model
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in nodes.graphs(model.graph):
         yield from graph.initializer
         yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
@@ -66,7 +60,7 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def _external_sizes(model: onnx.ModelProto) -> dict[str, int]:
     """Return the least size of each external file."""
     sizes: dict[str, int] = {}
-    for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
+    for tensor in filter(external_data_helper.uses_external_data, stored_tensors(model)):
         entry = {pair.key: pair.value for pair in tensor.external_data}
         end = sum(int(entry[key]) for key in ("offset", "length") if entry.get(key, "").isdecimal())
         location = entry.get("location", "")
@@ -97,7 +91,7 @@ def _not_a_model(path: Path, start: bytes) -> FileError:
     return FileError(f"{path} is not an ONNX model; {hint}")
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse_model(path: Path) -> onnx.ModelProto:
     model = onnx.ModelProto()
     with path.open("rb") as file:
         start = file.read(4)
@@ -127,7 +121,7 @@ def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
         proto.CopyFrom(model)
     else:
         path = files.check_readable(model, "model")
-        proto = _parse(path)
+        proto = parse_model(path)
     if any(f.domain != nodes.DOMAIN for f in proto.functions):
         proto = _inline_other_functions(proto)
     source = Source(proto, path)
@@ -143,47 +137,5 @@ def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
     return source
 
 
-def _own_data_files(path: Path) -> list[Path]:
-    """Return the data files that an earlier `save_model` wrote for the model now at `path`."""
-    ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{8}\.data")
-    if not path.is_file() or not any(ours.fullmatch(p.name) for p in path.parent.iterdir()):
-        return []
-    try:
-        return [p for p in Source(_parse(path), path).data_files() if ours.fullmatch(p.name)]
-    except FileError:
-        return []
-
-
-def _move_weights_out(model: onnx.ModelProto, path: Path) -> None:
-    with files.writing(path) as (file,):
-        for tensor in _tensors(model):
-            if len(data := tensor.raw_data) >= _SMALLEST_EXTERNAL:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                external_data_helper.set_external_data(tensor, path.name, file.tell(), len(data))
-                file.write(data)
-                tensor.ClearField("raw_data")
-
-
-def save_model(
-    model: onnx.ModelProto, path: files.PathLike, check: Callable[[Source], object] | None = None
-) -> None:
-    """Write a model with its weights loaded. If `check` raises, an earlier file stays as it was.
-
-    Large weights move out of `model` into a file with a new name, so that the earlier model keeps
-    its own weights until the moment it is replaced.
-    """
-    path = Path(path)
-    files.check_writable(path)
-    outdated = _own_data_files(path)
-    data_path = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
-    try:
-        if sum(len(tensor.raw_data) for tensor in _tensors(model)) >= EXTERNAL_FROM_BYTES:
-            _move_weights_out(model, data_path)
-        if check:
-            check(Source(model, path))
-        files.write_bytes(path, model.SerializeToString())
-    except BaseException:
-        data_path.unlink(missing_ok=True)
-        raise
-    for old in outdated:
-        old.unlink(missing_ok=True)
+if not TYPE_CHECKING:  # which would then accept any name
+    __getattr__ = earlier_names(__name__)

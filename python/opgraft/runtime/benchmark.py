@@ -1,20 +1,13 @@
 """Warm latency and throughput of a loaded model."""
 
-import contextlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opgraft import files
-from opgraft.engine import profiles
-from opgraft.errors import FileError
-from opgraft.graph.storage import read_model
-from opgraft.ops.arrays import Array
-from opgraft.runtime import cases
-from opgraft.runtime.engine_model import EngineModel
+from opgraft.moved import earlier_names
 from opgraft.runtime.model import Model, OnConversion, prepare_input
 
 MIN_RUNS = 5
@@ -43,18 +36,6 @@ def _advice(share_of_copies: float) -> str | None:
         f"copies to and from the GPU take {min(share_of_copies, 1):.0%} of a run; pass torch or "
         "CuPy arrays with `device_outputs=True`, or compare with --device cpu"
     )
-
-
-def typical_inputs(model: Model, path: files.PathLike, shapes: profiles.Shapes) -> dict[str, Array]:
-    """Make up inputs at the optimum of the first profile."""
-    source = None
-    if isinstance(model, EngineModel):
-        # The ONNX model only makes the values more lifelike.
-        with contextlib.suppress(FileError):
-            source = cases.source_of(path, model.manifest, None)
-    else:
-        source = read_model(path)
-    return next(cases.generate(model, source, shapes, ("opt",)))[1]
 
 
 def measure(
@@ -98,3 +79,7 @@ def measure(
         float(1e3 / total.mean()),
         _advice(float(np.median(copies)) / p50),
     )
+
+
+if not TYPE_CHECKING:  # which would then accept any name
+    __getattr__ = earlier_names(__name__)

@@ -14,6 +14,7 @@ from opgraft.errors import ArgumentError
 from opgraft.graph import nodes, tensors
 from opgraft.graph.storage import Source
 from opgraft.ops.arrays import BFLOAT16, Array
+from opgraft.runtime import interruption
 from opgraft.runtime.device_arrays import can_be_on_device
 from opgraft.runtime.driver import Device, Stream, cannot_capture
 from opgraft.runtime.gpu_runner import GpuRunner
@@ -63,6 +64,7 @@ class OrtModel(Model):
         kernels: bool = True,
         optimize: bool = True,
         cuda_graph: bool = False,
+        arena: bool = True,
     ) -> None:
         self.inputs, self.outputs = (
             tensors.input_specs(source.model),
@@ -78,6 +80,7 @@ class OrtModel(Model):
         # ONNX Runtime's NumPy interface has no bfloat16.
         self._by_value = any(spec.dtype == BFLOAT16 for spec in (*self.inputs, *self.outputs))
         self._session: Any = None
+        self._new_options = import_ort().RunOptions
         self._runner: GpuRunner | None = None
         if self.device == "cpu":
             self._host_only = "the model runs on the CPU"
@@ -90,7 +93,9 @@ class OrtModel(Model):
             if self.device != "cuda":
                 raise cannot_capture("an ONNX model needs device='cuda' for that, or to be built")
             check_capturable(source.model)
-        opening = partial(open_session, source, self.device, threads, kernels, optimize)
+        opening = partial(
+            open_session, source, self.device, threads, kernels, optimize, arena=arena
+        )
         if self._host_only:
             self._session = opening()
             return
@@ -109,15 +114,16 @@ class OrtModel(Model):
             raise closed()
         check_input_names(self.inputs, inputs)
         feed = {s.name: prepare_input(s, inputs[s.name], on_conversion) for s in self.inputs}
+        options = interruption.run_options(self._new_options)
         try:
             if self._by_value:
                 values = session.run_with_ort_values(
-                    self._names, {n: _to_ort(a) for n, a in feed.items()}
+                    self._names, {n: _to_ort(a) for n, a in feed.items()}, options
                 )
                 return {
                     s.name: _from_ort(v, s.dtype) for s, v in zip(self.outputs, values, strict=True)
                 }
-            return dict(zip(self._names, session.run(self._names, feed), strict=True))
+            return dict(zip(self._names, session.run(self._names, feed, options), strict=True))
         except Exception as error:
             raise explain(error, "to run the model") from error
 
@@ -131,16 +137,18 @@ class OrtModel(Model):
         stream: object = None,
     ) -> dict[str, Any]:
         if self._runner:
-            return self._runner.run(inputs, on_conversion, device_outputs, out, stream)
+            return interruption.call(
+                self._runner.run, inputs, on_conversion, device_outputs, out, stream
+            )
         if device_outputs or stream is not None:
             raise ArgumentError(
                 f"device_outputs and stream are for tensors on a GPU, and {self._host_only}; "
                 "leave them out"
             )
         if out is None:
-            return self._run_on_host(inputs, on_conversion)
+            return interruption.call(self._run_on_host, inputs, on_conversion)
         check_out_names(self.outputs, out)
-        results = self._run_on_host(inputs, on_conversion)
+        results = interruption.call(self._run_on_host, inputs, on_conversion)
         for spec in self.outputs:
             if spec.name in out:
                 check_out(spec, out[spec.name], results[spec.name].shape)

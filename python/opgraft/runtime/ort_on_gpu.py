@@ -11,6 +11,7 @@ from onnx import helper
 from opgraft.errors import OpgraftWarning
 from opgraft.graph import nodes
 from opgraft.graph.tensors import TensorSpec
+from opgraft.runtime import interruption
 from opgraft.runtime.buffers import DeviceBlock
 from opgraft.runtime.device_arrays import OnDevice
 from opgraft.runtime.driver import ORDINAL, Device, Stream, cannot_capture, capturing
@@ -116,7 +117,11 @@ class OrtOnGpu:
     ) -> dict[str, OnDevice]:
         try:
             binding = self._bind(inputs, places)
-            options = self._options(_UNCAPTURED) if self._cuda_graph else None
+            options = (
+                self._options(_UNCAPTURED)
+                if self._cuda_graph
+                else interruption.run_options(import_ort().RunOptions)
+            )
             self._session.run_with_iobinding(binding, options)
         except Exception as error:
             if places:

@@ -93,6 +93,7 @@ def open_session(
     *,
     stream: int | None = None,
     cuda_graph: bool = False,
+    arena: bool = True,
 ) -> Any:
     """Open a session on the model, which this rewrites. Without `kernels`, the functions run."""
     ort, model = import_ort(), source.model
@@ -100,6 +101,7 @@ def open_session(
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # errors arrive as exceptions too
     options.intra_op_num_threads = threads or 0
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if source.path:

@@ -6,34 +6,24 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opgraft import files
-from opgraft.errors import ArgumentError, MismatchError, OpgraftError, OpgraftWarning
-from opgraft.graph import nodes, storage, tensors
-from opgraft.graph.conversion import check_precision
-from opgraft.graph.precision import convert_to_float16
-from opgraft.runtime.comparison import TOLERANCES, Outputs
-from opgraft.runtime.verification import Case, check_tolerance, compare_with_ties, on_cpu
+from opgraft.checking import trials as checking
+from opgraft.checking.comparison import Outputs
+from opgraft.checking.verification import check_tolerance
+from opgraft.conversion.converter import check_precision
+from opgraft.conversion.exported import Export, finish_export
+from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning
+from opgraft.graph import tensors
 from opgraft.torch.dimensions import Dimensions
 from opgraft.torch.example import Example, evaluating, to_numpy
 from opgraft.torch.translation import first_line, to_onnx
 
 Trial = tuple[str, Sequence[Tensor], Outputs]
-
-
-@dataclass(frozen=True)
-class Export:
-    path: str
-    precision: str
-    inputs: tuple[tensors.TensorSpec, ...]
-    outputs: tuple[tensors.TensorSpec, ...]
-    custom_nodes: int
-    cases: list[Case]  # the comparisons with the module
 
 
 @contextlib.contextmanager
@@ -94,32 +84,6 @@ def _other_trials(
     return [*([second] if second else []), *_working(example, "outside the traced range", probes)]
 
 
-def _compare(source: storage.Source, trials: Sequence[Trial], tolerance: float) -> list[Case]:
-    cases: list[Case] = []
-    with on_cpu(source) as model:
-        for label, inputs, expected in trials:
-            feed = {spec.name: to_numpy(t) for spec, t in zip(model.inputs, inputs, strict=True)}
-            shapes = {name: array.shape for name, array in feed.items()}
-            try:
-                differences = compare_with_ties(source, feed, model.run(feed), expected, tolerance)
-                faults = [str(d) for d in differences if not d.passed]
-            except OpgraftError as error:
-                differences, faults = [], [str(error)]
-            if faults:
-                remedy = (
-                    "Look for Python code that depends on a size, or declare the valid sizes "
-                    "with torch.export.Dim(name, min=, max=)"
-                    if cases
-                    else "Look for randomness or state in forward, or try fp32 or --tolerance"
-                )
-                raise MismatchError(
-                    f"the exported model differs from the module ({label}, {shapes}), so it was "
-                    f"not written:\n  {faults[0]}\n{remedy}"
-                )
-            cases.append(Case(label, shapes, differences))
-    return cases
-
-
 def export(
     module: nn.Module,
     example_inputs: Any,
@@ -172,20 +136,19 @@ def export(
     tensors.record_example_shapes(
         model, {s.name: t.shape for s, t in zip(inputs, example.tensors, strict=True)}
     )
-    if precision == "fp16":
-        convert_to_float16(model)
-    found = tensors.precision(model)
-    if tolerance is None:
-        # On a GPU, torch itself rounds float32 convolutions.
-        tolerance = TOLERANCES[
-            "tf32" if found == "fp32" and any(t.is_cuda for t in example.tensors) else found
-        ]
-    cases: list[Case] = []
-    storage.save_model(
+    named = [
+        checking.Trial(
+            label, {s.name: to_numpy(t) for s, t in zip(inputs, given, strict=True)}, out
+        )
+        for label, given, out in trials or [("example", example.tensors, expected)]
+    ]
+    return finish_export(
         model,
         path,
-        (lambda source: cases.extend(_compare(source, trials, tolerance))) if verify else None,
-    )
-    return Export(
-        str(path), found, inputs, tensors.output_specs(model), len(nodes.custom_nodes(model)), cases
+        named,
+        precision=precision,
+        verify=verify,
+        tolerance=tolerance,
+        # On a GPU, torch itself rounds float32 convolutions.
+        tf32=any(tensor.is_cuda for tensor in example.tensors),
     )

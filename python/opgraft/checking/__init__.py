@@ -1,0 +1,1 @@
+"""Checks that a model gives the right numbers, and says where it does not."""

@@ -1,0 +1,1 @@
+"""One file per command. Each imports its work only when it runs, to keep `--help` quick."""

@@ -1,0 +1,36 @@
+"""`opgraft demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgraft.cli import options
+from opgraft.cli.display import note, print_json, table
+
+
+def demo(
+    inputs: Annotated[
+        Path | None,
+        typer.Option("--inputs", "-i", help="An .npz file of MaskTarget's four inputs."),
+    ] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The folder to write into.")
+    ] = Path("out"),
+    json: options.Json = False,
+) -> None:
+    """Write, run, verify, time, build and draw a small model."""
+    from opgraft.demo.steps import run_demo
+
+    result = run_demo(output, inputs, note)
+    if json:
+        print_json(result)
+    else:
+        rows = [
+            (s.step, s.where, s.result if s.passed else f"FAILED: {s.result}") for s in result.steps
+        ]
+        table(
+            ("step", "where", "result"),
+            [*rows, ("files", output, ", ".join(Path(f).name for f in result.files))],
+        )
+    raise typer.Exit(0 if result.passed else 1)

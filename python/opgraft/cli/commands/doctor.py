@@ -1,0 +1,37 @@
+"""`opgraft doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgraft.cli import options
+from opgraft.cli.display import print_json, say, table
+
+
+def doctor(
+    pins: Annotated[
+        Path | None, typer.Option(help="Versions that must be installed. Default: $OPGRAFT_PINS.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Check the installation, and give the fix for each mismatch."""
+    from opgraft.deploy.doctor import diagnose
+
+    result = diagnose(pins)
+    if json:
+        print_json(result)
+    else:
+        table(
+            ("part", "status", "version", "detail"),
+            ((c.name, c.status, c.version, c.detail) for c in result.checks),
+        )
+        say("")
+        table(
+            ("this machine can", ""),
+            ((name, "yes" if able else "no") for name, able in result.abilities.items()),
+        )
+        for status, title in (("absent", "To add what is absent:"), ("problem", "To fix:")):
+            if fixes := [f"  {c.name}: {c.fix}" for c in result.checks if c.status == status]:
+                say("\n".join(["", title, *fixes]))
+    raise typer.Exit(0 if result.healthy else 1)

@@ -1,0 +1,55 @@
+"""`opgraft export`."""
+
+from typing import Annotated
+
+import typer
+
+from opgraft.cli import options
+from opgraft.cli.display import comparison_table, print_json, say, table
+
+
+def export(
+    factory: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE.py:FACTORY",
+            help="A function that returns (module, example_inputs[, dynamic_shapes]).",
+        ),
+    ],
+    output: options.Output,
+    precision: Annotated[
+        options.Precision, typer.Option(help="fp16 keeps float32 inputs and outputs.")
+    ] = "fp32",
+    verify: Annotated[bool, typer.Option(help="Compare the file with the module.")] = True,
+    tolerance: options.Tolerance = None,
+    json: options.Json = False,
+) -> None:
+    """Export a PyTorch module to ONNX, and check it."""
+    path, _, name = factory.rpartition(":")
+    if not path or not name.isidentifier():
+        raise typer.BadParameter(f"write FILE.py:FACTORY, such as model.py:make, got {factory!r}")
+    from opgraft import files
+    from opgraft.torch import exporter
+    from opgraft.torch.factory import call_factory
+
+    files.check_writable(output, path)
+    result = exporter.export(
+        **call_factory(path, name),
+        path=output,
+        precision=precision,
+        verify=verify,
+        tolerance=tolerance,
+    )
+    if json:
+        return print_json(result)
+    rows = [
+        (role, s.name, s.dtype, s.shape_text)
+        for role, specs in (("input", result.inputs), ("output", result.outputs))
+        for s in specs
+    ]
+    table(("", "tensor", "type", "shape"), rows)
+    if result.cases:
+        say("")
+        comparison_table(result.cases)
+    unchecked = "" if verify else ", not verified"
+    say(f"wrote {output} ({result.precision}, {result.custom_nodes} opgraft nodes{unchecked})")

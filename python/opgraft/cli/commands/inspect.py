@@ -1,0 +1,50 @@
+"""`opgraft inspect`."""
+
+from typing import Any
+
+from opgraft.cli import options
+from opgraft.cli.display import print_json, say, table
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+
+
+def _fact(value: object) -> str:
+    if isinstance(value, dict):
+        return _pairs(value)
+    return ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def inspect(model: options.Model, json: options.Json = False) -> None:
+    """Show a model's or an engine's tensors, profiles and nodes."""
+    from opgraft.engine.profiles import shape_text
+    from opgraft.graph.tensors import describe_shape
+    from opgraft.runtime import inspection
+
+    facts = inspection.inspect(model)
+    if json:
+        return print_json(facts)
+    tables = {
+        ("", "tensor", "type", "shape"): [
+            (role, t["name"], t["dtype"], describe_shape(t["shape"]))
+            for role in ("input", "output")
+            for t in facts.pop(f"{role}s")
+        ],
+        ("profile", "input", "min", "opt", "max"): [
+            (number, name, *map(shape_text, limits.values()))
+            for number, profile in enumerate(facts.pop("profiles"))
+            for name, limits in profile.items()
+        ],
+        ("node", "operator", "implementation", "options"): [
+            (n["name"], n["op_type"], n["implementation"], _pairs(n["options"]))
+            for n in facts.pop("nodes")
+        ],
+    }
+    for name, value in facts.items():
+        if text := _fact(value):
+            say(f"{name.replace('_', ' ')}: {text}")
+    for headers, rows in tables.items():
+        if rows:
+            say("")
+            table(headers, rows)

@@ -1,0 +1,46 @@
+"""`opgraft triton`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgraft.cli import options
+from opgraft.cli.display import note, print_json, say
+
+
+def triton(
+    model: options.Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="REPOSITORY", help="The model repository.")
+    ],
+    name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
+    model_version: Annotated[int, typer.Option(min=1, help="The version folder to write.")] = 1,
+    max_batch_size: Annotated[int | None, typer.Option(min=0, help="0 turns batching off.")] = None,
+    image: Annotated[
+        str | None, typer.Option(help="The server image for the printed command.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Write a model repository for Triton Inference Server."""
+    from opgraft.deploy.triton import IMAGE, write_repository
+
+    result = write_repository(
+        model,
+        output,
+        name=name,
+        version=model_version,
+        max_batch_size=max_batch_size,
+        image=image or IMAGE,
+    )
+    for remark in result.notes:
+        note(f"warning: {remark}")
+    if json:
+        return print_json(result)
+    batching = (
+        f"dynamic batching up to {result.max_batch_size}"
+        if result.max_batch_size
+        else "no batching"
+    )
+    say(f"wrote {output / result.name} ({result.backend} backend, {batching})")
+    say(f"Start the server with:\n{result.command}")

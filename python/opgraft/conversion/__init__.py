@@ -1,0 +1,1 @@
+"""Changes a model's precision or operators, and writes it only once it is checked."""
