@@ -1,0 +1,97 @@
+"""Lets Ctrl-C stop a run of ONNX Runtime.
+
+Python handles a signal only on its main thread, between its own instructions. So inside
+`interruptible()` a run moves to a second thread, and the main one is free to tell it to stop.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+# ONNX Runtime stops between nodes. A run that is inside a longer one is left to end by itself.
+_GRACE_SECONDS = 0.5
+# The system may hand the signal to another thread, which does not end the main one's wait.
+_POLL_SECONDS = 0.1
+
+
+class _Job:
+    stopped = False
+    options: Any = None
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self.options is not None:
+            self.options.terminate = True
+
+
+class _ThisThread(threading.local):
+    worker: futures.ThreadPoolExecutor | None = None  # on the main thread
+    job: _Job | None = None  # on the worker
+
+
+_here = _ThisThread()
+_abandoned: list[futures.Future[Any]] = []
+os.register_at_fork(after_in_child=lambda: vars(_here).clear())
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Make the runs inside stop at Ctrl-C. Each then costs two switches between threads."""
+    if _here.worker or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _here.worker = worker = futures.ThreadPoolExecutor(1, "opgraft")
+    try:
+        yield
+    finally:
+        _here.worker = None
+        worker.shutdown(wait=not is_still_running())
+
+
+def _work(job: _Job, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    _here.job = job
+    return function(*arguments)
+
+
+def call(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function that runs models, so that Ctrl-C stops it if that was asked for."""
+    if (worker := _here.worker) is None:
+        return function(*arguments)
+    job, future = _Job(), None
+    try:
+        future = worker.submit(_work, job, function, arguments)
+        while not futures.wait([future], _POLL_SECONDS).done:
+            pass
+    except BaseException:
+        job.stop()
+        if future:
+            _abandoned[:] = [*(f for f in _abandoned if not f.done()), future]
+            futures.wait([future], _GRACE_SECONDS)
+        raise
+    return future.result()
+
+
+def run_options(make: Callable[[], Any]) -> Any:
+    """Return the `RunOptions` through which this thread's run is stopped, or None."""
+    if (job := _here.job) is None:
+        return None
+    if job.options is None:
+        job.options = make()
+        if job.stopped:
+            job.stop()
+    return job.options
+
+
+def is_stopped() -> bool:
+    """Whether nobody waits any more for what this thread is computing."""
+    return _here.job is not None and _here.job.stopped
+
+
+def is_still_running() -> bool:
+    """Whether an interrupted run is still inside a node. Python would wait for it at exit."""
+    return not all(future.done() for future in _abandoned)
