@@ -57,5 +57,5 @@ def test_a_manifest_of_version_1_is_read_whole(encoding):
 def test_a_later_manifest():
     document = json.loads((V1 / "model.engine.json").read_text()) | {"added later": 1}
     assert parse_manifest(json.dumps(document).encode(), "m").backend == "rtx"
-    with pytest.raises(FileError, match="format version 2.*upgrade opgraft"):
-        parse_manifest(json.dumps(document | {"format_version": 2}).encode(), "m")
+    with pytest.raises(FileError, match="format version 3.*upgrade opgraft"):
+        parse_manifest(json.dumps(document | {"format_version": 3}).encode(), "m")

@@ -22,6 +22,7 @@ from opgraft.engine.progress import Progress, monitoring
 from opgraft.engine.settings import Settings, add_profile
 from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning
 from opgraft.graph import storage, tensors
+from opgraft.graph.limits import read_limits
 from opgraft.graph.tensors import TensorSpec
 
 
@@ -146,6 +147,7 @@ def build(
     libraries = files.check_all_readable(plugins, "plugin library")
 
     model, examples = source.model, tensors.example_shapes(source.model)
+    limits = read_limits(model, source.name)
     profiles.check_names(
         {name for profile in wanted for name in profile}, tensors.input_specs(model)
     )
@@ -199,7 +201,7 @@ def build(
 
     folder = Path(engine_path).resolve().parent
     record = manifest.Manifest(
-        format_version=1,
+        format_version=manifest.FORMAT_VERSION,
         backend="rtx" if chosen.name == "rtx" else "tensorrt",
         plan=manifest.PlanDigest(sha256=hashlib.sha256(plan).hexdigest(), bytes=plan.nbytes),
         source=manifest.SourceModel(
@@ -225,6 +227,7 @@ def build(
         plugin_libraries=[library.name for library in libraries],
         versions=_versions(chosen, bool(ours)),
         target=_target(chosen, settings),
+        size_limits=limits.to_json() if limits else None,
     )
     write_plan(engine_path, plan, record)
     if timing_cache and cache is not None:

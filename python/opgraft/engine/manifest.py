@@ -2,18 +2,29 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from opgraft import files
 from opgraft.engine.profiles import Profile, make_range
 from opgraft.errors import FileError
-from opgraft.graph.tensors import Precision, TensorSpec
+from opgraft.graph.limits import Limits
+from opgraft.graph.tensors import TensorSpec
 from opgraft.ops.arrays import TYPE_CODES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Literal[2] = 2
 MAX_BYTES = 16 << 20
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -25,6 +36,16 @@ def _known_dtype(name: str) -> str:
     if name not in (*TYPE_CODES, "int8"):
         raise ValueError("not a tensor type")
     return name
+
+
+def _file_name(name: object) -> str:
+    """Unlike pydantic's own strings, a file's name need not be valid Unicode."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise ValueError("not a file name")
+    return name
+
+
+FileName = Annotated[str, PlainValidator(_file_name)]
 
 
 class _Record(BaseModel):
@@ -65,7 +86,7 @@ Plan = PlanDigest
 
 class SourceModel(_Record):
     sha256: Digest
-    path: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None  # relative to the manifest
+    path: FileName | None  # relative to the manifest
 
 
 class Versions(_Record):
@@ -84,19 +105,22 @@ class Target(_Record):
 
 
 class Manifest(_Record):
-    format_version: Literal[1]
+    """Version 2 added the precisions int8 and fp8, and the size limits."""
+
+    format_version: Literal[1, 2]
     backend: BackendName
     plan: PlanDigest
     source: SourceModel
-    precision: Precision
+    precision: Literal["fp32", "fp16", "bf16", "int8", "fp8"]
     tf32: bool
     inputs: list[Tensor]
     outputs: list[Tensor]
     profiles: Annotated[list[dict[str, ShapeRange]], Field(min_length=1)]
     nodes: list[Node]
-    plugin_libraries: list[str]  # other people's, by file name
+    plugin_libraries: list[FileName]  # other people's, by file name
     versions: Versions
     target: Target
+    size_limits: dict[str, Any] | None = None  # the model's, which may exclude sizes in a profile
 
     @model_validator(mode="after")
     def _check_profiles(self) -> "Manifest":
@@ -104,6 +128,20 @@ class Manifest(_Record):
             if profile.keys() != {tensor.name for tensor in self.inputs}:
                 raise ValueError("a profile does not list the inputs")
         return self
+
+    @model_serializer(mode="wrap")
+    def _with_its_versions_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        document = serialize(self)
+        if self.format_version == 1:
+            document.pop("size_limits", None)
+        return document
+
+    def encode(self) -> bytes:
+        """Return the file's content. json, unlike pydantic, can write any file name."""
+        return json.dumps(self.model_dump(), indent=2).encode() + b"\n"
+
+    def limits(self, name: str = "the manifest") -> Limits:
+        return Limits.from_json(self.size_limits, name)
 
     def shape_profiles(self) -> list[Profile]:
         return [
@@ -131,7 +169,7 @@ def parse_manifest(data: bytes, name: str) -> Manifest:
                 f"the manifest {name} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade opgraft"
             )
-        return Manifest.model_validate(document)
+        manifest = Manifest.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "top level"
@@ -140,6 +178,8 @@ def parse_manifest(data: bytes, name: str) -> Manifest:
         ) from None
     except (ValueError, RecursionError) as error:
         raise FileError(f"the manifest {name} is not valid JSON ({error}); {remedy}") from None
+    manifest.limits(f"the manifest {name}")
+    return manifest
 
 
 def read_manifest(engine: files.PathLike) -> Manifest | None:
