@@ -3,17 +3,22 @@
 import contextlib
 import errno
 import os
-import secrets
+import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+from opgraft import drafts, protection
+from opgraft.drafts import locked as locked
 from opgraft.errors import ArgumentError, FileError
+from opgraft.protection import job as job
+from opgraft.protection import protect as protect
 
 PathLike = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+_MOST_OPEN_DRAFTS = 32
 
 
 def as_path(path: object, what: str) -> Path:
@@ -23,7 +28,10 @@ def as_path(path: object, what: str) -> Path:
 
 
 def check_readable(path: PathLike, what: str) -> Path:
-    """Return the path of a regular file that is neither empty nor a Git LFS pointer."""
+    """Return the path of a regular file that is neither empty nor a Git LFS pointer.
+
+    From then on it is an input of the current job, which may not replace it.
+    """
     path = as_path(path, what)
     try:
         # Checked before opening, since opening a pipe would wait for a writer.
@@ -40,6 +48,7 @@ def check_readable(path: PathLike, what: str) -> Path:
         raise FileError(f"the {what} {path} is empty; write or copy it again")
     if start == _LFS_POINTER:
         raise FileError(f"{path} is a Git LFS pointer, not the {what}; run `git lfs pull`")
+    protect(path)
     return path
 
 
@@ -58,69 +67,113 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
         raise FileError(f"cannot write {path}: {error.strerror or error}; {remedy}") from error
 
 
-def check_writable(path: PathLike, *sources: PathLike) -> None:
-    """Refuse a destination before the long job that would end by writing it."""
-    path = as_path(path, "output")
-    if any(path.resolve() == Path(source).resolve() for source in sources):
-        raise ArgumentError(f"{path} is also an input and would be lost; choose another output")
+def is_write_protected(path: Path) -> bool:
+    """Root may write to anything, but a file that nobody may write to was meant to stay."""
+    return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+
+
+def check_place(path: Path) -> None:
+    """Refuse a destination that cannot be written, whether or not it is an input."""
     with explaining_write_errors(path):
-        if path.exists() and not path.is_file():
-            raise FileError(f"cannot write {path}: it is a folder or a device; give a file name")
-        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise FileError(
+                    f"cannot write {path}: it is a folder or a device; give a file name"
+                )
+            if is_write_protected(path):
+                raise FileError(
+                    f"cannot write {path}: it is write-protected; choose another output, or allow "
+                    "it with `chmod u+w`"
+                )
+        folder = drafts.nearest_folder(protection.real_path(path))
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, f"{folder} is not a writable folder")
 
 
-class _Draft:
-    """A file that takes its name only when it is complete."""
+def check_writable(path: PathLike, *sources: PathLike) -> None:
+    """Refuse a destination before the long job that would end by writing it.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path.resolve()
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._temporary = self._path.with_name(f".opgraft-{secrets.token_hex(8)}.tmp")
-        try:
-            # A file with no name leaves nothing behind if the process is killed.
-            descriptor = os.open(self._path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-        except OSError:
-            descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
-        self.file = os.fdopen(descriptor, "w+b")
+    It may be none of the current job's inputs, and none of `sources`.
+    """
+    path = as_path(path, "output")
+    # Resolved, since a path through a missing folder and back out of it still names a file.
+    real = protection.real_path(path)
+    named = (Path(source) for source in sources if protection.same_file(real, Path(source)))
+    if source := next(named, None) or protection.input_at(real):
+        raise protection.would_replace(path, source)
+    check_place(path if os.path.lexists(path) or not real.exists() else real)
 
-    def finish(self) -> None:
-        self.file.flush()
-        with contextlib.suppress(OSError):
-            os.fchmod(self.file.fileno(), stat.S_IMODE(self._path.stat().st_mode))
-        os.fsync(self.file.fileno())
 
-    def publish(self) -> None:
-        if not self._temporary.exists():
-            # Passing a directory descriptor is what makes Python follow the link in /proc.
-            number = self.file.fileno()
-            os.link(f"/proc/self/fd/{number}", self._temporary, src_dir_fd=number)
-        self._temporary.replace(self._path)
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self.file.close()
-        self._temporary.unlink(missing_ok=True)
+def check_outputs(*paths: PathLike) -> None:
+    """Check the destinations of one job, which must also differ from each other."""
+    seen: dict[Path, PathLike] = {}
+    for path in paths:
+        check_writable(path)
+        if (real := protection.real_path(Path(path))) in seen:
+            raise ArgumentError(
+                f"the outputs {seen[real]} and {path} are the same file; give each its own name"
+            )
+        seen[real] = path
 
 
 @contextlib.contextmanager
 def writing(*paths: PathLike) -> Iterator[list[BinaryIO]]:
     """Open files that replace `paths`, in order, once all of them are safely on disk."""
-    for path in paths:
-        check_writable(path)
+    check_outputs(*paths)
     with explaining_write_errors(Path(paths[0])), contextlib.ExitStack() as stack:
-        drafts = []
-        for path in paths:
-            drafts.append(_Draft(Path(path)))
-            stack.callback(drafts[-1].discard)
-        yield [draft.file for draft in drafts]
-        for draft in drafts:
-            draft.finish()
-        for draft in drafts:
-            draft.publish()
+        opened = [_draft(stack, protection.real_path(Path(path))) for path in paths]
+        yield [draft.file for draft in opened]
+        drafts.publish(opened)
 
 
 def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
     with writing(path) as (file,):
         file.write(data)
+
+
+def write_together(contents: Mapping[Path, bytes | Path]) -> None:
+    """Write any number of files as `writing` does, each from bytes or as a copy of another."""
+    check_outputs(*contents)
+    _write_all({protection.real_path(path): content for path, content in contents.items()})
+
+
+def replace_input(path: Path, data: bytes, kept: Path) -> None:
+    """The one way to write over an input: its bytes go to the new file `kept` first.
+
+    If `path` is a symbolic link, the link is replaced and its target stays as it is.
+    """
+    check_place(path)
+    check_writable(kept)
+    with locked(path.parent):
+        if os.path.lexists(kept):
+            raise FileError(f"another command has just written {kept}; run this one again")
+        entry = protection.real_path(path.parent) / path.name
+        _write_all({protection.real_path(kept): path, entry: data}, like=path)
+
+
+def _draft(stack: contextlib.ExitStack, path: Path) -> drafts.Draft:
+    draft = drafts.Draft(path)
+    stack.callback(draft.discard)
+    return draft
+
+
+def _write_all(contents: Mapping[Path, bytes | Path], like: Path | None = None) -> None:
+    """New files take the permissions of `like`."""
+    opened: list[drafts.Draft] = []
+    with contextlib.ExitStack() as stack:
+        for path, content in contents.items():
+            with explaining_write_errors(path):
+                opened.append(draft := _draft(stack, path))
+                if like:
+                    os.fchmod(draft.file.fileno(), stat.S_IMODE(like.stat().st_mode))
+                if isinstance(content, bytes):
+                    draft.file.write(content)
+                else:
+                    with content.open("rb") as original:
+                        shutil.copyfileobj(original, draft.file)
+                if len(opened) > _MOST_OPEN_DRAFTS:
+                    draft.finish()
+                    draft.set_aside()
+        if opened:
+            with explaining_write_errors(opened[-1].path):
+                drafts.publish(opened)

@@ -5,9 +5,10 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from opgraft import files
+from opgraft import files, protection
 from opgraft.engine.manifest import BackendName, Manifest, manifest_path, read_manifest
 from opgraft.errors import FileError
+from opgraft.graph import data_files
 
 SUFFIXES = (".engine", ".plan", ".trt")
 
@@ -44,6 +45,19 @@ def is_engine(path: Path) -> bool:
 
 def read_plan(path: files.PathLike) -> PlanFile:
     path = files.check_readable(path, "engine")
+    try:
+        plan = _read_plan(path)
+    except FileError:
+        # A build may be between naming the manifest and naming the plan.
+        with files.locked(protection.real_path(path).parent):
+            plan = _read_plan(path)
+    if plan.manifest and plan.manifest.source.path:
+        source = protection.real_path(path).parent / plan.manifest.source.path
+        protection.protect_found(lambda: [source, *data_files.used_by(source)])
+    return plan
+
+
+def _read_plan(path: Path) -> PlanFile:
     data, manifest = path.read_bytes(), read_manifest(path)
     magic, size, *numbers = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
     if manifest is None:

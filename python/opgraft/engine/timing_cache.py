@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from opgraft import files
+from opgraft import files, protection
 from opgraft.errors import FileError
 
 
@@ -32,7 +30,10 @@ def attach(config: Any, path: Path) -> Any:
 
 def save(config: Any, path: Path) -> None:
     """Merge this build's timings with what other builds have written meanwhile."""
-    with files.explaining_write_errors(path), FileLock(f"{path}.lock"):
+    folder = protection.real_path(path).parent
+    with files.explaining_write_errors(path):
+        folder.mkdir(parents=True, exist_ok=True)
+    with files.locked(folder):
         merged = _read(config, path)
         if merged is None or not merged.combine(config.get_timing_cache(), False):
             raise _unusable(path)

@@ -1,5 +1,6 @@
 """Runs a model over many input files, where one bad file must not lose the others' results."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,15 +25,13 @@ def destinations(
 ) -> list[Path]:
     """Name each run's output file, and refuse any that would replace an input or another output."""
     paths = [output / f"{sample.path.stem}.npz" for sample in samples] if many else [output]
-    taken = {path.resolve() for path in (*protected, *(p for s in samples for _, p in s.parts))}
-    for path in paths:
-        if path.resolve() in taken:
-            raise ArgumentError(
-                f"{path} would replace an input or another result; choose another output, and give "
-                "the input files different names"
-            )
-        taken.add(path.resolve())
-    files.check_writable(paths[0])
+    if twice := [path for path, count in Counter(paths).items() if count > 1]:
+        raise ArgumentError(
+            f"{twice[0]} would replace another result; give the input files different names"
+        )
+    with files.job():
+        files.protect(*protected, *(path for sample in samples for _, path in sample.parts))
+        files.check_outputs(*paths)
     return paths
 
 

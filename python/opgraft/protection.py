@@ -1,0 +1,129 @@
+"""The rule that no output replaces an input.
+
+A job remembers every file that `files.check_readable` passes, and `files.writing` refuses them all.
+So a writer never lists its inputs, and cannot leave one out.
+"""
+
+import contextlib
+import contextvars
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from opgraft.errors import ArgumentError
+
+
+def real_path(path: Path) -> Path:
+    """Unlike `Path.resolve`, this leaves a loop of links for the next system call to report."""
+    return Path(os.path.realpath(path))
+
+
+def identity(path: Path) -> tuple[int, int] | None:
+    """Return what all the names of one file have in common, or None if there is no file."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def same_file(a: Path, b: Path) -> bool:
+    return real_path(a) == real_path(b) or identity(a) == (identity(b) or ())
+
+
+class _Job:
+    def __init__(self) -> None:
+        self.written: set[Path] = set()
+        self.searches: list[Callable[[], Iterable[Path]]] = []
+        self._inputs: dict[Path | tuple[int, int] | None, Path] = {}
+
+    def add(self, path: Path) -> None:
+        if (real := real_path(path)) not in self.written:
+            self._inputs.setdefault(real, path)
+            self._inputs[identity(path) or real] = path
+
+    def input_at(self, path: Path) -> Path | None:
+        if (found := identity(path)) is None:
+            return None
+        while self.searches:
+            for referred in self.searches.pop()():
+                self.add(referred)
+        # Compared again, because a deleted file's number is soon given to another.
+        candidates = self._inputs.get(real_path(path)), self._inputs.get(found)
+        return next((known for known in candidates if known and same_file(known, path)), None)
+
+
+_current: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", default=None)
+
+
+@contextlib.contextmanager
+def job() -> Iterator[None]:
+    """Protect all that is read from all that is written. A job inside another is part of it."""
+    token = _current.set(_current.get() or _Job())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def protect(*paths: str | os.PathLike[str]) -> None:
+    """Count files among the job's inputs although it may never open them."""
+    if current := _current.get():
+        for path in paths:
+            current.add(Path(path))
+
+
+def protect_found(search: Callable[[], Iterable[Path]]) -> None:
+    """Protect files that are costly to list. `search` runs only if a file is to be replaced."""
+    if current := _current.get():
+        current.searches.append(search)
+
+
+def note_written(path: Path) -> None:
+    """What a job wrote is its own, even if it reads it back."""
+    if current := _current.get():
+        current.written.add(real_path(path))
+
+
+def input_at(path: Path) -> Path | None:
+    """Return the input that writing or deleting `path` would destroy."""
+    current = _current.get()
+    return current.input_at(path) if current else None
+
+
+def would_replace(path: Path, source: Path) -> ArgumentError:
+    alias = "" if path == source else f" ({source})"
+    return ArgumentError(
+        f"writing {path} would replace an input or a file that an input refers to{alias}, which "
+        "would be lost; choose another output"
+    )
+
+
+_watchers: list[list[Path]] = []
+
+
+@functools.cache  # a hook cannot be removed, so there is only ever one
+def _watch_opens() -> None:
+    def hook(event: str, details: tuple[Any, ...]) -> None:
+        if _watchers and event == "open" and not isinstance(details[0], int):
+            path, _, flags = details
+            if flags & os.O_ACCMODE != os.O_WRONLY:
+                for opened in _watchers:
+                    opened.append(Path(os.fsdecode(path)).absolute())
+
+    sys.addaudithook(hook)
+
+
+@contextlib.contextmanager
+def protecting_what_is_opened() -> Iterator[None]:
+    """Count the files that other people's Python code reads among the job's inputs."""
+    _watch_opens()
+    _watchers.append(opened := list[Path]())
+    try:
+        yield
+    finally:
+        _watchers[:] = [other for other in _watchers if other is not opened]
+    protect_found(lambda: filter(identity, opened))
