@@ -1,6 +1,8 @@
 """The list of commands, and how failures reach the user."""
 
 import logging
+import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import opgraft
+from opgraft import files
 from opgraft.cli.commands import (
     bench,
     build,
@@ -23,6 +26,9 @@ from opgraft.cli.commands import (
 )
 from opgraft.cli.display import note
 from opgraft.errors import OpgraftError
+from opgraft.runtime import interruption
+
+_INTERRUPTED = 128 + signal.SIGINT
 
 # Plain help, because drawing it with rich would double the start-up time.
 app = typer.Typer(
@@ -75,13 +81,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 1 when the job or a comparison fails, and 2 on wrong usage."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words  # accepted anywhere on the line
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, as ONNX Runtime starts
     logger = logging.getLogger("opgraft")
     level = logger.level
     if debug:
         logging.basicConfig(format="%(message)s")
         logger.setLevel(logging.DEBUG)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), files.job(), interruption.interruptible():
             warnings.showwarning = _show_warning
             app([word for word in words if word != "--debug"], prog_name="opgraft")
     except Exception as error:
@@ -101,3 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     finally:
         logger.setLevel(level)
+        if arguments is None and interruption.is_still_running():
+            # Python would wait for the node to end, however long that takes.
+            sys.stdout.flush()
+            os._exit(_INTERRUPTED)

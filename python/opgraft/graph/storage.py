@@ -1,18 +1,18 @@
 """Reading ONNX files with clear errors."""
 
 import hashlib
-from collections.abc import Iterator
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper
 
 from opgraft import files
-from opgraft.errors import FileError
-from opgraft.graph import nodes
+from opgraft.errors import FileError, OpgraftError
+from opgraft.graph import external_data, nodes, signature
+from opgraft.graph.external_data import stored_tensors as stored_tensors
 from opgraft.moved import earlier_names
 from opgraft.operators import records
 
@@ -30,7 +30,7 @@ class Source:
 
     def data_files(self) -> list[Path]:
         folder = self.path.parent if self.path else Path()
-        return [folder / location for location in _external_sizes(self.model)]
+        return [folder / location for location in external_data.least_sizes(self.model)]
 
     def digest(self) -> str:
         """Return the SHA-256 of the model, followed by its external data."""
@@ -43,40 +43,8 @@ class Source:
 
     def with_weights(self) -> onnx.ModelProto:
         """Load the external weights into `model`, and return it."""
-        folder = self.path.parent if self.path else Path()
-        try:
-            external_data_helper.load_external_data_for_model(self.model, str(folder))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            raise FileError(f"cannot load the external data of {self.name}: {error}") from error
+        external_data.load(self.model, self.path)
         return self.model
-
-
-def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for graph in nodes.graphs(model.graph):
-        yield from graph.initializer
-        yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
-
-
-def _external_sizes(model: onnx.ModelProto) -> dict[str, int]:
-    """Return the least size of each external file."""
-    sizes: dict[str, int] = {}
-    for tensor in filter(external_data_helper.uses_external_data, stored_tensors(model)):
-        entry = {pair.key: pair.value for pair in tensor.external_data}
-        end = sum(int(entry[key]) for key in ("offset", "length") if entry.get(key, "").isdecimal())
-        location = entry.get("location", "")
-        sizes[location] = max(sizes.get(location, 0), end)
-    return sizes
-
-
-def _check_external_data(source: Source) -> None:
-    for path, size in zip(source.data_files(), _external_sizes(source.model).values(), strict=True):
-        if not path.exists():
-            raise FileError(
-                f"{source.name} keeps its weights in the external data file {path}, which is "
-                "missing; copy it together with the model"
-            )
-        if files.check_readable(path, "external data").stat().st_size < size:
-            raise FileError(f"the external data file {path} is truncated; copy it again")
 
 
 def _not_a_model(path: Path, start: bytes) -> FileError:
@@ -84,6 +52,8 @@ def _not_a_model(path: Path, start: bytes) -> FileError:
         return FileError(f"{path} is a truncated or damaged ONNX model; copy or export it again")
     if start[:2] == b"PK" or start[:1] == b"\x80":
         hint = "it looks like a PyTorch checkpoint or an archive. `opgraft export` writes ONNX"
+    elif start[4:8] == b"ORTM":
+        hint = "it is in ONNX Runtime's own format. Give the .onnx file that it was made from"
     elif start[1:4] == b"trt":
         hint = "it is a TensorRT engine. Give the ONNX model that it was built from"
     else:
@@ -94,7 +64,7 @@ def _not_a_model(path: Path, start: bytes) -> FileError:
 def parse_model(path: Path) -> onnx.ModelProto:
     model = onnx.ModelProto()
     with path.open("rb") as file:
-        start = file.read(4)
+        start = file.read(8)
         file.seek(0)
         try:
             if path.stat().st_size < 2**31:
@@ -106,15 +76,56 @@ def parse_model(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _inline_other_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model with every local function but ours inlined. With none, that is `model`."""
+    return _inline(model, {(f.domain, f.name) for f in model.functions})
+
+
+def _inline(model: onnx.ModelProto, wanted: set[tuple[str, str]]) -> onnx.ModelProto:
+    if not (wanted := wanted - {(nodes.DOMAIN, op_type) for op_type in records()}):
+        return model
     from onnx import inliner
 
-    ours = [(nodes.DOMAIN, op_type) for op_type in records()]
-    return inliner.inline_selected_functions(model, ours, exclude=True)
+    try:
+        return inliner.inline_selected_functions(model, sorted(wanted))
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise OpgraftError(
+            f"cannot inline the model's local functions: {error}; export it again"
+        ) from error
+
+
+def _functions_around_our_nodes(model: onnx.ModelProto) -> set[tuple[str, str]]:
+    callers: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for function in model.functions:
+        inner = (a.graphs or [a.g] for node in function.node for a in node.attribute)
+        bodies = [body for graphs in inner for graph in graphs for body in nodes.graphs(graph)]
+        for node in (*function.node, *(node for body in bodies for node in body.node)):
+            callers.setdefault((node.domain, node.op_type), []).append(
+                (function.domain, function.name)
+            )
+    found, waiting = set(), [key for key in callers if key[0] == nodes.DOMAIN]
+    while waiting:
+        if (key := waiting.pop()) not in found:
+            found.add(key)
+            waiting += callers.get(key, ())
+    return found & {(function.domain, function.name) for function in model.functions}
+
+
+def _beside_its_data(model: onnx.ModelProto, path: Path) -> Path:
+    """A link to a model, such as `latest.onnx`, often leaves the data where the model really is."""
+    names = external_data.least_sizes(model) if path.is_symlink() else {}
+    return (
+        path.resolve()
+        if names and not any(os.path.lexists(path.parent / n) for n in names)
+        else path
+    )
 
 
 def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
-    """Return a checked copy of a model, in which every one of our nodes is in plain sight."""
+    """Return a checked copy of a model, in which every one of our nodes is in plain sight.
+
+    Other people's local functions stay, unless they hold one of those.
+    """
     path = None
     if isinstance(model, onnx.ModelProto):
         proto = onnx.ModelProto()
@@ -122,8 +133,8 @@ def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
     else:
         path = files.check_readable(model, "model")
         proto = parse_model(path)
-    if any(f.domain != nodes.DOMAIN for f in proto.functions):
-        proto = _inline_other_functions(proto)
+        path = _beside_its_data(proto, path)
+    proto = _inline(proto, _functions_around_our_nodes(proto))
     source = Source(proto, path)
     for opset in proto.opset_import:
         if opset.domain == nodes.DOMAIN and opset.version > nodes.VERSION:
@@ -133,7 +144,9 @@ def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
             )
     for node in nodes.custom_nodes(proto):
         nodes.node_options(node)
-    _check_external_data(source)
+    external_data.check_files(proto, path)
+    signature.clear_placeholders(proto)
+    signature.declare_output_types(proto)
     return source
 
 

@@ -17,6 +17,11 @@ from opgraft.graph import nodes
 # with an empty one, which ONNX Runtime does not enforce, and has this as its doc string.
 ANY_RANK = "any rank"
 
+# What converters write for a dimension of any size. Two of them need not be equal.
+PLACEHOLDERS = frozenset({"", "?", "*", "-1", "None", "null", "unk", "unknown"})
+# The type of a value that declares none, and for which ONNX can infer none.
+UNKNOWN = np.dtype("V0")
+
 _EXAMPLE_SHAPES = "opgraft.example_shapes"
 _LARGE_TENSOR = 1024
 
@@ -27,9 +32,30 @@ Precision = Literal["fp32", "fp16", "bf16"]
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """An input or output. For a sequence or a map, the type and shape are those of its items."""
+
     name: str
     dtype: np.dtype[Any]
     shape: tuple[Extent, ...] | None  # None: any rank
+    sequence: bool = False  # a list
+    key_dtype: np.dtype[Any] | None = None  # a dict with such keys
+    optional: bool = False  # it may be None
+
+    @property
+    def kind(self) -> Literal["tensor", "sequence", "map"]:
+        return "sequence" if self.sequence else "tensor" if self.key_dtype is None else "map"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is always one tensor, of a known type."""
+        return self.kind == "tensor" and not self.optional and self.dtype != UNKNOWN
+
+    @property
+    def type_text(self) -> str:
+        text = _type_name(self.dtype)
+        if self.key_dtype is not None:
+            text = f"map from {_type_name(self.key_dtype)} to {text}"
+        return f"{'optional ' * self.optional}{'sequence of ' * self.sequence}{text}"
 
     @property
     def is_dynamic(self) -> bool:
@@ -53,6 +79,10 @@ class TensorSpec:
         return describe_shape(self.shape)
 
 
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return "unknown" if dtype == UNKNOWN else "string" if dtype.kind == "O" else dtype.name
+
+
 def describe_shape(shape: Sequence[Extent] | None) -> str:
     if shape is None:
         return ANY_RANK
@@ -62,25 +92,46 @@ def describe_shape(shape: Sequence[Extent] | None) -> str:
 def _extent(dimension: onnx.TensorShapeProto.Dimension) -> Extent:
     if dimension.HasField("dim_value") and dimension.dim_value >= 0:
         return int(dimension.dim_value)
-    return dimension.dim_param or None
+    return None if dimension.dim_param in PLACEHOLDERS else dimension.dim_param
+
+
+def _dtype(code: int) -> np.dtype[Any]:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        return UNKNOWN
 
 
 def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
-    tensor = value.type.tensor_type
-    try:
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    except KeyError:
-        raise OpgraftError(
-            f"{value.name!r} is not a tensor of a known type; export the model with tensors only "
-            "as its inputs and outputs"
-        ) from None
+    kind, key = value.type, None
+    if optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if sequence := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    if kind.HasField("map_type"):
+        kind, key = kind.map_type.value_type, _dtype(kind.map_type.key_type)
+    tensor = kind.tensor_type
     ranked = tensor.HasField("shape") and value.doc_string != ANY_RANK
-    return TensorSpec(value.name, dtype, tuple(map(_extent, tensor.shape.dim)) if ranked else None)
+    shape = tuple(map(_extent, tensor.shape.dim)) if ranked else None
+    return TensorSpec(
+        value.name, _dtype(tensor.elem_type), shape if key is None else (), sequence, key, optional
+    )
+
+
+def _weight_names(graph: onnx.GraphProto) -> set[str]:
+    return {w.name for w in graph.initializer} | {w.values.name for w in graph.sparse_initializer}
 
 
 def input_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
-    weights = {tensor.name for tensor in model.graph.initializer}
+    """Return the inputs for which the model holds no value."""
+    weights = _weight_names(model.graph)
     return tuple(_spec(value) for value in model.graph.input if value.name not in weights)
+
+
+def default_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+    """Return the inputs that have a default. Before IR version 4, every weight had to be listed."""
+    weights = _weight_names(model.graph) if model.ir_version >= 4 else set()
+    return tuple(_spec(value) for value in model.graph.input if value.name in weights)
 
 
 def output_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
@@ -96,8 +147,8 @@ def any_rank_values(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     return [v for v in (*model.graph.input, *model.graph.output) if v.doc_string == ANY_RANK]
 
 
-def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    """Infer the type of every value that ONNX can, without copying the weights."""
+def outline(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a copy of the model in which the large weights are inputs, and so take no memory."""
     graph = model.graph
     inputs = {value.name: value for value in graph.input}
     small = []
@@ -108,7 +159,7 @@ def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
             inputs[weight.name] = helper.make_tensor_value_info(
                 weight.name, weight.data_type, weight.dims
             )
-    outline = helper.make_model(
+    return helper.make_model(
         helper.make_graph(
             graph.node,
             "outline",
@@ -116,13 +167,18 @@ def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
             graph.output,
             small,
             value_info=graph.value_info,
+            sparse_initializer=graph.sparse_initializer,
         ),
         opset_imports=model.opset_import,
         functions=model.functions,
         ir_version=max(model.ir_version, 4),
     )
+
+
+def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """Infer the type of every value that ONNX can, without copying the weights."""
     try:
-        inferred = onnx.shape_inference.infer_shapes(outline).graph
+        inferred = onnx.shape_inference.infer_shapes(outline(model)).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise OpgraftError(f"the model's graph is invalid: {error}; export it again") from error
     types: dict[str, onnx.TypeProto] = {}

@@ -5,6 +5,7 @@ Python handles a signal only on its main thread, between its own instructions. S
 """
 
 import contextlib
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -64,7 +65,7 @@ def call(function: Callable[..., Result], *arguments: Any) -> Result:
         return function(*arguments)
     job, future = _Job(), None
     try:
-        future = worker.submit(_work, job, function, arguments)
+        future = worker.submit(contextvars.copy_context().run, _work, job, function, arguments)
         while not futures.wait([future], _POLL_SECONDS).done:
             pass
     except BaseException:

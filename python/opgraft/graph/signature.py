@@ -1,0 +1,50 @@
+"""Tidies what a model declares about its inputs and outputs, in place, changing no result."""
+
+import contextlib
+from collections.abc import Iterator
+
+import onnx
+
+from opgraft.errors import OpgraftError
+from opgraft.graph import nodes, tensors
+
+
+def _dimensions(kind: onnx.TypeProto) -> Iterator[onnx.TensorShapeProto.Dimension]:
+    if (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        yield from _dimensions(getattr(kind, which).elem_type)
+    else:
+        yield from kind.tensor_type.shape.dim
+
+
+def clear_placeholders(model: onnx.ModelProto) -> None:
+    """Make dimensions such as "?" unknown. Runtimes take two of the same name to be equal."""
+    for graph in nodes.graphs(model.graph):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            for dimension in _dimensions(value.type):
+                if (
+                    dimension.WhichOneof("value") == "dim_param"
+                    and dimension.dim_param in tensors.PLACEHOLDERS
+                ):
+                    dimension.ClearField("dim_param")
+
+
+def _is_untyped(kind: onnx.TypeProto) -> bool:
+    return kind.WhichOneof("value") in (None, "tensor_type") and not kind.tensor_type.elem_type
+
+
+def declare_output_types(model: onnx.ModelProto) -> None:
+    """Give outputs that are only names the type that ONNX infers, where it infers one."""
+    if not (untyped := [value for value in model.graph.output if _is_untyped(value.type)]):
+        return
+    outline = tensors.outline(model)
+    del outline.graph.output[:]
+    with contextlib.suppress(OpgraftError):  # the runtime will say what is wrong with the graph
+        types = tensors.value_types(outline)
+        for value in untyped:
+            if value.name in types and not _is_untyped(types[value.name]):
+                value.type.CopyFrom(types[value.name])
+                if value.type.HasField("tensor_type") and not value.type.tensor_type.HasField(
+                    "shape"
+                ):
+                    value.type.tensor_type.shape.SetInParent()
+                    value.doc_string = tensors.ANY_RANK
