@@ -100,7 +100,7 @@ def given(inputs: Inputs, model: Model) -> Iterator[tuple[str, dict[str, Any]]]:
         for number, entry in enumerate(listed):
             yield f"sample {number}" if len(listed) > 1 else _GIVEN, dict(entry)
     elif listed and all(isinstance(entry, str | os.PathLike) for entry in listed):
-        names = [spec.name for spec in model.inputs]
+        names = model.input_names
         found, _ = find_samples([os.fspath(entry) for entry in listed], names)
         distinct = len({sample.path.name for sample in found}) == len(found)
         for sample in found:

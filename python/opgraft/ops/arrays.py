@@ -12,6 +12,14 @@ from opgraft.errors import ArgumentError
 Array = NDArray[Any]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# The types of ONNX that NumPy itself lacks, as far as ml_dtypes has them.
+_NARROW_FLOATS, _NARROW_INTEGERS = (
+    frozenset(
+        np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith(start)
+    )
+    for start in (("bfloat", "float"), ("int", "uint"))
+)
+NARROW_TYPES = _NARROW_FLOATS | _NARROW_INTEGERS
 
 # The core numbers its types as ONNX does.
 TYPE_CODES = {
@@ -28,11 +36,18 @@ DTYPE_CODES = {np.dtype(name): code for name, code in TYPE_CODES.items()}
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype in _NARROW_FLOATS
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biu" or is_float(dtype)
+    return dtype.kind in "biuf" or dtype in NARROW_TYPES
+
+
+def widened(array: Array) -> Array:
+    """Return the same values in one of NumPy's own types."""
+    if array.dtype not in NARROW_TYPES:
+        return array
+    return array.astype(np.float32 if is_float(array.dtype) else np.int8)
 
 
 def as_array(name: str, value: object) -> Array:
@@ -57,7 +72,7 @@ def address(array: Array) -> int:
 def _changed(source: Array, result: Array) -> Array:
     """Mark the values that a cast changed, other than by rounding one float to another."""
     if is_float(source.dtype) and is_float(result.dtype):
-        return np.asarray(np.isinf(result) & np.isfinite(source))
+        return np.asarray(~np.isfinite(result) & np.isfinite(source))
     if not is_float(source.dtype) and not is_float(result.dtype):
         return np.asarray(source != result)
     # Where long double is no wider than double, NumPy's own comparison would be no better.
@@ -73,12 +88,12 @@ def convert(name: str, array: Array, dtype: DTypeLike) -> Array:
         return array
     if not (is_real(array.dtype) and is_real(dtype)):
         raise ArgumentError(f"{name} must be {dtype}, got {array.dtype}; convert it yourself")
-    source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    source = widened(array)
     with np.errstate(all="ignore"):
         result = source.astype(dtype, order="C")
         if source.dtype == bool:
             return result
-        changed = _changed(source, result.astype(np.float32) if dtype == BFLOAT16 else result)
+        changed = _changed(source, widened(result))
     if changed.any():
         at = np.unravel_index(changed.argmax(), changed.shape)
         place = f"[{', '.join(map(str, at))}]" if at else ""

@@ -4,16 +4,17 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from opgraft import files
 from opgraft.errors import ArgumentError, FileError
-from opgraft.ops.arrays import BFLOAT16, Array
+from opgraft.ops.arrays import Array
+from opgraft.runtime import array_layout
 
 _DAMAGE = (
     ValueError,
@@ -30,7 +31,8 @@ _DAMAGE = (
 def _pickled(label: str) -> FileError:
     return FileError(
         f"{label} holds pickled Python objects, which could run code and are never loaded; save "
-        "plain arrays with np.savez(path, name=array)"
+        "plain arrays with np.savez(path, name=array), text as array.astype(str), and the items "
+        "of a sequence under the names name[0], name[1] and so on"
     )
 
 
@@ -65,6 +67,7 @@ def read_arrays(path: files.PathLike, name: str | None = None) -> dict[str, Arra
                 )
             arrays = {}
             with zipfile.ZipFile(file) as archive:
+                array_layout.check_version(archive.comment, path)
                 for entry in archive.infolist():
                     if entry.filename.endswith(".pkl"):
                         raise _pickled(str(path))
@@ -82,15 +85,26 @@ def read_arrays(path: files.PathLike, name: str | None = None) -> dict[str, Arra
         ) from error
 
 
-def write_arrays(path: files.PathLike, arrays: Mapping[str, Array]) -> None:
+def write_arrays(path: files.PathLike, arrays: Mapping[str, Any]) -> None:
     """Write an .npz file. np.savez would take an output named `file` for its own argument."""
     with files.writing(path) as (file,), zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            # The format has no bfloat16, and stores text only as fixed-width strings.
-            if array.dtype == BFLOAT16 or array.dtype == object:
-                array = array.astype(np.float32 if array.dtype == BFLOAT16 else str)
+        if not all(isinstance(value, np.ndarray) for value in arrays.values()):
+            archive.comment = array_layout.COMMENT
+        for name, array in array_layout.flatten(arrays):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)
+
+
+class InputNames(list[str]):
+    """The inputs that a model needs. It also takes the `optional` ones."""
+
+    def __init__(self, needed: Iterable[str], optional: Collection[str] = ()) -> None:
+        super().__init__(needed)
+        self.optional = optional
+
+
+def _all_names(input_names: Sequence[str]) -> list[str]:
+    return [*input_names, *(input_names.optional if isinstance(input_names, InputNames) else ())]
 
 
 class Sample:
@@ -100,12 +114,15 @@ class Sample:
         self.parts = parts
         self.path = parts[0][1]
 
-    def read(self, input_names: Sequence[str]) -> dict[str, Array]:
+    def read(self, input_names: Sequence[str]) -> dict[str, Any]:
         arrays: dict[str, Array] = {}
+        known = _all_names(input_names)
+        # A lone .npy file, or np.savez's unnamed array, can only mean a model's only input.
+        needed = input_names or known
+        only = needed[0] if len(needed) == 1 else None
         for name, path in self.parts:
-            # A lone .npy file, or np.savez's unnamed array, can only mean a model's only input.
-            only = input_names[0] if len(input_names) == 1 else None
-            found = read_arrays(path, name or only)
+            names_itself = len(self.parts) > 1 and path.stem in known
+            found = read_arrays(path, name or (None if names_itself else only))
             if only and list(found) == ["arr_0"]:
                 found = {only: found["arr_0"]}
             if name and list(found) != [name]:
@@ -115,7 +132,7 @@ class Sample:
                     f"input {min(twice)!r} is given twice; for many runs, pass a folder"
                 )
             arrays |= found
-        return arrays
+        return array_layout.assemble(arrays, known, self.path)
 
 
 def _split(argument: str) -> tuple[str | None, Path]:
@@ -131,6 +148,7 @@ def find_samples(arguments: Sequence[str], input_names: Sequence[str]) -> tuple[
     """Read `--inputs` values. Returns the runs, and whether their outputs go into a folder."""
     parts = [_split(argument) for argument in arguments]
     if not any(path.is_dir() for _, path in parts):
+        files.protect(*(path for _, path in parts))
         many = len(parts) > 1 and all(
             name is None and path.suffix == ".npz" for name, path in parts
         )
@@ -145,9 +163,11 @@ def find_samples(arguments: Sequence[str], input_names: Sequence[str]) -> tuple[
     ]
     if not found:
         raise FileError(f"{folder} holds no .npz or .npy files; check the path")
-    if len(input_names) > 1 and sorted(path.name for path in found) == sorted(
-        f"{n}.npy" for n in input_names
-    ):
+    files.protect(*found)
+    needed, known = (
+        {f"{n}.npy" for n in names} for names in (input_names, _all_names(input_names))
+    )
+    if len(found) > 1 and needed <= {path.name for path in found} <= known:
         return [Sample([(path.stem, path) for path in found])], False
     return [Sample([(None, path)]) for path in found], True
 

@@ -9,6 +9,7 @@ from opgraft import files
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.runtime.array_files import Sample, write_arrays
 from opgraft.runtime.model import InputConversion, Model
+from opgraft.runtime.values import describe
 
 
 @dataclass
@@ -38,15 +39,13 @@ def destinations(
 def run_samples(
     model: Model, samples: Sequence[Sample], paths: Sequence[Path]
 ) -> Iterator[Outcome]:
-    names = [spec.name for spec in model.inputs]
+    names = model.input_names
     for sample, path in zip(samples, paths, strict=True):
         outcome = Outcome(str(sample.path), str(path))
         try:
             outputs = model.run(sample.read(names), on_conversion=outcome.conversions.append)
             write_arrays(path, outputs)
-            outcome.tensors = {
-                name: f"{array.dtype} {array.shape}" for name, array in outputs.items()
-            }
+            outcome.tensors = {name: describe(value) for name, value in outputs.items()}
         except OpgraftError as error:
             if len(samples) == 1:
                 raise

@@ -8,6 +8,7 @@ from typing import Any
 
 from opgraft import gpu
 from opgraft.errors import OpgraftError, require
+from opgraft.runtime import forking
 
 ORDINAL = 0
 
@@ -26,6 +27,8 @@ def _check(result: tuple[Any, ...]) -> Any:
         return result[-1]
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise OpgraftError("the GPU is out of memory; free some or use smaller inputs")
+    if status.name == "CUDA_ERROR_NOT_INITIALIZED":  # though every `Device` initialises it
+        raise forking.no_gpu()
     raise OpgraftError(f"CUDA failed ({status.name}); `opgraft doctor` checks the driver")
 
 

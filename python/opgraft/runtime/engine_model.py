@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opgraft.engine.plan import PlanFile
-from opgraft.runtime import engine_loading
+from opgraft.engine.plan import PlanFile, read_plan
+from opgraft.graph.limits import Limits
+from opgraft.runtime import engine_loading, pickling
 from opgraft.runtime.driver import Device, Stream
 from opgraft.runtime.engine_session import EngineSession
 from opgraft.runtime.gpu_runner import GpuRunner
@@ -27,6 +28,14 @@ class EngineModel(Model):
         backend = engine_loading.backend_for(plan)
         engine_loading.check_card(plan, backend)
         engine_loading.check_manifest(plan, backend, libraries, allow_host_code)
+        self.limits = plan.manifest.limits() if plan.manifest else Limits()
+        self._arguments = (
+            plan.path.absolute(),
+            [path.absolute() for path in libraries],
+            allow_host_code,
+            cuda_graph,
+        )
+        self._stamps = pickling.stamp([plan.path])
         device = Device()
         engine_loading.load_plugins(plan, backend, libraries)
         with device.current():
@@ -34,7 +43,7 @@ class EngineModel(Model):
             session = EngineSession(device, stream, backend, cuda_graph)
             try:
                 session.open(plan, allow_host_code)
-                self._runner = GpuRunner(device, stream, session, cuda_graph)
+                self._runner = GpuRunner(device, stream, session, cuda_graph, self.limits)
             except BaseException:
                 session.close()
                 raise
@@ -46,6 +55,9 @@ class EngineModel(Model):
         self.implementations = {
             n.name: _IMPLEMENTATIONS[n.implementation] for n in (manifest.nodes if manifest else ())
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_again, (pickling.VERSION, self._stamps, *self._arguments)
 
     def run(
         self,
@@ -63,3 +75,9 @@ class EngineModel(Model):
 
     def close(self) -> None:
         self._runner.close()
+
+
+def _load_again(version: int, stamps: pickling.Stamps, path: Path, *options: Any) -> EngineModel:
+    pickling.check_version(version)
+    pickling.check_unchanged(stamps)
+    return EngineModel(read_plan(path), *options)

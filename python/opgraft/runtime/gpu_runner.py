@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.graph.limits import Limits
 from opgraft.graph.tensors import Shape, TensorSpec
 from opgraft.ops.arrays import Array
-from opgraft.runtime import collecting, model
+from opgraft.runtime import collecting, forking, model
 from opgraft.runtime.buffers import ALIGNMENT, Buffer
 from opgraft.runtime.device_arrays import Borrowing, OnDevice
 from opgraft.runtime.driver import Device, Event, Stream
@@ -48,16 +49,35 @@ class GpuRunner:
     """Threads take turns. With `fixed_buffers`, as a CUDA graph needs, every tensor is copied."""
 
     def __init__(
-        self, device: Device, stream: Stream, session: Session, fixed_buffers: bool
+        self,
+        device: Device,
+        stream: Stream,
+        session: Session,
+        fixed_buffers: bool,
+        limits: Limits | None = None,
+        defaults: tuple[TensorSpec, ...] = (),
     ) -> None:
+        self._check_sizes, self._defaults = model.SizeCheck(limits or Limits()), defaults
+        self._forked = False
         self._device, self._stream, self._session = device, stream, session
         self._fixed_buffers = fixed_buffers
         self._lock = threading.Lock()
-        self._buffers = {spec.name: Buffer(device) for spec in session.inputs}
+        self._buffers = {spec.name: Buffer(device) for spec in session.inputs + defaults}
         self._memory = {spec.name: collecting.OutputMemory(device) for spec in session.outputs}
         self._events = [Event(device) for _ in range(4)]
         # Also runs when the model is dropped and at exit, so no runtime outlives the context.
         self._close = weakref.finalize(self, _close, device, session, self._buffers, self._memory)
+        forking.watch(self)
+
+    def after_fork(self) -> None:
+        forking.never_destroy(self)
+        self._close.detach()
+        self._lock, self._forked = threading.Lock(), True
+
+    def _current(self) -> contextlib.AbstractContextManager[None]:
+        if self._forked:
+            raise forking.no_gpu()
+        return self._device.current()
 
     def _read_input(
         self, spec: TensorSpec, value: Any, borrowing: Borrowing, on_conversion: OnConversion
@@ -95,13 +115,14 @@ class GpuRunner:
         session = self._session
         if not self._close.alive:
             raise model.closed()
-        model.check_input_names(session.inputs, inputs)
+        specs = model.check_input_names(session.inputs, inputs, self._defaults)
         out = model.check_out_names(session.outputs, out)
         borrowing = Borrowing(self._device, self._stream, stream)
         given = {
             spec.name: self._read_input(spec, inputs[spec.name], borrowing, on_conversion)
-            for spec in session.inputs
+            for spec in specs
         }
+        self._check_sizes(given)
         resident = {
             spec.name: found
             for spec in session.outputs
@@ -129,7 +150,7 @@ class GpuRunner:
 
     def run(self, inputs: Mapping[str, Any], *options: Any) -> dict[str, Any]:
         """Takes the options of `Model.run`, in order."""
-        with self._lock, self._device.current():
+        with self._lock, self._current():
             return self._run(inputs, lambda: None, *options)
 
     def time(self, inputs: Mapping[str, Any]) -> Timing:
@@ -138,7 +159,7 @@ class GpuRunner:
         def mark() -> None:
             next(events).record(self._stream.handle)
 
-        with self._lock, self._device.current():
+        with self._lock, self._current():
             self._run(inputs, mark)
             total = time.perf_counter() - began
             mark()

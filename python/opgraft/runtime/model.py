@@ -2,16 +2,19 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from opgraft.engine.profiles import check_names
 from opgraft.errors import ArgumentError, OpgraftError, choices
+from opgraft.graph.limits import Limits
 from opgraft.graph.tensors import TensorSpec
 from opgraft.ops import arrays
 from opgraft.ops.arrays import Array
+from opgraft.runtime import values
+from opgraft.runtime.array_files import InputNames
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,39 @@ Conversion = InputConversion
 OnConversion = Callable[[InputConversion], None] | None
 
 
-def check_input_names(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> None:
+def check_input_names(
+    specs: Sequence[TensorSpec], inputs: Mapping[str, Any], defaults: Sequence[TensorSpec] = ()
+) -> Sequence[TensorSpec]:
+    """Return the specs of the given inputs."""
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         names = ", ".join(f"{spec.name!r}: ..." for spec in specs)
         raise ArgumentError(
             f"inputs must be a dict such as {{{names}}}, got {type(inputs).__name__}"
         )
     missing = [spec for spec in specs if spec.name not in inputs]
-    if missing or len(inputs) != len(specs):
-        check_names(inputs, specs)
-        listed = ", ".join(f"{s.name!r} ({s.dtype} {s.shape_text})" for s in missing)
+    if not missing and len(inputs) == len(specs):
+        return specs
+    check_names(inputs, [*specs, *defaults])
+    if needed := [spec for spec in missing if not spec.optional]:
+        listed = ", ".join(f"{s.name!r} ({s.type_text} {s.shape_text})" for s in needed)
         raise ArgumentError(f"missing input {listed}; add it")
+    return [spec for spec in (*specs, *defaults) if spec.name in inputs]
+
+
+class SizeCheck:
+    """Holds runs to a model's size limits. Shapes seldom change, so it remembers the last."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._allowed: dict[str, tuple[int, ...]] | None = None
+
+    def __call__(self, inputs: Mapping[str, Any]) -> None:
+        if not self._limits.rules:
+            return
+        shapes = {name: getattr(value, "shape", ()) for name, value in inputs.items()}
+        if shapes != self._allowed:
+            self._limits.check(shapes)
+            self._allowed = shapes
 
 
 def check_out_names(
@@ -86,28 +111,52 @@ def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
 
 def prepare_input(spec: TensorSpec, value: object, on_conversion: OnConversion = None) -> Array:
     """Return a dense array of the input's type. One that is right already is not copied."""
-    if type(value) is np.ndarray and value.dtype == spec.dtype:
+    if type(value) is np.ndarray and value.dtype == spec.dtype and not spec.dtype.hasobject:
         array = value
+    elif spec.dtype.kind == "O":
+        array = values.as_text(spec.name, value)
     else:
         given = arrays.as_array(spec.name, value)
-        if spec.dtype == object and given.dtype.kind in "OU":
-            array = given
-        else:
-            array = arrays.convert(spec.name, given, spec.dtype)
+        array = arrays.convert(spec.name, given, spec.dtype)
         if on_conversion and array is not given:
             on_conversion(InputConversion(spec.name, given.dtype.name, spec.dtype.name))
     check_shape(spec, array.shape)
     return arrays.dense(array)
 
 
+def prepare_value(spec: TensorSpec, value: object, on_conversion: OnConversion = None) -> Any:
+    """As `prepare_input`, for an input that may also be a list, a dict or None."""
+    if value is None and spec.optional:
+        return None
+    if spec.sequence:
+        item = replace(spec, sequence=False, optional=False)
+        return [
+            prepare_value(replace(item, name=f"{spec.name}[{index}]"), entry, on_conversion)
+            for index, entry in enumerate(values.as_items(spec, value))
+        ]
+    if spec.key_dtype is not None:
+        return values.as_map(spec, value)
+    return prepare_input(spec, value, on_conversion)
+
+
 class Model(abc.ABC):
-    """A loaded model. It may be run from several threads at once."""
+    """A loaded model. It may be run from several threads at once, copied and pickled."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    defaults: tuple[TensorSpec, ...] = ()  # further inputs, for which the model holds values
+    limits: Limits = Limits()  # on the inputs' sizes
     device: str  # "cpu", "cuda" or "tensorrt"
     runtime: str  # in words, with the version
     implementations: dict[str, str]  # what runs each of our nodes
+
+    @property
+    def input_names(self) -> InputNames:
+        optional = [spec.name for spec in self.inputs if spec.optional]
+        return InputNames(
+            [spec.name for spec in self.inputs if not spec.optional],
+            [*optional, *(spec.name for spec in self.defaults)],
+        )
 
     @abc.abstractmethod
     def run(
@@ -120,6 +169,8 @@ class Model(abc.ABC):
         stream: object = None,
     ) -> dict[str, Any]:
         """Return the outputs by name, complete, as arrays that the caller owns.
+
+        A sequence is a list, a map is a dict, and an optional that holds nothing is None.
 
         Args:
             inputs: arrays by name. A model on a GPU reads torch and CuPy arrays where they are.

@@ -1,35 +1,45 @@
 """Runs an ONNX model in ONNX Runtime."""
 
-import ctypes
+import re
+import threading
 import time
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from onnx import helper
+import onnx
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
 from opgraft.graph import nodes, tensors
-from opgraft.graph.storage import Source
-from opgraft.ops.arrays import BFLOAT16, Array
-from opgraft.runtime import interruption
+from opgraft.graph.limits import read_limits
+from opgraft.graph.storage import Source, inline_functions
+from opgraft.graph.tensors import TensorSpec
+from opgraft.ops.arrays import NARROW_TYPES
+from opgraft.runtime import forking, interruption, ort_values, pickling
 from opgraft.runtime.device_arrays import can_be_on_device
 from opgraft.runtime.driver import Device, Stream, cannot_capture
 from opgraft.runtime.gpu_runner import GpuRunner
 from opgraft.runtime.model import (
     Model,
     OnConversion,
+    SizeCheck,
     Timing,
     check_input_names,
     check_out,
     check_out_names,
     closed,
-    prepare_input,
+    prepare_value,
 )
 from opgraft.runtime.ort_on_gpu import OrtOnGpu, check_capturable
-from opgraft.runtime.ort_session import PROVIDERS, choose_device, explain, import_ort, open_session
+from opgraft.runtime.ort_session import (
+    PROVIDERS,
+    Recipe,
+    Sessions,
+    choose_device,
+    explain,
+    import_ort,
+)
 
 
 def _implementation(device: str, kernels: bool) -> str:
@@ -42,19 +52,27 @@ def _implementation(device: str, kernels: bool) -> str:
     return f"CPU kernel ({_native.cpu_level()})"
 
 
-def _to_ort(array: Array) -> Any:
-    code = helper.np_dtype_to_tensor_dtype(array.dtype)
-    return import_ort().OrtValue.ortvalue_from_numpy_with_onnx_type(array, code)
+def _run_options() -> Any:
+    return import_ort().RunOptions()
 
 
-def _from_ort(value: Any, dtype: np.dtype[Any]) -> Array:
-    array = np.empty(value.shape(), dtype)
-    if array.size:
-        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return array
+def _typed(spec: TensorSpec, ort_type: str) -> TensorSpec:
+    """Fill in a type such as "seq(tensor(float))", which ONNX Runtime has inferred."""
+    if spec.dtype != tensors.UNKNOWN or "sparse" in ort_type or "opaque" in ort_type:
+        return spec
+    text = re.sub(r"tensor\((\w+)\)", r"\1[]", ort_type)
+    graph = onnx.parser.parse_graph(f"g () => ({text} y) {{}}")
+    return replace(tensors.output_specs(onnx.ModelProto(graph=graph))[0], name=spec.name)
+
+
+def _why_not_on_device(specs: Iterable[TensorSpec]) -> str:
+    odd = (spec for spec in specs if not (spec.is_plain and can_be_on_device(spec.dtype)))
+    return next((f"{spec.name!r} is of type {spec.type_text}" for spec in odd), "")
 
 
 class OrtModel(Model):
+    """A copy, like a forked child, opens a session of its own when it is first run."""
+
     def __init__(
         self,
         source: Source,
@@ -66,66 +84,114 @@ class OrtModel(Model):
         cuda_graph: bool = False,
         arena: bool = True,
     ) -> None:
-        self.inputs, self.outputs = (
-            tensors.input_specs(source.model),
-            tensors.output_specs(source.model),
-        )
+        model = source.model
+        self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)
+        self.outputs = tensors.output_specs(model)
+        self.limits = read_limits(model, source.name)
         self.device = choose_device(device)
         self.runtime = f"ONNX Runtime {import_ort().__version__}, {PROVIDERS[self.device]}"
         self.implementations = {
             nodes.label(node): _implementation(self.device, kernels)
-            for node in nodes.custom_nodes(source.model)
+            for node in nodes.custom_nodes(model)
         }
-        self._names = [spec.name for spec in self.outputs]
-        # ONNX Runtime's NumPy interface has no bfloat16.
-        self._by_value = any(spec.dtype == BFLOAT16 for spec in (*self.inputs, *self.outputs))
-        self._session: Any = None
-        self._new_options = import_ort().RunOptions
-        self._runner: GpuRunner | None = None
-        if self.device == "cpu":
-            self._host_only = "the model runs on the CPU"
-        else:
-            odd = [spec for spec in self.inputs + self.outputs if not can_be_on_device(spec.dtype)]
-            self._host_only = f"{odd[0].name!r} is of type {odd[0].dtype}" if odd else ""
+        self._host_only = (
+            "the model runs on the CPU"
+            if self.device == "cpu"
+            else _why_not_on_device(self.inputs + self.defaults + self.outputs)
+        )
         if cuda_graph:
             if self._host_only:
                 raise cannot_capture(self._host_only)
             if self.device != "cuda":
                 raise cannot_capture("an ONNX model needs device='cuda' for that, or to be built")
-            check_capturable(source.model)
-        opening = partial(
-            open_session, source, self.device, threads, kernels, optimize, arena=arena
+            check_capturable(inline_functions(model))
+        self._check_sizes = SizeCheck(self.limits)
+        self._results = ort_values.Results(model, kernels) if arena else None
+        self._recipe: Recipe | None = Recipe(
+            source, self.device, threads, kernels, optimize, cuda_graph=cuda_graph, arena=arena
         )
-        if self._host_only:
-            self._session = opening()
-            return
-        card = Device()
-        with card.current():
-            stream = Stream(card)
-            session = opening(stream=stream.handle, cuda_graph=cuda_graph)
-            session.stream_in_use = stream  # which must outlive it
-            on_gpu = OrtOnGpu(card, stream, session, self.inputs, self.outputs, cuda_graph)
-            self._runner = GpuRunner(card, stream, on_gpu, cuda_graph)
+        self._forget_sessions()
+        interruption.call(self._open)
+
+    def _forget_sessions(self) -> None:
+        self._sessions: Sessions | None = None
+        self._runner: GpuRunner | None = None
+        self._lock = threading.Lock()
+        forking.watch(self)
+
+    def after_fork(self) -> None:
+        self._forget_sessions()
+
+    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+        return pickling.VERSION, vars(self) | dict.fromkeys(("_sessions", "_runner", "_lock"))
+
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        pickling.check_version(state[0])
+        vars(self).update(state[1])
+        self._forget_sessions()
+
+    def _open(self) -> None:
+        with self._lock:
+            if (recipe := self._recipe) is None:
+                raise closed()
+            if self._sessions or self._runner:
+                return
+            if self._host_only:
+                return self._open_on_host(recipe)
+            card, graph = Device(), recipe.cuda_graph
+            with card.current():
+                stream = Stream(card)
+                sessions = Sessions(recipe, stream)
+                on_gpu = OrtOnGpu(
+                    card, stream, sessions, self.inputs, self.outputs, graph, self.defaults
+                )
+                self._runner = GpuRunner(card, stream, on_gpu, graph, self.limits, self.defaults)
+
+    def _open_on_host(self, recipe: Recipe) -> None:
+        sessions = Sessions(recipe)
+        if sessions.only:
+            found = {value.name: value.type for value in sessions.only.get_outputs()}
+            self.outputs = tuple(_typed(spec, found[spec.name]) for spec in self.outputs)
+        self._names = [spec.name for spec in self.outputs]
+        # ONNX Runtime's NumPy interface lacks these types, or hands over their bits as uint8.
+        self._narrow_inputs = any(s.dtype in NARROW_TYPES for s in self.inputs + self.defaults)
+        self._narrow_outputs = any(spec.dtype in NARROW_TYPES for spec in self.outputs)
+        self._sessions = sessions
 
     def _run_on_host(
         self, inputs: Mapping[str, Any], on_conversion: OnConversion
     ) -> dict[str, Any]:
-        if (session := self._session) is None:
-            raise closed()
-        check_input_names(self.inputs, inputs)
-        feed = {s.name: prepare_input(s, inputs[s.name], on_conversion) for s in self.inputs}
-        options = interruption.run_options(self._new_options)
+        while (sessions := self._sessions) is None:
+            self._open()
+        specs = check_input_names(self.inputs, inputs, self.defaults)
+        feed = {s.name: prepare_value(s, inputs[s.name], on_conversion) for s in specs}
+        self._check_sizes(feed)
+        session, options = sessions.for_inputs(feed), interruption.run_options(_run_options)
         try:
-            if self._by_value:
-                values = session.run_with_ort_values(
-                    self._names, {n: _to_ort(a) for n, a in feed.items()}, options
-                )
+            if self._narrow_outputs:
+                feed = {name: ort_values.to_ort(array) for name, array in feed.items()}
+                values = session.run_with_ort_values(self._names, feed, options)
                 return {
-                    s.name: _from_ort(v, s.dtype) for s, v in zip(self.outputs, values, strict=True)
+                    spec.name: ort_values.from_ort(value, spec.dtype)
+                    for spec, value in zip(self.outputs, values, strict=True)
                 }
-            return dict(zip(self._names, session.run(self._names, feed, options), strict=True))
+            if self._narrow_inputs:
+                feed |= {
+                    s.name: ort_values.to_ort(feed[s.name])
+                    for s in specs
+                    if s.dtype in NARROW_TYPES
+                }
+            results = session.run(self._names, feed, options)
         except Exception as error:
             raise explain(error, "to run the model") from error
+        if self._results:
+            results = self._results.owned(results)
+        return dict(zip(self._names, results, strict=True))
+
+    def _on_gpu(self) -> GpuRunner:
+        while (runner := self._runner) is None:
+            self._open()
+        return runner
 
     def run(
         self,
@@ -136,9 +202,9 @@ class OrtModel(Model):
         out: Mapping[str, Any] | None = None,
         stream: object = None,
     ) -> dict[str, Any]:
-        if self._runner:
+        if not self._host_only:
             return interruption.call(
-                self._runner.run, inputs, on_conversion, device_outputs, out, stream
+                self._on_gpu().run, inputs, on_conversion, device_outputs, out, stream
             )
         if device_outputs or stream is not None:
             raise ArgumentError(
@@ -151,20 +217,25 @@ class OrtModel(Model):
         results = interruption.call(self._run_on_host, inputs, on_conversion)
         for spec in self.outputs:
             if spec.name in out:
+                if not spec.is_plain:
+                    raise ArgumentError(
+                        f"{spec.name!r} is a {spec.type_text}; leave it out of out="
+                    )
                 check_out(spec, out[spec.name], results[spec.name].shape)
         for name, array in out.items():
             array[...], results[name] = results[name], array
         return results
 
     def time(self, inputs: Mapping[str, Any]) -> Timing:
-        if self._runner:
-            return self._runner.time(inputs)
+        if not self._host_only:
+            return self._on_gpu().time(inputs)
         start = time.perf_counter()
         self.run(inputs)
         seconds = time.perf_counter() - start
         return Timing(seconds, seconds, 0.0)
 
     def close(self) -> None:
-        self._session = None
+        with self._lock:
+            self._recipe = self._sessions = None
         if self._runner:
             self._runner.close()

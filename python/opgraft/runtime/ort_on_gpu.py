@@ -16,7 +16,7 @@ from opgraft.runtime.buffers import DeviceBlock
 from opgraft.runtime.device_arrays import OnDevice
 from opgraft.runtime.driver import ORDINAL, Device, Stream, cannot_capture, capturing
 from opgraft.runtime.gpu_runner import FinalPlace, Tensors
-from opgraft.runtime.ort_session import explain, import_ort
+from opgraft.runtime.ort_session import Sessions, explain, import_ort
 
 # ONNX Runtime frees a graph only with its session.
 MAX_GRAPHS = 64
@@ -64,15 +64,19 @@ class OrtOnGpu:
         self,
         device: Device,
         stream: Stream,
-        session: Any,
+        sessions: Sessions,
         inputs: tuple[TensorSpec, ...],
         outputs: tuple[TensorSpec, ...],
         cuda_graph: bool,
+        defaults: tuple[TensorSpec, ...] = (),
     ) -> None:
         self.inputs, self.outputs = inputs, outputs
-        self._device, self._stream, self._session = device, stream, session
+        self._device, self._stream, self._session = device, stream, sessions.only
+        self._sessions: Sessions | None = sessions
         self._cuda_graph = cuda_graph
-        self._codes = {s.name: helper.np_dtype_to_tensor_dtype(s.dtype) for s in inputs + outputs}
+        self._codes = {
+            s.name: helper.np_dtype_to_tensor_dtype(s.dtype) for s in inputs + defaults + outputs
+        }
         self._replays: dict[tuple[object, ...], _Replay] = {}
         self._addresses: list[int] = []
         self._captures = 0
@@ -94,6 +98,10 @@ class OrtOnGpu:
     def accept(self, inputs: Tensors) -> None:
         if self._failure:
             raise cannot_capture(self._failure)
+        if self._cuda_graph and len(inputs) > len(self.inputs):
+            raise cannot_capture("a replay keeps the inputs' default values")
+        if self._sessions:
+            self._session = self._sessions.for_inputs(inputs)
 
     def _bind(self, inputs: Mapping[str, OnDevice], places: Mapping[str, OnDevice]) -> Any:
         binding = self._session.io_binding()
@@ -188,4 +196,4 @@ class OrtOnGpu:
 
     def close(self) -> None:
         self._replays.clear()
-        self._session = None
+        self._session = self._sessions = None

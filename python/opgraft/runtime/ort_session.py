@@ -2,26 +2,27 @@
 
 import contextlib
 import io
+import os
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opgraft import _native, gpu
 from opgraft.errors import ArgumentError, DependencyError, OpgraftError, OpgraftWarning, require
-from opgraft.graph import nodes, rewrites, tensors
+from opgraft.graph import external_data, nodes, tensors
 from opgraft.graph.storage import Source
-from opgraft.libraries import ort_library, tensorrt_library
+from opgraft.libraries import ort_library
 from opgraft.operators import records
-from opgraft.runtime.driver import cannot_capture
+from opgraft.runtime import forking, ort_tensorrt, pickling
+from opgraft.runtime.driver import Stream, cannot_capture
+from opgraft.runtime.ort_tensorrt import PROVIDER_TENSORRT_MAJOR as PROVIDER_TENSORRT_MAJOR
 
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
 }
-# The TensorRT that onnxruntime-gpu links, and the domain in which it offers plugins.
-PROVIDER_TENSORRT_MAJOR = 10
-_PLUGIN_DOMAIN = "trt.plugins"
 _FATAL_ONLY = 4
 
 
@@ -34,7 +35,9 @@ def import_ort() -> Any:
 
 def explain(error: Exception, doing: str) -> OpgraftError:
     """Keep the part of ONNX Runtime's message that is about the model."""
-    text = " ".join(str(error).split())
+    # A message that quotes a path which is not UTF-8 arrives as an error about that.
+    said = os.fsdecode(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
+    text = " ".join(said.split())
     if ours := re.search(rf"opgraft ({'|'.join(records())}): .*", text):
         return ArgumentError(ours[0].removeprefix("opgraft "))
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
@@ -60,28 +63,116 @@ def choose_device(device: str) -> str:
     return device
 
 
-def _providers(source: Source, device: str, kernels: bool) -> list[tuple[str, dict[str, str]]]:
-    """List the providers in order of preference, and rewrite the model for the first."""
-    providers: list[tuple[str, dict[str, str]]] = [(PROVIDERS["cpu"], {})]
-    if device != "cpu":
-        providers.insert(0, (PROVIDERS["cuda"], {}))
-    if device == "cuda" and kernels and not _native.CUDA_VERSION:
-        warnings.warn(
-            "opgraft was built without its CUDA kernels, so its nodes run on the CPU; put nvcc on "
-            "PATH and reinstall it",
-            OpgraftWarning,
-            stacklevel=2,
-        )
-    if device == "tensorrt":
-        options = {}
-        if kernels:
-            options["trt_extra_plugin_lib_paths"] = tensorrt_library(
-                PROVIDER_TENSORRT_MAJOR, autoload=True
+def _default_threads() -> int:
+    """Left to itself, ONNX Runtime pins a thread to each core of the machine, allowed or not."""
+    allowed = len(os.sched_getaffinity(0))
+    return 0 if allowed == os.cpu_count() else allowed
+
+
+class Recipe:
+    """All that opens a session, in this process or another. Making one rewrites the model."""
+
+    def __init__(
+        self,
+        source: Source,
+        device: str,
+        threads: int | None,
+        kernels: bool,
+        optimize: bool = True,
+        *,
+        cuda_graph: bool = False,
+        arena: bool = True,
+    ) -> None:
+        model = source.model
+        self.name, self.device, self.cuda_graph = source.name, device, cuda_graph
+        self._threads, self._optimize, self._arena = threads, optimize, arena
+        self._kernels = kernels and bool(nodes.custom_nodes(model))
+        self.open_ranks: tuple[str, ...] = ()  # inputs whose rank `open` must be told
+        for value in tensors.any_rank_values(model):
+            value.type.tensor_type.ClearField("shape")
+        if device == "tensorrt":
+            self.open_ranks = tuple(
+                s.name for s in tensors.input_specs(model) if s.is_plain and s.shape is None
             )
-            rewrites.prepare_for_plugins(source.model)
-            rewrites.move_to_domain(source.model, _PLUGIN_DOMAIN)
-        providers.insert(0, (PROVIDERS["tensorrt"], options))
-    return providers
+            if self._kernels:
+                ort_tensorrt.provider_options(needs_plugins=True)
+                ort_tensorrt.use_plugins(model)
+        if device == "cuda" and self._kernels and not _native.CUDA_VERSION:
+            warnings.warn(
+                "opgraft was built without its CUDA kernels, so its nodes run on the CPU; put nvcc "
+                "on PATH and reinstall it",
+                OpgraftWarning,
+                stacklevel=2,
+            )
+        self._stamps = pickling.stamp(source.data_files())
+        with external_data.links_followed(model, source.path) as self._folder:
+            self._serialized = model.SerializeToString()
+
+    def _providers(self, stream: int | None) -> list[tuple[str, dict[str, str]]]:
+        """List the providers in order of preference."""
+        providers: list[tuple[str, dict[str, str]]] = [(PROVIDERS["cpu"], {})]
+        if self.device != "cpu":
+            providers.insert(0, (PROVIDERS["cuda"], {}))
+        if self.device == "tensorrt":
+            providers.insert(
+                0, (PROVIDERS["tensorrt"], ort_tensorrt.provider_options(self._kernels))
+            )
+        if self.device == "cuda" and stream:
+            providers[0][1].update(
+                user_compute_stream=str(stream), enable_cuda_graph=str(int(self.cuda_graph))
+            )
+        return providers
+
+    def _options(self, ort: Any) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY  # errors arrive as exceptions too
+        options.intra_op_num_threads = self._threads or _default_threads()
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = self._arena
+        if not self._optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Paths go as bytes, since they need not be UTF-8.
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", os.fsencode(self._folder)
+        )
+        if self._kernels and self.device != "tensorrt":
+            options.register_custom_ops_library(os.fsencode(ort_library()))
+        return options
+
+    def open(self, stream: int | None = None, ranks: Sequence[int] = ()) -> Any:
+        ort, serialized, providers = import_ort(), self._serialized, self._providers(stream)
+        pickling.check_unchanged(self._stamps)
+        if ranks:
+            named = dict(zip(self.open_ranks, ranks, strict=True))
+            serialized = ort_tensorrt.with_ranks(serialized, named)
+        if self.device != "cpu":
+            # Finds CUDA and cuDNN where pip put them. The check below reports what it misses.
+            with contextlib.redirect_stdout(io.StringIO()):
+                ort.preload_dlls()
+        if self.device == "tensorrt":
+            ort_tensorrt.preload()
+        try:
+            session = ort.InferenceSession(
+                serialized, self._options(ort), providers, enable_fallback=False
+            )
+        except OpgraftError:
+            raise
+        except Exception as error:
+            raise self._explain(error) from error
+        if session.get_providers()[0] != PROVIDERS[self.device]:
+            raise DependencyError(
+                f"{PROVIDERS[self.device]} did not start, usually because a CUDA, cuDNN or "
+                "TensorRT library is missing; `opgraft doctor` says which, and device='cpu' needs "
+                "none"
+            )
+        session.disable_fallback()
+        return session
+
+    def _explain(self, error: Exception) -> OpgraftError:
+        if self.cuda_graph and "graph capture" in str(error):
+            return cannot_capture("ONNX Runtime runs some of its nodes on the CPU")
+        if "escapes model directory" in str(error):
+            return external_data.outside(self.name)
+        return ort_tensorrt.explain_missing_plugin(error) or explain(error, f"to load {self.name}")
 
 
 def open_session(
@@ -96,44 +187,29 @@ def open_session(
     arena: bool = True,
 ) -> Any:
     """Open a session on the model, which this rewrites. Without `kernels`, the functions run."""
-    ort, model = import_ort(), source.model
-    kernels = kernels and bool(nodes.custom_nodes(model))
-    options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY  # errors arrive as exceptions too
-    options.intra_op_num_threads = threads or 0
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
-    if not optimize:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if source.path:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path",
-            str(source.path.absolute().parent),
-        )
-    for value in tensors.any_rank_values(model):
-        value.type.tensor_type.ClearField("shape")
-    providers = _providers(source, device, kernels)
-    if device == "cuda" and stream:
-        providers[0][1].update(
-            user_compute_stream=str(stream), enable_cuda_graph=str(int(cuda_graph))
-        )
-    if device != "cpu":
-        # Finds CUDA and cuDNN where pip put them. The check below reports what it misses.
-        with contextlib.redirect_stdout(io.StringIO()):
-            ort.preload_dlls()
-    try:
-        if kernels and device != "tensorrt":
-            options.register_custom_ops_library(ort_library())
-        session = ort.InferenceSession(
-            model.SerializeToString(), options, providers, enable_fallback=False
-        )
-    except Exception as error:
-        if cuda_graph and "graph capture" in str(error):
-            raise cannot_capture("ONNX Runtime runs some of its nodes on the CPU") from error
-        raise explain(error, f"to load {source.name}") from error
-    if session.get_providers()[0] != PROVIDERS[device]:
-        raise DependencyError(
-            f"{PROVIDERS[device]} did not start, usually because a CUDA, cuDNN or TensorRT library "
-            "is missing; `opgraft doctor` says which, and device='cpu' needs none"
-        )
-    session.disable_fallback()
-    return session
+    recipe = Recipe(source, device, threads, kernels, optimize, cuda_graph=cuda_graph, arena=arena)
+    return recipe.open(stream)
+
+
+class Sessions:
+    """A model's session. Where the provider needs the inputs' ranks, one for each set of those."""
+
+    def __init__(self, recipe: Recipe, stream: Stream | None = None) -> None:
+        self._recipe, self._stream = recipe, stream
+        self._by_ranks: dict[tuple[int, ...], Any] = {}
+        forking.watch(self)
+        self.only = None if recipe.open_ranks else self._open(())
+
+    def _open(self, ranks: tuple[int, ...]) -> Any:
+        session = self._recipe.open(self._stream.handle if self._stream else None, ranks)
+        session.stream_in_use = self._stream  # which must outlive it
+        return session
+
+    def for_inputs(self, inputs: Mapping[str, Any]) -> Any:
+        if self.only:
+            return self.only
+        ranks = tuple(len(inputs[name].shape) for name in self._recipe.open_ranks)
+        return self._by_ranks.get(ranks) or self._by_ranks.setdefault(ranks, self._open(ranks))
+
+    def after_fork(self) -> None:
+        forking.never_destroy(self)

@@ -38,7 +38,7 @@ def run(
     with load(
         model, device=device, threads=threads, plugins=plugin or (), allow_host_code=allow_host_code
     ) as loaded:
-        samples, many = find_samples(inputs, [spec.name for spec in loaded.inputs])
+        samples, many = find_samples(inputs, loaded.input_names)
         paths = batch.destinations(samples, output, many, model)
         with progress_bar() as progress:
             for outcome in batch.run_samples(loaded, samples, paths):
