@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.util
 import logging
+import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,16 @@ _DTYPES: dict[str, Any] = {
     "INT64": np.int64,
     "BOOL": np.bool_,
 }
-_LOG = logging.getLogger("opgraft.tensorrt")
+LOG = logging.getLogger("opgraft.tensorrt")
+
+# With no driver, TensorRT-RTX adds this to every error, though it needs none to build.
+_NO_DRIVER = re.compile(
+    r"(\[[^\]]*catchCudaError[^\]]*\])[^\n]*?(Cuda Runtime|cudaError).*", re.DOTALL
+)
+_SOURCE_DETAIL = re.compile(
+    r" In \S+ at \S+:\d+|\[\w+\.(cpp|h):[^\]]*\] ?|Invalid Node - [^\n]*\n|Assertion failed: "
+    r"|(\w+::\w+: )?Error Code \d+: "
+)
 
 
 def version_tuple(version: str) -> tuple[int, ...]:
@@ -85,8 +95,8 @@ class Backend:
 
         class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
             def log(self, severity: Any, message: str) -> None:
-                _LOG.debug("%s: %s", severity.name, message)
-                if severity.name in ("INTERNAL_ERROR", "ERROR"):
+                LOG.debug("%s: %s", severity.name, message)
+                if severity.name in ("INTERNAL_ERROR", "ERROR") and not _about_no_driver(message):
                     for errors in list(listeners.values()):
                         errors.append(message.strip())
 
@@ -145,6 +155,20 @@ class Backend:
         if not all(registry.get_creator(op, str(nodes.VERSION), nodes.DOMAIN) for op in records()):
             self.load_library(path)
         return path
+
+
+def _about_no_driver(message: str) -> bool:
+    return not gpu.driver().gpus and bool(_NO_DRIVER.match(message))
+
+
+def plain_words(message: str) -> str:
+    """Keep the part of an error of TensorRT's that is about the model."""
+    if not gpu.driver().gpus:
+        message = _NO_DRIVER.sub("", message)
+    text = " ".join(_SOURCE_DETAIL.sub("", message).split())
+    # The parser quotes its assertions, whose last part is the sentence.
+    sentence = re.search(r'&& "(.+)"$', text)
+    return (sentence[1] if sentence else text)[:600].rstrip(".")
 
 
 def quote(errors: Sequence[str]) -> str:

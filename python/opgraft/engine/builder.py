@@ -3,52 +3,26 @@
 import hashlib
 import importlib.metadata
 import os
-import re
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 import opgraft
 from opgraft import _native, files, gpu
-from opgraft.engine import manifest, parsing, profiles
+from opgraft.engine import foreign_nodes, interface, manifest, parsing, profile_ends, profiles
 from opgraft.engine import timing_cache as caches
-from opgraft.engine.backend import REMEDIES, Backend, choose_builder, numpy_dtype, quote
+from opgraft.engine.backend import REMEDIES, Backend, choose_builder
+from opgraft.engine.compiling import Request, compile_model
 from opgraft.engine.plan import write_plan
-from opgraft.engine.progress import Progress, monitoring
-from opgraft.engine.settings import Settings, add_profile
-from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning
-from opgraft.graph import storage, tensors
+from opgraft.engine.progress import Progress
+from opgraft.engine.refusals import BuildError
+from opgraft.engine.settings import Settings
+from opgraft.errors import ArgumentError, OpgraftWarning
+from opgraft.graph import external_data, storage, tensors
 from opgraft.graph.limits import read_limits
-from opgraft.graph.tensors import TensorSpec
-
-
-def _describe(tensor: Any, specs: Sequence[TensorSpec], is_input: bool) -> manifest.Tensor:
-    """Describe a network tensor, with the model's names for its dynamic dimensions."""
-    spec = next(spec for spec in specs if spec.name == tensor.name)
-    dtype = numpy_dtype(tensor.name, tensor.dtype)
-    if dtype != spec.dtype:
-        warnings.warn(
-            f"{tensor.name!r} is {spec.dtype} in the model, and TensorRT makes it {dtype}",
-            OpgraftWarning,
-            stacklevel=2,
-        )
-    extents = list(tensor.shape)
-    declared = (
-        spec.shape if spec.shape and len(spec.shape) == len(extents) else [None] * len(extents)
-    )
-    return manifest.Tensor(
-        name=tensor.name,
-        dtype=dtype.name,
-        shape=[
-            extent if extent >= 0 else name if isinstance(name, str) else None
-            for extent, name in zip(extents, declared, strict=True)
-        ],
-        decides_shapes=is_input and tensor.is_shape_tensor,
-    )
 
 
 def _cuda_version(backend: Backend) -> str | None:
@@ -85,22 +59,25 @@ def _target(backend: Backend, settings: Settings) -> manifest.Target:
     )
 
 
-def _compile(
-    backend: Backend, builder: Any, network: Any, config: Any, progress: Progress | None
-) -> memoryview:
-    with backend.errors() as errors, monitoring(backend.trt, config, progress):
-        plan = builder.build_serialized_network(network, config)
-    if plan is None:
-        memory = re.search("workspace|memory", " ".join(errors), re.IGNORECASE)
-        remedy = (
-            "raise --workspace or lower the maximum shapes"
-            if memory
-            else "check that the model works at the profile's min, opt and max shapes"
+def _warn(message: str) -> None:
+    warnings.warn(message, OpgraftWarning, stacklevel=4)
+
+
+def _ready_backend(name: str, libraries: Sequence[Path]) -> Backend:
+    backend = choose_builder(name)
+    if libraries and backend.name == "rtx":
+        raise ArgumentError("TensorRT-RTX takes no plugin libraries; use --backend tensorrt")
+    if reason := backend.unsupported_card():
+        _warn(
+            f"this engine will run only on other cards: {reason}; {REMEDIES['tensorrt']}, and "
+            "build with --backend tensorrt"
         )
-        raise OpgraftError(f"{backend.title} could not build the engine{quote(errors)}; {remedy}")
-    return memoryview(plan)
+    for library in libraries:
+        backend.load_library(library)
+    return backend
 
 
+@files.job()
 def build(
     onnx_path: files.PathLike | onnx.ModelProto,
     engine_path: files.PathLike,
@@ -121,6 +98,7 @@ def build(
 
     Args:
         shapes: `{name: (min, opt, max)}` for each dynamic input, or a list of such profiles.
+            An input with a default value becomes a constant unless it is named here.
         backend: "tensorrt", "rtx", or "auto" for TensorRT where it can run.
         workspace: the most scratch memory that a layer may use, in bytes.
         optimization_level: from 0, the quickest build, to 5, the fastest engine.
@@ -141,63 +119,39 @@ def build(
     )
     wanted = profiles.read_profiles(shapes)
     source = storage.read_model(onnx_path)
-    sources = [source.path, *source.data_files()] if source.path else []
-    files.check_writable(engine_path, *sources, *([timing_cache] if timing_cache else []))
-    files.check_writable(manifest.manifest_path(engine_path), *sources)
     libraries = files.check_all_readable(plugins, "plugin library")
+    caching = [timing_cache] if timing_cache else []
+    files.check_outputs(engine_path, manifest.manifest_path(engine_path), *caching)
+    digest, limits = source.digest(), read_limits(source.model, source.name)
 
-    model, examples = source.model, tensors.example_shapes(source.model)
-    limits = read_limits(model, source.name)
-    profiles.check_names(
-        {name for profile in wanted for name in profile}, tensors.input_specs(model)
-    )
-    # A model given in memory is hashed before it is rewritten. A file is hashed during the build.
-    digest = None if source.path else source.digest()
-    parsing.fix_ranks(model, wanted[0])
-    inputs, outputs, precision = (
-        tensors.input_specs(model),
-        tensors.output_specs(model),
-        tensors.precision(model),
-    )
+    examples = tensors.example_shapes(source.model)
+    interface.declare(source.model, wanted)
+    inputs, outputs = tensors.input_specs(source.model), tensors.output_specs(source.model)
+    profiles.check_names({name for profile in wanted for name in profile}, inputs)
     if any(spec.shape is None for spec in inputs):
         profiles.complete_profile(wanted[0], inputs, examples)  # raises, with the flag to add
+    profile_ends.enforce(limits, wanted, inputs)
 
-    chosen = choose_builder(backend)
-    if libraries and chosen.name == "rtx":
-        raise ArgumentError("TensorRT-RTX takes no plugin libraries; use --backend tensorrt")
-    if reason := chosen.unsupported_card():
-        warnings.warn(
-            f"this engine will run only on other cards: {reason}; {REMEDIES['tensorrt']}, and "
-            "build with --backend tensorrt",
-            OpgraftWarning,
-            stacklevel=2,
-        )
+    chosen = _ready_backend(backend, libraries)
     if timing_cache and chosen.name == "rtx":
         timing_cache = None
-        warnings.warn(
-            "TensorRT-RTX times nothing while it builds, so the timing cache is left as it is",
-            OpgraftWarning,
-            stacklevel=2,
-        )
-    for library in libraries:
-        chosen.load_library(library)
-    builder = chosen.trt.Builder(chosen.logger)
-    parsed = parsing.parse(chosen, builder, source, allow_standard)
-    network = parsed.network
-    described = [_describe(network.get_input(i), inputs, True) for i in range(network.num_inputs)]
-    value_inputs = [tensor.name for tensor in described if tensor.decides_shapes]
-    complete = [profiles.complete_profile(p, inputs, examples, value_inputs) for p in wanted]
-
-    config = builder.create_builder_config()
-    ours = [parsed.plugin_library] if parsed.plugin_library else []
-    nvidia = parsed.parser.get_used_vc_plugin_libraries() if settings.version_compatible else []
-    settings.apply(chosen, config, [*ours, *map(str, libraries), *nvidia])
-    for profile in complete:
-        add_profile(builder, config, profile, value_inputs)
-    cache = caches.attach(config, Path(timing_cache)) if timing_cache else None
-    with ThreadPoolExecutor(1) as background:
-        hashing = background.submit(lambda: digest or source.digest())
-        plan = _compile(chosen, builder, network, config, progress)
+        _warn("TensorRT-RTX times nothing while it builds, so the timing cache is left as it is")
+    source = replace(source, model=foreign_nodes.resolve(source.model, chosen, bool(libraries)))
+    precision = tensors.precision(source.model)
+    impossible = profile_ends.impossible(source, wanted)
+    ours = parsing.prepare_our_nodes(chosen, source.model, allow_standard)
+    cache = Path(timing_cache) if timing_cache else None
+    request = Request(
+        chosen, settings, inputs, outputs, wanted, examples, limits, ours, libraries, cache
+    )
+    try:
+        with external_data.links_followed(source.model, source.path) as weights:
+            beside_weights = source.path and weights / source.path.name
+            plan, built = compile_model(request, replace(source, path=beside_weights), progress)
+    except BuildError as error:
+        raise BuildError("\n".join([str(error), *impossible])) from None
+    for fault in impossible:
+        _warn(f"{fault}. The engine will fail or be wrong at that size; narrow the profile")
 
     folder = Path(engine_path).resolve().parent
     record = manifest.Manifest(
@@ -205,31 +159,29 @@ def build(
         backend="rtx" if chosen.name == "rtx" else "tensorrt",
         plan=manifest.PlanDigest(sha256=hashlib.sha256(plan).hexdigest(), bytes=plan.nbytes),
         source=manifest.SourceModel(
-            sha256=hashing.result(),
+            sha256=digest,
             path=os.path.relpath(source.path.parent.resolve() / source.path.name, folder)
             if source.path
             else None,
         ),
         precision=precision,
         tf32=settings.tf32,
-        inputs=described,
-        outputs=[
-            _describe(network.get_output(i), outputs, False) for i in range(network.num_outputs)
-        ],
+        inputs=built.inputs,
+        outputs=built.outputs,
         profiles=[
             {
                 name: manifest.ShapeRange(min=list(r.min), opt=list(r.opt), max=list(r.max))
                 for name, r in p.items()
             }
-            for p in complete
+            for p in built.profiles
         ],
-        nodes=parsed.nodes,
+        nodes=built.nodes,
         plugin_libraries=[library.name for library in libraries],
-        versions=_versions(chosen, bool(ours)),
+        versions=_versions(chosen, bool(ours.plugin_library)),
         target=_target(chosen, settings),
         size_limits=limits.to_json() if limits else None,
     )
     write_plan(engine_path, plan, record)
-    if timing_cache and cache is not None:
-        caches.save(config, Path(timing_cache))
+    if cache:
+        caches.save(built.timed_config, cache)
     return record

@@ -1,82 +1,28 @@
-"""From an ONNX model to a TensorRT network, with each failure explained."""
+"""From an ONNX model to a TensorRT network, and what became of our nodes in it."""
 
-import re
+import collections
+import os
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import onnx
 
-from opgraft import gpu
+from opgraft.engine import refusals
 from opgraft.engine.backend import Backend
 from opgraft.engine.manifest import Node
-from opgraft.engine.profiles import Profile
 from opgraft.errors import DependencyError, OpgraftError, OpgraftWarning
-from opgraft.graph import nodes, rewrites, tensors
+from opgraft.graph import nodes, rewrites
 from opgraft.graph.storage import Source
 
 _ALLOW = "pass --allow-standard to build the slower standard form instead"
 
 
 @dataclass(frozen=True)
-class Parsed:
-    network: Any
-    parser: Any  # owns the network's weights
-    nodes: list[Node]
+class OurNodes:
+    listed: list[Node]  # as if each were built from its standard form
     plugin_library: str | None  # ours, if it is in use
-
-
-def fix_ranks(model: onnx.ModelProto, profile: Profile) -> None:
-    """Give inputs of any rank the rank of their profile, in place."""
-    open_ranks = {spec.name for spec in tensors.input_specs(model) if spec.shape is None}
-    for value in tensors.any_rank_values(model):
-        value.type.tensor_type.ClearField("shape")
-        value.doc_string = ""
-    for value in model.graph.input:
-        if value.name in open_ranks and value.name in profile:
-            value.type.tensor_type.shape.SetInParent()
-            for _ in profile[value.name].min:
-                value.type.tensor_type.shape.dim.add()
-
-
-def _is_standard(node: onnx.NodeProto) -> bool:
-    return node.domain in nodes.STANDARD_DOMAINS
-
-
-def _explain(backend: Backend, source: Source, error: Any) -> OpgraftError:
-    detail = " ".join(error.desc().split())
-    op_type, name = error.node_operator(), error.node_name()
-    candidates = [node for node in nodes.all_nodes(source.model) if node.op_type == op_type]
-    node = next((n for n in candidates if n.name == name), candidates[0] if candidates else None)
-    if node is None:
-        return OpgraftError(f"{backend.title} cannot parse {source.name}: {detail}")
-    subject = f"node {nodes.label(node)!r} ({op_type})"
-    about_plugins = re.search("plugin|creator", detail, re.IGNORECASE)
-    if about_plugins and op_type in ("RoiAlign", "MaxRoiPool") and not gpu.driver().gpus:
-        return OpgraftError(
-            f"{subject} needs a GPU to build, because NVIDIA's implementation of it queries the "
-            f"device; {gpu.NO_GPU_REMEDY}"
-        )
-    # The parser looks for a plugin for any operator that it lacks, and reports only that search.
-    # For one that it knows and always refuses, it quotes its own `assert(false)`.
-    if detail == "false" or (about_plugins and _is_standard(node) and onnx.defs.has(op_type)):
-        return OpgraftError(
-            f"{subject} is an operator that {backend.title} {backend.version} does not support; "
-            "replace it in the model, or run the model in ONNX Runtime"
-        )
-    if about_plugins and node.domain != nodes.DOMAIN:
-        how = (
-            "pass its library with --plugin"
-            if backend.name == "tensorrt"
-            else "build with --backend tensorrt and --plugin"
-        )
-        return OpgraftError(
-            f"{subject} of domain {node.domain!r} is an operator that {backend.title} does not "
-            f"support; replace it in the model or, if you have an implementation of it, {how}"
-        )
-    return OpgraftError(
-        f"{backend.title} cannot build {subject}: {detail}; change that node in the model"
-    )
+    allow_standard: bool
 
 
 def _load_plugins(backend: Backend, allow_standard: bool) -> str | None:
@@ -91,18 +37,46 @@ def _load_plugins(backend: Backend, allow_standard: bool) -> str | None:
         return None
 
 
-def _built_as_plugins(network: Any) -> set[str]:
-    """Return the names of the nodes that became plugin layers."""
-    layers = map(network.get_layer, range(network.num_layers))
-    return {
-        name
-        for layer in layers
-        if layer.type.name.startswith("PLUGIN")
-        for name in (
-            layer.name,
-            *re.findall(r"\[ONNX Layer: (.*)\]", layer.metadata),
+def prepare_our_nodes(backend: Backend, model: onnx.ModelProto, allow_standard: bool) -> OurNodes:
+    """Make our nodes, in place, ready for their plugins, or else replace them."""
+    library = _load_plugins(backend, allow_standard) if nodes.custom_nodes(model) else None
+    if library:
+        rewrites.prepare_for_plugins(model)
+    listed = [
+        Node(
+            name=nodes.label(node),
+            op_type=node.op_type,
+            implementation="standard",
+            options=nodes.node_options(node),
         )
-    }
+        for node in nodes.custom_nodes(model)
+    ]
+    if not library:
+        rewrites.inline_standard_forms(model)
+    return OurNodes(listed, library, allow_standard)
+
+
+def _name_nodes(model: onnx.ModelProto) -> None:
+    """TensorRT reports a node by its name alone."""
+    seen: collections.Counter[str] = collections.Counter()
+    for node in nodes.all_nodes(model):
+        name = nodes.label(node)
+        seen[name] += 1
+        node.name = name if seen[name] == 1 else f"{name} #{seen[name]}"
+
+
+def parse(backend: Backend, builder: Any, source: Source) -> tuple[Any, Any]:
+    """Return a strongly typed network, and the parser, which owns its weights."""
+    # Where TensorRT is always strongly typed, the flag may be gone.
+    flag = getattr(backend.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    parser = backend.trt.OnnxParser(network, backend.logger)
+    _name_nodes(source.model)
+    # As bytes, since a folder's name need not be UTF-8.
+    path = os.fsencode(source.path.absolute()) if source.path else b""
+    if not parser.parse(source.model.SerializeToString(), path):
+        raise refusals.of_the_parser(backend, parser, source.model, source.name)
+    return network, parser
 
 
 def _warn_of_namesakes(backend: Backend, model: onnx.ModelProto, plugins: set[str]) -> None:
@@ -110,7 +84,9 @@ def _warn_of_namesakes(backend: Backend, model: onnx.ModelProto, plugins: set[st
     namesakes = {
         f"{node.domain}::{node.op_type}"
         for node in nodes.all_nodes(model)
-        if not _is_standard(node) and onnx.defs.has(node.op_type) and node.name not in plugins
+        if node.domain not in nodes.STANDARD_DOMAINS
+        and onnx.defs.has(node.op_type)
+        and node.name not in plugins
     }
     for name in sorted(namesakes):
         warnings.warn(
@@ -121,43 +97,28 @@ def _warn_of_namesakes(backend: Backend, model: onnx.ModelProto, plugins: set[st
         )
 
 
-def parse(backend: Backend, builder: Any, source: Source, allow_standard: bool) -> Parsed:
-    """Parse the model, which this rewrites, into a strongly typed network."""
-    trt, model = backend.trt, source.model
-    library = _load_plugins(backend, allow_standard) if nodes.custom_nodes(model) else None
-    if library:
-        rewrites.prepare_for_plugins(model)
-    ours = [(nodes.label(n), n.op_type, nodes.node_options(n)) for n in nodes.custom_nodes(model)]
-    if not library:
-        rewrites.inline_standard_forms(model)
-
-    # Where TensorRT is always strongly typed, the flag may be gone.
-    flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-    network = builder.create_network(0 if flag is None else 1 << int(flag))
-    parser = trt.OnnxParser(network, backend.logger)
-    if not parser.parse(
-        model.SerializeToString(), str(source.path.absolute()) if source.path else ""
-    ):
-        if not parser.num_errors:
-            raise OpgraftError(f"{backend.title} cannot parse {source.name}; --debug shows its log")
-        raise _explain(backend, source, parser.get_error(0))
-
-    plugins, records = _built_as_plugins(network), []
+def implementations(
+    backend: Backend, network: Any, model: onnx.ModelProto, ours: OurNodes
+) -> list[Node]:
+    """Find out which of our nodes became plugins. With none to hand, the parser says nothing."""
+    layers = map(network.get_layer, range(network.num_layers))
+    plugins = {
+        name
+        for layer in layers
+        if layer.type.name.startswith("PLUGIN")
+        for name in refusals.node_names(layer)
+    }
     _warn_of_namesakes(backend, model, plugins)
-    for name, op_type, options in ours:
-        # With no plugin to hand, the parser silently uses the node's function.
-        plugin = name in plugins
-        if not plugin and backend.name == "tensorrt":
-            fact = f"node {name!r} ({op_type}) was built from its standard form, not the plugin"
-            if not allow_standard:
-                raise OpgraftError(f"{fact}; `opgraft doctor` checks the versions, or {_ALLOW}")
-            warnings.warn(fact, OpgraftWarning, stacklevel=2)
-        records.append(
-            Node(
-                name=name,
-                op_type=op_type,
-                implementation="plugin" if plugin else "standard",
-                options=options,
-            )
-        )
-    return Parsed(network, parser, records, library)
+    present, records = {node.name for node in nodes.custom_nodes(model)}, []
+    for node in ours.listed:
+        if node.name in plugins:
+            records.append(node.model_copy(update={"implementation": "plugin"}))
+        elif node.name in present or not ours.plugin_library:  # otherwise no output needed it
+            records.append(node)
+            if backend.name == "tensorrt":
+                subject = f"node {node.name!r} ({node.op_type})"
+                fact = f"{subject} was built from its standard form, not the plugin"
+                if not ours.allow_standard:
+                    raise OpgraftError(f"{fact}; `opgraft doctor` checks the versions, or {_ALLOW}")
+                warnings.warn(fact, OpgraftWarning, stacklevel=2)
+    return records

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgraft.errors import ArgumentError, choices
+from opgraft.graph.limits import Limits
 from opgraft.graph.tensors import Shape, TensorSpec, guess_shapes
 from opgraft.ops.numbers import whole_number
 
@@ -158,6 +159,7 @@ def _suggestion(
     profile: Profile,
     specs: Sequence[TensorSpec],
     examples: Mapping[str, Shape],
+    limits: Limits,
 ) -> str:
     typical = guess_shapes(specs, examples)
     batch_of_one = {
@@ -166,7 +168,10 @@ def _suggestion(
         if spec.shape and not isinstance(spec.shape[0], int)
     }
     low, best, high = (
-        guess_shapes(specs, {name: shapes[i] for name, shapes in profile.items()}, *defaults)
+        limits.nearest(
+            guess_shapes(specs, {name: shapes[i] for name, shapes in profile.items()}, *defaults),
+            keep=profile,
+        )
         for i, defaults in enumerate([(batch_of_one, typical), (typical,), (typical,)])
     )
     ranges = {
@@ -185,6 +190,7 @@ def complete_profile(
     specs: Sequence[TensorSpec],
     examples: Mapping[str, Shape],
     value_inputs: Collection[str] = (),
+    limits: Limits | None = None,
 ) -> Profile:
     """Check a profile against the inputs, and add the static ones.
 
@@ -206,7 +212,7 @@ def complete_profile(
             )
     if missing := [spec for spec in shaped if spec.is_dynamic and spec.name not in profile]:
         listed = ", ".join(f"{spec.name!r} {spec.shape_text}" for spec in missing)
-        flags = _suggestion(missing, profile, shaped, examples)
+        flags = _suggestion(missing, profile, shaped, examples, limits or Limits())
         raise ArgumentError(
             f"the dynamic input {listed} has no shape profile; add these flags, with your own "
             f"min:opt:max, or pass shapes= from Python:\n  {flags}"

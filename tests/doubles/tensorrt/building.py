@@ -72,7 +72,7 @@ class OnnxParser(_card.Strict):
 
     def parse(self, model, path):
         model, network = _onnx.load_from_string(model), self._network
-        _onnx.load_external_data_for_model(model, _os.path.dirname(path))  # noqa: PTH120
+        _onnx.load_external_data_for_model(model, _os.path.dirname(_os.fsdecode(path)))  # noqa: PTH120
         network._model = model
         graph = _onnx.shape_inference.infer_shapes(model).graph
         types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info)}
@@ -93,6 +93,9 @@ class OnnxParser(_card.Strict):
 
     def get_error(self, index):
         return self._errors[index]
+
+    def supports_operator(self, op_name):
+        return _onnx.defs.has(op_name)
 
     def get_used_vc_plugin_libraries(self):
         return []

@@ -1,0 +1,105 @@
+"""A model's inputs and outputs: as TensorRT needs them declared, and as it then builds them."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import onnx
+from onnx import TensorProto
+
+from opgraft.engine import manifest
+from opgraft.engine.backend import numpy_dtype
+from opgraft.engine.mending.narrow_integers import CARRIERS
+from opgraft.engine.profiles import MAX_RANK, Profile
+from opgraft.errors import OpgraftError, OpgraftWarning
+from opgraft.graph import tensors
+from opgraft.graph.tensors import TensorSpec
+
+_ENGINE_TYPES = {
+    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE),
+    *(TensorProto.INT8, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL, *CARRIERS),
+}
+
+
+def _drop_defaults(graph: onnx.GraphProto, named: Collection[str]) -> None:
+    """An engine has no optional inputs. One with a default is a constant, unless it is named."""
+    inputs = {value.name for value in graph.input if value.name in named}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name in inputs:
+            del graph.initializer[index]
+    constants = {weight.name for weight in graph.initializer}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name in constants:
+            del graph.input[index]
+
+
+def _unusable_type(value: onnx.ValueInfoProto) -> str | None:
+    kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
+    if kind not in (None, "tensor_type"):
+        return f"of type {kind.removesuffix('_type').replace('_', ' ')}"
+    if tensor.elem_type and tensor.elem_type not in _ENGINE_TYPES:
+        known = tensor.elem_type in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(tensor.elem_type).lower() if known else tensor.elem_type
+        return f"of type {name}"
+    if len(tensor.shape.dim) > MAX_RANK:
+        return f"of rank {len(tensor.shape.dim)}"
+    return None
+
+
+def _check_types(graph: onnx.GraphProto) -> None:
+    faults = [
+        f"{role} {value.name!r} is {fault}"
+        for role, values in (("input", graph.input), ("output", graph.output))
+        for value in values
+        if (fault := _unusable_type(value))
+    ]
+    if faults:
+        raise OpgraftError(
+            f"{', and '.join(faults)}. An engine takes and gives only tensors of up to {MAX_RANK} "
+            "dimensions that hold bool, signed integers, uint8, or floats of 16 bits or more; "
+            "change the model's interface, or run it in ONNX Runtime"
+        )
+
+
+def _fix_ranks(model: onnx.ModelProto, profile: Profile) -> None:
+    """Give inputs of any rank the rank of their profile."""
+    open_ranks = {spec.name for spec in tensors.input_specs(model) if spec.shape is None}
+    for value in tensors.any_rank_values(model):
+        value.type.tensor_type.ClearField("shape")
+        value.doc_string = ""
+    for value in model.graph.input:
+        if value.name in open_ranks and value.name in profile:
+            value.type.tensor_type.shape.SetInParent()
+            for _ in profile[value.name].min:
+                value.type.tensor_type.shape.dim.add()
+
+
+def declare(model: onnx.ModelProto, profiles: Sequence[Profile]) -> None:
+    """Settle, in place, all that ONNX Runtime lets a model leave open and TensorRT does not."""
+    _drop_defaults(model.graph, {name for profile in profiles for name in profile})
+    model.ir_version = max(model.ir_version, 4)  # before which every weight had to be an input
+    _check_types(model.graph)
+    _fix_ranks(model, profiles[0])
+
+
+def describe(tensor: Any, specs: Sequence[TensorSpec], is_input: bool) -> manifest.Tensor:
+    """Describe a network tensor, with the model's names for its dynamic dimensions."""
+    spec = next((spec for spec in specs if spec.name == tensor.name), None)
+    dtype = numpy_dtype(tensor.name, tensor.dtype)
+    if spec and spec.dtype not in (dtype, tensors.UNKNOWN):
+        warnings.warn(
+            f"{tensor.name!r} is {spec.dtype} in the model, and TensorRT makes it {dtype}",
+            OpgraftWarning,
+            stacklevel=2,
+        )
+    extents = list(tensor.shape)
+    declared = spec.shape if spec and spec.shape and len(spec.shape) == len(extents) else None
+    return manifest.Tensor(
+        name=tensor.name,
+        dtype=dtype.name,
+        shape=[
+            extent if extent >= 0 else name if isinstance(name, str) else None
+            for extent, name in zip(extents, declared or [None] * len(extents), strict=True)
+        ],
+        decides_shapes=is_input and tensor.is_shape_tensor,
+    )

@@ -1,0 +1,1 @@
+"""Rewrites that let TensorRT build a model without changing its results."""

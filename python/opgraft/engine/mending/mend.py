@@ -1,0 +1,56 @@
+"""Chooses the rewrites for a model that TensorRT has refused."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx import helper, inliner
+from onnx_ir.passes.common import RemoveUnusedNodesPass, TopologicalSortPass
+
+from opgraft.engine.mending import narrow_integers
+from opgraft.engine.mending.biases import DequantizeBiases
+from opgraft.graph import functions, nodes, tensors
+
+
+def _has_definition(op_type: str, opset: int) -> bool:
+    if not onnx.defs.has(op_type, opset):
+        return False
+    schema = onnx.defs.get_schema(op_type, opset)
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def expand(model: onnx.ModelProto, op_types: Collection[str]) -> onnx.ModelProto | None:
+    """Replace operators with the simpler ones by which ONNX defines them. None: it has none."""
+    opset = functions.opset_version(model)
+    chosen = {op_type for op_type in op_types if _has_definition(op_type, opset)}
+    users = [n for n in nodes.all_nodes(model) if n.op_type in chosen and not n.domain]
+    if not users:
+        return None
+    # A definition may depend on its inputs' types.
+    types = tensors.value_types(model)
+    declared = {value.name for value in (*model.graph.input, *model.graph.value_info)}
+    model.graph.value_info.extend(
+        helper.make_value_info(name, types[name])
+        for name in sorted({name for node in users for name in node.input} - declared)
+        if name in types
+    )
+    try:
+        expanded = inliner.inline_selected_functions(
+            model, [("", op_type) for op_type in chosen], inline_schema_functions=True
+        )
+    except (RuntimeError, onnx.checker.ValidationError):
+        return None
+    left = sum(n.op_type in chosen and not n.domain for n in nodes.all_nodes(expanded))
+    return expanded if left < len(users) else None
+
+
+def tidy(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """Drop what no output needs, and the integer types that TensorRT has no layers for."""
+    passes: list[ir.passes.PassBase] = [TopologicalSortPass(), DequantizeBiases()]
+    if narrow_integers.occur_in(model):
+        passes.append(narrow_integers.WidenIntegers(tensors.element_types(model)))
+    loaded = ir.serde.deserialize_model(model)
+    ir.external_data.set_base_dir(loaded.graph, folder)
+    ir.passes.Sequential(*passes, RemoveUnusedNodesPass())(loaded)
+    return ir.serde.serialize_model(loaded)
