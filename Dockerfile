@@ -28,6 +28,7 @@ COPY --from=cpu-dependencies /opt/venv /opt/venv
 COPY --from=cpu-build /opt/compiled /opt/venv
 # HOME and USER are for user ids that /etc/passwd does not list.
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=opgraft OPGRAFT_PINS=/etc/opgraft-pins.env
+ENV ORT_DISABLE_TELEMETRY=1
 RUN bash /opt/setup/steps.sh check ONNXRUNTIME_VERSION TENSORRT_RTX_VERSION
 ARG VERSION
 ARG REVISION
@@ -62,6 +63,7 @@ RUN bash /opt/setup/steps.sh tensorrt_runtime
 COPY --from=gpu-dependencies /opt/venv /opt/venv
 COPY --from=gpu-build /opt/compiled /opt/venv
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=opgraft OPGRAFT_PINS=/etc/opgraft-pins.env
+ENV ORT_DISABLE_TELEMETRY=1
 RUN bash /opt/setup/steps.sh link_cuda_libraries
 RUN bash /opt/setup/steps.sh check ONNXRUNTIME_VERSION TENSORRT_VERSION
 ARG VERSION

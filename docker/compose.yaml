@@ -11,8 +11,12 @@ x-gpu: &gpu
         devices:
           - { driver: nvidia, count: 1, capabilities: [gpu] }
 
+x-environment: &environment
+  ORT_DISABLE_TELEMETRY: ${ORT_DISABLE_TELEMETRY:-1}
+
 x-job: &job
   <<: *gpu
+  environment: *environment
   image: opgraft:gpu
   build: { context: .., target: gpu }
   user: ${RUN_AS:?set RUN_AS to your user and group ids, so that the files are yours}
@@ -51,8 +55,11 @@ services:
   repository:
     <<: *job
     profiles: [triton]
-    command: [triton, out/model.engine, -o, out/models, --name, model]
-    depends_on: *built
+    # Not the engine, because the default model's loss is a scalar, and Triton's TensorRT backend
+    # takes none. docs/triton.md says how to serve an engine.
+    command: [triton, out/model.onnx, -o, out/models, --name, model]
+    depends_on:
+      export: { condition: service_completed_successfully }
 
   triton:
     <<: *gpu
@@ -61,8 +68,7 @@ services:
     command:
       - tritonserver
       - --model-repository=/models
-      # Leave this out for a model with none of our operators, whose folder has no library.
-      - --backend-config=tensorrt,plugins=/models/model/libopgraft_trt10_autoload.so
+    environment: *environment
     volumes:
       - { type: bind, source: "${WORKSPACE}/out/models", target: /models, read_only: true }
     # Triton has no authentication, so it listens on this host only.

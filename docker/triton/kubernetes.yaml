@@ -25,7 +25,8 @@ spec:
           args:
             - tritonserver
             - --model-repository=/models
-            - --backend-config=tensorrt,plugins=/models/model/libopgraft_trt10_autoload.so
+          env:
+            - { name: ORT_DISABLE_TELEMETRY, value: "1" }
           ports:
             - { name: http, containerPort: 8000 }
             - { name: grpc, containerPort: 8001 }

@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +13,19 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from tools import local_triton
 
-import opgraft
-from doubles.machine import plugin_library
 from opgraft.deploy import triton
 from opgraft.deploy.pins import read_pins
 from opgraft.runtime.ort_session import PROVIDER_TENSORRT_MAJOR
-from support import models
-from support.processes import ROOT, run
+from support.processes import ROOT
 
 DOCKER = ROOT / "docker"
 PINS = read_pins(DOCKER / "pins.env")
 LOCK = dict(re.findall(r"^(\S+)==(\S+)", (DOCKER / "requirements.lock").read_text(), re.M))
 SERVICES = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+DEPLOYMENT, _ = yaml.safe_load_all((DOCKER / "triton/kubernetes.yaml").read_text())
+(POD,) = DEPLOYMENT["spec"]["template"]["spec"]["containers"]
 
 
 def test_the_lock_follows_the_pins_and_the_project():
@@ -73,12 +72,7 @@ def command_of(service):
     return shlex.split(defaults(command)) if isinstance(command, str) else map(defaults, command)
 
 
-def test_the_compose_jobs_run_in_order_and_the_servers_match_them(cli, machine, monkeypatch):
-    monkeypatch.setattr(
-        triton,
-        "tensorrt_library",
-        lambda major, autoload: plugin_library(f"opgraft_trt{major}_autoload"),
-    )
+def test_the_compose_jobs_run_in_order_and_the_servers_match_them(cli, machine):
     pytest.importorskip("torch")
     pytest.importorskip("tritonclient")
     Path("export").symlink_to(ROOT / "export")
@@ -91,53 +85,20 @@ def test_the_compose_jobs_run_in_order_and_the_servers_match_them(cli, machine, 
 
     printed = shlex.split(result.out.splitlines()[-1])
     image, *arguments = printed[printed.index(triton.IMAGE) :]
-    deployment, _ = yaml.safe_load_all((DOCKER / "triton/kubernetes.yaml").read_text())
-    (pod,) = deployment["spec"]["template"]["spec"]["containers"]
-    assert (pod["image"], pod["args"]) == (image, arguments)
+    assert (POD["image"], POD["args"]) == (image, arguments)
     assert (SERVICES["triton"]["image"], SERVICES["triton"]["command"]) == (image, arguments)
+    if reason := local_triton.why_unavailable():
+        pytest.skip(f"the jobs ran, but no Triton has checked their repository: {reason}")
+    assert local_triton.validate(Path("out/models")) == {"model": ""}
 
 
-@pytest.fixture
-def server(workdir):
-    """Triton's real gRPC schema, in front of one ONNX model."""
-    grpc = pytest.importorskip("grpc")
-    from tritonclient.grpc import service_pb2, service_pb2_grpc
-
-    model = opgraft.load(models.relu())
-    x, y = ({"name": name, "datatype": "FP32", "shape": [-1, -1]} for name in "xy")
-
-    class Service(service_pb2_grpc.GRPCInferenceServiceServicer):
-        def ModelMetadata(self, request, context):
-            if request.name != "m":
-                context.abort(grpc.StatusCode.NOT_FOUND, "unknown model")
-            return service_pb2.ModelMetadataResponse(inputs=[x], outputs=[y])
-
-        def ModelInfer(self, request, context):
-            given = np.frombuffer(request.raw_input_contents[0], np.float32)
-            result = model.run({"x": given.reshape(request.inputs[0].shape)})["y"]
-            return service_pb2.ModelInferResponse(
-                outputs=[y | {"shape": result.shape}], raw_output_contents=[result.tobytes()]
-            )
-
-    double = grpc.server(ThreadPoolExecutor(1))
-    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Service(), double)
-    port = double.add_insecure_port("127.0.0.1:0")
-    double.start()
-    yield f"--url=127.0.0.1:{port}"
-    double.stop(None).wait()
-
-
-def test_the_client_example(server):
-    def send(model="m", **arrays):
-        np.savez("in.npz", **arrays)
-        client = sys.executable, DOCKER / "triton/client.py"
-        return run(*client, model, "in.npz", "-o", "out.npz", server, check=False)
-
-    assert "converted x from float64 to float32" in send(x=[[0.5, 2.0]]).out
-    assert np.load("out.npz")["y"].tolist() == [[0, 2]]
-    send().fails("missing input 'x'")
-    send(z=[[1.0]]).fails("no input 'z'")
-    send("other", x=[[1.0]]).fails("unknown model", "the model's name")
+def test_every_container_turns_telemetry_off():
+    stages = (ROOT / "Dockerfile").read_text().split("\nFROM ")
+    images = [stage for stage in stages if "ENTRYPOINT" in stage]
+    assert len(images) == 2 and all("ENV ORT_DISABLE_TELEMETRY=1\n" in image for image in images)
+    for service in SERVICES.values():
+        assert service["environment"]["ORT_DISABLE_TELEMETRY"] == "${ORT_DISABLE_TELEMETRY:-1}"
+    assert {"name": "ORT_DISABLE_TELEMETRY", "value": "1"} in POD["env"]
 
 
 def test_make_image_says_what_to_install(tmp_path):

@@ -69,6 +69,7 @@ def _build(model: Path, engine: Path, inputs: Mapping[str, Array]) -> tuple[Step
     ]
 
 
+@files.job()
 def run_demo(
     folder: files.PathLike,
     inputs_file: files.PathLike | None = None,
@@ -77,8 +78,8 @@ def run_demo(
     model_path, engine, image = (
         Path(folder) / name for name in ("model.onnx", "model.engine", "targets.png")
     )
-    files.check_writable(model_path)
     inputs = read_arrays(inputs_file) if inputs_file else scene.draw_inputs()
+    files.check_outputs(model_path, engine, manifest_path(engine), image)
     mask_dtype = inputs.get("gt_masks", np.empty(0)).dtype.name
     mask_dtype = mask_dtype if mask_dtype in MASK_TYPES else "float32"
     # 0.3, because the averages of a 0/1 mask often land exactly on a round threshold such as 0.5.
@@ -98,11 +99,16 @@ def run_demo(
             raise ArgumentError(
                 f"{inputs_file} has no RoIs or no masks, so there is nothing to show"
             )
-        saving.save_model(ours, model_path)
         kernels = f"ONNX Runtime, {next(iter(model.implementations.values()))}"
         steps = [Step("run", kernels, f"mask_targets {targets.shape}")]
         fast = benchmark.measure("opgraft", model, inputs, seconds=0.7).p50_ms
-    report = verify(model_path, inputs, device="cpu")
+    with files.explaining_write_errors(model_path):
+        model_path.parent.mkdir(parents=True, exist_ok=True)
+    with files.locked(model_path.parent):  # the engine and the picture belong to this model
+        saving.save_model(ours, model_path)
+        report = verify(model_path, inputs, device="cpu")
+        picture.draw(image, inputs, targets)
+        built, engine_files = _build(model_path, engine, inputs)
     for output in report.cases[0].outputs:
         ties = f", {output.ties} ties" if output.ties else ""
         steps.append(
@@ -127,8 +133,6 @@ def run_demo(
             f"{fast:.1f} ms against {slow:.1f} ms: {slow / fast:.1f}× speed-up",
         )
     )
-    picture.draw(image, inputs, targets)
-    built, engine_files = _build(model_path, engine, inputs)
     return Demo(
         report.passed,
         [*steps, built],

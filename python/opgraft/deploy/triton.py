@@ -2,54 +2,22 @@
 
 import re
 import shlex
-import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from google.protobuf import text_format
-
-from opgraft import _native, files
-from opgraft.engine.manifest import manifest_path
-from opgraft.engine.parsing import fix_ranks
-from opgraft.engine.plan import read_plan
-from opgraft.engine.profiles import make_range
-from opgraft.errors import ArgumentError, FileError, install_extra, require
-from opgraft.graph import nodes, tensors
-from opgraft.graph.storage import read_model
-from opgraft.graph.tensors import TensorSpec
+from opgraft import files, protection
+from opgraft.deploy import batching, config_text, model_config, updating
+from opgraft.deploy.batching import DEFAULT_MAX_BATCH as DEFAULT_MAX_BATCH
+from opgraft.deploy.layouts import MODEL_FILES, Layout, read_layout
+from opgraft.deploy.model_config import ConfigFile
+from opgraft.errors import ArgumentError
+from opgraft.graph import data_files
 from opgraft.libraries import ort_library, tensorrt_library
-from opgraft.runtime.loader import engine_path
 
 # Keep this at a Triton release with the TensorRT of docker/pins.env.
 IMAGE = "nvcr.io/nvidia/tritonserver:26.04-py3"
 MOUNT = PurePosixPath("/models")
-DEFAULT_MAX_BATCH = 8
-
-_TYPE_NAMES = {
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "float32": "FP32",
-    "float64": "FP64",
-    "object": "STRING",
-}
-
-
-@dataclass
-class _Layout:
-    """What goes into a model's folder."""
-
-    backend: str
-    inputs: Sequence[TensorSpec]
-    outputs: Sequence[TensorSpec]
-    version_files: dict[str, Path | bytes]
-    library: Path | None = None
-    batch_limit: int | None = None  # None: no limit
-    profiles: int = 1
-    value_inputs: Sequence[str] = ()
-    options: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -60,145 +28,107 @@ class Repository:
     files: list[str]
     command: str
     notes: list[str]
+    why_no_batching: str = ""  # empty when dynamic batching is on
 
 
-def _onnx_layout(path: Path) -> _Layout:
-    source = read_model(path)
-    model, notes = source.model, []
-    content: Path | bytes = path
-    if open_ranks := tensors.any_rank_values(model):
-        notes.append("Triton needs a rank, so tensors of any rank are served flat")
-        fix_ranks(model, {value.name: make_range(value.name, (1,)) for value in open_ranks})
-        for value in open_ranks:
-            if not value.type.tensor_type.shape.dim:
-                value.type.tensor_type.shape.dim.add()
-        content = model.SerializeToString()
-    contents = {"model.onnx": content}
-    for data in source.data_files():
-        if not data.is_relative_to(path.parent) or ".." in data.relative_to(path.parent).parts:
-            raise FileError(
-                f"the external data {data} is outside the model's folder; save the model again"
-            )
-        contents[str(data.relative_to(path.parent))] = data
-    library = Path(ort_library()) if nodes.custom_nodes(model) else None
-    if library and not _native.CUDA_VERSION:
-        notes.append("this opgraft has no CUDA kernels, so its nodes will run on the server's CPU")
-    return _Layout(
-        "onnxruntime",
-        tensors.input_specs(model),
-        tensors.output_specs(model),
-        contents,
-        library,
-        notes=notes,
-    )
+def _plain(name: str) -> str:
+    """A name goes into paths, URLs and a server option that has separators of its own."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")
 
 
-def _engine_layout(path: Path) -> _Layout:
-    plan = read_plan(path)
-    if (manifest := plan.manifest) is None:
-        raise FileError(
-            f"{path} has no manifest, which lists its tensors; copy {manifest_path(path).name} "
-            "beside it, or rebuild it with `opgraft build`"
-        )
-    layout = _Layout(
-        "tensorrt",
-        [tensor.spec() for tensor in manifest.inputs],
-        [tensor.spec() for tensor in manifest.outputs],
-        {"model.plan": plan.data, "model.plan.json": manifest_path(path)},
-        profiles=len(manifest.profiles),
-        value_inputs=[tensor.name for tensor in manifest.inputs if tensor.decides_shapes],
-    )
-    # The batcher may form any size from 1 up, so the profiles must cover them without a gap.
-    layout.batch_limit = 0
-    ranges = [[r for r in profile.values() if r.min] for profile in manifest.shape_profiles()]
-    for low, high in sorted(
-        (max(r.min[0] for r in rs), min(r.max[0] for r in rs)) for rs in ranges if rs
-    ):
-        if low <= layout.batch_limit + 1:
-            layout.batch_limit = max(layout.batch_limit, high)
-    if manifest.backend == "rtx":
-        layout.notes.append(
-            "this is a TensorRT-RTX plan, which Triton's stock tensorrt backend cannot load; build "
-            "with --backend tensorrt, or serve the ONNX model"
-        )
-    elif manifest.target.version_compatible:
-        layout.options.append("--backend-config=tensorrt,version-compatible=true")
-    else:
-        layout.notes.append(
-            f"the server must have TensorRT {plan.version} and a GPU like {manifest.target.gpu}"
-        )
-        if manifest.uses_plugins:
-            layout.library = Path(tensorrt_library(int(plan.version.split(".")[0]), autoload=True))
-        if manifest.plugin_libraries:
-            layout.notes.append(
-                f"add {', '.join(manifest.plugin_libraries)} to the server's plugins= option"
-            )
-    return layout
+def _default_name(stem: str, repository: Path) -> str:
+    """Two files' names may differ only in what `_plain` drops. Each then gets its own model."""
+    plain = _plain(stem)
+    readable = re.search("[A-Za-z0-9]", plain)
+    marked = f"{plain if readable else 'model'}-{model_config.short_hash(stem)}"
+    if (plain != stem and not readable) or (repository / marked).is_dir():
+        return marked
+    config = ConfigFile.read(repository / plain)
+    return plain if config is None or config.is_for(stem) else marked
 
 
-def _max_batch(layout: _Layout, wanted: int | None) -> int:
-    """Batching needs one named dimension that leads every tensor and appears nowhere else."""
-    shapes = [spec.shape or (None,) for spec in (*layout.inputs, *layout.outputs)]
-    batch = shapes[0][0]
-    shared = isinstance(batch, str) and all(s[0] == batch and batch not in s[1:] for s in shapes)
-    limit = layout.batch_limit if shared and not layout.value_inputs else 0
-    if wanted is None:
-        return DEFAULT_MAX_BATCH if limit is None else limit
-    if not 0 <= wanted <= (2**31 - 1 if limit is None else limit):
-        reason = "its profiles end there" if limit else "not every tensor has the batch axis first"
-        raise ArgumentError(
-            f"--max-batch-size may be at most {limit} for this model, because {reason}"
-        )
-    return wanted
+def _library(layout: Layout) -> Path | None:
+    if not layout.needs_library:
+        return None
+    if layout.manifest is None:
+        return Path(ort_library())
+    major = int(layout.manifest.versions.builder.split(".")[0])
+    return Path(tensorrt_library(major, autoload=True))
 
 
-def _describe(entry: Any, spec: TensorSpec, batched: bool, schema: Any) -> None:
-    type_name = f"TYPE_{_TYPE_NAMES.get(spec.dtype.name, spec.dtype.name.upper())}"
-    if spec.shape is None or type_name not in schema.DataType.keys():  # noqa: SIM118 (not a dict)
-        raise ArgumentError(
-            f"Triton cannot serve {spec.name!r} ({spec.dtype}, {spec.shape_text}); export the "
-            "model with a known rank and a common type"
-        )
-    entry.name, entry.data_type = spec.name, schema.DataType.Value(type_name)
-    dims = [extent if isinstance(extent, int) else -1 for extent in spec.shape[batched:]]
-    entry.dims.extend(dims or [1])
-    if not dims:
-        entry.reshape.SetInParent()  # Triton has no scalars: clients send one element
-
-
-def _configuration(name: str, layout: _Layout, max_batch: int) -> str:
-    schema = require("tritonclient.grpc.model_config_pb2", install_extra("triton"))
-    config = schema.ModelConfig(name=name, backend=layout.backend, max_batch_size=max_batch)
-    for spec in layout.inputs:
-        _describe(
-            config.input.add(is_shape_tensor=spec.name in layout.value_inputs),
-            spec,
-            max_batch > 0,
-            schema,
-        )
-    for spec in layout.outputs:
-        _describe(config.output.add(), spec, max_batch > 0, schema)
-    if max_batch:
-        config.dynamic_batching.SetInParent()
-    if layout.profiles > 1:
-        config.instance_group.add(kind="KIND_GPU", profile=map(str, range(layout.profiles)))
-    if layout.library and layout.backend == "onnxruntime":
-        config.model_operations.op_library_filename.append(str(MOUNT / name / layout.library.name))
-    return text_format.MessageToString(config, use_short_repeated_primitives=True)
-
-
-def _command(repository: Path, name: str, layout: _Layout, image: str) -> str:
-    options = list(layout.options)
-    if layout.library and layout.backend == "tensorrt":
-        options.append(f"--backend-config=tensorrt,plugins={MOUNT / name / layout.library.name}")
+def _command(repository: Path, layout: Layout, library: str | None, image: str) -> str:
+    options = []
+    if (manifest := layout.manifest) and manifest.backend != "rtx":
+        if manifest.target.version_compatible:
+            options.append("--backend-config=tensorrt,version-compatible=true")
+        if library:
+            options.append(f"--backend-config=tensorrt,plugins={library}")
     # --mount is CSV, whose quoting keeps a comma or a colon in the path as text.
     source = str(repository.resolve()).replace('"', '""')
     mount = f'type=bind,"source={source}",target={MOUNT},readonly'
     ports = [part for port in (8000, 8001, 8002) for part in ("-p", f"127.0.0.1:{port}:{port}")]
-    docker = ["docker", "run", "--rm", "--gpus", "all", *ports, "--mount", mount, image]
+    docker = ["docker", "run", "--rm", "--gpus", "all", "-e", "ORT_DISABLE_TELEMETRY=1", *ports]
+    docker += ["--mount", mount, image]
     return shlex.join([*docker, "tritonserver", f"--model-repository={MOUNT}", *options])
 
 
+def _tensor_names(config: Any) -> set[str]:
+    return {tensor.name for tensor in (*config.input, *config.output)}
+
+
+def _configure(
+    folder: Path,
+    version: int,
+    source_name: str,
+    layout: Layout,
+    allowed: batching.Batching,
+    wanted: int | None,
+    library: str | None,
+) -> tuple[Any, str | None]:
+    """Return the model's configuration, and its text unless the file can stay as it is."""
+    existing, others = ConfigFile.read(folder), updating.other_versions(folder, version)
+    compared = updating.check_same_tensors(layout, others)
+    if existing is None or not (others or existing.edited):
+        size = wanted if wanted is not None else 0 if others else allowed.default
+        config = model_config.generate(folder.name, layout, size, library)
+        text = model_config.signed_text(config, source_name)
+        if existing and _tensor_names(existing.parse()) != _tensor_names(config):
+            layout.notes.append(
+                f"replaced {folder}, a model with other tensors; --name keeps two models apart"
+            )
+        return config, None if existing and existing.text == text else text
+    before = existing.parse()
+    size = updating.batch_size(before, allowed, existing.path) if wanted is None else wanted
+    fresh = model_config.generate(folder.name, layout, size, library)
+    config, notes = updating.merge(before, fresh, existing.path, bool(others) and not compared)
+    layout.notes += notes
+    if config.default_model_filename not in ("", name := MODEL_FILES[layout.backend]):
+        raise ArgumentError(
+            f"{existing.path} makes the server load {config.default_model_filename!r}, and this "
+            f"command writes {name}; remove default_model_filename from it, or use another --name"
+        )
+    if config == before:
+        return config, None
+    if not existing.edited:
+        return config, model_config.signed_text(config, source_name)
+    return config, config_text.rewrite(existing.text, before, config)
+
+
+def _why_no_batching(config: Any, allowed: batching.Batching, wanted: int | None) -> str:
+    if config.max_batch_size and config.HasField("dynamic_batching"):
+        return ""
+    if wanted == 0:
+        return "--max-batch-size is 0"
+    return allowed.doubt or "the model was set up without it"
+
+
+def _is_in_place(path: Path, content: Path | bytes) -> bool:
+    if isinstance(content, Path):
+        return protection.same_file(path, content)
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+
+
+@files.job()
 def write_repository(
     model: files.PathLike,
     repository: files.PathLike,
@@ -208,32 +138,51 @@ def write_repository(
     max_batch_size: int | None = None,
     image: str = IMAGE,
 ) -> Repository:
-    """Add a model to a repository. Its other models and versions stay."""
-    path, repository = files.check_readable(model, "model"), Path(repository)
-    # The name goes into paths, URLs and a server option that has separators of its own.
-    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", path.stem if name is None else name).lstrip(".-")
-    if name is not None and (plain != name or not name):
-        raise ArgumentError(f"the name {name!r} may hold only letters, digits, '_', '.' and '-'")
-    name = plain or "model"
-    layout = _engine_layout(path) if engine_path(path) else _onnx_layout(path)
-    max_batch = _max_batch(layout, max_batch_size)
+    """Add a model to a repository. Its other models and versions stay, and so do hand edits.
 
-    folder = repository / name
-    contents = {
-        folder / str(version) / file: content for file, content in layout.version_files.items()
-    }
-    if layout.library:
-        contents[folder / layout.library.name] = layout.library
-    # Last, so that a server that polls the repository finds the rest in place.
-    contents[folder / "config.pbtxt"] = _configuration(name, layout, max_batch).encode()
-    with files.writing(*contents) as handles:
-        for handle, content in zip(handles, contents.values(), strict=True):
-            if isinstance(content, bytes):
-                handle.write(content)
-            else:
-                with content.open("rb") as original:
-                    shutil.copyfileobj(original, handle)
-    command = _command(repository, name, layout, image)
+    Args:
+        max_batch_size: 0 turns dynamic batching off. By default it is on only if a run shows that
+            the rows of a batch are independent.
+    """
+    path, repository = files.check_readable(model, "model"), Path(repository)
+    if name is not None and (_plain(name) != name or not name):
+        raise ArgumentError(f"the name {name!r} may hold only letters, digits, '_', '.' and '-'")
+    layout = read_layout(path)
+    library, allowed = _library(layout), batching.examine(layout)
+    if max_batch_size is not None:
+        allowed.check(max_batch_size)
+        if max_batch_size > 1 and allowed.doubt:
+            layout.notes.append(
+                f"batching is on as you asked, but {allowed.doubt}, so one caller's data may "
+                "change another's answer"
+            )
+    model_config.generate("", layout, 0, None)  # refuses a tensor before any folder is made
+    with files.explaining_write_errors(repository):
+        repository.mkdir(parents=True, exist_ok=True)
+
+    # The whole repository, because the name depends on what else it holds.
+    with files.locked(repository):
+        folder = repository / (name or _default_name(path.stem, repository))
+        served = str(MOUNT / folder.name / library.name) if library else None
+        config, text = _configure(
+            folder, version, name or path.stem, layout, allowed, max_batch_size, served
+        )
+        contents: dict[Path, Path | bytes] = {folder / library.name: library} if library else {}
+        contents |= {folder / str(version) / n: c for n, c in layout.version_files.items()}
+        changes = {file: c for file, c in contents.items() if not _is_in_place(file, c)}
+        config_path = folder / model_config.FILE_NAME
+        if text is not None:
+            # Last, so that a server that polls the repository finds the rest in place.
+            changes[config_path] = text.encode(errors="surrogateescape")
+        onnx_file = folder / str(version) / MODEL_FILES["onnxruntime"]
+        with data_files.removing_outdated(onnx_file, any_stem=True):
+            files.write_together(changes)
     return Repository(
-        name, layout.backend, max_batch, list(map(str, contents)), command, layout.notes
+        folder.name,
+        layout.backend,
+        config.max_batch_size,
+        list(map(str, [*contents, config_path])),
+        _command(repository, layout, served, image),
+        layout.notes,
+        _why_no_batching(config, allowed, max_batch_size),
     )

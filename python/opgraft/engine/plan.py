@@ -89,5 +89,5 @@ def write_plan(path: files.PathLike, data: memoryview, manifest: Manifest) -> No
     # The manifest goes first. Were the process killed in between, the hash would give it away,
     # whereas a new plan with no manifest would look like any plain one.
     with files.writing(manifest_path(path), path) as (manifest_file, plan_file):
-        manifest_file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+        manifest_file.write(manifest.encode())
         plan_file.write(data)

@@ -42,6 +42,8 @@ def _mentions(other: Path, data: Path) -> bool:
         return True
     if not other.is_file() or other == data:
         return False
+    if data.parent in other.parent.parents and other.with_name(data.name).is_file():
+        return False  # it has its own copy, or a link that is looked at in its turn
     with other.open("rb") as file:
         start = file.read(1)
         if not start or (start != _BINARY_START and other.suffix not in _TEXT_SUFFIXES):
@@ -88,9 +90,12 @@ def _remove_if_unused(data: Path) -> None:
 
 
 @contextlib.contextmanager
-def removing_outdated(model: Path) -> Iterator[None]:
-    """Once `model` is replaced, remove the data files that `new_name` named for it earlier."""
-    ours = re.compile(re.escape(_stem(model)) + r"\.[0-9a-f]{8}\.data")
+def removing_outdated(model: Path, *, any_stem: bool = False) -> Iterator[None]:
+    """Once `model` is replaced, remove the data files that `new_name` named for it earlier.
+
+    `any_stem` is for a copy, whose data files were named after the model that it was copied from.
+    """
+    ours = re.compile((".+" if any_stem else re.escape(_stem(model))) + r"\.[0-9a-f]{8}\.data")
     if not model.is_file() or not any(ours.fullmatch(p.name) for p in model.parent.iterdir()):
         yield
         return

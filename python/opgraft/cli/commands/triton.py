@@ -16,7 +16,10 @@ def triton(
     ],
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
     model_version: Annotated[int, typer.Option(min=1, help="The version folder to write.")] = 1,
-    max_batch_size: Annotated[int | None, typer.Option(min=0, help="0 turns batching off.")] = None,
+    max_batch_size: Annotated[
+        int | None,
+        typer.Option(min=0, help="0 turns batching off. Default: on if rows prove independent."),
+    ] = None,
     image: Annotated[
         str | None, typer.Option(help="The server image for the printed command.")
     ] = None,
@@ -38,9 +41,9 @@ def triton(
     if json:
         return print_json(result)
     batching = (
-        f"dynamic batching up to {result.max_batch_size}"
-        if result.max_batch_size
-        else "no batching"
+        f"no batching, because {result.why_no_batching}"
+        if result.why_no_batching
+        else f"dynamic batching up to {result.max_batch_size}"
     )
     say(f"wrote {output / result.name} ({result.backend} backend, {batching})")
     say(f"Start the server with:\n{result.command}")

@@ -1,0 +1,1 @@
+"""Programs for working on opgraft. They are not installed with it."""
