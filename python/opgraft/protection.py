@@ -97,8 +97,8 @@ def input_at(path: Path) -> Path | None:
 def would_replace(path: Path, source: Path) -> ArgumentError:
     alias = "" if path == source else f" ({source})"
     return ArgumentError(
-        f"writing {path} would replace an input or a file that an input refers to{alias}, which "
-        "would be lost; choose another output"
+        f"this would replace an input, or a file that an input refers to: {path}{alias} is also "
+        "an input and would be lost; choose another output"
     )
 
 

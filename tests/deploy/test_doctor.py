@@ -1,10 +1,12 @@
+import shutil
 import sys
 from pathlib import Path
 
 import onnxruntime as ort
 import pytest
 
-from opgraft import _native
+import opgraft
+from opgraft import _native, libraries
 from opgraft.deploy import doctor, installed
 
 
@@ -89,3 +91,62 @@ def test_a_wheels_library_gets_its_packages_version():
     trt = pytest.importorskip("tensorrt_rtx")
     path = installed.loaded_library("libtensorrt_onnxparser_rtx")
     assert installed.library_version(path) == trt.__version__
+
+
+@pytest.mark.parametrize("damage", ["removed", "truncated"])
+@pytest.mark.parametrize("ending", ["_ort.so", "[0-9].so", "_autoload.so"])
+def test_a_library_that_is_gone_or_damaged(workdir, monkeypatch, ending, damage):
+    folder = Path(shutil.copytree(Path(opgraft.ort_library()).parent, workdir / "lib"))
+    if not (library := next(folder.glob(f"*{ending}"), None)):
+        pytest.skip("the TensorRT plugins were not built")
+    library.unlink() if damage == "removed" else library.write_bytes(library.read_bytes()[:9000])
+    monkeypatch.setattr(libraries, "_FOLDER", folder)
+    (problem,) = [c for c in doctor.diagnose().checks if c.status == "problem"]
+    assert problem.name == ("ORT cpu provider" if "ort" in ending else "TensorRT plugins")
+    assert "reinstall opgraft" in problem.fix
+
+
+@pytest.mark.parametrize(("version", "advice"), [("1.19.2", "--upgrade"), (None, "pip uninstall")])
+def test_opgraft_is_not_blamed_for_an_old_or_broken_onnxruntime(monkeypatch, version, advice):
+    def refuse(*arguments, **options):
+        raise RuntimeError("Unsupported model IR version")
+
+    monkeypatch.setattr(ort, "__version__", version or ort.__version__)
+    monkeypatch.setattr(ort, "InferenceSession", refuse)
+    fixes = [c.fix for c in doctor.diagnose().checks if c.status == "problem"]
+    assert fixes and all(advice in fix and "opgraft" not in fix for fix in fixes)
+
+
+@pytest.mark.parametrize(
+    ("versions", "fix"),
+    [
+        ({"torch": "2.4.1+cu121", "onnxscript": "0.7.0"}, '--upgrade "torch>=2.9"'),
+        ({"torch": "2.9.0a0+145a3a7", "onnxscript": "0.2.0"}, '--upgrade "onnxscript>=0.7"'),
+    ],
+)
+def test_a_pytorch_that_is_too_old(monkeypatch, versions, fix):
+    installing(monkeypatch, **versions)
+    assert fix in check("PyTorch").fix and not doctor.diagnose().abilities["export from PyTorch"]
+
+
+def test_a_pytorch_that_is_listed_but_cannot_be_imported(workdir, monkeypatch):
+    Path("torch.py").write_text("raise OSError('libcudnn.so.9: no such file')")
+    monkeypatch.setenv("PYTHONPATH", str(workdir))
+    monkeypatch.setattr(doctor, "import_failure", installed.import_failure.__wrapped__)
+    installing(monkeypatch, torch="2.9.0", onnxscript="0.7.0")
+    found = check("PyTorch")
+    assert found.status == "problem" and "libcudnn.so.9" in found.detail
+
+
+def test_every_providers_probe_has_a_shape(machine, monkeypatch):
+    machine.install_cuda_provider()
+    monkeypatch.setattr(_native, "TENSORRT_HEADERS_VERSION", "10.16.1.11")
+    ranks, load = {}, opgraft.load
+
+    def on_the_cpu(model, device):
+        ranks[device] = len(model.graph.input[0].type.tensor_type.shape.dim)
+        return load(model, device="cpu")
+
+    monkeypatch.setattr(opgraft, "load", on_the_cpu)
+    doctor.diagnose()
+    assert ranks == {"cpu": 1, "cuda": 1, "tensorrt": 1}

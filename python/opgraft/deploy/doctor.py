@@ -1,35 +1,31 @@
 """`opgraft doctor`: what is installed, what it can do, and the fix for each mismatch."""
 
-import ctypes
+import contextlib
 import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import opgraft
 from opgraft import _native, files, gpu
-from opgraft.deploy.installed import library_version, loaded_library, package_version, same_release
+from opgraft.deploy.findings import REBUILD, outdated
+from opgraft.deploy.findings import Check as Check
+from opgraft.deploy.installed import (
+    import_failure,
+    library_version,
+    load_failure,
+    loaded_library,
+    package_version,
+    same_release,
+)
+from opgraft.deploy.ort_checks import check_onnxruntime
 from opgraft.deploy.pins import PINNED, read_pins
 from opgraft.engine import backend as backends
-from opgraft.errors import OpgraftError, install_extra
+from opgraft.errors import DependencyError, OpgraftError, install_extra
+from opgraft.libraries import tensorrt_library
 from opgraft.runtime.driver import import_driver
-from opgraft.runtime.ort_session import PROVIDER_TENSORRT_MAJOR, PROVIDERS, import_ort
 
-_REINSTALL_ORT = (
-    "pip uninstall -y onnxruntime onnxruntime-gpu, then install only the one that you want"
-)
-_REBUILD = "reinstall opgraft with `pip install --force-reinstall --no-deps .`"
 _RTX_HERE = "TensorRT-RTX on this card"
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Literal["ok", "absent", "problem"]  # absent parts are optional
-    version: str | None = None
-    detail: str = ""
-    fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ def _kernels() -> Iterator[Check]:
         yield Check("NVIDIA driver", "absent", detail=driver.problem or "", fix=gpu.NO_GPU_REMEDY)
     if not built:
         yield Check(
-            "CUDA kernels", "absent", detail="not built", fix=f"put nvcc on PATH and {_REBUILD}"
+            "CUDA kernels", "absent", detail="not built", fix=f"put nvcc on PATH and {REBUILD}"
         )
     elif (
         driver.gpus
@@ -74,71 +70,10 @@ def _kernels() -> Iterator[Check]:
             "problem",
             built,
             f"the driver runs only CUDA {driver.cuda_version}",
-            f"upgrade the driver, or use that CUDA's nvcc and {_REBUILD}",
+            f"upgrade the driver, or use that CUDA's nvcc and {REBUILD}",
         )
     else:
         yield Check("CUDA kernels", "ok", built, f"SM {_native.CUDA_ARCHITECTURES}")
-
-
-def _ort_provider(device: str) -> Check:
-    name = f"ORT {device} provider"
-    try:
-        with opgraft.load(opgraft.graph.thresholded_relu_model(), device=device) as model:
-            answer = model.run({"x": [0.5, 2.0]})["y"].tolist()
-    except OpgraftError as error:
-        return Check(
-            name, "problem", detail=str(error), fix=_missing_provider_library(device) or _REBUILD
-        )
-    if answer != [0.0, 2.0]:
-        return Check(name, "problem", detail=f"ThresholdedRelu gave {answer}", fix=_REBUILD)
-    return Check(
-        name, "ok", detail=f"ran our library, built on the {_native.ORT_HEADERS_VERSION} headers"
-    )
-
-
-def _missing_provider_library(device: str) -> str | None:
-    needed = {
-        "cpu": [],
-        "cuda": ["libcudnn.so.9"],
-        "tensorrt": ["libcudnn.so.9", f"libnvinfer.so.{PROVIDER_TENSORRT_MAJOR}"],
-    }
-    for name in needed[device]:
-        try:
-            ctypes.CDLL(name)
-        except OSError:
-            return f"install {name} and put its folder on LD_LIBRARY_PATH"
-    return None
-
-
-def _onnxruntime() -> Iterator[Check]:
-    cpu, cuda = package_version("onnxruntime"), package_version("onnxruntime-gpu")
-    try:
-        ort = import_ort()
-        available, version = ort.get_available_providers(), ort.__version__
-    except (OpgraftError, AttributeError) as error:
-        broken = cpu or cuda
-        yield Check(
-            "ONNX Runtime",
-            "problem" if broken else "absent",
-            detail=str(error) if broken else "not installed",
-            fix=_REINSTALL_ORT if broken else install_extra("cpu"),
-        )
-        return
-    if cuda and (cpu or PROVIDERS["cuda"] not in available):
-        yield Check(
-            "ONNX Runtime",
-            "problem",
-            version,
-            "onnxruntime and onnxruntime-gpu have overwritten each other's files",
-            _REINSTALL_ORT,
-        )
-    else:
-        yield Check("ONNX Runtime", "ok", version, ", ".join(available))
-    yield _ort_provider("cpu")
-    if gpu.driver().gpus and PROVIDERS["cuda"] in available:
-        yield _ort_provider("cuda")
-        if _native.TENSORRT_HEADERS_VERSION.startswith(f"{PROVIDER_TENSORRT_MAJOR}."):
-            yield _ort_provider("tensorrt")
 
 
 def _builder(name: str) -> Check:
@@ -146,9 +81,14 @@ def _builder(name: str) -> Check:
     if not backends.is_installed(name):
         return Check(title, "absent", detail="not installed", fix=backends.REMEDIES[name])
     try:
-        return Check(title, "ok", backends.get_backend(name).version)
+        version = backends.get_backend(name).version
     except OpgraftError as error:
-        return Check(title, "problem", detail=str(error), fix=backends.REMEDIES[name])
+        package = "tensorrt-rtx-cu13" if name == "rtx" else "tensorrt-cu13"
+        # It is installed, so a plain install would change nothing.
+        fix = f"pip install --upgrade --force-reinstall {package}"
+        return Check(title, "problem", detail=str(error), fix=fix)
+    too_old = outdated(title, "tensorrt-rtx-cu13", version) if name == "rtx" else None
+    return too_old or Check(title, "ok", version)
 
 
 def _parser(tensorrt: str) -> Check:
@@ -173,16 +113,31 @@ def _parser(tensorrt: str) -> Check:
     )
 
 
+def _plugin_damage(major: int, with_tensorrt: bool) -> str | None:
+    """Say what is wrong with the two libraries that were built."""
+    found = []
+    for autoload in (False, True):
+        with contextlib.suppress(DependencyError):
+            found.append(tensorrt_library(major, autoload=autoload))
+    if with_tensorrt and not found:
+        return None  # loading them says which version is needed
+    if len(found) < 2:
+        return f"a plugin library that was built for TensorRT {major} has been removed"
+    return next(filter(None, map(load_failure, found)), None)
+
+
 def _plugins(tensorrt: Check) -> Check:
     name, built = "TensorRT plugins", _native.TENSORRT_HEADERS_VERSION or None
+    if built and (damage := _plugin_damage(int(built.split(".")[0]), tensorrt.status == "ok")):
+        return Check(name, "problem", built, damage, REBUILD)
     if tensorrt.status != "ok":
         if built:
-            return Check(name, "ok", built, "built; not loaded, since TensorRT is absent")
+            return Check(name, "ok", built, "the libraries open; no TensorRT has tried them")
         return Check(
             name,
             "absent",
             detail="not built",
-            fix=f"install nvcc and the TensorRT headers, and {_REBUILD}",
+            fix=f"install nvcc and the TensorRT headers, and {REBUILD}",
         )
     try:
         return Check(name, "ok", built, backends.get_backend("tensorrt").load_opgraft_plugins())
@@ -192,7 +147,7 @@ def _plugins(tensorrt: Check) -> Check:
             "problem",
             built,
             str(error),
-            f"install the headers of TensorRT {tensorrt.version} and {_REBUILD}",
+            f"install the headers of TensorRT {tensorrt.version} and {REBUILD}",
         )
 
 
@@ -204,7 +159,8 @@ def _bindings() -> Check:
         return Check(
             name, "problem", detail=str(error), fix=f"pip install --force-reinstall {name}"
         )
-    return Check(name, "ok", package_version(name))
+    version = package_version(name)
+    return outdated(name, name, version) or Check(name, "ok", version)
 
 
 def _rtx_on_this_card(rtx: Check) -> Iterator[Check]:
@@ -212,17 +168,20 @@ def _rtx_on_this_card(rtx: Check) -> Iterator[Check]:
         yield Check(_RTX_HERE, "absent", detail=reason, fix=backends.REMEDIES["tensorrt"])
 
 
-def _torch() -> Check:
-    version = package_version("torch")
-    if version and package_version("onnxscript"):
-        return Check("PyTorch", "ok", version)
-    return Check(
-        "PyTorch",
-        "absent",
-        version,
-        "onnxscript is missing" if version else "not installed",
-        install_extra("torch"),
-    )
+def _extra(name: str, extra: str, modules: dict[str, str]) -> Check:
+    """`modules` maps each package of an extra to the module of it that opgraft imports."""
+    versions = {package: package_version(package) for package in modules}
+    version = next(iter(versions.values()))
+    if missing := [package for package in versions if not versions[package]]:
+        detail = f"{missing[0]} is missing" if version else "not installed"
+        return Check(name, "absent", version, detail, install_extra(extra))
+    for package, found in versions.items():
+        if too_old := outdated(name, package, found):
+            return too_old
+    if failure := import_failure(*modules.values()):
+        fix = f"pip install --force-reinstall {' '.join(modules)}"
+        return Check(name, "problem", version, failure, fix)
+    return Check(name, "ok", version)
 
 
 def _pins(path: files.PathLike, found: dict[str, Check]) -> Iterator[Check]:
@@ -240,11 +199,20 @@ def _pins(path: files.PathLike, found: dict[str, Check]) -> Iterator[Check]:
 def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
     """Check the installation, and compare it with the file that `pins` or OPGRAFT_PINS names."""
     tensorrt = _builder("tensorrt")
-    checks = [*_kernels(), *_onnxruntime(), tensorrt]
+    checks = [*_kernels()]
+    kernels_fix = next((check.fix for check in checks if check.name == "CPU kernels"), "")
+    checks += check_onnxruntime(
+        package_version("onnxruntime"), package_version("onnxruntime-gpu"), kernels_fix or REBUILD
+    )
+    checks.append(tensorrt)
     if tensorrt.version:
         checks.append(_parser(tensorrt.version))
     rtx = _builder("rtx")
-    checks += [_plugins(tensorrt), rtx, *_rtx_on_this_card(rtx), _bindings(), _torch()]
+    checks += [_plugins(tensorrt), rtx, *_rtx_on_this_card(rtx), _bindings()]
+    checks += [
+        _extra("PyTorch", "torch", {"torch": "torch", "onnxscript": "onnxscript"}),
+        _extra("Triton client", "triton", {"tritonclient": "tritonclient.grpc"}),
+    ]
     found = {check.name: check for check in checks}
     if pins := pins or os.environ.get("OPGRAFT_PINS"):
         checks += _pins(pins, found)
@@ -262,5 +230,6 @@ def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
         ),
         "run engines": works("NVIDIA driver", "cuda-bindings")
         and (works("TensorRT") or (works("TensorRT-RTX") and _RTX_HERE not in found)),
+        "write Triton repositories": works("Triton client"),
     }
     return Diagnosis(all(check.status != "problem" for check in checks), checks, abilities)

@@ -1,8 +1,18 @@
 """The versions that are really installed and loaded."""
 
+import contextlib
+import functools
 import importlib.metadata
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+_PATIENCE_SECONDS = 120
 
 
 def package_version(*names: str) -> str | None:
@@ -13,6 +23,42 @@ def package_version(*names: str) -> str | None:
         except importlib.metadata.PackageNotFoundError:
             continue
     return None
+
+
+def unmet_requirement(package: str, version: str) -> str | None:
+    """Return what opgraft asks of a package, if this version falls short of it."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, InvalidVersion):
+        # Without its suffix, since NVIDIA's builds of 2.9 call themselves 2.9.0a0.
+        release = Version(version).base_version
+        for wanted in map(Requirement, importlib.metadata.requires("opgraft") or ()):
+            if wanted.name == package and release not in wanted.specifier:
+                return f"{package}{wanted.specifier}"
+    return None
+
+
+def _failure(program: str, *arguments: str) -> str | None:
+    """Try something in another process, since a damaged library ends the one that opens it."""
+    command = [sys.executable, "-P", "-c", program, *arguments]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_PATIENCE_SECONDS} s"
+    if done.returncode < 0:
+        return signal.strsignal(-done.returncode)
+    return ["it failed", *done.stderr.strip().splitlines()][-1] if done.returncode else None
+
+
+def load_failure(library: str) -> str | None:
+    failure = _failure("import ctypes, sys; ctypes.CDLL(sys.argv[1])", library)
+    return failure and f"{library} is damaged, or built for another system ({failure})"
+
+
+@functools.cache
+def import_failure(*modules: str) -> str | None:
+    failure = _failure(f"import {', '.join(modules)}")
+    return failure and f"it cannot be imported ({failure})"
 
 
 def loaded_library(stem: str) -> Path | None:

@@ -28,7 +28,8 @@ def destinations(
     paths = [output / f"{sample.path.stem}.npz" for sample in samples] if many else [output]
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise ArgumentError(
-            f"{twice[0]} would replace another result; give the input files different names"
+            f"{twice[0]} would replace an input or another result; give the input files "
+            "different names"
         )
     with files.job():
         files.protect(*protected, *(path for sample in samples for _, path in sample.parts))
