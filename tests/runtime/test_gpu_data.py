@@ -217,7 +217,7 @@ def test_onnx_runtime_keeps_a_bounded_number_of_graphs(onnx_rig, monkeypatch):
     ("text", "reason"),
     [
         ("(float[n] x) => (float[n] y) { y = RandomUniformLike(x) }", "same numbers"),
-        ("(string[n] x) => (string[n] y) { y = Identity(x) }", "'x' is of type object"),
+        ("(string[n] x) => (string[n] y) { y = Identity(x) }", "'x' is of type string"),
         (
             "(float[n] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }",
             "the host reads input 'shape'",

@@ -12,6 +12,7 @@ from opgraft.checking import samples
 from opgraft.engine import profiles
 from opgraft.engine.manifest import Manifest
 from opgraft.errors import ArgumentError, FileError
+from opgraft.graph.limits import Limits
 from opgraft.graph.storage import Source, read_model
 from opgraft.graph.tensors import Shape
 from opgraft.ops.arrays import Array
@@ -43,6 +44,21 @@ def source_of(
             "rebuild the engine"
         )
     return source
+
+
+def _point(profile: profiles.Profile, level: str, limits: Limits) -> dict[str, Shape]:
+    """Return a profile's min, opt or max, or the nearest shapes in it that the model allows."""
+    wanted: dict[str, Shape] = {name: getattr(span, level) for name, span in profile.items()}
+    # The nearest allowed size may lie just outside the profile, so start further and further in.
+    for step in (0, *(sign * 2**power for power in range(12) for sign in (-1, 1))):
+        start = {
+            name: np.clip(np.add(wanted[name], step), span.min, span.max).astype(int).tolist()
+            for name, span in profile.items()
+        }
+        moved = limits.nearest(start, keep=[n for n, s in profile.items() if s.min == s.max])
+        if limits.allows(moved) and all(profile[name].holds(moved[name]) for name in moved):
+            return moved
+    return wanted
 
 
 def _inputs(
@@ -81,11 +97,11 @@ def generate(
     for number, profile in enumerate(wanted):
         profiles.check_names(profile, model.inputs)
         for level in levels:
-            extents = {name: getattr(limits, level) for name, limits in profile.items()}
+            extents = _point(profile, level, model.limits)
             if extents in seen:
                 continue
             seen.append(extents)
-            ranged = any(limits.min != limits.max for limits in profile.values())
+            ranged = any(span.min != span.max for span in profile.values())
             label = level if ranged else "generated inputs"
             yield (
                 f"profile {number} {label}" if len(wanted) > 1 else label,
@@ -119,8 +135,26 @@ def refuse_both(inputs: object, shapes: profiles.Shapes) -> None:
         raise ArgumentError("--shape sizes generated inputs; give either it or --inputs")
 
 
-def typical_inputs(model: Model, path: files.PathLike, shapes: profiles.Shapes) -> dict[str, Array]:
-    """Make up inputs at the optimum of the first profile."""
+def _takes(model: Model, shapes: Mapping[str, Shape]) -> bool:
+    if isinstance(model, EngineModel):
+        first = model.profiles[0]
+        fits = not model.value_inputs and all(first[n].holds(shapes.get(n, (-1,))) for n in first)
+    else:
+        fits = all(
+            s.is_plain and s.name in shapes and s.accepts(shapes[s.name]) for s in model.inputs
+        )
+    return fits and len(shapes) == len(model.inputs) and model.limits.allows(shapes)
+
+
+def typical_inputs(
+    model: Model,
+    path: files.PathLike,
+    shapes: profiles.Shapes,
+    like: Mapping[str, Shape] | None = None,
+) -> dict[str, Array]:
+    """Make up inputs at the first profile's optimum, or `like` these if the model takes them."""
+    if like and _takes(model, like) and max(map(len, like.values())) <= profiles.MAX_RANK:
+        shapes = like
     source = None
     if isinstance(model, EngineModel):
         # The ONNX model only makes the values more lifelike.

@@ -1,14 +1,17 @@
 """Warm latency and throughput of a loaded model."""
 
+import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opgraft.moved import earlier_names
-from opgraft.runtime.model import Model, OnConversion, prepare_input
+from opgraft.runtime import interruption
+from opgraft.runtime.model import Model, OnConversion, Timing, check_input_names, prepare_value
+from opgraft.runtime.values import shape_of
 
 MIN_RUNS = 5
 MAX_RUNS = 1_000_000
@@ -27,6 +30,7 @@ class Measurement:
     copies_ms: float  # median, to and from the GPU
     runs_per_second: float
     advice: str | None = None
+    samples: int = 1  # `shapes` are the first one's
 
 
 def _advice(share_of_copies: float) -> str | None:
@@ -38,38 +42,51 @@ def _advice(share_of_copies: float) -> str | None:
     )
 
 
+def _timings(
+    model: Model, samples: Sequence[Mapping[str, Any]], seconds: float, runs: int | None
+) -> list[tuple[float, float, float]]:
+    def at_least(count: int, seconds: float) -> Iterator[Timing]:
+        deadline = time.perf_counter() + seconds
+        for done, inputs in enumerate(itertools.islice(itertools.cycle(samples), MAX_RUNS)):
+            # Whole rounds, so that every sample has the same weight.
+            enough = done >= count and (not seconds or done % len(samples) == 0)
+            if interruption.is_stopped() or (enough and time.perf_counter() >= deadline):
+                return
+            yield model.time(inputs)
+
+    for _ in at_least(2, min(seconds / 10, 0.2)):
+        pass
+    timed = at_least(runs, 0) if runs else at_least(max(MIN_RUNS, len(samples)), seconds)
+    return [(timing.total, timing.compute, timing.copies) for timing in timed]
+
+
+def _ready(model: Model, inputs: Mapping[str, Any], on_conversion: OnConversion) -> dict[str, Any]:
+    """Convert once, so that the figures are the model's and not a cast's."""
+    model.run(inputs, on_conversion=on_conversion)
+    specs = check_input_names(model.inputs, inputs, model.defaults)
+    return {spec.name: prepare_value(spec, inputs[spec.name]) for spec in specs}
+
+
 def measure(
     name: str,
     model: Model,
-    inputs: Mapping[str, Any],
+    inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]],
     *,
     seconds: float = 2.0,
     runs: int | None = None,
     on_conversion: OnConversion = None,
 ) -> Measurement:
-    """Time `runs` runs, or as many as fit in `seconds`, after warming up."""
-    model.run(inputs, on_conversion=on_conversion)
-    # Converted once, so that the figures are the model's and not a cast's.
-    ready = {spec.name: prepare_input(spec, inputs[spec.name]) for spec in model.inputs}
-    warm_until = time.perf_counter() + min(seconds / 10, 0.2)
-    warmups = 0
-    while warmups < 2 or time.perf_counter() < warm_until:
-        model.time(ready)
-        warmups += 1
-
-    timings: list[tuple[float, float, float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(timings) < (runs or MAX_RUNS):
-        timing = model.time(ready)
-        timings.append((timing.total, timing.compute, timing.copies))
-        if runs is None and len(timings) >= MIN_RUNS and time.perf_counter() > deadline:
-            break
+    """Time `runs` runs, or as many as fit in `seconds`, after warming up. Samples take turns."""
+    given = inputs if isinstance(inputs, Sequence) else [inputs]
+    samples = [_ready(model, sample, on_conversion) for sample in given]
+    # One call for the whole loop, so that no switch between threads is timed.
+    timings = interruption.call(_timings, model, samples, seconds, runs)
     total, compute, copies = np.array(timings).T * 1e3
     p50, p90, p99 = np.percentile(total, [50, 90, 99]).tolist()
     return Measurement(
         name,
         model.runtime,
-        {name: array.shape for name, array in ready.items()},
+        {name: shape_of(value) for name, value in samples[0].items()},
         len(timings),
         p50,
         p90,
@@ -78,6 +95,7 @@ def measure(
         float(np.median(copies)),
         float(1e3 / total.mean()),
         _advice(float(np.median(copies)) / p50),
+        len(samples),
     )
 
 

@@ -1,12 +1,41 @@
 """`opgraft bench`."""
 
+import functools
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from opgraft.cli import options
 from opgraft.cli.display import note, print_json, say, table
+from opgraft.errors import OpgraftError
+
+if TYPE_CHECKING:
+    from opgraft.runtime.model import Model
+
+# The samples stay in memory, so that no reading is timed.
+_MOST_SAMPLES = 1000
+_MOST_BYTES = 1 << 30
+
+
+def _read_samples(inputs: list[str], model: "Model") -> list[dict[str, Any]]:
+    from opgraft.checking import cases
+    from opgraft.runtime.model import check_input_names, prepare_value
+
+    samples: list[dict[str, Any]] = []
+    size = 0
+    for label, sample in cases.given(inputs, model):
+        if len(samples) == _MOST_SAMPLES or size > _MOST_BYTES:
+            note(f"timing only the first {len(samples)} samples, which stay in memory")
+            break
+        try:
+            for spec in check_input_names(model.inputs, sample, model.defaults):
+                prepare_value(spec, sample[spec.name])
+        except OpgraftError as error:
+            raise OpgraftError(f"{label}: {error}") from error
+        samples.append(sample)
+        size += sum(getattr(value, "nbytes", 0) for value in sample.values())
+    return samples
 
 
 def bench(
@@ -40,14 +69,14 @@ def bench(
     from opgraft import files
     from opgraft.checking import cases
     from opgraft.runtime import benchmark
-    from opgraft.runtime.array_files import read_one_sample
     from opgraft.runtime.loader import engine_path, load
 
     cases.refuse_both(inputs or None, shapes)
     engines = [path for path in models if engine_path(path)]
     if plot:
         files.check_writable(plot)
-    results = []
+    results: list[benchmark.Measurement] = []
+    report_once = functools.cache(note)
     for path in models:
         libraries = (plugin or ()) if path in engines or not engines else ()
         with load(
@@ -58,17 +87,27 @@ def bench(
             allow_host_code=allow_host_code,
             cuda_graph=cuda_graph,
         ) as model:
-            names = [spec.name for spec in model.inputs]
-            feed = (
-                read_one_sample(inputs, names)
-                if inputs
-                else cases.typical_inputs(model, path, shapes)
-            )
-            results.append(
-                benchmark.measure(
-                    str(path), model, feed, seconds=seconds, runs=runs, on_conversion=note
+            if inputs:
+                samples = _read_samples(inputs, model)
+            else:
+                # A ratio of speeds means something only at equal shapes.
+                like = results[0].shapes if results else None
+                samples = [cases.typical_inputs(model, path, shapes, like)]
+            if plot:
+                files.check_writable(plot)
+            try:
+                result = benchmark.measure(
+                    str(path), model, samples, seconds=seconds, runs=runs, on_conversion=report_once
                 )
-            )
+            except OpgraftError as error:
+                if inputs:
+                    raise
+                raise OpgraftError(
+                    f"{error}\nThe inputs were made up; pass --shape or --inputs"
+                ) from error
+            results.append(result)
+    if len({tuple(result.shapes.values()) for result in results}) > 1:
+        note("warning: the models were timed at different shapes, so their speeds do not compare")
     if plot:
         from opgraft.cli.plot import plot_latencies
 
@@ -89,6 +128,7 @@ def bench(
     )
     for r in results:
         sizes = ", ".join(f"{name} {shape}" for name, shape in r.shapes.items())
-        say(f"{r.model}: {r.runtime}; {r.runs} runs; {sizes}")
+        several = f" over {r.samples} samples, the first with" if r.samples > 1 else ";"
+        say(f"{r.model}: {r.runtime}; {r.runs} runs{several} {sizes}")
         if r.advice:
             say(f"{r.model}: {r.advice}")

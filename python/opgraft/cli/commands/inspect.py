@@ -5,6 +5,9 @@ from typing import Any
 from opgraft.cli import options
 from opgraft.cli.display import print_json, say, table
 
+_ROLES = {"inputs": "input", "defaults": "input with a default", "outputs": "output"}
+_MOST_FILES_NAMED = 8
+
 
 def _pairs(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items() if value is not None)
@@ -17,7 +20,7 @@ def _fact(value: object) -> str:
 
 
 def inspect(model: options.Model, json: options.Json = False) -> None:
-    """Show a model's or an engine's tensors, profiles and nodes."""
+    """Show a model's or an engine's tensors, size limits, profiles and nodes."""
     from opgraft.engine.profiles import shape_text
     from opgraft.graph.tensors import describe_shape
     from opgraft.runtime import inspection
@@ -25,11 +28,14 @@ def inspect(model: options.Model, json: options.Json = False) -> None:
     facts = inspection.inspect(model)
     if json:
         return print_json(facts)
+    facts.pop("size_limits", None)  # as stored; "limits" has them in words
+    if len(data := facts.get("external_data", ())) > _MOST_FILES_NAMED:
+        facts["external_data"] = f"{len(data)} files, from {data[0]} to {data[-1]}"
     tables = {
         ("", "tensor", "type", "shape"): [
-            (role, t["name"], t["dtype"], describe_shape(t["shape"]))
-            for role in ("input", "output")
-            for t in facts.pop(f"{role}s")
+            (role, t["name"], t.get("type", t["dtype"]), describe_shape(t["shape"]))
+            for key, role in _ROLES.items()
+            for t in facts.pop(key, ())
         ],
         ("profile", "input", "min", "opt", "max"): [
             (number, name, *map(shape_text, limits.values()))
