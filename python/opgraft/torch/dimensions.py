@@ -1,20 +1,23 @@
-"""Dynamic dimensions: asking torch for them, naming them, and finding other sizes to test."""
+"""The dimensions that the user asks to be dynamic."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
-import torch
 from torch import Tensor
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 
-from opgraft.errors import ArgumentError, OpgraftError, choices
-from opgraft.graph import nodes
+from opgraft.errors import ArgumentError, choices
+from opgraft.graph import size_terms
+from opgraft.graph.limits import Axis
+from opgraft.graph.size_terms import Term
+from opgraft.torch import structure
+from opgraft.torch.example import Example
 
-# A limit of the traced range that is further out than this is not worth the time to probe.
-_FARTHEST_PROBE = 8
+Sizes = Mapping[str, int]
+
+# torch writes "no limit" as a number.
+_ENDLESS = 2**62
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,26 @@ class Request:
 
     tensor: int  # its place among the example's tensors
     axis: int
-    name: str | None
-    declared: Dim | None  # where the user gave a Dim, with its own range
+    name: str
+    named: bool  # by the user
     optional: bool  # Dim.AUTO
 
 
+def _is_hint(dim: Any, hint: Any) -> bool:
+    return type(dim) is type(hint) and dim.type == hint.type
+
+
+def _is_dimension(dim: Any) -> bool:
+    return isinstance(dim, str | Dim | type(Dim.AUTO))
+
+
 class Dimensions:
-    def __init__(
-        self, arguments: Mapping[str, Any], dynamic_shapes: Any, tensors: Sequence[Tensor]
-    ) -> None:
-        self._tensors = tensors
-        self.requests: list[Request] = []
+    def __init__(self, example: Example, dynamic_shapes: Any) -> None:
+        self._example = example
+        self._requests: dict[tuple[int, int], Request] = {}
+        self._derived: dict[str, Any] = {}
+        self.declared: list[Term] = []  # what the user's `Dim` objects say
+        arguments = example.by_name
         if isinstance(dynamic_shapes, list | tuple):
             if len(dynamic_shapes) != len(arguments):
                 raise ArgumentError(
@@ -43,174 +55,136 @@ class Dimensions:
             dynamic_shapes = dict(zip(arguments, dynamic_shapes, strict=True))
         if not isinstance(dynamic_shapes or {}, Mapping):
             raise ArgumentError("dynamic_shapes must be a dict such as {'x': {0: 'batch'}}")
-        # torch's own way to say this by tensor, which spares matching its rules for nesting.
-        self.for_torch = torch.export.ShapesCollection()
         for name, spec in (dynamic_shapes or {}).items():
-            if name not in arguments:
+            if name in arguments:
+                self._read(name, (name,), arguments[name], spec)
+            elif name in example.names:
+                self._read_axes(example.names.index(name), spec)
+            else:
+                known = dict.fromkeys([*arguments, *example.names])
                 raise ArgumentError(
-                    f"dynamic_shapes names no input: {name!r}; {choices(name, arguments)}"
+                    f"dynamic_shapes names no input: {name!r}; {choices(name, known)}"
                 )
-            self._read(name, arguments[name], spec)
-        sizes: dict[str | None, int] = {}
-        for request in self.requests:
-            size = tensors[request.tensor].shape[request.axis]
-            if request.name and sizes.setdefault(request.name, size) != size:
+        self._relate_derived()
+        sizes = self.sizes(example.tensors)
+        for rule in self.declared:
+            if not size_terms.holds(rule, sizes):
                 raise ArgumentError(
-                    f"dimension {request.name!r} is both {sizes[request.name]} and {size} in the "
-                    "example; give the two different names"
+                    f"dynamic_shapes declares {size_terms.text(rule)}, but the example has "
+                    f"{describe({n: sizes[n] for n in size_terms.names(rule)})}; change either"
                 )
 
-    def _read(self, name: str, value: Any, spec: Any) -> None:
-        if spec is None:
+    @property
+    def requests(self) -> list[Request]:
+        return [self._requests[place] for place in sorted(self._requests)]
+
+    def _read(self, label: str, path: structure.Path, value: Any, spec: Any) -> None:
+        if spec is None or _is_hint(spec, Dim.STATIC):
             return
         if not isinstance(spec, Mapping | list | tuple):
             raise ArgumentError(
+                f"dynamic_shapes[{label!r}] must be a dict such as {{0: 'batch'}}, got {spec!r}"
+            )
+        entries = dict(spec if isinstance(spec, Mapping) else enumerate(spec))
+        inside = [i for i, at in enumerate(self._example.paths) if at[: len(path)] == path]
+        if path in self._example.paths or (inside and any(map(_is_dimension, entries.values()))):
+            for tensor in inside:
+                self._read_axes(tensor, entries)
+            return
+        parts = structure.children(value)
+        # By position as well, for a named tuple.
+        by_key = dict(enumerate(parts)) | {part[0]: part for part in parts}
+        for key, inner in entries.items():
+            if key not in by_key:
+                raise ArgumentError(
+                    f"dynamic_shapes names {label}[{key!r}], which the example lacks"
+                )
+            self._read(f"{label}[{key!r}]", (*path, by_key[key][0]), by_key[key][1], inner)
+
+    def _read_axes(self, tensor: int, spec: Any) -> None:
+        name, rank = self._example.names[tensor], self._example.tensors[tensor].ndim
+        if not isinstance(spec, Mapping | list | tuple | None):
+            raise ArgumentError(
                 f"dynamic_shapes[{name!r}] must be a dict such as {{0: 'batch'}}, got {spec!r}"
             )
-        entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
-        if not isinstance(value, Tensor):
-            for key, inner in entries:
-                try:
-                    part = value[key]
-                except (LookupError, TypeError):
-                    raise ArgumentError(
-                        f"dynamic_shapes names {name}[{key!r}], which the example lacks"
-                    ) from None
-                self._read(f"{name}[{key!r}]", part, inner)
-            return
-        place = next(i for i, tensor in enumerate(self._tensors) if tensor is value)
-        axes = {}
-        for axis, dim in entries:
-            if not isinstance(axis, int) or not -value.ndim <= axis < value.ndim:
-                raise ArgumentError(
-                    f"{name} has {value.ndim} dimensions, so it has no axis {axis!r}"
-                )
-            if dim is None or isinstance(dim, int) or dim == Dim.STATIC:
+        for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
+            if not isinstance(axis, int) or not -rank <= axis < rank:
+                raise ArgumentError(f"{name} has {rank} dimensions, so it has no axis {axis!r}")
+            if dim is None or isinstance(dim, int) or _is_hint(dim, Dim.STATIC):
                 continue
-            axes[axis % value.ndim] = Dim.DYNAMIC if isinstance(dim, str) else dim
-            label = dim if isinstance(dim, str) else getattr(dim, "__name__", None)
-            declared = dim if isinstance(dim, Dim) else None
-            self.requests.append(
-                Request(place, axis % value.ndim, label, declared, dim == Dim.AUTO)
-            )
-        self.for_torch[value] = axes
+            if not _is_dimension(dim) or dim == "":
+                raise ArgumentError(
+                    f"axis {axis} of {name} must be a name or a torch.export.Dim, got {dim!r}"
+                )
+            axis %= rank
+            given = dim if isinstance(dim, str) else getattr(dim, "__name__", None)
+            label = given or f"{name}_{axis}"
+            optional = _is_hint(dim, Dim.AUTO)
+            self._requests[tensor, axis] = Request(tensor, axis, label, bool(given), optional)
+            if hasattr(dim, "root"):
+                self._derived[label] = dim
+            self._declare_range(label, dim)
 
-    def fixed_error(self, detail: str) -> OpgraftError:
-        small = any(self._tensors[r.tensor].shape[r.axis] < 2 for r in self.requests)
-        remedy = (
-            "give every dynamic dimension a size of 2 or more in the example"
-            if small
-            else "remove it from dynamic_shapes, or rewrite the code that depends on its size"
-        )
-        return OpgraftError(
-            "a dimension was asked to be dynamic, but the model fixes or limits it: "
-            f"{detail}; {remedy}"
-        )
+    def _declare_range(self, name: str, dim: Any) -> None:
+        least, most = getattr(dim, "min", None), getattr(dim, "max", None)
+        if least:
+            self.declared.append((">=", name, int(least)))
+        if most is not None and most < _ENDLESS:
+            self.declared.append(("<=", name, int(most)))
 
-    def apply_names(self, model: onnx.ModelProto) -> None:
-        """Check that each requested axis is dynamic in the ONNX model, and give it its name."""
-        names: dict[str, str] = {}
+    def _relate_derived(self) -> None:
+        """A derived dimension, such as `2 * Dim("n") + 1`, is linear in its root."""
+        roots: dict[str, Term] = {request.name: request.name for request in self.requests}
+        for name, dim in self._derived.items():
+            offset = int(dim.fn(0))
+            step = int(dim.fn(1)) - offset
+            rest: Term = ("-", name, offset) if offset else name
+            if root := roots.get(dim.root.__name__):
+                self.declared.append(("==", rest, ("*", step, root) if step != 1 else root))
+            else:
+                roots[dim.root.__name__] = ("//", rest, step)
+                self.declared += [("==", ("%", rest, step), 0)] * (step != 1)
+
+    def drop(self, request: Request) -> None:
+        del self._requests[request.tensor, request.axis]
+        self.declared = [r for r in self.declared if self.axes().keys() >= set(size_terms.names(r))]
+
+    def rename(self, request: Request, name: str) -> None:
+        self._requests[request.tensor, request.axis] = Request(
+            request.tensor, request.axis, name, request.named, request.optional
+        )
+        self.declared = [r for r in self.declared if self.axes().keys() >= set(size_terms.names(r))]
+
+    def axes(self) -> dict[str, tuple[Axis, ...]]:
+        found: dict[str, tuple[Axis, ...]] = {}
+        for r in self.requests:
+            found[r.name] = (*found.get(r.name, ()), (self._example.names[r.tensor], r.axis))
+        return found
+
+    def sizes(self, tensors: Sequence[Tensor], where: str = "the example") -> dict[str, int]:
+        sizes: dict[str, int] = {}
         for request in self.requests:
-            value = model.graph.input[request.tensor]
-            dimension = value.type.tensor_type.shape.dim[request.axis]
-            if dimension.HasField("dim_value") and not request.optional:
-                raise self.fixed_error(
-                    f"axis {request.axis} of {value.name!r} is always {dimension.dim_value}"
+            size = tensors[request.tensor].shape[request.axis]
+            if sizes.setdefault(request.name, size) != size:
+                raise ArgumentError(
+                    f"dimension {request.name!r} is both {sizes[request.name]} and {size} in "
+                    f"{where}; give the two different names"
                 )
-            if dimension.dim_param.isidentifier():
-                names.setdefault(
-                    dimension.dim_param, request.name or f"{value.name}_{request.axis}"
-                )
-        for graph in nodes.graphs(model.graph):
-            for value in (*graph.input, *graph.output, *graph.value_info):
-                for dimension in value.type.tensor_type.shape.dim:
-                    if dimension.dim_param:
-                        dimension.dim_param = re.sub(
-                            r"\w+", lambda m: names.get(m[0], m[0]), dimension.dim_param
-                        )
+        return sizes
 
-    def other_shapes(
-        self, program: ExportedProgram
-    ) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
-        """Return inputs of other sizes: candidates for a second shape, and probes.
-
-        A probe lies just outside the range in which torch's trace holds, since ONNX forgets that
-        range. If the module works there, the model must agree with it.
-        """
-        user_inputs = set(program.graph_signature.user_inputs)
-        traced = [
-            n.meta["val"]
-            for n in program.graph.nodes
-            if n.op == "placeholder" and n.name in user_inputs
-        ]
-        shapes = [
-            [size.node.expr if isinstance(size, torch.SymInt) else size for size in fake.shape]
-            for fake in traced
-            if isinstance(fake, Tensor)
-        ]
-        current: dict[Any, int] = {}
-        groups: dict[Any, str] = {}
-        declared: set[Any] = set()
+    def shapes(self, sizes: Sizes) -> list[list[int]]:
+        shapes = [list(tensor.shape) for tensor in self._example.tensors]
         for request in self.requests:
-            size = shapes[request.tensor][request.axis]
-            if not isinstance(size, int) and size.free_symbols:
-                symbol = next(iter(size.free_symbols))
-                example = self._tensors[request.tensor].shape[request.axis]
-                current[symbol] = (
-                    example
-                    if size.is_Symbol
-                    else current.get(symbol) or _solve(size, symbol, example)
-                )
-                groups.setdefault(symbol, request.name or str(symbol))
-                declared |= {symbol} if request.declared else set()
-        limits = {symbol: program.range_constraints.get(symbol) for symbol in current}
-        order = sorted(set(groups.values()))
+            shapes[request.tensor][request.axis] = sizes[request.name]
+        return shapes
 
-        def resized(sizes: Mapping[Any, int]) -> list[Tensor]:
-            return [
-                _resize(tensor, [s if isinstance(s, int) else int(s.subs(sizes)) for s in shape])
-                for tensor, shape in zip(self._tensors, shapes, strict=True)
-            ]
-
-        def within(symbol: Any, size: int) -> int:
-            return (
-                int(min(max(size, limits[symbol].lower), limits[symbol].upper))
-                if limits[symbol]
-                else size
-            )
-
-        # Growing comes first, because it keeps indices and lengths valid.
-        steps = (
-            lambda n, i: n + 1 + i,
-            lambda n, i: 2 * n,
-            lambda n, i: n - 1,
-            lambda n, i: n // 2,
-        )
-        moves = [
-            {s: within(s, step(n, order.index(groups[s]))) for s, n in current.items()}
-            for step in steps
-        ]
-        probes = [
-            current | {other: int(edge) for other in current if groups[other] == groups[symbol]}
-            for symbol, limit in limits.items()
-            if limit and symbol not in declared
-            for edge in (limit.lower - 1, limit.upper + 1)
-            if 2 <= edge <= _FARTHEST_PROBE * current[symbol]
-        ]
-        return [resized(m) for m in moves if m != current], [resized(p) for p in probes]
+    def for_torch(self, optional: bool = False) -> tuple[Any, ...] | None:
+        """Give torch no ranges, so that it records the module's branches outside them too."""
+        axes: list[dict[int, Any]] = [{} for _ in self._example.tensors]
+        for r in self.requests:
+            axes[r.tensor][r.axis] = Dim.AUTO if optional or r.optional else Dim.DYNAMIC
+        return (tuple(entry or None for entry in axes),) if self._requests else None
 
 
-def _solve(expression: Any, symbol: Any, size: int) -> int:
-    """Invert a derived dimension, which is linear."""
-    offset = expression.subs({symbol: 0})
-    return int((size - offset) / (expression.subs({symbol: 1}) - offset))
-
-
-def _resize(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Repeat or cut the example's own values, so that they stay plausible."""
-    for axis, size in enumerate(shape):
-        if size != tensor.shape[axis] and tensor.shape[axis]:
-            tensor = tensor.index_select(
-                axis, torch.arange(size, device=tensor.device) % tensor.shape[axis]
-            )
-    return tensor
+def describe(sizes: Sizes) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in sizes.items())

@@ -1,89 +1,158 @@
 """`opgraft.export`: from a PyTorch module to a checked ONNX file."""
 
 import contextlib
-import io
-import logging
-import re
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor, nn
 
 from opgraft import files
-from opgraft.checking import trials as checking
-from opgraft.checking.comparison import Outputs
+from opgraft.checking.trials import Judge, Trial
 from opgraft.checking.verification import check_tolerance
 from opgraft.conversion.converter import check_precision
 from opgraft.conversion.exported import Export, finish_export
-from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning
-from opgraft.graph import tensors
-from opgraft.torch.dimensions import Dimensions
-from opgraft.torch.example import Example, evaluating, to_numpy
-from opgraft.torch.translation import first_line, to_onnx
+from opgraft.errors import (
+    ArgumentError,
+    FileError,
+    OpgraftError,
+    OpgraftWarning,
+    install_extra,
+    require,
+)
+from opgraft.graph import size_terms, tensors
+from opgraft.graph.limits import Limits, record_limits
+from opgraft.graph.storage import Source
+from opgraft.torch import causes
+from opgraft.torch.dimensions import Dimensions, Sizes
+from opgraft.torch.example import Example, unwrapped
+from opgraft.torch.isolation import exclusive
+from opgraft.torch.probing import is_relation
+from opgraft.torch.reference import Reference, shape_lazy_layers
+from opgraft.torch.resizing import resized
+from opgraft.torch.size_check import Progress, SizeCheck
+from opgraft.torch.state import evaluating
+from opgraft.torch.tracing import Traced, Tracer
 
-Trial = tuple[str, Sequence[Tensor], Outputs]
+
+@dataclass
+class _Draft:
+    model: onnx.ModelProto
+    trials: list[Trial]
+    limits: Limits = field(default_factory=Limits)
+    notes: list[str] = field(default_factory=list)
+
+
+def _larger_examples(
+    example: Example, dimensions: Dimensions, reference: Reference
+) -> Iterator[list[Tensor]]:
+    """Traced at size 1, an axis is easily taken for one that broadcasts."""
+    sizes = dimensions.sizes(example.tensors)
+    grown = {name: max(size, 2) for name, size in sizes.items()}
+    summed = dict(grown)
+    for total, first, second in itertools.permutations(sizes, 3):
+        if sizes[total] == sizes[first] + sizes[second]:
+            summed[total] = grown[first] + grown[second]
+    for candidate in [summed, grown][: (grown != sizes) + (summed != grown)]:
+        for inputs in resized(example.tensors, dimensions.shapes(candidate)):
+            try:
+                reference.trial("example", inputs)
+            except Exception:
+                continue
+            yield inputs
+            return
+
+
+def _user_checks(
+    example: Example, dimensions: Dimensions, reference: Reference, check_inputs: Any
+) -> Iterator[tuple[Trial, Sizes]]:
+    several = isinstance(check_inputs, list | tuple | Iterator)
+    for index, inputs in enumerate(check_inputs if several else [check_inputs]):
+        label = f"check_inputs[{index}]"
+        given = example.tensors_of(inputs, label)
+        sizes = dimensions.sizes(given, label)
+        for name, tensor, shape in zip(example.names, given, dimensions.shapes(sizes), strict=True):
+            if list(tensor.shape) != shape:
+                raise ArgumentError(
+                    f"{name} has the shape {tuple(tensor.shape)} in {label}, but the file takes "
+                    f"{tuple(shape)}; add the axes that vary to dynamic_shapes"
+                )
+        try:
+            trial = reference.trial(label, given)
+        except Exception as error:
+            raise ArgumentError(
+                f"the module fails on {label}{causes.place_of(error)} "
+                f"({causes.first_line(error)}); correct it"
+            ) from error
+        yield trial, sizes
+
+
+def _draft(
+    example: Example,
+    dimensions: Dimensions,
+    reference: Reference,
+    check_inputs: Any,
+    make_judge: Callable[[onnx.ModelProto], Judge | None],
+    progress: Progress | None,
+) -> _Draft:
+    own = dimensions.sizes(example.tensors)
+    checks = [(reference.example, own), *_user_checks(example, dimensions, reference, check_inputs)]
+    trials = [trial for trial, _ in checks]
+    tracer = Tracer(example, dimensions, reference)
+
+    def attempt(inputs: Sequence[Tensor]) -> tuple[Traced, Judge | None, bool]:
+        traced = tracer.trace(inputs)
+        if judge := make_judge(traced.model) if dimensions.requests else None:
+            return traced, judge, not judge.fault(reference.example)
+        return traced, None, all(size_terms.holds(term, own) for term in traced.conditions)
+
+    right = False
+    # Which axes Dim.AUTO leaves fixed depends on the sizes, so those are traced as they are.
+    if not any(request.optional for request in dimensions.requests):
+        for inputs in _larger_examples(example, dimensions, reference):
+            with contextlib.suppress(OpgraftError):
+                traced, judge, right = attempt(inputs)
+    if not right:
+        traced, judge, right = attempt(example.tensors)
+    if not (judge and right):
+        known = [*dimensions.declared, *filter(is_relation, traced.conditions)]
+        return _Draft(traced.model, trials, Limits(dimensions.axes(), tuple(dict.fromkeys(known))))
+    check = SizeCheck(example, dimensions, reference, tracer, traced, judge, progress)
+    limits = check.run(checks)
+    return _Draft(traced.model, [trials[0], *check.trials, *trials[1:]], limits, check.notes)
 
 
 @contextlib.contextmanager
-def _quiet_torch() -> Iterator[None]:
-    """torch prints whole graphs and pages of advice, which our errors sum up."""
-    if logging.getLogger("opgraft").isEnabledFor(logging.DEBUG):
+def _naming_unusual_types(example: Example, expected: Mapping[str, Any]) -> Iterator[None]:
+    """ONNX Runtime lacks many operators in these types, and says so in its own terms."""
+    held = (*example.tensors, *example.module.parameters())
+    found = {str(t.dtype).removeprefix("torch.") for t in held} | {
+        array.dtype.name for array in expected.values()
+    }
+    unusual = sorted(found & {"bfloat16", "float64"})
+    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    try:
         yield
-        return
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
-
-
-def _trace(example: Example, dimensions: Dimensions) -> torch.export.ExportedProgram:
-    shapes = dimensions.for_torch if dimensions.requests else None
-    try:
-        return torch.export.export(
-            example.module, example.args, example.kwargs, dynamic_shapes=shapes, strict=False
+    except OpgraftError as error:
+        if isinstance(error, ArgumentError | FileError) or not (unusual or autocast):
+            raise
+        cause = f"The module computes in {' and '.join(unusual)}" if unusual else "The module runs"
+        remedy = (
+            "export it outside torch.autocast"
+            if autocast
+            else "export module.float() on float32 inputs"
         )
-    except OpgraftError:
-        raise
-    except Exception as error:
-        if re.search("Constraints violated|user-specified dim hint", str(error)):
-            reasons = re.findall(r"^\s*- (.*)", str(error), re.MULTILINE) or [first_line(error)]
-            reason = re.split(r"\. (?:If you're|Either|Make sure)", reasons[0])[0]
-            raise dimensions.fixed_error(reason[:400].rstrip(".")) from error
-        raise OpgraftError(
-            f"torch.export cannot trace the module ({first_line(error)}); replace Python branches "
-            "on tensor values with torch.where or torch.cond. --debug shows where"
+        raise type(error)(
+            f"{error}\n{cause}{' under autocast' * autocast}, which ONNX supports only in part; "
+            f'{remedy}, with precision="fp16" if you want half precision'
         ) from error
 
 
-def _working(
-    example: Example, label: str, candidates: Sequence[Sequence[Tensor]]
-) -> Iterator[Trial]:
-    for inputs in candidates:
-        # A size that the module itself refuses is no test of the export.
-        with contextlib.suppress(Exception):
-            yield label, inputs, example.call(inputs)
-
-
-def _other_trials(
-    example: Example, dimensions: Dimensions, program: torch.export.ExportedProgram
-) -> list[Trial]:
-    candidates, probes = dimensions.other_shapes(program)
-    second = next(_working(example, "second shape", candidates), None)
-    if candidates and second is None:
-        warnings.warn(
-            "the module ran at none of the other shapes tried, so only the example's was compared",
-            OpgraftWarning,
-            stacklevel=3,
-        )
-    return [*([second] if second else []), *_working(example, "outside the traced range", probes)]
-
-
+@files.job()
 def export(
     module: nn.Module,
     example_inputs: Any,
@@ -93,6 +162,9 @@ def export(
     precision: str = "fp32",
     verify: bool = True,
     tolerance: float | None = None,
+    check_inputs: Any = (),
+    keep_fp32: Sequence[str] = (),
+    progress: Progress | None = None,
 ) -> Export:
     """Export a module, in eval mode, to ONNX. The module is left as it was.
 
@@ -100,55 +172,50 @@ def export(
         example_inputs: a tensor, a tuple of arguments, or a dict of them by name.
         dynamic_shapes: such as `{"x": {0: "batch"}}`. `torch.export.Dim` works in place of a name.
         precision: "fp32", or "fp16" with float32 inputs and outputs.
-        verify: run the file in ONNX Runtime and compare it with the module, at a second shape too
-            if any is dynamic. If they differ, nothing is written.
+        verify: run the file in ONNX Runtime and compare it with the module. If they differ,
+            nothing is written. Dynamic dimensions are also tried at 1 and around each size where
+            the module may take another path, and the file stores the limits that this finds.
         tolerance: replaces the one that suits the precision.
+        check_inputs: a list of further inputs to compare at, each in the form of the example.
+        keep_fp32: patterns of node names or types that "fp16" leaves in float32.
+        progress: called with a label, the steps done and their total.
     """
     check_precision(precision)
     check_tolerance(tolerance)
     files.check_writable(path)
-    example = Example(module, example_inputs)
-    dimensions = Dimensions(example.by_name, dynamic_shapes, example.tensors)
-    with evaluating(module):
-        try:
-            expected = example.call(example.tensors)
-        except OpgraftError:
-            raise
-        except Exception as error:
-            raise ArgumentError(
-                f"the module fails on the example inputs ({first_line(error)}); correct them"
-            ) from error
-        if not expected:
-            raise ArgumentError(
-                "the module returns no tensors; return a tensor, or a tuple or dict of them"
-            )
-        with _quiet_torch():
-            program = _trace(example, dimensions)
-            model = to_onnx(program, list(expected))
-        dimensions.apply_names(model)
-        trials = (
-            [("example", example.tensors, expected), *_other_trials(example, dimensions, program)]
-            if verify
-            else []
-        )
+    require("onnxscript", install_extra("torch"))
+    example = Example(unwrapped(module), example_inputs)
+    dimensions = Dimensions(example, dynamic_shapes)
+    # On a GPU, torch itself rounds float32 convolutions.
+    tf32 = any(tensor.is_cuda for tensor in example.tensors)
 
-    inputs = tensors.input_specs(model)
-    tensors.record_example_shapes(
-        model, {s.name: t.shape for s, t in zip(inputs, example.tensors, strict=True)}
-    )
-    named = [
-        checking.Trial(
-            label, {s.name: to_numpy(t) for s, t in zip(inputs, given, strict=True)}, out
+    def make_judge(model: onnx.ModelProto) -> Judge | None:
+        return Judge(Source(model), tolerance, tf32) if verify else None
+
+    with contextlib.ExitStack() as stack:
+        with exclusive():
+            shape_lazy_layers(example)
+            with evaluating(example.module) as state:
+                reference = Reference(example, state)
+                stack.enter_context(_naming_unusual_types(example, reference.example.expected))
+                given = () if check_inputs is None else check_inputs
+                draft = _draft(example, dimensions, reference, given, make_judge, progress)
+        notes = [*reference.notes, *draft.notes]
+        del state, reference  # which hold a copy of the weights
+        shapes = {name: array.shape for name, array in draft.trials[0].inputs.items()}
+        tensors.record_example_shapes(draft.model, shapes)
+        record_limits(draft.model, draft.limits)
+        result = finish_export(
+            draft.model,
+            path,
+            draft.trials,
+            precision=precision,
+            verify=verify,
+            tolerance=tolerance,
+            tf32=tf32,
+            keep_fp32=keep_fp32,
+            progress=progress,
         )
-        for label, given, out in trials or [("example", example.tensors, expected)]
-    ]
-    return finish_export(
-        model,
-        path,
-        named,
-        precision=precision,
-        verify=verify,
-        tolerance=tolerance,
-        # On a GPU, torch itself rounds float32 convolutions.
-        tf32=any(tensor.is_cuda for tensor in example.tensors),
-    )
+    for note in notes:
+        warnings.warn(note, OpgraftWarning, stacklevel=3)
+    return result

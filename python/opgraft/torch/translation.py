@@ -1,6 +1,5 @@
-"""From an exported program to ONNX, with our operators as our nodes."""
+"""From a module to ONNX, with our operators as our nodes."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,15 +7,16 @@ import onnx
 import onnx_ir
 import torch
 from onnx.defs import OpSchema
+from torch import Tensor, nn
 
-from opgraft.errors import OpgraftError, install_extra, require
+from opgraft.errors import install_extra, require
 from opgraft.graph import nodes
-from opgraft.graph.functions import add_standard_forms
 from opgraft.operators import records
 from opgraft.ops.record import Use
 from opgraft.torch.dispatch import EXPORTS
 
 OPSET = 20
+_BFLOAT16_OPSET = 22  # the first in which Conv and the pools take that type
 
 _ATTRIBUTE_TYPES = {
     getattr(onnx.AttributeProto, name): getattr(OpSchema.AttrType, name)
@@ -76,38 +76,20 @@ def _translation(export: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: export(_emit, *arguments)
 
 
-def first_line(error: BaseException) -> str:
-    """torch's errors run to pages. The deepest cause's first line is the one that matters."""
-    while error.__cause__:
-        error = error.__cause__
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:400]}"
-
-
-def to_onnx(program: torch.export.ExportedProgram, output_names: Sequence[str]) -> onnx.ModelProto:
-    require("onnxscript", install_extra("torch"))
-    try:
-        exported = torch.onnx.export(
-            program,
-            (),
-            dynamo=True,
-            opset_version=OPSET,
-            output_names=list(output_names),
-            custom_translation_table={op: _translation(export) for op, export in EXPORTS.items()},
-            verbose=False,
-        )
-    except Exception as error:
-        cause = first_line(error)
-        if missing := re.search(r"No ONNX function found for <OpOverload\(op='([^']+)'", cause):
-            raise OpgraftError(
-                f"the module uses {missing[1]}, an operator that ONNX lacks; compute it with other "
-                "operators, or outside the model"
-            ) from error
-        raise OpgraftError(
-            f"the module cannot be translated to ONNX ({cause}); --debug shows where"
-        ) from error
+def to_onnx(
+    module: nn.Module, tensors: Sequence[Tensor], dynamic_shapes: Any
+) -> tuple[onnx_ir.Model, torch.export.ExportedProgram | None]:
+    """Run PyTorch's own exporter, with all its ways to trace a module."""
+    held = (*tensors, *module.parameters())
+    narrow = torch.is_autocast_enabled("cpu") or any(t.dtype == torch.bfloat16 for t in held)
+    exported = torch.onnx.export(
+        module,
+        tuple(tensors),
+        dynamo=True,
+        dynamic_shapes=dynamic_shapes,
+        opset_version=_BFLOAT16_OPSET if narrow else OPSET,
+        custom_translation_table={op: _translation(export) for op, export in EXPORTS.items()},
+        verbose=False,
+    )
     assert exported is not None
-    # The exporter's notes hold stack traces, and so the paths of the machine that made the file.
-    for node in exported.model.graph.all_nodes():
-        node.metadata_props.clear()
-    return add_standard_forms(exported.model_proto)
+    return exported.model, exported.exported_program

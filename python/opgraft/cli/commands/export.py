@@ -1,11 +1,13 @@
 """`opgraft export`."""
 
+import contextlib
+import sys
 from typing import Annotated
 
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import comparison_table, print_json, say, table
+from opgraft.cli.display import comparison_table, print_json, progress_bar, say, table
 
 
 def export(
@@ -13,7 +15,8 @@ def export(
         str,
         typer.Argument(
             metavar="FILE.py:FACTORY",
-            help="A function that returns (module, example_inputs[, dynamic_shapes]).",
+            help="A function that returns (module, example_inputs), and optionally "
+            "dynamic_shapes and check_inputs.",
         ),
     ],
     output: options.Output,
@@ -22,6 +25,10 @@ def export(
     ] = "fp32",
     verify: Annotated[bool, typer.Option(help="Compare the file with the module.")] = True,
     tolerance: options.Tolerance = None,
+    keep_fp32: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Nodes that fp16 leaves in float32, by name or type."),
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Export a PyTorch module to ONNX, and check it."""
@@ -29,17 +36,24 @@ def export(
     if not path or not name.isidentifier():
         raise typer.BadParameter(f"write FILE.py:FACTORY, such as model.py:make, got {factory!r}")
     from opgraft import files
+    from opgraft.graph import saving
     from opgraft.torch import exporter
     from opgraft.torch.factory import call_factory
 
-    files.check_writable(output, path)
-    result = exporter.export(
-        **call_factory(path, name),
-        path=output,
-        precision=precision,
-        verify=verify,
-        tolerance=tolerance,
-    )
+    with files.job():
+        with saving.sparing_what_is_read(output):
+            arguments = call_factory(path, name)
+        # What the module prints must not end up in a JSON report.
+        with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
+            result = exporter.export(
+                **arguments,
+                path=output,
+                precision=precision,
+                verify=verify,
+                tolerance=tolerance,
+                keep_fp32=keep_fp32 or (),
+                progress=progress,
+            )
     if json:
         return print_json(result)
     rows = [

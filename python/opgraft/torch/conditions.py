@@ -1,0 +1,177 @@
+"""Writes torch's symbolic conditions as plain terms, which a file can store."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import sympy
+
+from opgraft.graph import size_terms
+from opgraft.graph.size_terms import Term
+from opgraft.torch.dimensions import Sizes
+
+# From here on, torch's guards are about the width of its own indices.
+LARGEST_SIZE = 2**31 - 2
+
+_OPERATIONS = {
+    "FloorDiv": "//",
+    "CleanDiv": "//",
+    "Mod": "%",
+    "PythonMod": "%",
+    "Min": "min",
+    "Max": "max",
+    "And": "and",
+    "Or": "or",
+}
+_MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+class _NoTermError(Exception):
+    """The expression is not integer arithmetic."""
+
+
+def _term(expression: Any) -> Term:
+    kind = type(expression).__name__
+    if expression.is_Symbol:
+        return str(expression.name)
+    if isinstance(expression, sympy.Integer) and abs(expression) < 2**63:
+        return int(expression)
+    if isinstance(expression, sympy.Rel):
+        return _comparison(expression.rel_op, sympy.expand(expression.lhs - expression.rhs))
+    if expression.is_Add:
+        plus, minus = _sides(expression)
+        return ("-", plus, minus) if minus else plus
+    if expression.is_Mul:
+        return ("*", *map(_term, expression.args))
+    if expression.is_Pow and expression.exp in range(2, 9):
+        return ("*", *[_term(expression.base)] * int(expression.exp))
+    if kind in _OPERATIONS:
+        return (_OPERATIONS[kind], *map(_term, expression.args))
+    if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
+        above, below = map(_term, sympy.fraction(sympy.together(_exact(expression.args[0]))))
+        return ("//", ("+", above, ("-", below, 1)) if kind == "CeilToInt" else above, below)
+    raise _NoTermError
+
+
+def _exact(expression: Any) -> Any:
+    """Write float arithmetic on sizes, such as `n * 0.5`, as a fraction."""
+    kind = type(expression).__name__
+    if isinstance(expression, sympy.Float):
+        return sympy.Rational(Fraction(float(expression)).limit_denominator(10**6))
+    if kind == "ToFloat":
+        return expression.args[0]
+    if kind in ("IntTrueDiv", "FloatTrueDiv"):
+        return _exact(expression.args[0]) / _exact(expression.args[1])
+    if expression.is_Add or expression.is_Mul:
+        return expression.func(*map(_exact, expression.args))
+    return expression
+
+
+def _sides(total: Any) -> tuple[Term, Term]:
+    """Split a sum into what it adds and what it takes away."""
+    sides: tuple[list[Term], list[Term]] = [], []
+    for part in total.as_ordered_terms():
+        negative = part.could_extract_minus_sign()
+        sides[negative].append(_term(-part if negative else part))
+    plus, minus = (("+", *side) if side[1:] else side[0] if side else 0 for side in sides)
+    return plus, minus
+
+
+def _comparison(name: str, gap: Any) -> Term:
+    left, right = _sides(gap)
+
+    def order(side: Term) -> tuple[bool, int, str]:
+        return isinstance(side, int), len(list(size_terms.parts(side))), str(side)
+
+    return (name, left, right) if order(left) <= order(right) else (_MIRRORED[name], right, left)
+
+
+def _range(name: str, holds: Callable[[int], bool], now: int, tried: Sequence[int]) -> list[Term]:
+    """Return the bounds of the stretch around `now` in which a condition holds."""
+    bounds: list[Term] = []
+    for sign, side in (
+        (">=", sorted((n for n in tried if n < now), reverse=True)),
+        ("<=", sorted(n for n in tried if n > now)),
+    ):
+        for good, bad in itertools.pairwise([now, *side]):
+            if not holds(bad):
+                while abs(bad - good) > 1:
+                    middle = (good + bad) // 2
+                    good, bad = (middle, bad) if holds(middle) else (good, middle)
+                bounds.append((sign, name, good))
+                break
+    return bounds
+
+
+def _ladder(now: int) -> set[int]:
+    return {*range(65), *range(max(now - 8, 0), now + 9), *(2**n for n in range(7, 31))}
+
+
+def _simplified(term: Term, sizes: Sizes) -> list[Term]:
+    """Write a condition on one size as plain bounds, where it amounts to that."""
+    name, *others = size_terms.names(term)
+    if others:
+        return [term]
+
+    def holds(size: int) -> bool:
+        return size_terms.holds(term, {name: size})
+
+    nearby = size_terms.nearby_values(term, name, sizes)
+    tried = sorted(n for n in {*_ladder(sizes[name]), *nearby} if n < LARGEST_SIZE)
+    stretches = sum(true for true, _ in itertools.groupby(map(holds, tried)))
+    return _range(name, holds, sizes[name], tried) if stretches == 1 else [term]
+
+
+def _sampled(guard: Any, sizes: Sizes) -> Iterator[Term]:
+    """Bound each size on its own, for a guard that limits cannot express."""
+    for symbol in sorted(guard.free_symbols, key=str):
+
+        def holds(size: int, symbol: Any = symbol) -> bool:
+            values = {s: sympy.Integer(sizes[s.name]) for s in guard.free_symbols}
+            with contextlib.suppress(ArithmeticError, TypeError, ValueError, AssertionError):
+                return bool(guard.xreplace(values | {symbol: sympy.Integer(size)}))
+            return False
+
+        yield from _range(symbol.name, holds, sizes[symbol.name], list(_ladder(sizes[symbol.name])))
+
+
+def conditions_of(guard: Any, sizes: Sizes) -> list[Term]:
+    """Convert a guard whose symbols bear the names of `sizes`, at which it holds."""
+    try:
+        term = _term(guard.to_nnf() if isinstance(guard, sympy.Not) else guard)
+    except _NoTermError:
+        return list(_sampled(guard, sizes))
+    numbers = [abs(part) for part in size_terms.parts(term) if isinstance(part, int)]
+    if not size_terms.names(term) or max(numbers, default=0) >= LARGEST_SIZE:
+        return []
+    return (
+        _simplified(term, sizes) if size_terms.holds(term, sizes) else list(_sampled(guard, sizes))
+    )
+
+
+def estimator(size: Any) -> Callable[[Sizes], int]:
+    """A size that depends on the data counts as 1."""
+    try:
+        term = _term(size)
+    except _NoTermError:
+        term = 1
+
+    def estimate(sizes: Sizes) -> int:
+        with contextlib.suppress(KeyError, ZeroDivisionError):
+            return max(size_terms.value(term, sizes), 0)
+        return 1
+
+    return estimate
+
+
+def with_equalities(terms: Sequence[Any]) -> list[Term]:
+    """Join `a <= b` and `a >= b` between sizes."""
+    paired = {
+        term[1:]
+        for term in terms
+        if term[0] == "<=" and (">=", *term[1:]) in terms and size_terms.names(term)[1:]
+    }
+    joined = [("==", *t[1:]) if t[0] in ("<=", ">=") and t[1:] in paired else t for t in terms]
+    return list(dict.fromkeys(joined))

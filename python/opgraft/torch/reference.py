@@ -1,0 +1,154 @@
+"""The module's own results, which the file is held to."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+
+from opgraft.checking.trials import Trial
+from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.ops.arrays import Array
+from opgraft.torch import causes
+from opgraft.torch.example import Example
+from opgraft.torch.state import Snapshot
+
+Outputs = dict[str, Array]
+
+_MOST_NAMED = 4
+
+
+@contextlib.contextmanager
+def same_random_numbers(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Leave torch's generators as they were."""
+    with torch.random.fork_rng(devices=sorted({t.get_device() for t in tensors if t.is_cuda})):
+        yield
+
+
+def shape_lazy_layers(example: Example) -> None:
+    """A lazy layer has no weights to keep until its first call."""
+    if any(map(nn.parameter.is_lazy, (*example.module.parameters(), *example.module.buffers()))):
+        modes = {layer: layer.training for layer in example.module.modules()}
+        example.module.eval()
+        # The next call reports what is wrong with the example.
+        with contextlib.suppress(Exception), torch.no_grad():
+            example.call(example.tensors)
+        for layer, training in modes.items():
+            layer.training = training
+
+
+def _alike(first: Outputs, second: Outputs) -> bool:
+    """Say whether two results differ by no more than another order of operations would."""
+
+    def close(a: Array, b: Array) -> bool:
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        scale = np.abs(a[np.isfinite(a)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, 0, 1e-5 * scale, equal_nan=True)
+
+    return first.keys() == second.keys() and all(close(first[n], second[n]) for n in first)
+
+
+class Reference:
+    """Calls the module, always from the same state. `notes` are for the user."""
+
+    def __init__(self, example: Example, state: Snapshot) -> None:
+        self._example, self._state = example, state
+        self._call = set_onnx_exporting_flag(example.call)
+        self.notes: list[str] = []
+        self.example = self._first_trial()
+        if not self.example.expected:
+            raise ArgumentError(
+                "the module returns no tensors; return a tensor, or a tuple or dict of them"
+            )
+        self._look_for_state()
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            with same_random_numbers(self._example.tensors):
+                yield
+        finally:
+            self._state.restore()
+
+    def trial(self, label: str, tensors: Sequence[Tensor]) -> Trial:
+        with self.undoing():
+            return Trial(label, self._example.feed(tensors), self._call(tensors))
+
+    def _first_trial(self) -> Trial:
+        """Follow the branch that the module takes for ONNX, where that gives other results."""
+        tensors, for_onnx = self._example.tensors, None
+        with contextlib.suppress(Exception):
+            for_onnx = self.trial("example", tensors)
+        onnx_call, self._call = self._call, self._example.call
+        try:
+            ordinary = self.trial("example", tensors)
+        except Exception as error:
+            if for_onnx:
+                self._call = onnx_call
+                return for_onnx
+            if isinstance(error, OpgraftError):
+                raise
+            raise ArgumentError(
+                f"the module fails on the example inputs{causes.place_of(error)} "
+                f"({causes.first_line(error)}); correct them"
+            ) from error
+        if not for_onnx or _alike(dict(for_onnx.expected), dict(ordinary.expected)):
+            return ordinary
+        # Results that differ between any two calls say nothing about that branch.
+        if not _alike(dict(self.trial("example", tensors).expected), dict(ordinary.expected)):
+            return ordinary
+        if self._only_stands_in():
+            return ordinary
+        self._call = onnx_call
+        self.notes.append(
+            "the module returns other results while torch.onnx.is_in_onnx_export() is true; the "
+            "file computes those, and not those of an ordinary call"
+        )
+        return for_onnx
+
+    def _only_stands_in(self) -> bool:
+        """`torch.onnx.ops.symbolic` describes a node, and returns zeros in place of its result."""
+        with self.undoing(), _Watch() as watch:
+            set_onnx_exporting_flag(self._example.call)(self._example.tensors)
+        return watch.stood_in
+
+    def _look_for_state(self) -> None:
+        tensors = self._example.tensors
+        with self.undoing():
+            self._call(tensors)
+            changed = self._state.changes()
+        if changed and self._matters(changed):
+            listed = ", ".join(changed[:_MOST_NAMED])
+            more = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""
+            self.notes.append(
+                f"forward changes the module's state ({listed}{more}), which a file cannot do: "
+                "every run of it is like the module's first call. To keep state, pass it in as "
+                "an input and return its new value"
+            )
+
+    def _matters(self, changed: Sequence[str]) -> bool:
+        """Tell state from a cache, or from a record of the last call."""
+        module, tensors = self._example.module, self._example.tensors
+        if {name for name, _ in module.named_parameters()} & set(changed):
+            return True
+        other = [t * 0.5 + 0.25 if t.is_floating_point() else t.flip(-1) for t in tensors]
+        for first, second in ((tensors, tensors), (tensors, other), (other, tensors)):
+            with contextlib.suppress(Exception):
+                fresh = dict(self.trial("example", second).expected)
+                with self.undoing():
+                    with same_random_numbers(tensors):
+                        self._call(first)
+                    after_one = Snapshot(module) if first is second else None
+                    if not _alike(fresh, self._call(second)) or (after_one and after_one.changes()):
+                        return True
+        return False
+
+
+class _Watch(torch.overrides.TorchFunctionMode):
+    stood_in = False
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        self.stood_in |= "onnx_symbolic" in str(func)
+        return func(*args, **(kwargs or {}))

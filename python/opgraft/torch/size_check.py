@@ -1,0 +1,154 @@
+"""Compares a fresh export with its module at other sizes, within a budget."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from opgraft.checking.trials import Judge, Trial
+from opgraft.graph import size_terms
+from opgraft.graph.limits import Limits
+from opgraft.torch.dimensions import Dimensions, Sizes, describe
+from opgraft.torch.example import Example
+from opgraft.torch.probing import Outcome, Search, is_relation
+from opgraft.torch.reference import Reference
+from opgraft.torch.resizing import resized
+from opgraft.torch.tracing import Traced, Tracer
+
+Progress = Callable[[str, int, int], None]
+
+# Budgets count elements, not seconds, so that every machine stores the same limits. Each has a
+# floor for small models, and is otherwise a multiple of what the example takes.
+_LARGEST_VALUE = 2**25, 4
+_ONE_RUN = 2**29, 5
+_ALL_RUNS = 2**31, 40
+_MOST_RUNS = 300
+_RETRACED_NODES, _MOST_RETRACES = 1000, 6
+
+
+class SizeCheck:
+    """`trials` is for the final comparison, and `notes` are for the user."""
+
+    def __init__(
+        self,
+        example: Example,
+        dimensions: Dimensions,
+        reference: Reference,
+        tracer: Tracer,
+        traced: Traced,
+        judge: Judge,
+        progress: Progress | None,
+    ) -> None:
+        self._example, self._dimensions, self._reference = example, dimensions, reference
+        self._tracer, self._traced, self._judge, self._progress = tracer, traced, judge, progress
+        self._counts = traced.guards.element_counts() if traced.guards else self._input_counts
+        usual = self._counts(traced.sizes)
+        self._largest = max(_LARGEST_VALUE[0], _LARGEST_VALUE[1] * max(usual, default=0))
+        self._one_run = max(_ONE_RUN[0], _ONE_RUN[1] * sum(usual))
+        self._left = max(_ALL_RUNS[0], _ALL_RUNS[1] * sum(usual))
+        self._retraces = min(_RETRACED_NODES // (len(traced.model.graph.node) + 1), _MOST_RETRACES)
+        self._grown = False
+        self._outcomes: dict[str, Outcome] = {}
+        self._search = Search(dimensions.axes(), self._outcome, self._retrace)
+        self.trials: list[Trial] = []
+        self.notes: list[str] = []
+
+    def _input_counts(self, sizes: Sizes) -> list[int]:
+        return [math.prod(shape) for shape in self._dimensions.shapes(sizes)]
+
+    def _inputs(self, sizes: Sizes) -> Iterator[list[Tensor]]:
+        return resized(self._example.tensors, self._dimensions.shapes(sizes))
+
+    def _trial(self, label: str, sizes: Sizes) -> Trial | None:
+        for tensors in self._inputs(sizes):
+            # A size that the module itself refuses is no test of the export.
+            with contextlib.suppress(Exception):
+                return self._reference.trial(label, tensors)
+        return None
+
+    def _affordable(self, sizes: Sizes) -> bool:
+        counts = self._counts(sizes)
+        return max(counts, default=0) <= self._largest and sum(counts) <= self._one_run
+
+    def _outcome(self, sizes: Sizes) -> Outcome:
+        label = describe(sizes)
+        if label not in self._outcomes:
+            cost, done = sum(self._counts(sizes)), len(self._outcomes)
+            if not self._affordable(sizes) or cost > self._left or done >= _MOST_RUNS:
+                return Outcome.UNTRIED
+            self._left -= cost
+            if self._progress:
+                self._progress(f"checking {label}", done, done + 1)
+            if (trial := self._trial(label, sizes)) is None:
+                self._outcomes[label] = Outcome.REFUSED
+            else:
+                self._outcomes[label] = Outcome.WRONG if self._judge.fault(trial) else Outcome.RIGHT
+        return self._outcomes[label]
+
+    def _retrace(self, sizes: Sizes) -> list[size_terms.Term]:
+        # However large the model, it gets one look past an upper bound.
+        grown = any(size > self._traced.sizes[name] for name, size in sizes.items())
+        if 0 in sizes.values() or (self._retraces <= 0 and (self._grown or not grown)):
+            return []
+        self._retraces -= 1
+        self._grown |= grown
+        return self._tracer.conditions_at(next(self._inputs(sizes)))
+
+    def run(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
+        """`checks` are the user's own inputs, the example among them."""
+        search, base = self._search, self._traced.sizes
+        search.run(base, self._traced.conditions, self._dimensions.declared)
+        self._second_shape()
+        for sizes in (*search.edges, {name: 2 * size + 1 for name, size in base.items()}):
+            allowed = search.limits().nearest_sizes(sizes)
+            # No assumption explains a difference here, so the final comparison refuses the file.
+            if allowed and self._outcome(allowed) is Outcome.WRONG:
+                self.trials += filter(None, [self._trial(describe(allowed), allowed)])
+                break
+        self._note_losses()
+        for trial, sizes in checks:
+            if search.limits().nearest_sizes(sizes) != sizes and not self._judge.fault(trial):
+                search.admit(sizes)
+        return search.limits()
+
+    def _second_shape(self) -> None:
+        base = self._traced.sizes
+        own = self._dimensions.sizes(self._example.tensors)
+        # Growing comes first, because it keeps indices and lengths valid.
+        moves = [
+            {name: max(step(size, index), 1) for index, (name, size) in enumerate(base.items())}
+            for step in (
+                lambda n, i: n + 1 + i,
+                lambda n, i: 2 * n,
+                lambda n, i: n - 1,
+                lambda n, i: n // 2,
+            )
+        ]
+        moves += [{**base, name: size + 1} for name, size in base.items()]
+        for move in moves:
+            sizes = self._search.limits().nearest_sizes(move)
+            usable = sizes and sizes != own and self._affordable(sizes)
+            if sizes and usable and (trial := self._trial("second shape", sizes)):
+                self.trials.append(trial)
+                return
+        if Outcome.RIGHT not in self._outcomes.values():
+            self.notes.append(
+                "the module ran at none of the other shapes tried, so only the example's was "
+                "compared; give inputs of another shape as check_inputs"
+            )
+
+    def _note_losses(self) -> None:
+        """Speak up where the module works at a declared size, and the file cannot."""
+        for rule, sizes in self._search.wrong.items():
+            declared = all(size_terms.holds(term, sizes) for term in self._dimensions.declared)
+            # A mask that is longer than its sequence is a mistake, even if the module takes it.
+            sum_of_sizes = is_relation(rule) and len(size_terms.names(rule)) > 2
+            if rule in self._search.rules and declared and not sum_of_sizes and all(sizes.values()):
+                named = describe({name: sizes[name] for name in size_terms.names(rule)})
+                self.notes.append(
+                    f"at {named} the module computes something else than was traced, so the file "
+                    f"is limited to {size_terms.text(rule)}. opgraft enforces that, and other "
+                    "runtimes do not. To lift it, replace Python's branch on the size with "
+                    "arithmetic or torch.cond"
+                )

@@ -1,0 +1,204 @@
+"""From a module to a named ONNX graph, and to what the graph assumes about sizes."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+from torch.overrides import TorchFunctionMode
+
+from opgraft.errors import OpgraftError
+from opgraft.graph.functions import add_standard_forms
+from opgraft.graph.size_terms import Term
+from opgraft.torch import causes, naming, scripted
+from opgraft.torch.dimensions import Dimensions, Request
+from opgraft.torch.example import Example, own_copy
+from opgraft.torch.guards import Guards
+from opgraft.torch.isolation import quiet
+from opgraft.torch.recurrent import AsOnnxLayers
+from opgraft.torch.reference import Reference
+from opgraft.torch.translation import to_onnx
+
+
+@dataclass(frozen=True)
+class Traced:
+    model: onnx.ModelProto
+    sizes: dict[str, int]  # at which it was traced
+    guards: Guards | None  # a script has none, as it keeps its branches
+
+    @property
+    def conditions(self) -> list[Term]:
+        return self.guards.conditions if self.guards else []
+
+
+class _Flat(nn.Module):
+    """Takes and returns nothing but tensors, so that their names and order are ours to give."""
+
+    def __init__(self, example: Example, recurrent: bool = False) -> None:
+        super().__init__()
+        self.module, self.training = example.module, False
+        self._invoke, self._recurrent = example.invoke, recurrent
+        self.watch: _FixingLine | None = None
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if not self._recurrent and self.watch is None:
+            return tuple(tensor for _, tensor in self._invoke(tensors))
+        with AsOnnxLayers(), self.watch.on(tensors) if self.watch else contextlib.nullcontext():
+            return tuple(tensor for _, tensor in self._invoke(tensors))
+
+
+class _FixingLine(TorchFunctionMode):
+    """Notes the last line that began while a size was still dynamic."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._request, self.place = request, ""
+
+    def on(self, tensors: Sequence[Tensor]) -> "_FixingLine":
+        self._size: Any = tensors[self._request.tensor].shape[self._request.axis]
+        return self
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if isinstance(self._size, torch.SymInt) and not self._size.node.expr.is_number:
+            frames: list[causes.Frame] = []
+            for frame, line in traceback.walk_stack(None):
+                if frame.f_code is _Flat.forward.__code__:
+                    break
+                frames.insert(0, (frame.f_code.co_filename, line))
+            self.place = causes.place(frames) or self.place
+        return func(*args, **(kwargs or {}))
+
+
+class Tracer:
+    def __init__(self, example: Example, dimensions: Dimensions, reference: Reference) -> None:
+        self._example, self._dimensions, self._reference = example, dimensions, reference
+        self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in example.module.modules())
+
+    def trace(self, tensors: Sequence[Tensor]) -> Traced:
+        dimensions, outputs = self._dimensions, list(self._reference.example.expected)
+        with quiet():
+            with self._reference.undoing():
+                convert = self._script if scripted.has_script(self._example.module) else self._eager
+                model, program = convert([own_copy(tensor) for tensor in tensors])
+            guards = self._settle_dimensions(model, program, tensors) if program else None
+            if len(model.graph.outputs) != len(outputs):
+                raise OpgraftError(
+                    f"the module returns {len(outputs)} tensors, but {len(model.graph.outputs)} "
+                    "while it is traced; make it return the same ones every time"
+                )
+            naming.name_tensors(model, self._example.names, outputs)
+            naming.name_dimensions(
+                model, dimensions.requests, guards.symbol_names() if guards else {}
+            )
+            naming.name_nodes(model)
+            return Traced(add_standard_forms(ir.to_proto(model)), dimensions.sizes(tensors), guards)
+
+    def _eager(
+        self, tensors: Sequence[Tensor], flat: nn.Module | None = None
+    ) -> tuple[ir.Model, ExportedProgram | None]:
+        flat = flat or _Flat(self._example, self._recurrent)
+        try:
+            return to_onnx(flat, tensors, self._dimensions.for_torch())
+        except Exception as error:
+            if type(error).__name__ != "TorchExportError":
+                program = self._program(tensors)
+                raise causes.translation_error(error, program and program.graph_module) from error
+            if re.search("Constraints violated|user-specified dim hint", str(error)):
+                self._refuse_fixed(self._program(tensors), tensors)
+            raise causes.tracing_error(error) from error
+
+    def _script(self, tensors: Sequence[Tensor]) -> tuple[ir.Model, ExportedProgram | None]:
+        from torch._export.converter import TS2EPConverter
+
+        if not isinstance(self._example.module, torch.jit.ScriptModule):
+            with contextlib.suppress(OpgraftError), self._reference.undoing():
+                return self._eager(tensors)
+        try:
+            script = scripted.as_script(_Flat(self._example), tensors)
+            try:
+                return scripted.script_to_onnx(script, tensors, self._dimensions.requests), None
+            except Exception:
+                # The newer exporter knows more operators, ours among them, but no script's loops.
+                with contextlib.suppress(Exception):
+                    converted = TS2EPConverter(script, tuple(tensors)).convert().module()
+                    return self._eager(tensors, _Flat(Example(converted, tensors)))
+                raise
+        except OpgraftError:
+            raise
+        except Exception as error:
+            raise OpgraftError(
+                f"the TorchScript module cannot be translated to ONNX{causes.place_of(error)} "
+                f"({causes.first_line(error)}); export the module that it was made from"
+            ) from error
+
+    def _program(
+        self, tensors: Sequence[Tensor], watch: _FixingLine | None = None
+    ) -> ExportedProgram | None:
+        """Trace only to learn something, so with no size that has to stay dynamic."""
+        flat = _Flat(self._example, self._recurrent)
+        flat.watch = watch
+        oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+        with contextlib.suppress(Exception), quiet(), self._reference.undoing(), oblivious:
+            return set_onnx_exporting_flag(torch.export.export)(
+                flat,
+                tuple(map(own_copy, tensors)),
+                dynamic_shapes=self._dimensions.for_torch(optional=True),
+                strict=False,
+            )
+        return None
+
+    def _guards(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> Guards:
+        return Guards(program, self._dimensions.requests, self._dimensions.sizes(tensors))
+
+    def conditions_at(self, tensors: Sequence[Tensor]) -> list[Term]:
+        program = self._program(tensors)
+        return self._guards(program, tensors).conditions if program else []
+
+    def _refuse_fixed(self, program: ExportedProgram | None, tensors: Sequence[Tensor]) -> None:
+        guards = self._guards(program, tensors) if program else None
+        for request in self._dimensions.requests:
+            if guards and not request.optional and guards.fixed(request):
+                raise self._fixed_error(request, tensors)
+
+    def _fixed_error(self, request: Request, tensors: Sequence[Tensor]) -> OpgraftError:
+        watch = _FixingLine(request)
+        self._program(tensors, watch)
+        size = self._example.tensors[request.tensor].shape[request.axis]
+        return OpgraftError(
+            f"{request.name} (axis {request.axis} of {self._example.names[request.tensor]!r}) was "
+            f"asked to be dynamic, but the model fixes it to {size}{watch.place}; remove it from "
+            "dynamic_shapes, or rewrite the code that depends on its size"
+        )
+
+    def _settle_dimensions(
+        self, model: ir.Model, program: ExportedProgram, tensors: Sequence[Tensor]
+    ) -> Guards:
+        """Let torch decide what the user left open: which axes vary, and which are one size."""
+        dimensions = self._dimensions
+        guards = self._guards(program, tensors)
+        names: dict[Any, str] = {}
+        for request in sorted(dimensions.requests, key=lambda r: not r.named):
+            shape = model.graph.inputs[request.tensor].shape
+            if guards.fixed(request) or (shape is not None and shape.is_static(request.axis)):
+                if not request.optional:
+                    raise self._fixed_error(request, tensors)
+                dimensions.drop(request)
+            else:
+                name = names.setdefault(guards.expressions[request], request.name)
+                if not request.named:
+                    dimensions.rename(request, name)
+        return self._guards(program, tensors)
