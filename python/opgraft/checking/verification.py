@@ -12,7 +12,7 @@ from opgraft.checking.comparison import TOLERANCES, Difference, Outputs, compare
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.graph import functions, nodes, rewrites, tensors
-from opgraft.graph.precision_plan import HEAVY_OPS
+from opgraft.graph.flow import HEAVY_OPS
 from opgraft.graph.storage import Source, read_model
 from opgraft.ops.arrays import Array
 from opgraft.ops.numbers import real_number

@@ -1,143 +1,180 @@
-"""Puts float16 into a graph, since TensorRT 11 has no flag for it.
+"""Puts float16 into a graph, since TensorRT 11 has no flag for it."""
 
-ONNX Runtime's converter does the converting. It is shown only the nodes that may change: its own
-block list rounds a blocked node's inputs to float16 and back, which would move boxes silently.
-"""
-
-import warnings
+import functools
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from opgraft.errors import OpgraftWarning, install_extra, require
-from opgraft.graph import nodes, tensors
-from opgraft.graph.precision_plan import FLOAT16_MAX, Float16Plan, plan_float16, used_values
-from opgraft.graph.rewrites import Names, set_options
+from opgraft.graph import editing, flow, nodes
+from opgraft.graph.precision_plan import SCALES, nodes_to_keep
+from opgraft.graph.rewrites import set_options
+from opgraft.graph.simulation import TYPE_ATTRIBUTES
 from opgraft.ops.record import Use
 
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
-def _lift_constants(graph: onnx.GraphProto) -> None:
+
+def _lift_constants(model: ir.Model) -> None:
     """Make float Constant nodes into weights, so that there is one kind of constant to handle."""
-    for index in reversed(range(len(graph.node))):
-        node = graph.node[index]
-        if node.op_type != "Constant" or node.domain:
-            continue
-        attribute = node.attribute[0]
-        if attribute.name in ("value_float", "value_floats"):
-            tensor = numpy_helper.from_array(
-                np.array(helper.get_attribute_value(attribute), np.float32)
-            )
-        elif attribute.t.data_type == TensorProto.FLOAT:
-            tensor = attribute.t
-        else:
-            continue
-        graph.initializer.append(tensor)
-        graph.initializer[-1].name = node.output[0]
-        del graph.node[index]
-
-
-def _convert(
-    model: onnx.ModelProto, body: list[onnx.NodeProto], weights: list[TensorProto]
-) -> onnx.GraphProto:
-    converter = require("onnxruntime.transformers.float16", install_extra("cpu"))
-    part = onnx.ModelProto(opset_import=model.opset_import)
-    part.graph.node.extend(body)
-    for weight in weights:
-        part.graph.initializer.add().CopyFrom(weight)
-    graph: onnx.GraphProto = converter.convert_float_to_float16(
-        part, disable_shape_infer=True, op_block_list=[], force_fp16_initializers=True
-    ).graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            # The converter leaves an empty tensor in every attribute, which the checker refuses.
-            if attribute.type != onnx.AttributeProto.TENSOR:
-                attribute.ClearField("t")
-    return graph
-
-
-class _Rewriter:
-    """Renames the float16 nodes' values, and writes a Cast wherever a value changes sides."""
-
-    def __init__(
-        self, model: onnx.ModelProto, types: dict[str, int], plan: Float16Plan, keep_io: bool
-    ) -> None:
-        graph = model.graph
-        self._names, self._plan = Names(model), plan
-        self._floats = {name for name, kind in types.items() if kind == TensorProto.FLOAT}
-        self._needed_wide = set(plan.exact)
-        for node, half in zip(graph.node, plan.half, strict=True):
-            if not half:
-                self._needed_wide.update(used_values(node))
-        if keep_io:
-            self._needed_wide.update(value.name for value in (*graph.input, *graph.output))
-        given = tensors.given_names(graph)
-        # A value that only float16 nodes read changes its type and keeps its name.
-        self.half_name = {name: name for name in (given & self._floats) - self._needed_wide}
-        for name in plan.overflowing:
-            self.half_name.pop(name, None)
-        self.before: dict[int, list[onnx.NodeProto]] = {}
-        self.after: dict[int, list[onnx.NodeProto]] = {}
-
-    def rename(self, index: int, node: onnx.NodeProto) -> None:
-        for slot, name in enumerate(node.input):
-            if name not in self._floats or (node.op_type == "Resize" and slot == 2):
+    for graph in model.graphs():
+        for node in list(graph):
+            if (node.op_type, node.domain) != ("Constant", ""):
                 continue
-            if name not in self.half_name:
-                half = self.half_name[name] = self._names.fresh(f"{name}_float16")
-                self.before.setdefault(index, []).append(
-                    self._cast(name, half, TensorProto.FLOAT16)
-                )
-            node.input[slot] = self.half_name[name]
-        for slot, name in enumerate(node.output):
-            if name in self._floats and name in self._needed_wide:
-                half = node.output[slot] = self.half_name[name] = self._names.fresh(
-                    f"{name}_float16"
-                )
-                self.after.setdefault(index, []).append(self._cast(half, name, TensorProto.FLOAT))
-            elif name in self._floats:
-                self.half_name[name] = name
+            (old,) = node.outputs
+            tensor = ir.convenience.get_const_tensor(old)
+            if tensor is not None and tensor.dtype == FLOAT and not old.is_graph_output():
+                new = ir.Value(name=old.name, type=ir.TensorType(FLOAT), const_value=tensor)
+                old.replace_all_uses_with(new)
+                graph.remove(node)
+                graph.register_initializer(_named(new))
 
-    def _cast(self, source: str, result: str, to: int) -> onnx.NodeProto:
-        return helper.make_node(
-            "Cast", [source], [result], self._names.fresh(f"cast_{result}"), to=to
-        )
+
+def _named(weight: ir.Value) -> ir.Value:
+    assert weight.const_value is not None
+    weight.const_value.name, weight.shape = weight.name, ir.Shape(weight.const_value.shape.numpy())
+    return weight
+
+
+@functools.cache
+def _allowing_half(op_type: str, opset: int) -> tuple[list[bool], ...]:
+    """Say which of an operator's formal inputs and outputs may be float16."""
+    if not onnx.defs.has(op_type, opset):
+        return [False], [False]
+    schema = onnx.defs.get_schema(op_type, opset)
+    return tuple(
+        ["tensor(float16)" in formal.types for formal in formals]
+        for formals in (schema.inputs, schema.outputs)
+    )
+
+
+def _reads_half(node: ir.Node, slot: int) -> bool:
+    return slot not in SCALES.get(node.op_type, ())
+
+
+def _has_half_form(node: ir.Node, opset: int) -> bool:
+    if not all(map(editing.is_tensor, (*editing.inputs(node), *editing.outputs(node)))):
+        return False
+    if node.domain == nodes.DOMAIN:
+        description = nodes.record_of(ir.to_proto(node)).description
+        takes = ["float16" in rule.types for rule in description.inputs]
+        gives = [rule.like_input is not None for rule in description.outputs]
+    elif node.domain or flow.bodies(node):
+        return False
+    else:
+        takes, gives = _allowing_half(node.op_type, opset)
+    # A node that names its result's type, or reads its input's bits, would need a rule of its own.
+    if node.op_type not in ("Cast", "ConstantOfShape") and (
+        any(key in node.attributes for key in TYPE_ATTRIBUTES)
+        or all(value.dtype != FLOAT for value in editing.inputs(node))
+    ):
+        return False
+    return all(
+        takes[min(slot, len(takes) - 1)]
+        for slot, value in enumerate(node.inputs)
+        if value is not None and value.dtype == FLOAT and _reads_half(node, slot)
+    ) and all(
+        gives[min(slot, len(gives) - 1)]
+        for slot, value in enumerate(node.outputs)
+        if value.name and value.dtype == FLOAT
+    )
+
+
+def _halve_attributes(node: ir.Node) -> None:
+    if node.domain == nodes.DOMAIN:
+        proto = ir.to_proto(node)
+        set_options(proto, Use(nodes.node_options(proto), lambda: np.dtype(np.float16)))
+        node.attributes.clear()
+        node.attributes.update({a.name: ir.serde.deserialize_attribute(a) for a in proto.attribute})
+    elif node.op_type == "Cast" and node.outputs[0].dtype == FLOAT:
+        node.attributes["to"] = ir.AttrInt64("to", int(HALF))
+    elif node.op_type == "ConstantOfShape":
+        held = node.attributes["value"].value.numpy() if "value" in node.attributes else [0]
+        node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(np.array(held, np.float16)))
+
+
+def gives_floats(node: ir.Node) -> bool:
+    return any(value.dtype == FLOAT for value in editing.outputs(node))
+
+
+class Halver:
+    """Makes float16 copies of one model, each with its own nodes left in float32.
+
+    `keep_io`: the model's inputs and outputs keep their types. Those of subgraphs always do.
+    """
+
+    def __init__(self, model: ir.Model, *, keep_io: bool = True) -> None:
+        self.model, self._keep_io = editing.copy(model), keep_io
+        _lift_constants(self.model)
+        opset = model.opset_imports.get("", 0)
+        self.convertible = {
+            editing.name(node): node
+            for node in self.model.graph.all_nodes()
+            if _has_half_form(node, opset)
+            and any(v.dtype == FLOAT for v in (*editing.inputs(node), *node.outputs))
+        }
+        self._rounded: dict[int, ir.Tensor[Any]] = {}
+
+    def halve(self, kept: Collection[str]) -> ir.Model:
+        model = editing.copy(self.model)
+        half: set[ir.Node | None] = set()
+        for node in model.graph.all_nodes():
+            # A comparison or an ArgMax takes floats as they come. A Cast would only make ties.
+            gains = gives_floats(node) or any(
+                value.dtype == FLOAT and value.producer() in half for value in editing.inputs(node)
+            )
+            if gains and node.name in self.convertible and node.name not in kept:
+                half.add(node)
+                _halve_attributes(node)
+        editor = editing.Editor(model)
+        for value in list(editing.all_values(model)):
+            if value.dtype == FLOAT:
+                self._rewire(editor, value, half, self._keep_io or value.graph is not model.graph)
+        return model
+
+    def _round(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if id(tensor) not in self._rounded:
+            self._rounded[id(tensor)] = ir.Tensor(tensor.numpy().astype(np.float16))
+        return self._rounded[id(tensor)]
+
+    def _rewire(
+        self, editor: editing.Editor, value: ir.Value, half: set[ir.Node | None], keep_io: bool
+    ) -> None:
+        narrow = [use for use in value.uses() if use.node in half and _reads_half(*use)]
+        wide = list(dict.fromkeys(value.uses()).keys() - set(narrow))
+        if value.producer() in half:
+            editing.retype(value, HALF)
+            leaves = keep_io and value.is_graph_output()
+            if wide or leaves:
+                widened = editor.cast(value, FLOAT)
+                for node, slot in wide:
+                    node.replace_input_with(slot, widened)
+                if leaves:
+                    editing.take_over_output(value, widened)
+            return
+        if not narrow:
+            return
+        alone, held = not wide and not value.is_graph_output(), value.const_value
+        if held is not None and editing.is_weight(value):
+            if alone:
+                editing.retype(value, HALF)
+                value.const_value = self._round(held)
+                return
+            twin = ir.Value(name=editor.fresh(f"{value.name}_float16"), type=ir.TensorType(HALF))
+            twin.const_value = self._round(held)
+            assert value.graph is not None
+            value.graph.register_initializer(_named(twin))
+        elif alone and not keep_io and held is None and value.is_graph_input():
+            return editing.retype(value, HALF)
+        else:
+            twin = editor.cast(value, HALF)
+        for node, slot in narrow:
+            node.replace_input_with(slot, twin)
 
 
 def convert_to_float16(model: onnx.ModelProto, *, keep_io: bool = True) -> None:
-    """Convert a model with its weights loaded, in place. Warns of weights that would overflow."""
-    graph = model.graph
-    _lift_constants(graph)
-    model.ir_version = max(model.ir_version, 4)  # before it, every weight had to be an input
-    types = tensors.element_types(model)
-    plan = plan_float16(model, types)
-    for name, peak in plan.overflowing.items():
-        warnings.warn(
-            f"{name!r} holds {peak:.6g}, which would overflow float16 (at most {FLOAT16_MAX:.0f}); "
-            "it stays in float32, with the nodes that use it",
-            OpgraftWarning,
-            stacklevel=2,
-        )
-
-    rewriter = _Rewriter(model, types, plan, keep_io)
-    chosen = {index: node for index, node in enumerate(graph.node) if plan.half[index]}
-    for index, node in chosen.items():
-        if node.domain == nodes.DOMAIN and TensorProto.FLOAT in map(types.get, node.input):
-            set_options(node, Use(nodes.node_options(node), lambda: np.dtype(np.float16)))
-        rewriter.rename(index, node)
-    retyped = {name for name, half in rewriter.half_name.items() if name == half}
-    weights = [weight for weight in graph.initializer if weight.name in retyped]
-
-    converted = _convert(model, list(chosen.values()), weights)
-    for old, new in zip(
-        (*chosen.values(), *weights), (*converted.node, *converted.initializer), strict=True
-    ):
-        old.CopyFrom(new)
-    body = onnx.GraphProto()
-    for index, node in enumerate(graph.node):
-        body.node.extend([*rewriter.before.get(index, []), node, *rewriter.after.get(index, [])])
-    del graph.node[:]
-    graph.node.extend(body.node)
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        if value.name in retyped:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT16
+    """Convert a model with its weights loaded, in place, by rules alone. `convert` also measures."""
+    halver = Halver(editing.from_proto(model, keep_plugins=True), keep_io=keep_io)
+    model.CopyFrom(editing.to_proto(halver.halve(nodes_to_keep(halver.model, cautious=True))))

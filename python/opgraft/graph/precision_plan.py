@@ -1,161 +1,181 @@
-"""Decides which nodes of a graph may run in float16."""
+"""Finds the nodes that must stay in float32 whatever a measurement says, each with its reason."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+import onnx_ir as ir
 
-from opgraft.graph import functions, nodes
+from opgraft.graph import editing, nodes
+from opgraft.graph.flow import HEAVY_OPS, Flow, only_moves
+from opgraft.graph.precisions import is_quantised
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
+FLOAT16_TINY = float(np.finfo(np.float16).smallest_normal)
 
-# Where the speed comes from. These take float16 even from a float32 neighbour.
-HEAVY_OPS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
-# These overflow float16 on ordinary data.
-_GROWING = {
-    "CumSum",
-    "Exp",
-    "Pow",
-    "ReduceL1",
-    "ReduceL2",
-    "ReduceProd",
-    "ReduceSum",
-    "ReduceSumSquare",
-}
+_SUMS = {"CumSum", "ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
+# These overflow float16 on ordinary data, which made-up inputs may not show.
+_GROWING = _SUMS | {"Exp", "Pow"}
+# These bring a value of any size back into float16's range.
+_BOUNDING = {"Cos", "Div", "Erf", "Log", "LogSoftmax", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
+_BOUNDING |= {f"{kind}Normalization" for kind in ("Group", "Instance", "Layer", "Lp", "RMS")}
+_STEPS = {"Ceil", "Floor", "Mod", "Round"}
 # The inputs that hold boxes or positions. float16 is a whole pixel out beyond 2048.
 _COORDINATES = {
     "GridSample": (1,),
     "MaxRoiPool": (1,),
     "NonMaxSuppression": (0,),
     "Range": (0, 1, 2),
-    "Resize": (2,),
     "RoiAlign": (1,),
-    "Upsample": (1,),
 }
+# These stay float32 beside a float16 image.
+SCALES = {"Resize": (1, 2), "Upsample": (1,)}
 # A product with a matrix this small moves boxes around; a larger one predicts them.
 _LARGEST_TRANSFORM = 64
-_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_LARGEST_LOSS = 0.01
+
+FLOAT = ir.DataType.FLOAT
+Reasons = dict[str, str]  # by the node's name
 
 
-@dataclass(frozen=True)
-class Float16Plan:
-    half: list[bool]  # for each node
-    exact: set[str]  # values that must reach their consumers in float32
-    overflowing: dict[str, float]  # weights, with their largest magnitudes
+def _is_wide_integer(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_integer() and value.dtype.bitwidth > 8
 
 
-Plan = Float16Plan
-
-
-def _coordinates(node: onnx.NodeProto) -> tuple[int, ...]:
-    if node.domain != nodes.DOMAIN:
-        return _COORDINATES.get(node.op_type, ())
-    record = nodes.record_of(node)
-    return tuple(map(record.description.input_names.index, record.float32_inputs))
-
-
-def used_values(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield a node's inputs, and every name that its subgraphs read."""
-    for graph in nodes.graphs(
-        onnx.GraphProto(node=[node]) if _has_subgraph(node) else onnx.GraphProto()
-    ):
-        yield from (name for inner in graph.node for name in inner.input)
-        yield from (value.name for value in graph.output)
-    yield from node.input
-
-
-def _has_subgraph(node: onnx.NodeProto) -> bool:
-    return any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute)
-
-
-def _largest(tensor: TensorProto) -> float:
-    if tensor.data_type != TensorProto.FLOAT:
-        return 0.0
-    values = np.abs(numpy_helper.to_array(tensor))
-    return float(values.max(initial=0.0, where=np.isfinite(values)))
-
-
-def _overflowing(graph: onnx.GraphProto) -> dict[str, float]:
-    peaks = {weight.name: _largest(weight) for weight in graph.initializer}
-    for node in graph.node:
-        if node.domain == nodes.DOMAIN:
-            held = nodes.record_of(node).magnitudes(nodes.node_options(node))
-            numbers = [abs(n) for n in held if np.isfinite(n)]
-        else:
-            numbers = [_largest(attribute.t) for attribute in node.attribute]
-        peaks[node.output[0]] = max(numbers, default=0.0)
-    return {name: peak for name, peak in peaks.items() if peak > FLOAT16_MAX}
-
-
-def _takes_float16(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -> bool:
-    if any(name and name not in types for name in (*node.input, *node.output)):
+def _is_layer(node: ir.Node | None) -> bool:
+    if node is None or node.op_type not in HEAVY_OPS:
         return False
+    shapes = [v.const_value.shape.numpy() for v in editing.inputs(node) if v.const_value]
+    return node.op_type not in ("MatMul", "Einsum") or any(
+        math.prod(shape) > _LARGEST_TRANSFORM for shape in shapes
+    )
+
+
+def _coordinates(node: ir.Node) -> list[ir.Value]:
+    slots = _COORDINATES.get(node.op_type, ())
     if node.domain == nodes.DOMAIN:
-        # The rewriter changes all of a node's floats together.
-        description = nodes.record_of(node).description
-        inputs = zip(node.input, description.inputs, strict=True)
-        outputs = zip(node.output, description.outputs, strict=True)
-        return all(
-            "float16" in rule.types for n, rule in inputs if types[n] == TensorProto.FLOAT
-        ) and all(
-            rule.like_input is not None for n, rule in outputs if types[n] == TensorProto.FLOAT
-        )
-    if node.domain or _has_subgraph(node) or not onnx.defs.has(node.op_type, opset):
-        return False
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    for names, formals in ((node.input, schema.inputs), (node.output, schema.outputs)):
-        for index, name in enumerate(names):
-            scales = node.op_type == "Resize" and index == 2  # stay float32 beside a float16 image
-            allowed = formals[min(index, len(formals) - 1)].types
-            if (
-                types.get(name) == TensorProto.FLOAT
-                and "tensor(float16)" not in allowed
-                and not scales
-            ):
-                return False
-    return True
+        record = nodes.record_of(ir.to_proto(node))
+        slots = tuple(map(record.description.input_names.index, record.float32_inputs))
+    return [v for slot, v in enumerate(node.inputs) if v is not None and slot in slots]
 
 
-def _exact_values(graph: onnx.GraphProto, types: Mapping[str, int]) -> set[str]:
+def _loss(array: np.typing.NDArray[np.float32]) -> str | None:
+    """Say what float16 would do to a constant as a whole. Measuring finds the subtler losses."""
+    peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    if not math.isfinite(peak):
+        return _loss(array[np.isfinite(array)])
+    if peak > FLOAT16_MAX:
+        return f"holds {peak:.6g}, which would overflow float16"
+    if abs(float(np.float16(peak)) - peak) > _LARGEST_LOSS * peak:
+        return f"holds at most {peak:.3g}, which is too small for float16"
+    if peak > 2048 and (array % 1 == 0).all() and (array.astype(np.float16) != array).any():
+        return "holds whole numbers that float16 would round"
+    return None
+
+
+def _lossy_constants(model: ir.Model) -> Iterator[tuple[ir.Value, str]]:
+    for value in editing.all_values(model):
+        node, held = value.producer(), []
+        if value.dtype != FLOAT:
+            continue
+        if value.const_value is not None:
+            held = [value.const_value.numpy()]
+        elif node and node.domain == nodes.DOMAIN:
+            proto = ir.to_proto(node)
+            held = [
+                np.array(n) for n in nodes.record_of(proto).magnitudes(nodes.node_options(proto))
+            ]
+        elif node and node.op_type == "ConstantOfShape" and "value" in node.attributes:
+            held = [node.attributes["value"].value.numpy()]
+        if loss := next(filter(None, map(_loss, held)), None):
+            yield value, f"{editing.name(node or value)!r} {loss}"
+
+
+def _sums_a_dynamic_size(node: ir.Node) -> bool:
+    data = editing.inputs(node)
+    shape = editing.inferred_shape(data[0])
+    if shape is None:
+        return True
+    axes = node.attributes.get_ints("axes") or range(len(shape))
+    if len(data) > 1 and (constant := ir.convenience.get_const_tensor(data[1])) is not None:
+        axes = constant.numpy().ravel().tolist() or axes
+    return any(shape.is_dynamic(axis) for axis in axes if -len(shape) <= axis < len(shape))
+
+
+def _unbounded(model: ir.Model, cautious: bool) -> Iterator[tuple[ir.Value, str]]:
+    """Yield the floats that float16 may not hold, on some input or at some size."""
+    yield from _lossy_constants(model)
+    for node in model.graph.all_nodes():
+        given, label = editing.inputs(node), repr(node.name)
+        if not node.outputs or node.outputs[0].dtype != FLOAT:
+            continue
+        if node.op_type in ("Cast", "CastLike") and _is_wide_integer(given[0]):
+            yield node.outputs[0], f"{label} makes floats of integers, which must stay exact"
+        elif node.op_type in _STEPS or node.op_type == "Range":
+            yield node.outputs[0], f"{label} gives whole numbers, which must stay exact"
+        elif node.op_type in _SUMS and _sums_a_dynamic_size(node):
+            yield node.outputs[0], f"{label} adds up a dynamic size, and so may overflow"
+        elif node.op_type in _GROWING and cautious:
+            yield node.outputs[0], f"{label} may overflow on real inputs, and none were given"
+
+
+def _positions(model: ir.Model, flow: Flow) -> dict[ir.Value, ir.Value]:
     """Find the floats that become coordinates or indices, back to the last learned layer."""
-    learned = {w.name for w in graph.initializer if math.prod(w.dims) > _LARGEST_TRANSFORM}
-    exact: set[str] = set()
-    for node in reversed(graph.node):
-        if node.op_type in ("Cast", "CastLike") and types.get(node.output[0]) in _INDEX_TYPES:
-            exact.add(node.input[0])
-        exact.update(name for i, name in enumerate(node.input) if i in _coordinates(node))
-        is_layer = node.op_type in HEAVY_OPS and (
-            node.op_type not in ("MatMul", "Einsum") or not learned.isdisjoint(node.input)
-        )
-        if not is_layer and exact.intersection(node.output):
-            exact.update(node.input)
-        exact = {name for name in exact if types.get(name) == TensorProto.FLOAT}
-    return exact
+    starts: list[ir.Value] = []
+    for node in model.graph.all_nodes():
+        starts += _coordinates(node)
+        starts += [v for i, v in enumerate(node.inputs) if v and i in SCALES.get(node.op_type, ())]
+        cast = node.op_type in ("Cast", "CastLike") and _is_wide_integer(node.outputs[0])
+        if cast or node.op_type in _STEPS:
+            starts += editing.inputs(node)[: 1 if cast else None]
+    return flow.upstream(
+        (value for value in starts if value.dtype == FLOAT),
+        lambda source, _, node: source.dtype == FLOAT and not _is_layer(node),
+    )
 
 
-def plan_float16(model: onnx.ModelProto, types: Mapping[str, int]) -> Float16Plan:
-    """Like torch's autocast: once a value needs float32, it keeps it until a heavy node."""
-    graph, opset = model.graph, functions.opset_version(model)
-    exact, overflowing = _exact_values(graph, types), _overflowing(graph)
-    weights = {weight.name for weight in graph.initializer}
-    wide, half = exact - weights, []
-    for node in graph.node:
-        inputs = node.input[:1] if node.op_type == "Resize" else node.input
-        from_index = node.op_type in ("Cast", "CastLike") and types.get(inputs[0]) in _INDEX_TYPES
-        keep = (
-            not _takes_float16(node, types, opset)
-            or node.op_type in _GROWING
-            or (bool(_coordinates(node)) and node.op_type != "Resize")
-            or from_index
-            or not exact.isdisjoint(node.output)
-            or any(name in overflowing for name in (*node.input, *node.output))
-            or (node.op_type not in HEAVY_OPS and not wide.isdisjoint((*inputs, *node.output)))
-        )
-        half.append(not keep)
-        # Probabilities fit float16, and TensorRT's attention fusion fails on a later cast.
-        if keep and node.op_type != "Softmax":
-            wide.update(name for name in node.output if types.get(name) == TensorProto.FLOAT)
-    return Float16Plan(half, exact, overflowing)
+def _quantised(model: ir.Model, flow: Flow) -> Iterator[ir.Node]:
+    """A Cast between these and their Q or DQ nodes would break the runtimes' fused kernels."""
+    marks = [node for node in model.graph.all_nodes() if is_quantised(node.op_type)]
+    read = [value for node in marks for value in editing.inputs(node) if value.dtype == FLOAT]
+    made = [value for node in marks for value in editing.outputs(node) if value.dtype == FLOAT]
+    users = [user for value in flow.downstream(made, only_moves) for user in value.consumers()]
+    yield from (*marks, *users, *filter(None, (value.producer() for value in read)))
+
+
+def nodes_to_keep(model: ir.Model, *, cautious: bool) -> Reasons:
+    """`cautious`: no real inputs will be measured."""
+    flow, reasons = Flow(model), Reasons()
+
+    def keep(node: ir.Node | None, reason: str) -> None:
+        if node is not None:
+            reasons.setdefault(editing.name(node), reason)
+
+    for quantised in _quantised(model, flow):
+        keep(quantised, "it belongs to a quantised layer")
+    for value in _positions(model, flow):
+        keep(value.producer(), "its result becomes coordinates or indices")
+    for node in model.graph.all_nodes():
+        if _coordinates(node):
+            keep(node, "it reads coordinates")
+
+    why = dict(reversed(list(_unbounded(model, cautious))))
+    direct = flow.downstream(why, only_moves)
+
+    def takes_it_wide(value: ir.Value, node: ir.Node | None) -> bool:
+        if node is None or node.op_type not in HEAVY_OPS:
+            return True
+        # A heavy node takes float16 from a float32 neighbour, since that is where the speed is.
+        return value in direct and (direct[value].is_initializer() or not _is_layer(node))
+
+    def stays_wide(source: ir.Value, result: ir.Value, node: ir.Node | None) -> bool:
+        bounded = node is not None and node.op_type in _BOUNDING
+        return result.dtype == FLOAT and not bounded and takes_it_wide(source, node)
+
+    for value, start in flow.downstream(why, stays_wide).items():
+        keep(value.producer(), why[start])
+        for user in value.consumers():
+            if takes_it_wide(value, user):
+                keep(user, why[start])
+    return reasons

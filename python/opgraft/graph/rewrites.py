@@ -163,7 +163,7 @@ def set_options(node: onnx.NodeProto, use: Use) -> None:
     node.CopyFrom(nodes.make_node(node.op_type, node.input, node.output, node.name, attributes))
 
 
-def shift_thresholds(model: onnx.ModelProto, amount: float) -> int:
+def shift_thresholds(model: onnx.ModelProto, amount: float, rounds_inputs: bool = False) -> int:
     """Move every threshold that is applied to a computed value, and return how many there are.
 
     An output that changes under a tiny shift rests on a tie, which rounding may break either way.
@@ -172,7 +172,8 @@ def shift_thresholds(model: onnx.ModelProto, amount: float) -> int:
     shifted = 0
     for node in nodes.custom_nodes(model):
         record = nodes.record_of(node)
-        options = record.shifted(nodes.node_options(node), amount, node.input[0] not in given)
+        computed = rounds_inputs or node.input[0] not in given
+        options = record.shifted(nodes.node_options(node), amount, computed)
         if options is not None:
             set_options(node, _use(record, node, options, types))
             shifted += 1

@@ -1,0 +1,45 @@
+"""The note in a converted model that says which file it was made from."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import quote, unquote
+
+import onnx
+from pydantic import BaseModel, Field, ValidationError
+
+from opgraft.errors import FileError
+
+KEY = "opgraft.source"
+
+
+class Origin(BaseModel):
+    format_version: Literal[1] = 1
+    sha256: str  # of the model, followed by its external data
+    # Relative to the converted model. None: the source was in memory.
+    path: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None
+
+    def find(self, converted: Path) -> Path | None:
+        return (
+            converted.resolve().parent / unquote(self.path, errors="surrogateescape")
+            if self.path
+            else None
+        )
+
+
+def describe_origin(digest: str, source: Path | None, converted: Path) -> str:
+    """The path is percent-encoded, since a file's name need not be UTF-8."""
+    if source is None:
+        return Origin(sha256=digest, path=None).model_dump_json()
+    relative = os.path.relpath(source.parent.resolve() / source.name, converted.resolve().parent)
+    return Origin(sha256=digest, path=quote(os.fsencode(relative))).model_dump_json()
+
+
+def read_origin(model: onnx.ModelProto, name: str) -> Origin | None:
+    text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
+    try:
+        return None if text is None else Origin.model_validate_json(text)
+    except ValidationError:
+        raise FileError(
+            f"the note of where {name} came from is damaged, or from a newer release of opgraft"
+        ) from None
