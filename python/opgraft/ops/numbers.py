@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from opgraft.errors import ArgumentError
 _NUMPY_VALUES = (np.generic, np.ndarray)
 
 
-def scalar(value: object) -> object:
-    """Unwrap NumPy scalars and arrays of rank 0."""
+def scalar(value: Any) -> object:
+    """Unwrap NumPy scalars, and arrays and tensors of rank 0 that need no gradient."""
     if isinstance(value, _NUMPY_VALUES) and value.ndim == 0:
         return value.item()
-    return value
+    # While PyTorch traces a program, it gives every size as a tensor or as a symbol.
+    if getattr(value, "requires_grad", None) is False and value.ndim == 0:
+        return value.item()
+    return int(value) if type(value).__name__ == "SymInt" else value
 
 
 def real_number(name: str, value: object) -> float:

@@ -17,6 +17,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
+from torch._decomp import register_decomposition
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
@@ -74,6 +75,13 @@ def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return False
 
 
+def _needs_pytorchs_operators(tensor: Tensor) -> bool:
+    """Nested and distributed tensors, and the TorchScript exporter, know no others."""
+    if _is_tracing():
+        return torch.onnx.is_in_onnx_export()
+    return tensor.is_nested or hasattr(type(tensor), "placements")
+
+
 def _register_derivative(
     name: str, operator: Any, count: int, derivative: Derivative, record: Function
 ) -> None:
@@ -126,7 +134,11 @@ def define(
         _register_derivative(name, operator, count, derivative, record)
         # As an operator of its own, it is expanded only once its options are plain numbers.
         _library.define(f"{name}_pointwise{signature}")
-        _library.impl(f"{name}_pointwise", derivative.pointwise, "CompositeImplicitAutograd")
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            _library.impl(f"{name}_pointwise", derivative.pointwise, key)
+        if export:
+            # For PyTorch's own ONNX exporter. Ours has a node for the operator, which wins.
+            register_decomposition(operator)(derivative.pointwise)
         fusible = getattr(torch.ops.opgraft, f"{name}_pointwise").default
     else:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
@@ -134,7 +146,11 @@ def define(
     def call(*arguments: Any) -> Any:
         tensors = arguments[:count]
         if not is_direct(tensors):
-            return (fusible if is_compiling() and not is_exporting() else operator)(*arguments)
+            if is_compiling() and not is_exporting():
+                return fusible(*arguments)
+            if derivative and _needs_pytorchs_operators(tensors[0]):
+                return derivative.pointwise(*arguments)
+            return operator(*arguments)
         if record is not None and _needs_gradient(tensors):
             return record(kernel, *arguments)
         return kernel(*arguments)

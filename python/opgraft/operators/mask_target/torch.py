@@ -1,12 +1,13 @@
 """MaskTarget for PyTorch: the function, the module and torchvision's drop-in."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from opgraft.errors import ArgumentError
+from opgraft.operators.mask_target import images
 from opgraft.operators.mask_target import torch_operators as operators
 from opgraft.operators.mask_target.options import (
     INPUT_NAMES,
@@ -17,37 +18,79 @@ from opgraft.operators.mask_target.options import (
 from opgraft.ops.numbers import whole_number
 from opgraft.torch.dispatch import is_direct
 from opgraft.torch.kernels import check_tensors
+from opgraft.torch.scripting import fx_call, script_as, script_as_operator
 
 _MASK_DTYPES = tuple(getattr(torch, name) for name in MASK_TYPES)
 _TORCHVISION = MaskTargetOptions.read(num_classes=0, preset="torchvision")
 _TORCHVISION_SAMPLING = operators.with_check(operators.flat_options(_TORCHVISION), True)[3:]
 
 
-def _apply(
-    rois: Tensor,
-    gt_masks: Tensor,
-    matches: Tensor,
-    cls_targets: Tensor,
-    options: Sequence[Any],
-    check: bool,
-) -> tuple[Tensor, Tensor]:
-    check_tensors(INPUT_NAMES, (rois, gt_masks, matches, cls_targets))
-    # Under autocast, boxes and masks arrive in whichever float type their last layer ran in.
-    if rois.dtype != torch.float32 and rois.is_floating_point():
+if TYPE_CHECKING:
+    Batch = Tensor | Sequence[Tensor]
+else:
+    Batch = Tensor  # to TorchScript
+
+
+def _in_kernel_types(rois: Tensor, gt_masks: Tensor) -> tuple[Tensor, Tensor]:
+    """Under autocast, boxes and masks arrive in whichever float type their last layer ran in."""
+    if rois.is_floating_point():
         rois = rois.float()
-    if gt_masks.dtype not in _MASK_DTYPES and gt_masks.is_floating_point():
+    read_in_place = [torch.uint8, torch.bool, torch.float16, torch.float32]
+    if gt_masks.dtype not in read_in_place and not gt_masks.is_complex():
         gt_masks = gt_masks.float()
+    return rois, gt_masks
+
+
+def _of_batch(inputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    rois, gt_masks, matches, cls_targets = inputs
+    if rois.dtype != torch.float32 or gt_masks.dtype not in _MASK_DTYPES:
+        rois, gt_masks = _in_kernel_types(rois, gt_masks)
     outputs: tuple[Tensor, Tensor] = operators.call(
-        rois, gt_masks, matches, cls_targets, *operators.with_check(options, check)
+        rois, gt_masks, matches, cls_targets, *arguments
     )
     return outputs
 
 
+def _of_image(image: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    check_tensors(INPUT_NAMES, image)
+    rois, gt_masks, *indices = images.as_batch(image)
+    # `torch.tensor([])` is of a float type.
+    indices = [i.long() if i.is_floating_point() and not i.numel() else i for i in indices]
+    targets, weights = _of_batch((rois, gt_masks, *indices), arguments)
+    return targets.squeeze(0), weights.squeeze(0)
+
+
+def _of_images(
+    inputs: Sequence[Any], options: MaskTargetOptions, check: bool
+) -> tuple[Tensor, Tensor]:
+    arguments, results = operators.with_check(operators.flat_options(options), check), []
+    for index, image in enumerate(images.by_image(inputs)):
+        with images.naming_image(index):
+            results.append(_of_image(image, arguments))
+    if not results:
+        empty = torch.empty(0, options.channels, *options.mask_size, dtype=torch.float32)
+        return empty, empty.clone()
+    return torch.cat([pair[0] for pair in results]), torch.cat([pair[1] for pair in results])
+
+
+def _apply(inputs: Sequence[Any], options: MaskTargetOptions, check: bool) -> tuple[Tensor, Tensor]:
+    for value in inputs:
+        if not isinstance(value, Tensor):
+            if (
+                traced := fx_call(mask_target, inputs, {**vars(options), "check": check})
+            ) is not None:
+                return traced[0], traced[1]
+            if isinstance(inputs[0], images.LISTS) or isinstance(inputs[1], images.LISTS):
+                return _of_images(inputs, options, check)
+            check_tensors(INPUT_NAMES, inputs)
+    return _of_batch(inputs, operators.with_check(operators.flat_options(options), check))
+
+
 def mask_target(
-    rois: Tensor,
-    gt_masks: Tensor,
-    matches: Tensor,
-    cls_targets: Tensor,
+    rois: Batch,
+    gt_masks: Batch,
+    matches: Batch,
+    cls_targets: Batch,
     *,
     num_classes: int,
     mask_size: int | Sequence[int] = 28,
@@ -57,15 +100,23 @@ def mask_target(
 ) -> tuple[Tensor, Tensor]:
     """Return float32 (targets, weights), which carry no gradient. See `opgraft.mask_target`.
 
+    Lists with one entry per image give (all boxes, C, h, w).
+
     A match of M or more, or a box that is not finite, gives zeros. With `check` it raises instead,
     on the CPU only: a CUDA call never waits for the device.
     """
-    resolved = MaskTargetOptions.read(
-        num_classes=num_classes, mask_size=mask_size, preset=preset, **options
-    )
-    return _apply(
-        rois, gt_masks, matches, cls_targets, operators.flat_options(resolved), bool(check)
-    )
+    inputs = rois, gt_masks, matches, cls_targets
+    try:
+        resolved = MaskTargetOptions.read(
+            num_classes=num_classes, mask_size=mask_size, preset=preset, **options
+        )
+    except (ArgumentError, fx.proxy.TraceError):
+        # An option may be traced too, such as a size that comes from the logits.
+        options |= {"num_classes": num_classes, "mask_size": mask_size, "preset": preset}
+        if (traced := fx_call(mask_target, inputs, {**options, "check": check})) is None:
+            raise
+        return traced[0], traced[1]
+    return _apply(inputs, resolved, bool(check))
 
 
 def project_masks_on_boxes(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor, M: int) -> Tensor:
@@ -74,7 +125,17 @@ def project_masks_on_boxes(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor
     Takes one image's masks (instances, H, W), boxes (N, 4) and indices (N,), and returns (N, M, M)
     in the boxes' type.
     """
-    check_tensors(("gt_masks", "boxes", "matched_idxs"), (gt_masks, boxes, matched_idxs))
+    if (
+        type(gt_masks) is not Tensor
+        or type(boxes) is not Tensor
+        or type(matched_idxs) is not Tensor
+        or type(M) is not int
+    ):
+        traced: Tensor | None = fx_call(project_masks_on_boxes, (gt_masks, boxes, matched_idxs, M))
+        if traced is not None:
+            return traced
+        check_tensors(("gt_masks", "boxes", "matched_idxs"), (gt_masks, boxes, matched_idxs))
+        M = whole_number("M", M)
     if gt_masks.ndim != 3 or boxes.ndim != 2 or matched_idxs.ndim != 1:
         shapes = ", ".join(str(tuple(t.shape)) for t in (gt_masks, boxes, matched_idxs))
         raise ArgumentError(
@@ -84,14 +145,27 @@ def project_masks_on_boxes(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor
     # torchvision casts whatever it is given, so this does too.
     masks = gt_masks if gt_masks.dtype in _MASK_DTYPES else gt_masks.float()
     rois = boxes.float() if boxes.is_floating_point() else boxes
-    matches, size = matched_idxs.long(), whole_number("M", M)
-    options = 0, size, size, *_TORCHVISION_SAMPLING
+    matches, options = matched_idxs.long(), (0, M, M, *_TORCHVISION_SAMPLING)
     if is_direct((rois, masks, matches)):
         crops = operators.crops_of_one_image(rois, masks, matches, options)
     else:
         inputs = [tensor.unsqueeze(0) for tensor in (rois, masks, matches, matches)]
         crops = operators.mask_crops(*inputs, *options).squeeze((0, 2))
     return crops if crops.dtype == boxes.dtype else crops.to(boxes.dtype)
+
+
+def _project_in_script(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor, M: int) -> Tensor:
+    """A scripted detector is shipped to run without Python, so it must not need our operators."""
+    # Indexing refuses a match past the last mask, which roi_align would read regardless.
+    instances = torch.arange(gt_masks.size(0), dtype=boxes.dtype, device=boxes.device)
+    regions = torch.column_stack([instances[matched_idxs.long().clamp(min=0)], boxes])
+    planes = gt_masks.unsqueeze(1).to(boxes.dtype)
+    crops: Tensor = torch.ops.torchvision.roi_align(planes, regions, 1.0, M, M, -1, False)
+    return crops.squeeze(1)
+
+
+script_as(project_masks_on_boxes, _project_in_script, needs="torchvision")
+script_as_operator(mask_target, operators.FUNCTION_SIGNATURES)
 
 
 class MaskTarget(nn.Module):
@@ -105,10 +179,20 @@ class MaskTarget(nn.Module):
         self.check = bool(check)
 
     def forward(
-        self, rois: Tensor, gt_masks: Tensor, matches: Tensor, cls_targets: Tensor
+        self, rois: Batch, gt_masks: Batch, matches: Batch, cls_targets: Batch
     ) -> tuple[Tensor, Tensor]:
-        options = operators.flat_options(self.options)
-        return _apply(rois, gt_masks, matches, cls_targets, options, self.check)
+        if torch.jit.is_scripting():
+            rois, gt_masks = _in_kernel_types(rois, gt_masks)  # type: ignore[arg-type]
+            return torch.ops.opgraft.mask_target(
+                rois, gt_masks, matches, cls_targets, *self._arguments
+            )  # type: ignore[no-any-return]
+        else:
+            return _apply((rois, gt_masks, matches, cls_targets), self.options, self.check)
+
+    def __prepare_scriptable__(self) -> Self:
+        """TorchScript cannot read `options`, but it can unpack a tuple."""
+        self._arguments = operators.with_check(operators.flat_options(self.options), self.check)
+        return self
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in vars(self.options).items())

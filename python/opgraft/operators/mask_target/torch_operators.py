@@ -30,6 +30,24 @@ _ARGUMENTS = ", ".join(
         ),
     ]
 )
+# The public function, for TorchScript. A keyword that has its default here never reaches Python,
+# so the preset decides it. None is a value of `binarize`, which needs another default.
+_KEYWORDS = ", ".join(
+    [
+        'int num_classes, int[2] mask_size=28, str preset="gluoncv", bool check=False',
+        *(
+            f"{field.type.__name__}? {field.name}=None"
+            if isinstance(field.type, type)
+            else f"Scalar? {field.name}=-1e300"
+            for field in dataclasses.fields(MaskTargetOptions)[2:]
+        ),
+    ]
+)
+FUNCTION_SIGNATURES = {
+    overload: f"({''.join(f'{kind} {name}, ' for name in DESCRIPTION.input_names)}*, {_KEYWORDS})"
+    " -> (Tensor, Tensor)"
+    for overload, kind in (("batch", "Tensor"), ("images", "Tensor[]"))
+}
 _WITHOUT_BATCH_AND_CHANNEL = operator.itemgetter(1, 3, 4)
 
 _kernels = Kernels(DESCRIPTION)

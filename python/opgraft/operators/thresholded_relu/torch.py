@@ -1,21 +1,33 @@
 """ThresholdedRelu for PyTorch: the function and the module."""
 
+import torch
 from torch import Tensor, nn
 
 from opgraft.operators.thresholded_relu import torch_operators as operators
 from opgraft.operators.thresholded_relu.function import DESCRIPTION, relu_options
 from opgraft.ops.numbers import real_number
 from opgraft.torch.kernels import check_tensors
+from opgraft.torch.scripting import fx_call, script_as
 
 
 def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
     """Return `x` where it is above `threshold`, and `value` elsewhere, NaN included."""
-    if type(x) is not Tensor:
+    y: Tensor | None
+    if type(x) is not Tensor or type(threshold) is not float or type(value) is not float:
+        if (y := fx_call(thresholded_relu, (x, threshold, value))) is not None:
+            return y
         check_tensors(("x",), (x,))
-    if type(threshold) is not float or type(value) is not float:
         threshold, value = real_number("threshold", threshold), real_number("value", value)
-    y: Tensor = operators.call(x, threshold, value)
+    result: Tensor = operators.call(x, threshold, value)
+    return result
+
+
+def _in_script(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
+    y: Tensor = torch.ops.opgraft.thresholded_relu(x, threshold, value)
     return y
+
+
+script_as(thresholded_relu, _in_script)
 
 
 class ThresholdedRelu(nn.Module):
