@@ -1,5 +1,6 @@
 import os
 import pickle
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import opgraft
 from opgraft import graph
 from opgraft.graph import saving
+from opgraft.graph.storage import read_model
 from support import cases, models
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -90,3 +92,109 @@ def test_our_node_inside_someone_elses_function_is_found():
     with opgraft.load(graph.add_standard_forms(model), device="cpu") as loaded:
         assert loaded.run({"x": [0, 2]})["y"].tolist() == [9, 2]
         assert len(loaded.implementations) == 1
+
+
+def with_functions(body, *functions):
+    model = models.parse(f"(float[2] x) => (float[2] y) {{ {body} }}")
+    header = '<domain: "acme", opset_import: ["": 18, "acme": 1, "opgraft": 1]>'
+    model.functions.extend(onnx.parser.parse_function(header + text) for text in functions)
+    return graph.add_standard_forms(model)
+
+
+def test_only_functions_around_our_nodes_are_inlined(cli):
+    model = with_functions(
+        "a = acme.Outer(x) y = acme.Plain(a)",
+        "Inner (a) => (b) { b = opgraft.ThresholdedReluEx<value = 9.0>(a) }",
+        "Outer (a) => (c) { b = acme.Inner(a) c = acme.Plain(b) }",
+        "Plain (a) => (b) { b = Add(a, a) }",
+    )
+    kept = read_model(model).model
+    assert [node.op_type for node in kept.graph.node] == ["ThresholdedReluEx", "Plain", "Plain"]
+    assert opgraft.load(model).run({"x": [0, 2]})["y"].tolist() == [36, 8]
+    facts = cli("inspect", models.save(model), "--json").json()
+    assert (facts["local_functions"], facts["other_custom_operators"]) == (["acme::Plain"], [])
+
+
+def save_with_data(folder, **options):
+    Path(folder).mkdir()
+    model = models.linear()
+    options = {"location": "w.bin", **options}
+    onnx.save(model, f"{folder}/m.onnx", save_as_external_data=True, **options)
+    return Path(folder)
+
+
+def in_a_cache():
+    snapshot = save_with_data("snapshot")
+    Path("blobs").mkdir()
+    for blob, name in enumerate(["m.onnx", "w.bin"]):
+        (snapshot / name).rename(f"blobs/{blob}")
+        (snapshot / name).symlink_to(f"../blobs/{blob}")
+    return snapshot / "m.onnx"
+
+
+def linked_alone():
+    Path("latest.onnx").symlink_to(save_with_data("v1") / "m.onnx")
+    return "latest.onnx"
+
+
+def hard_linked():
+    os.link(save_with_data("a") / "w.bin", "backup.bin")
+    return "a/m.onnx"
+
+
+def not_utf8():
+    return save_with_data("a").rename(os.fsdecode(b"caf\xe9")) / "m.onnx"
+
+
+def without_lengths():
+    path = save_with_data("a") / "m.onnx"
+    model = onnx.load(path, load_external_data=False)
+    for weight in model.graph.initializer:
+        del weight.external_data[2]
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize(
+    "place", [in_a_cache, linked_alone, hard_linked, not_utf8, without_lengths]
+)
+def test_external_data_is_found_as_people_keep_it(cli, place):
+    path, expected = place(), opgraft.load(models.linear()).run(X)["y"]
+    for command in (["verify"], ["inspect"], ["convert", "-o", "flat.onnx", "--ops", "standard"]):
+        assert cli(*command, path).code == 0
+    for model in (path, "flat.onnx"):
+        cases.assert_same(opgraft.load(model).run(X)["y"], expected)
+
+
+def test_data_outside_the_models_folder_is_not_taken_in(cli):
+    folder = save_with_data("a")
+    (folder / "w.bin").symlink_to((folder / "w.bin").rename("other.bin").absolute())
+    cli("convert", "a/m.onnx", "-o", "c.onnx", "--ops", "standard").fails("outside the model's")
+
+
+def test_more_data_files_than_may_be_open(cli):
+    count, limit = 300, resource.getrlimit(resource.RLIMIT_NOFILE)
+    body = " ".join(f"v{i + 1} = Add(v{i}, w{i})" for i in range(count))
+    weights = {f"w{i}": np.ones(2, np.float32) for i in range(count)} | {"none": np.ones(0)}
+    model = models.parse(f"(float[2] v0) => (float[2] v{count}) {{ {body} }}", **weights)
+    options = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(model, "m.onnx", save_as_external_data=True, **options)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limit[1]))
+    try:
+        assert opgraft.load("m.onnx").run({"v0": [0, 1]})[f"v{count}"].tolist() == [300, 301]
+        assert read_model("m.onnx").with_weights().graph.initializer[299].raw_data
+        assert "301 files" in cli("inspect", "m.onnx").out
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+
+
+def test_a_weight_in_a_function_may_be_external():
+    model = with_functions("y = acme.Shift(x)", "Shift (a) => (b) { w = Constant() b = Add(a, w) }")
+    weight = onnx.numpy_helper.from_array(np.array([3, 4], np.float32), "w")
+    model.functions[0].node[0].attribute.append(onnx.helper.make_attribute("value", weight))
+    options = {"location": "w.bin", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, "m.onnx", save_as_external_data=True, **options)
+    source = read_model("m.onnx")
+    assert source.data_files() == [Path("w.bin")]
+    for model in ("m.onnx", source.with_weights()):
+        assert opgraft.load(model).run({"x": [0, 1]})["y"].tolist() == [3, 5]

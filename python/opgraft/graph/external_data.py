@@ -84,7 +84,7 @@ def _folder(path: Path | None) -> Path:
 def check_files(model: onnx.ModelProto, path: Path | None) -> None:
     for location, size in least_sizes(model).items():
         file = _folder(path) / location
-        if not os.path.exists(file):  # noqa: PTH110, since Path raises for a name that is too long
+        if not file.exists():
             raise FileError(
                 f"{path or 'the model'} keeps its weights in the external data file {file}, which "
                 "is missing; copy it together with the model"

@@ -1,0 +1,85 @@
+"""What plain ONNX Runtime runs of the onnx package's operator tests, we run too."""
+
+import onnx
+import pytest
+
+import opgraft
+from opgraft import graph
+from opgraft.runtime import array_files, array_layout
+from opgraft.runtime.inspection import inspect
+from support import node_cases
+
+# How many may need real inputs in place of generated ones.
+SELECTIONS = [
+    pytest.param((node_cases.sample, 0), id="sample"),
+    pytest.param((node_cases.everything, 30), id="all", marks=pytest.mark.stress),
+]
+
+
+@pytest.fixture(params=SELECTIONS)
+def failures(request, workdir):
+    """Return what calls a check on each case, saved as m.onnx, and collects the errors."""
+
+    def collect(check):
+        found, cases = {}, select()
+        assert len(cases) >= 30
+        for case in cases:
+            onnx.save(case.model, "m.onnx")
+            try:
+                check(case)
+            except Exception as error:
+                found[case.name] = error
+        return found
+
+    select, collect.allowed = request.param
+    return collect
+
+
+def test_run(failures):
+    def check(case):
+        with opgraft.load("m.onnx", device="cpu", threads=1) as model:
+            results = model.run(case.inputs)
+        assert list(results) == list(case.outputs)
+        node_cases.assert_close(list(results.values()), list(case.outputs.values()))
+
+    assert failures(check) == {}
+
+
+def test_the_run_command(failures, cli):
+    def check(case):
+        array_files.write_arrays("in.npz", case.inputs)
+        result = cli("run", "m.onnx", "-i", "in.npz", "-o", "out.npz", "--threads", 1)
+        assert result.code == 0, result.err
+        written = array_files.read_arrays("out.npz")
+        expected = dict(array_layout.flatten(case.outputs))
+        assert list(written) == list(expected)
+        node_cases.assert_close(list(written.values()), list(expected.values()))
+
+    assert failures(check) == {}
+
+
+def test_inspect(failures):
+    def check(case):
+        facts = inspect("m.onnx")
+        assert [t["name"] for t in facts["inputs"]] == [v.name for v in case.model.graph.input]
+        assert [t["name"] for t in facts["outputs"]] == list(case.outputs)
+
+    assert failures(check) == {}
+
+
+def test_verify_with_generated_inputs(failures):
+    def check(case):
+        assert opgraft.verify("m.onnx", device="cpu").passed
+
+    found = failures(check)
+    assert {name: error for name, error in found.items() if "--inputs" not in str(error)} == {}
+    assert len(found) <= failures.allowed, found
+
+
+def test_conversion_to_float16(failures):
+    def check(case):
+        graph.convert("m.onnx", "half.onnx", precision="fp16")
+        with opgraft.load("half.onnx", device="cpu", threads=1) as model:
+            assert list(model.run(case.inputs)) == list(case.outputs)
+
+    assert failures(check) == {}
