@@ -166,9 +166,10 @@ def plain_words(message: str) -> str:
     if not gpu.driver().gpus:
         message = _NO_DRIVER.sub("", message)
     text = " ".join(_SOURCE_DETAIL.sub("", message).split())
-    # The parser quotes its assertions, whose last part is the sentence.
-    sentence = re.search(r'&& "(.+)"$', text)
-    return (sentence[1] if sentence else text)[:600].rstrip(".")
+    # The parser quotes its assertions, which end with a sentence.
+    sentence = re.search(r'&& "(.+)"$', text) or re.fullmatch(r"API Usage Error \((.+)\)", text)
+    words = sentence[1] if sentence else text
+    return words.replace('" "', "")[:600].rstrip(".")
 
 
 def quote(errors: Sequence[str]) -> str:

@@ -21,7 +21,7 @@ from opgraft.engine.progress import Progress
 from opgraft.engine.refusals import BuildError
 from opgraft.engine.settings import Settings
 from opgraft.errors import ArgumentError, OpgraftWarning
-from opgraft.graph import external_data, storage, tensors
+from opgraft.graph import external_data, precisions, storage, tensors
 from opgraft.graph.limits import read_limits
 
 
@@ -137,7 +137,7 @@ def build(
         timing_cache = None
         _warn("TensorRT-RTX times nothing while it builds, so the timing cache is left as it is")
     source = replace(source, model=foreign_nodes.resolve(source.model, chosen, bool(libraries)))
-    precision = tensors.precision(source.model)
+    precision = precisions.precision(source.model)
     impossible = profile_ends.impossible(source, wanted)
     ours = parsing.prepare_our_nodes(chosen, source.model, allow_standard)
     cache = Path(timing_cache) if timing_cache else None

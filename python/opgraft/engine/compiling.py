@@ -20,8 +20,6 @@ from opgraft.graph.limits import Limits
 from opgraft.graph.storage import Source
 from opgraft.graph.tensors import Shape, TensorSpec
 
-_MOST_EXPANSIONS = 8
-
 
 @dataclass(frozen=True)
 class Request:
@@ -103,20 +101,20 @@ def compile_model(
         return _guarded(request, replace(source, model=model), progress)
 
     model = source.model
-    if not narrow_integers.occur_in(model):
-        try:
-            return attempt(model)
-        except BuildError as error:
-            if not error.op_types:
-                raise
-            LOG.debug("tidying the model, after: %s", error)
-    for _ in range(_MOST_EXPANSIONS):
+    try:
+        return attempt(model)
+    except BuildError as error:
+        if not (error.op_types or narrow_integers.occur_in(model)):
+            raise
+        LOG.debug("tidying the model, after: %s", error)
+    replaced: list[str] = []
+    while True:
         model = mend.tidy(model, folder)
         try:
             return attempt(model)
         except BuildError as error:
-            if (expanded := mend.expand(model, error.op_types)) is None:
-                raise
-            LOG.debug("expanding %s, after: %s", ", ".join(sorted(error.op_types)), error)
-            model = expanded
-    return attempt(mend.tidy(model, folder))
+            expandable = mend.with_definitions(model, error.op_types - set(replaced))
+            if not (expanded := mend.expand(model, expandable)):
+                raise refusals.after_replacing(error, replaced) from None
+            LOG.debug("expanding %s, after: %s", ", ".join(expandable), error)
+            model, replaced = expanded, [*replaced, *expandable]

@@ -72,7 +72,7 @@ def resolve(model: onnx.ModelProto, backend: Backend, with_libraries: bool) -> o
     try:
         # An empty list would select nothing, even to exclude it.
         model = inliner.inline_selected_functions(model, [("", ""), *ours, *kept], exclude=True)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise OpgraftError(
             f"the model's local functions are invalid: {error}; export it again"
         ) from error

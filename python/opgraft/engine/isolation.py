@@ -1,7 +1,9 @@
 """Runs a build in a forked process, because some graphs crash NVIDIA's builder."""
 
+import faulthandler
 import logging
 import os
+import resource
 import signal
 import traceback
 import warnings
@@ -33,6 +35,8 @@ def _serve(work: Work[T], parent: Connection, printed: int) -> NoReturn:
     status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for descriptor in (1, 2):
             os.dup2(printed, descriptor)
         LOG.handlers, LOG.propagate = [_Forwarder(parent)], False

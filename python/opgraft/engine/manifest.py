@@ -21,6 +21,7 @@ from opgraft import files
 from opgraft.engine.profiles import Profile, make_range
 from opgraft.errors import FileError
 from opgraft.graph.limits import Limits
+from opgraft.graph.precisions import Precision
 from opgraft.graph.tensors import TensorSpec
 from opgraft.ops.arrays import TYPE_CODES
 
@@ -111,7 +112,7 @@ class Manifest(_Record):
     backend: BackendName
     plan: PlanDigest
     source: SourceModel
-    precision: Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+    precision: Precision
     tf32: bool
     inputs: list[Tensor]
     outputs: list[Tensor]

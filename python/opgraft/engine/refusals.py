@@ -68,7 +68,7 @@ def _lack(backend: Backend, parser: Any, node: onnx.NodeProto) -> str | None:
 
 
 def _remedy(node: onnx.NodeProto, detail: str) -> str:
-    if node.op_type.endswith(("QuantizeLinear", "quantizeLinear")) and re.search(
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and re.search(
         "zero.point|uint8", detail, re.IGNORECASE
     ):
         return "quantise the model symmetrically, to int8 with constant zero points of 0"
@@ -144,4 +144,14 @@ def of_a_crash(backend: Backend, how: str) -> BuildError:
         f"{backend.title} {backend.version} crashed on this model ({how}), and nothing was "
         f"written; try another version or --backend tensorrt, {_ELSEWHERE}",
         [_FUSED],
+    )
+
+
+def after_replacing(error: BuildError, op_types: Sequence[str]) -> BuildError:
+    """The nodes that an error names may come from a definition, and not from the user's model."""
+    if not op_types:
+        return error
+    return BuildError(
+        f"{error}\nThat is after {' and '.join(op_types)}, which it refused, gave way to the "
+        "simpler operators that ONNX defines it by"
     )

@@ -20,10 +20,15 @@ def _has_definition(op_type: str, opset: int) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def expand(model: onnx.ModelProto, op_types: Collection[str]) -> onnx.ModelProto | None:
-    """Replace operators with the simpler ones by which ONNX defines them. None: it has none."""
+def with_definitions(model: onnx.ModelProto, op_types: Collection[str]) -> list[str]:
+    """Return those of the model's operators that ONNX defines by simpler ones."""
     opset = functions.opset_version(model)
-    chosen = {op_type for op_type in op_types if _has_definition(op_type, opset)}
+    used = {node.op_type for node in nodes.all_nodes(model) if not node.domain}
+    return sorted(op_type for op_type in used & set(op_types) if _has_definition(op_type, opset))
+
+
+def expand(model: onnx.ModelProto, chosen: Collection[str]) -> onnx.ModelProto | None:
+    """Return the model with these operators' definitions in their place, or None if none fits."""
     users = [n for n in nodes.all_nodes(model) if n.op_type in chosen and not n.domain]
     if not users:
         return None
@@ -39,7 +44,7 @@ def expand(model: onnx.ModelProto, op_types: Collection[str]) -> onnx.ModelProto
         expanded = inliner.inline_selected_functions(
             model, [("", op_type) for op_type in chosen], inline_schema_functions=True
         )
-    except (RuntimeError, onnx.checker.ValidationError):
+    except (RuntimeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return None
     left = sum(n.op_type in chosen and not n.domain for n in nodes.all_nodes(expanded))
     return expanded if left < len(users) else None

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import TensorProto
 
 from opgraft.graph import nodes
 
@@ -27,6 +26,7 @@ _SELECTING = frozenset(
     Where""".split()  # noqa: SIM905
 )
 _SCATTERING = ("ScatterElements", "ScatterND")
+_BRANCHING = ("If", "Loop", "Scan")
 _ARITHMETIC = ("Abs", "Add", "Div", "Mod", "Mul", "Neg", "Sub")
 
 
@@ -45,7 +45,7 @@ def _only_selects(node: ir.Node) -> bool:
         return node.attributes.get_string("mode", "nearest") == "nearest" and not cropped
     if node.op_type in _SCATTERING:
         return node.attributes.get_string("reduction", "none") == "none"
-    return node.op_type in _SELECTING
+    return node.op_type in _SELECTING or node.op_type in _BRANCHING
 
 
 class WidenIntegers(ir.passes.InPlacePass):
@@ -112,7 +112,7 @@ class WidenIntegers(ir.passes.InPlacePass):
         if result is None:
             if to:
                 self._replace(node, [self._add(node, "Cast", source, to=to)])
-        elif result == given or self._types.get(source.name or "") == TensorProto.BOOL:
+        elif result == given:
             self._replace(node, [self._add(node, "Cast", source, to=CARRIERS[result])])
         else:
             whole = self._add(node, "Cast", source, to=_Type.INT64)
@@ -122,7 +122,7 @@ class WidenIntegers(ir.passes.InPlacePass):
         result = self._type(node.outputs[0])
         if node.op_type in ("Cast", "CastLike"):
             given = node.inputs[0]
-            legal = given is not None and given.is_graph_input() and node.op_type == "Cast"
+            legal = given is not None and given.is_graph_input() and given.graph is node.graph
             if not (legal and node.attributes.get_int("to") in (_Type.FLOAT, _Type.FLOAT16)):
                 source = self._carried(given, node)
                 assert source is not None
@@ -138,24 +138,47 @@ class WidenIntegers(ir.passes.InPlacePass):
             inputs = filter(None, node.inputs)
             self._replace(node, [self._add(node, node.op_type, *inputs, value=ir.tensor(fill))])
         elif _only_selects(node):
-            carried_inputs = [self._carried(value, node) for value in node.inputs]
-            copy = ir.node(
-                node.op_type,
-                carried_inputs,
-                dict(node.attributes),
-                num_outputs=len(node.outputs),
-                name=node.name,
-            )
-            for output in copy.outputs:
-                output.name = self._name()
-            node.prepend(copy)
-            self._replace(node, list(copy.outputs))
+            self._copy(node)
+        else:
+            # TensorRT will refuse it, rather than compute it with another overflow.
+            for slot, value in enumerate(node.inputs):
+                if value is not None and self._wide.get(value) is value:
+                    node.replace_input_with(
+                        slot, self._add(node, "Cast", value, to=self._type(value))
+                    )
 
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        for value in model.graph.inputs:
-            if (dtype := self._type(value)) not in (None, _Type.UINT8):
+    def _copy(self, node: ir.Node) -> None:
+        inputs = [self._carried(value, node) for value in node.inputs]
+        count = len(node.outputs)
+        copy = ir.node(
+            node.op_type, inputs, dict(node.attributes), num_outputs=count, name=node.name
+        )
+        for output in copy.outputs:
+            output.name = self._name()
+        node.prepend(copy)
+        self._replace(node, list(copy.outputs))
+
+    def _widen_graph(self, graph: ir.Graph, is_body: bool) -> None:
+        body = list(graph)
+        for value in graph.inputs:
+            if (dtype := self._type(value)) and (is_body or dtype is not _Type.UINT8):
                 value.type, self._wide[value] = ir.TensorType(CARRIERS[dtype]), value
-        for node in list(model.graph.all_nodes()):
+            elif dtype and body:
+                self._wide[value] = self._add(body[0], "Cast", value, to=CARRIERS[dtype])
+        for node in body:
+            if node.op_type in _BRANCHING and not node.domain:
+                for attribute in node.attributes.values():
+                    if attribute.type is ir.AttributeType.GRAPH:
+                        self._widen_graph(attribute.as_graph(), is_body=True)
             if not node.domain and any(map(self._type, (*node.inputs, *node.outputs))):
                 self._widen(node)
+        for slot, value in enumerate(graph.outputs if is_body else ()):
+            if (dtype := self._type(value)) and self._wide.get(value) is not value:
+                graph.append(end := ir.node("Identity", [value], name=self._name()))
+                end.replace_input_with(0, self._carried(value, end))
+                result = graph.outputs[slot] = end.outputs[0]
+                result.name, result.type = end.name, ir.TensorType(CARRIERS[dtype])
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        self._widen_graph(model.graph, is_body=False)
         return ir.passes.PassResult(model, modified=True)

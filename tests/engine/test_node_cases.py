@@ -1,0 +1,86 @@
+"""The onnx package's graphs of each operator, through the real TensorRT-RTX."""
+
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+from opgraft import OpgraftError
+from opgraft.engine import profile_ends, profiles
+from opgraft.graph.storage import read_model
+from support import node_cases
+from support.parsed import assert_same_results, build_and_keep
+
+pytest.importorskip("tensorrt_rtx")
+pytestmark = pytest.mark.usefixtures("workdir")
+
+RANDOM = re.compile("random|bernoulli|dropout")
+
+
+def arrays(case):
+    return {n: a for n, a in case.inputs.items() if isinstance(a, np.ndarray) and a.ndim <= 8}
+
+
+def build(case):
+    """Give each input its shape or, where `build` asks for them, its values."""
+    shapes = {name: array.shape for name, array in arrays(case).items()}
+    specs = {value.name: value.type.tensor_type.shape.dim for value in case.model.graph.input}
+    shapes = {n: s for n, s in shapes.items() if not all(d.HasField("dim_value") for d in specs[n])}
+    while True:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return build_and_keep(case.model, shapes=shapes)[1]
+        except OpgraftError as error:
+            if not (asked := re.match("the values of input '(.*?)' decide", str(error))):
+                raise
+            shapes[asked[1]] = case.inputs[asked[1]].ravel().tolist()
+
+
+def count_built(cases):
+    built = 0
+    for case in cases:
+        try:
+            parsed = build(case)
+        except OpgraftError as error:
+            assert not re.search("driver|cudaError|crashed", str(error)), case.name
+            continue
+        built += 1
+        before, after = ([n.op_type for n in m.graph.node] for m in (case.model, parsed))
+        if before != after and not RANDOM.search(case.name):
+            half = any(array.dtype == np.float16 for array in case.inputs.values())
+            tolerance = 1e-2 if half else 1e-4
+            assert_same_results(parsed, case.model, case.inputs, tolerance, tolerance / 10)
+    return built
+
+
+def false_alarms(cases):
+    """Make every float input dynamic, and try the one size at which the case is known to run."""
+    for case in cases:
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        floats = {n: a.shape for n, a in arrays(case).items() if a.dtype.kind == "f"}
+        for value in list(model.graph.input):
+            if value.name in floats:
+                for dimension in value.type.tensor_type.shape.dim:
+                    dimension.Clear()
+            elif value.name in arrays(case) and case.inputs[value.name].dtype.kind in "iub":
+                constant = onnx.numpy_helper.from_array(case.inputs[value.name], value.name)
+                model.graph.initializer.append(constant)
+        for said in profile_ends.impossible(read_model(model), profiles.read_profiles(floats)):
+            yield case.name, said
+
+
+def test_a_sample():
+    assert count_built(node_cases.sample()) >= 1
+    assert not list(false_alarms(node_cases.sample()))
+
+
+@pytest.mark.stress
+def test_every_case_builds_or_is_refused_with_a_reason():
+    assert count_built(node_cases.everything()) >= 1
+
+
+@pytest.mark.stress
+def test_no_case_is_said_to_fail_at_a_size_at_which_it_runs():
+    assert not list(false_alarms(node_cases.everything()))
