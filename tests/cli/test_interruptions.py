@@ -68,7 +68,10 @@ def second_job(cli, name):
     return COMMANDS[name].format("b").split()
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+# An export writes as a conversion does, and takes ten times as long to get there.
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.stress] * (n == "export")) for n in COMMANDS]
+)
 def test_in_the_middle_of_a_write(second_job):
     earlier = contents()
     python(WITH_FAULT, "full", *second_job, check=False).fails("cannot write", "free some space")

@@ -72,9 +72,10 @@ def command_of(service):
     return shlex.split(defaults(command)) if isinstance(command, str) else map(defaults, command)
 
 
-def test_the_compose_jobs_run_in_order_and_the_servers_match_them(cli, machine):
+def test_the_compose_jobs_run_in_order_and_the_servers_match_them(cli, request):
     pytest.importorskip("torch")
     pytest.importorskip("tritonclient")
+    request.getfixturevalue("machine")  # after torch, which must import the real CUDA bindings
     Path("export").symlink_to(ROOT / "export")
     example = runpy.run_path("export/mask_branch.py")["small"]()[1]
     np.savez("inputs.npz", **{name: tensor.numpy() for name, tensor in example.items()})

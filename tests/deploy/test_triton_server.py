@@ -47,6 +47,8 @@ GRAPHS = {
         {"x": ROWS},
     ),
 }
+# One has a loss for the whole batch, and the other a cache whose batch axis is the third.
+UNBATCHED = ("mask_branch", "distilgpt2")
 INPUTS = {name: feed for name, (_, feed) in GRAPHS.items()} | {"masks": cases.make_inputs()}
 
 
@@ -164,7 +166,7 @@ def test_a_recipe_is_accepted_and_served(recipe, cli, client):
     opgraft.export(**made, path="m.onnx", verify=False)
     del made
     report = cli("triton", "m.onnx", "-o", "models", "--json").json()
-    assert bool(report["max_batch_size"]) == (name != "mask_branch"), report["why_no_batching"]
+    assert bool(report["max_batch_size"]) == (name not in UNBATCHED), report["why_no_batching"]
     assert local_triton.validate(Path("models")) == {"m": ""}
     with opgraft.load("m.onnx", device="cpu") as model:
         feed = typical_inputs(model, "m.onnx", None)

@@ -121,7 +121,7 @@ def _onnx_layout(path: Path) -> Layout:
     for value in (*model.graph.input, *model.graph.output):
         if value.type.WhichOneof("value") not in ("tensor_type", None):
             raise _not_a_tensor(value.name)
-    data = _data_files(source, path.parent)
+    data = _data_files(source, (source.path or path).parent)
     if changed := bool(open_ranks := tensors.any_rank_values(model)):
         notes.append("Triton needs a rank, so tensors of any rank are served flat")
         for value in open_ranks:

@@ -36,7 +36,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")
 
 
-def _default_name(stem: str, repository: Path) -> str:
+def _default_name(stem: str, repository: Path, notes: list[str]) -> str:
     """Two files' names may differ only in what `_plain` drops. Each then gets its own model."""
     plain = _plain(stem)
     readable = re.search("[A-Za-z0-9]", plain)
@@ -44,7 +44,13 @@ def _default_name(stem: str, repository: Path) -> str:
     if (plain != stem and not readable) or (repository / marked).is_dir():
         return marked
     config = ConfigFile.read(repository / plain)
-    return plain if config is None or config.is_for(stem) else marked
+    if config.is_for(stem) if config else plain == stem or not (repository / plain).exists():
+        return plain
+    notes.append(
+        f"{repository / plain} may hold another file's model, so this one is named {marked}; "
+        f"--name {plain} writes there instead"
+    )
+    return marked
 
 
 def _library(layout: Layout) -> Path | None:
@@ -162,7 +168,7 @@ def write_repository(
 
     # The whole repository, because the name depends on what else it holds.
     with files.locked(repository):
-        folder = repository / (name or _default_name(path.stem, repository))
+        folder = repository / (name or _default_name(path.stem, repository, layout.notes))
         served = str(MOUNT / folder.name / library.name) if library else None
         config, text = _configure(
             folder, version, name or path.stem, layout, allowed, max_batch_size, served

@@ -53,7 +53,7 @@ def read_plan(path: files.PathLike) -> PlanFile:
             plan = _read_plan(path)
     if plan.manifest and plan.manifest.source.path:
         source = protection.real_path(path).parent / plan.manifest.source.path
-        protection.protect_found(lambda: [source, *data_files.used_by(source)])
+        protection.protect_found(lambda: [source, *data_files.referred_to(source)])
     return plan
 
 

@@ -1,4 +1,4 @@
-"""Names the data files of large models, and removes those that no model uses any more."""
+"""The files that a model refers to: naming them, finding them, and removing unused ones."""
 
 import contextlib
 import itertools
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from opgraft import files, protection
 from opgraft.errors import OpgraftError, OpgraftWarning
+from opgraft.graph import provenance
 from opgraft.graph.storage import Source, parse_model
 
 MOST_FILES_SEARCHED = 20_000
@@ -35,6 +36,22 @@ def used_by(model: Path) -> list[Path]:
         return Source(parse_model(model), model).data_files() if model.is_file() else []
     except (OpgraftError, OSError):
         return []
+
+
+def referred_to(model: Path) -> list[Path]:
+    """Return a model's data files, the original that it was converted from, and so on back."""
+    found: list[Path] = []
+    seen, current = set[Path](), model
+    with contextlib.suppress(OpgraftError, OSError):
+        while (real := protection.real_path(current)) not in seen and real.is_file():
+            seen.add(real)
+            proto = parse_model(real)
+            # The data of a linked model may lie beside the link or beside its target.
+            found += [*Source(proto, current).data_files(), *Source(proto, real).data_files()]
+            origin = provenance.read_origin(proto, str(current))
+            current = (origin and origin.find(current)) or current
+            found.append(current)
+    return found
 
 
 def _mentions(other: Path, data: Path) -> bool:

@@ -37,12 +37,13 @@ def place_for_original(source: files.PathLike | None, path: files.PathLike) -> P
     That is a free name beside the source, from where its external weights are still found.
     """
     path = files.as_path(path, "output")
-    if source is None or not protection.same_file(source := Path(source), path):
+    if source is None or not protection.same_file(Path(source), path):
         files.check_writable(path)
         return None
     files.check_place(path)
     marks = itertools.chain(["original"], (f"original-{n}" for n in itertools.count(2)))
-    names = (source.with_name(f"{source.stem}.{mark}{source.suffix}") for mark in marks)
+    model = Path(source)
+    names = (model.with_name(f"{model.stem}.{mark}{model.suffix}") for mark in marks)
     kept = next(name for name in names if not os.path.lexists(name))
     files.check_writable(kept)
     return kept
