@@ -11,6 +11,7 @@ MOVED = {
         "conversion.converter": "OPS PRECISIONS Conversion ConvertedModel check_precision convert"
     },
     "opgraft.graph.storage": {"graph.saving": "EXTERNAL_FROM_BYTES save_model"},
+    "opgraft.graph.tensors": {"graph.precisions": "Precision precision"},
     "opgraft.graph.models": {
         f"{_MASKS}.model": "mask_target_model",
         f"{_RELU}.model": "thresholded_relu_model",
@@ -40,7 +41,11 @@ MOVED = {
     },
     "opgraft.runtime.samples": {"checking.samples": "MAX_ELEMENTS default_shapes make_inputs"},
     "opgraft.runtime.verification": {
-        "checking.verification": "Case Report check_tolerance compare_with_ties on_cpu verify"
+        "checking.reports": "Case Report",
+        "checking.standards": "check_tolerance",
+        "checking.subjects": "on_cpu",
+        "checking.trials": "compare_with_ties",
+        "checking.verification": "verify",
     },
     "opgraft.runtime.cuda": {"runtime.device_arrays": "DeviceArray"},
     "opgraft.torch.functional": {

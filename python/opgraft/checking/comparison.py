@@ -1,18 +1,19 @@
-"""Compares two sets of outputs, and finds the worst error and where it is."""
+"""Compares two outputs, and finds the worst error and where it is."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from opgraft.ops.arrays import Array, is_float
+from opgraft.checking import agreement, scales
+from opgraft.ops.arrays import Array
 
 # An element may be off by tolerance * (its own size + the output's typical size).
-TOLERANCES = {"fp32": 2e-4, "tf32": 5e-3, "fp16": 3e-2, "bf16": 1.5e-1}
+TOLERANCES = {"fp32": 2e-4, "tf32": 5e-3, "fp16": 3e-2, "bf16": 1.5e-1, "int8": 0.3, "fp8": 0.4}
 
-_BLOCK = 1 << 20
-
-Outputs = Mapping[str, Array]
+Outputs = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,99 +28,149 @@ class Difference:
     expected: float | None = None
     allowed: float = 0.0
     wrong: int = 0
-    ties: int = 0  # elements that differ only because they rest on a threshold
+    ties: int = 0  # elements that differ only because they rest on a threshold or on equal scores
     problem: str | None = None
+    precision: str | None = None  # the lowest on the way to this output
+    tolerance: float | None = None
+    cosine: float | None = None
+    top1: float | None = None
+    compared: bool = True  # False: its values are random
+
+    @property
+    def share(self) -> float:
+        """How much of its allowance the worst element uses."""
+        if self.problem or self.error > self.allowed == 0:
+            return math.inf
+        return self.error / self.allowed if self.error else 0.0
 
     def __str__(self) -> str:
-        if self.problem:
-            return f"{self.name}: {self.problem}"
+        if self.problem or self.index is None:
+            return f"{self.name}: {self.problem or 'no difference'}"
         return (
-            f"{self.name}: {self.actual:.6g} against {self.expected:.6g} at "
-            f"{list(self.index or ())}, off by {self.error:.3g} where {self.allowed:.3g} is "
-            f"allowed ({self.wrong} wrong)"
+            f"{self.name}: {self.actual:.6g} against {self.expected:.6g} at {list(self.index)}, "
+            f"off by {self.error:.3g} where {self.allowed:.3g} is allowed ({self.wrong} wrong)"
         )
 
 
-def _typical_size(expected: Array) -> float:
-    flat = expected.ravel()
-    sample = np.abs(flat[:: flat.size // 65536 | 1].astype(np.float64))
-    sample = sample[np.isfinite(sample) & (sample > 0)]
-    return float(np.median(sample)) if sample.size else 0.0
+def is_floating(array: Array) -> bool:
+    return "float" in array.dtype.name
 
 
-def _distance(a: Array, b: Array) -> Array:
+def distance(a: Array, b: Array) -> Array:
     """|a - b|. Equal infinities and two NaNs agree, and a NaN on one side is infinitely far."""
     wide = np.longdouble if a.dtype.kind in "iu" and a.itemsize == 8 else np.float64
-    a, b = a.astype(wide), b.astype(wide)
-    with np.errstate(invalid="ignore", over="ignore"):
-        distance = np.abs(a - b)
-    distance[np.isnan(distance)] = np.inf
-    distance[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
-    return np.asarray(distance, np.float64)
+    a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
+    found = np.abs(a - b)
+    if (unclear := np.isnan(found)).any():
+        found[unclear] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf)[unclear]
+    return np.asarray(found, np.float64)
 
 
 def _tie_allowance(expected: Array, shifted: Sequence[Array], tolerance: float) -> Array:
     """How far each element moves when the model's thresholds are nudged."""
     spread = np.zeros(expected.size)
     for other in shifted:
-        if other.shape == expected.shape:
-            spread = np.maximum(spread, _distance(other.ravel(), expected.ravel()))
+        if getattr(other, "shape", None) == expected.shape:
+            spread = np.maximum(spread, distance(other.ravel(), expected.ravel()))
     spread[~np.isfinite(spread)] = 0
     # In low precision, a different subset of many ties flips on each side.
     noise = 4 * np.sqrt(np.mean(spread**2)) if tolerance > TOLERANCES["fp32"] else 0.0
-    return np.asarray(2 * spread + noise)
+    return np.asarray(2 * spread + noise).reshape(expected.shape)
 
 
-def compare_output(
+def _compare_numbers(
     name: str,
     actual: Array,
     expected: Array,
     tolerance: float,
     floor: float,
-    shifted: Sequence[Array] = (),
+    shifted: Sequence[Array],
+    stored: np.dtype[Any],
 ) -> Difference:
-    if actual.shape != expected.shape:
-        return Difference(name, False, problem=f"shape {actual.shape} against {expected.shape}")
-    if actual.dtype == object:
-        same = bool(np.array_equal(actual, expected))
-        return Difference(name, same, problem=None if same else "the strings differ")
-    if not actual.size:
-        return Difference(name, True)
-    relative = tolerance if is_float(expected.dtype) else 0.0
-    absolute = relative * max(_typical_size(expected), floor)
-    extra = _tie_allowance(expected, shifted, tolerance) if shifted else None
-    got, want = actual.ravel(), expected.ravel()
-    worst, wrong, ties = (-1.0, 0, 0.0, 0.0), 0, 0
-    # In blocks, so that a large output needs no float64 copies of its own size.
-    for start in range(0, got.size, _BLOCK):
-        block = slice(start, start + _BLOCK)
-        error = _distance(got[block], want[block])
-        allowed = absolute + relative * np.nan_to_num(
-            np.abs(want[block].astype(np.float64)), posinf=0
-        )
-        if extra is not None:
-            tied = (error > allowed) & (error <= allowed + extra[block])
+    floating = is_floating(expected)
+    relative, scale = tolerance if floating else 0.0, scales.scale_of(expected)
+    typical, rows = max(scale.typical, floor), [scales.as_rows(actual), scales.as_rows(expected)]
+    spread = max(scales.spread_of(rows[1], scale), floor)
+    # What matters in scores that share an offset is how they differ from each other.
+    offset = relative > 0 and expected.size > 1 and spread < typical / 2
+    rounding = scales.rounding_share(stored, expected.size, tolerance)
+    if shifted:
+        rows.append(scales.as_rows(_tie_allowance(expected, shifted, tolerance)))
+    worst, wrong, ties = (0.0, 0, 0.0, 0.0), 0, 0
+    for start, (got, want, *extra) in scales.blocks(*rows):
+        if np.array_equal(got, want):
+            continue
+        error, size = distance(got, want), np.abs(want.astype(np.float64))
+        size[~np.isfinite(size)] = 0
+        allowed = relative * (typical + size)
+        if offset:
+            counted = scale.counts(want) & np.isfinite(error)
+            apart = np.abs(
+                scales.centred(got.astype(np.float64) - want.astype(np.float64), counted)
+            )
+            limit = relative * (spread + np.abs(scales.centred(want, counted))) + rounding * size
+            tighter = counted & (apart * allowed > error * limit)
+            error, allowed = np.where(tighter, apart, error), np.where(tighter, limit, allowed)
+        if extra:
+            tied = (error > allowed) & (error <= allowed + extra[0])
             ties += int(tied.sum())
             error[tied] = 0
         wrong += int((error > allowed).sum())
-        with np.errstate(over="ignore"):
-            badness = error / np.maximum(allowed, 1e-200)
+        badness = error / np.maximum(allowed, 1e-200)
         at = int(badness.argmax())
-        if badness[at] > worst[0]:
-            worst = (float(badness[at]), start + at, float(error[at]), float(allowed[at]))
+        if badness.flat[at] > worst[0]:
+            worst = (badness.flat[at], start + at, float(error.flat[at]), float(allowed.flat[at]))
     _, at, error_there, allowed_there = worst
     index = tuple(int(i) for i in np.unravel_index(at, actual.shape))
+    found = float(actual[index]), float(expected[index]), allowed_there, wrong, ties
     return Difference(
         name,
         not wrong,
         error_there,
         index,
-        float(got[at]),
-        float(want[at]),
-        allowed_there,
-        wrong,
-        ties,
+        *found,
+        cosine=agreement.cosine(actual, expected, scale),
+        top1=agreement.top1(actual, expected) if floating else None,
     )
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, list):
+        return f"a sequence of {len(value)}"
+    if isinstance(value, dict):
+        return f"a map with the keys {sorted(value)}"
+    return "no value" if value is None else f"shape {np.shape(value)}"
+
+
+def compare_output(
+    name: str,
+    actual: Any,
+    expected: Any,
+    tolerance: float,
+    floor: float = 0.0,
+    shifted: Sequence[Array] = (),
+    stored: np.dtype[Any] | None = None,
+) -> Difference:
+    """`floor`: the least scale to judge it on. `stored`: its type, if it was computed wider."""
+    if _kind(actual) != _kind(expected):
+        problem = f"{_kind(actual)} against {_kind(expected).removeprefix('shape ')}"
+        return Difference(name, False, problem=problem)
+    if isinstance(expected, list):
+        pairs = zip(actual, expected, strict=True)
+        items = [compare_output(name, a, e, tolerance, floor, (), stored) for a, e in pairs]
+        worst = max(items, key=lambda item: item.share, default=Difference(name, True))
+        return replace(worst, index=worst.index and (items.index(worst), *worst.index))
+    if isinstance(expected, dict):
+        actual, expected = ([side[key] for key in expected] for side in (actual, expected))
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if expected.dtype.kind in "OU":
+        same = bool(np.array_equal(actual, expected))
+        return Difference(name, same, problem=None if same else "the strings differ")
+    if not actual.size:
+        return Difference(name, True)
+    stored = actual.dtype if stored is None else stored
+    with np.errstate(all="ignore"):
+        return _compare_numbers(name, actual, expected, tolerance, floor, shifted, stored)
 
 
 def compare(
@@ -129,15 +180,13 @@ def compare(
     floor: float,
     shifted: Callable[[], Sequence[Outputs]] = list,
 ) -> list[Difference]:
-    """Compare every output. `shifted` gives the outputs under nudged thresholds, if needed."""
+    """Compare every output at one tolerance. `shifted` gives them under nudged thresholds."""
 
     def each(others: Sequence[Outputs]) -> list[Difference]:
         return [
             compare_output(
-                name, actual[name], want, tolerance, floor, [other[name] for other in others]
+                name, actual.get(name), want, tolerance, floor, [o[name] for o in others]
             )
-            if name in actual
-            else Difference(name, False, problem="the output is missing")
             for name, want in expected.items()
         ]
 

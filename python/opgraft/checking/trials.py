@@ -1,39 +1,105 @@
-"""Holds a model to results that were computed elsewhere."""
+"""Holds a model to the results that it should give."""
 
+import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from opgraft.checking.comparison import TOLERANCES, Outputs
-from opgraft.checking.verification import compare_with_ties, on_cpu
+from opgraft.checking import ties
+from opgraft.checking.comparison import TOLERANCES, Difference, Outputs
+from opgraft.checking.reports import Case
+from opgraft.checking.runnable import Feed, Runnable
+from opgraft.checking.standards import Standards, standards_of
 from opgraft.errors import OpgraftError
-from opgraft.graph import tensors
+from opgraft.graph import editing, nodes, rewrites
 from opgraft.graph.storage import Source
-from opgraft.ops.arrays import Array
+from opgraft.runtime.values import shape_of
 
 
 @dataclass(frozen=True)
 class Trial:
     label: str
-    inputs: Mapping[str, Array]
-    expected: Outputs
+    inputs: Feed
+    expected: Outputs  # an output that is left out is not judged
+
+
+def _nudged(graph: Runnable, feed: Feed, forced: Feed, tolerance: float) -> list[Outputs]:
+    """Run with our nodes' thresholds moved either way. What then changes rests on a tie."""
+    if not nodes.custom_nodes(graph.outline):
+        return []
+    shift = partial(rewrites.shift_thresholds, rounds_inputs=tolerance > TOLERANCES["tf32"])
+    return [
+        graph.run_altered(feed, forced, edit=partial(shift, amount=amount))
+        for amount in (tolerance / 4, -tolerance / 4)
+    ]
+
+
+def differences(
+    trial: Trial,
+    actual: Outputs,
+    standards: Standards,
+    tested: Runnable,
+    reference: Runnable | None = None,
+) -> list[Difference]:
+    """Compare every output, allowing for ties. With no `reference`, it is not an ONNX graph."""
+    expected = trial.expected
+    found = {
+        n: standards[n].judge(n, actual.get(n), expected[n]) for n in expected if n in standards
+    }
+    missing = [
+        Difference(n, False, problem="the output is missing") for n in expected if n not in found
+    ]
+    failed = [name for name, d in found.items() if not d.passed and not d.problem]
+    if not failed:
+        return [*found.values(), *missing]
+
+    tolerance, settled = max(standards[name].tolerance for name in failed), ties.Settlement()
+    graph, theirs, other = (reference, actual, tested) if reference else (tested, expected, None)
+    # Choices that the graph cannot run with are no ties.
+    with contextlib.suppress(OpgraftError):
+        settled = ties.settle(graph, trial.inputs, failed, theirs, other, tolerance)
+    if settled.outputs:
+        actual, expected = (actual, settled.outputs) if reference else (settled.outputs, expected)
+    nudged = _nudged(graph, trial.inputs, settled.forced, tolerance)
+    for name in failed:
+        if name in settled.problems:
+            found[name] = replace(found[name], problem=settled.problems[name])
+        elif nudged or settled.outputs:
+            again = standards[name].judge(
+                name, actual[name], expected[name], [n[name] for n in nudged]
+            )
+            found[name] = replace(again, ties=again.ties + settled.ties.get(name, 0))
+    return [*found.values(), *missing]
+
+
+def make_case(trial: Trial, found: list[Difference]) -> Case:
+    shapes = {name: shape_of(value) for name, value in trial.inputs.items()}
+    return Case(trial.label, shapes, found)
 
 
 class Judge:
-    """Runs one model on the CPU, on any number of trials."""
+    """Holds one model, on the CPU, to results that were not computed from an ONNX graph."""
 
     def __init__(self, source: Source, tolerance: float | None = None, tf32: bool = False) -> None:
-        self._source, self._model = source, on_cpu(source)
-        self._tolerance = (
-            tolerance or TOLERANCES["tf32" if tf32 else tensors.precision(source.model)]
-        )
+        self.graph = editing.from_proto(source.model)
+        self.runnable = Runnable.as_stored(self.graph, source.path)
+        self.standards = standards_of(self.graph, tolerance, tf32)
+
+    def differences(self, trial: Trial, actual: Outputs) -> list[Difference]:
+        return differences(trial, actual, self.standards, self.runnable)
 
     def fault(self, trial: Trial) -> str | None:
         """Say how the model departs from the trial, if it does."""
         try:
-            actual = self._model.run(trial.inputs)
+            found = self.differences(trial, self.runnable.run(trial.inputs))
         except OpgraftError as error:
             return str(error)
-        found = compare_with_ties(
-            self._source, trial.inputs, actual, trial.expected, self._tolerance
-        )
         return next((str(difference) for difference in found if not difference.passed), None)
+
+
+def compare_with_ties(
+    source: Source, inputs: Mapping[str, Any], actual: Outputs, expected: Outputs, tolerance: float
+) -> list[Difference]:
+    """Compare outputs of `source` at one tolerance."""
+    return Judge(source, tolerance).differences(Trial("", inputs, expected), actual)

@@ -85,25 +85,55 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 def comparison_table(cases: Iterable[Any]) -> None:
     def verdict(output: Any) -> str:
-        if output.passed:
-            return f"ok ({output.ties} ties)" if output.ties else "ok"
-        return f"FAILED: {output.problem or f'{output.wrong} wrong'}"
+        if not output.passed:
+            return f"FAILED: {output.problem or f'{output.wrong} wrong'}"
+        if not output.compared:
+            return "random, not compared"
+        return f"ok ({output.ties} ties)" if output.ties else "ok"
+
+    def row(label: str, o: Any) -> tuple[object, ...]:
+        worst = (
+            (None,) * 4
+            if o.index is None
+            else (f"{o.error:.2e}", list(o.index), f"{o.actual:.6g}", f"{o.expected:.6g}")
+        )
+        cosine = None if o.cosine is None else f"{o.cosine:.6f}"
+        top1 = None if o.top1 is None else f"{o.top1:.1%}"
+        return label, o.name, *worst, o.precision, cosine, top1, verdict(o)
 
     table(
-        ("case", "output", "worst error", "at", "got", "expected", "result"),
         (
-            (
-                case.label,
-                o.name,
-                f"{o.error:.2e}",
-                list(o.index),
-                f"{o.actual:.6g}",
-                f"{o.expected:.6g}",
-                verdict(o),
-            )
-            if o.index is not None
-            else (case.label, o.name, None, None, None, None, verdict(o))
-            for case in cases
-            for o in case.outputs
+            "case",
+            "output",
+            "worst error",
+            "at",
+            "got",
+            "expected",
+            "held to",
+            "cosine",
+            "top-1",
+            "result",
         ),
+        (row(case.label, output) for case in cases for output in case.outputs),
     )
+
+
+ROUNDINGS = {"simulated": "simulated on the CPU, after every node", "gpu": "the GPU's own"}
+_MOST_NAMES = 6
+
+
+def check_summary(result: Any) -> None:
+    """Show how an export or a conversion compared, and what it left in float32."""
+    if result.cases:
+        comparison_table(result.cases)
+    if result.rounding:
+        say(f"rounding: {ROUNDINGS[result.rounding]}")
+    by_reason: dict[str, list[str]] = {}
+    for kept in result.kept_fp32:
+        where = f" in {kept.module}" if kept.module else ""
+        by_reason.setdefault(kept.reason, []).append(f"{kept.node} ({kept.op_type}{where})")
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _MOST_NAMES} more (--json lists all)" * (
+            len(names) > _MOST_NAMES
+        )
+        say(f"kept in float32, since {reason}: {', '.join(names[:_MOST_NAMES])}{more}")

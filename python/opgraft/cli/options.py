@@ -48,6 +48,19 @@ HostCode = Annotated[
 Tolerance = Annotated[
     float | None, typer.Option(min=0, help="Replace the precision's own tolerance.")
 ]
+KeepFp32 = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--keep-fp32",
+        metavar="PATTERN",
+        help="Leave the nodes of this name, type or PyTorch module in float32. * is a wildcard.",
+    ),
+]
+
+
+def check_plot(path: Path | None) -> None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
 
 
 def read_shapes(texts: list[str] | None) -> "list[Profile]":

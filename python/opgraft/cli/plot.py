@@ -1,13 +1,22 @@
-"""The chart of `opgraft bench --plot`."""
+"""The charts of `--plot`."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from opgraft import files
+from opgraft.checking.reports import Report
 from opgraft.cli.display import plain
 from opgraft.runtime.benchmark import Measurement
+
+_LEAST_ERROR = 1e-9  # a logarithmic axis has no place for 0
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with files.writing(path) as (file,):
+        figure.savefig(file, format=path.suffix[1:].lower())
 
 
 def plot_latencies(path: Path, results: Sequence[Measurement]) -> None:
@@ -24,5 +33,19 @@ def plot_latencies(path: Path, results: Sequence[Measurement]) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("latency, ms")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    with files.writing(path) as (file,):
-        figure.savefig(file, format=path.suffix[1:].lower())
+    _save(figure, path)
+
+
+def plot_layers(path: Path, report: Report) -> None:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes, errors = figure.subplots(), [max(layer.error, _LEAST_ERROR) for layer in report.layers]
+    axes.plot(errors, ".-", linewidth=0.7, markersize=4, label="each node's result")
+    axes.axhline(report.tolerance or _LEAST_ERROR, color="grey", linestyle=":", label="tolerance")
+    if report.culprit:
+        at = report.layers.index(report.culprit)
+        axes.plot(at, errors[at], "o", color="crimson", markersize=9, fillstyle="none")
+        title = textwrap.fill(plain(report.culprit), 110)
+        axes.set_title(title, color="crimson", fontsize=9, parse_math=False)
+    axes.set(yscale="log", xlabel="node, in the graph's order", ylabel="relative RMS error")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    _save(figure, path)

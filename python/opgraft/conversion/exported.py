@@ -1,17 +1,26 @@
 """The last steps of an export: its precision, its check and its file."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx
 
 from opgraft import files
-from opgraft.checking.comparison import TOLERANCES
-from opgraft.checking.trials import Trial
-from opgraft.checking.verification import Case, compare_with_ties, on_cpu
-from opgraft.errors import MismatchError, OpgraftError
-from opgraft.graph import nodes, saving, storage, tensors
-from opgraft.graph.precision import convert_to_float16
+from opgraft.checking import cases
+from opgraft.checking.comparison import Outputs
+from opgraft.checking.evidence import Evidence, Feeds
+from opgraft.checking.reports import Case, Progress, Rounding
+from opgraft.checking.runnable import Feed
+from opgraft.checking.standards import random_outputs
+from opgraft.checking.trials import Judge, Trial, make_case
+from opgraft.conversion.halving import Halving, KeptNode, read_patterns
+from opgraft.conversion.writing import write_checked
+from opgraft.errors import MismatchError, OpgraftError, OpgraftWarning
+from opgraft.graph import editing, nodes, precisions, saving, simulation, tensors
+from opgraft.graph.limits import read_limits
+from opgraft.graph.storage import Source
+from opgraft.runtime.interruption import interruptible
 
 
 @dataclass(frozen=True)
@@ -22,34 +31,40 @@ class Export:
     outputs: tuple[tensors.TensorSpec, ...]
     custom_nodes: int
     cases: list[Case]  # the comparisons with the module
+    rounding: Rounding | None = None
+    kept_fp32: list[KeptNode] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)  # on the sizes, as stored in the file
 
 
-def _compare(source: storage.Source, trials: Sequence[Trial], tolerance: float) -> list[Case]:
-    cases: list[Case] = []
-    with on_cpu(source) as model:
-        for trial in trials:
-            label, feed, expected = trial.label, trial.inputs, trial.expected
-            shapes = {name: array.shape for name, array in feed.items()}
-            try:
-                differences = compare_with_ties(source, feed, model.run(feed), expected, tolerance)
-                faults = [str(d) for d in differences if not d.passed]
-            except OpgraftError as error:
-                differences, faults = [], [str(error)]
-            if faults:
-                remedy = (
-                    "Look for Python code that depends on a size, or declare the valid sizes "
-                    "with torch.export.Dim(name, min=, max=)"
-                    if cases
-                    else "Look for randomness or state in forward, or try fp32 or --tolerance"
-                )
-                raise MismatchError(
-                    f"the exported model differs from the module ({label}, {shapes}), so it was "
-                    f"not written:\n  {faults[0]}\n{remedy}"
-                )
-            cases.append(Case(label, shapes, differences))
-    return cases
+def _compare(
+    judge: Judge, evidence: Evidence, trial: Trial, is_example: bool
+) -> tuple[Case, Trial]:
+    """Return the case, and the trial with the graph's own results as the expected ones."""
+    try:
+        actual = evidence.run(trial.inputs)
+        case = make_case(trial, judge.differences(trial, actual))
+        fault = str(case.failures[0]) if case.failures else None
+    except OpgraftError as error:
+        case, fault = make_case(trial, []), str(error)
+    if fault is None:
+        return case, replace(trial, expected={name: actual[name] for name in trial.expected})
+    half = simulation.has_halves(judge.graph)
+    remedy = (
+        "Look for Python code that depends on a size or on the inputs' values, or declare the "
+        "valid sizes with torch.export.Dim(name, min=, max=)"
+        if not is_example
+        else "Export the module in float32 with --precision fp16, which repairs the rounding"
+        if half
+        else "Look for state or Python's randomness in forward, or raise --tolerance"
+    )
+    raise MismatchError(
+        f"the exported model differs from the module ({trial.label}, {case.shapes}), so it was not "
+        f"written:\n  {fault}\n{remedy}"
+    )
 
 
+@files.job()
 def finish_export(
     model: onnx.ModelProto,
     path: files.PathLike,
@@ -60,19 +75,53 @@ def finish_export(
     tolerance: float | None,
     tf32: bool,
     keep_fp32: Sequence[str] = (),
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
+    evaluate: Callable[[Feed], Outputs] | None = None,
 ) -> Export:
-    """`trials` starts with the example. `tf32`: the module's results came from a GPU."""
-    if precision == "fp16":
-        convert_to_float16(model)
-    found = tensors.precision(model)
-    if tolerance is None:
-        tolerance = TOLERANCES["tf32" if found == "fp32" and tf32 else found]
-    cases: list[Case] = []
-    saving.save_model(
-        model,
-        path,
-        (lambda source: cases.extend(_compare(source, trials, tolerance))) if verify else None,
+    """`trials` starts with the example, and `evaluate` runs the module on other inputs.
+
+    `tf32`: the module's results came from a GPU.
+    """
+    patterns, source = read_patterns(keep_fp32, precision), Source(model)
+    checked, own, kept, notes = list[Case](), list[Trial](), list[KeptNode](), list[str]()
+    with interruptible():
+        judge = Judge(source, tolerance, tf32)
+        graph, evidence = judge.graph, Evidence(judge.runnable)
+
+        def made_up(attempt: int) -> Feeds:
+            return cases.generate(judge.runnable, source, None, attempt=attempt)
+
+        def every_trial() -> Iterator[Trial]:
+            yield from trials
+            yield from evidence.further_trials(made_up, evaluate) if evaluate else ()
+
+        for number, trial in enumerate(every_trial() if verify else ()):
+            if progress:
+                progress(f"checking {trial.label}", number, max(len(trials), number + 1))
+            case, as_the_graph_does = _compare(judge, evidence, trial, number == 0)
+            checked.append(case)
+            own.append(as_the_graph_does)
+        if precision == "fp16":
+            halving = Halving(graph, True, patterns, cautious=not verify)
+            checked = halving.repair(judge.runnable, lambda: own, tolerance, progress)
+            graph, kept = halving.result(), halving.kept()
+            model = editing.to_proto(graph)
+        if verify:
+            write_checked(model, graph, path, judge.runnable, own[:1], tolerance)
+            notes = [*random_outputs(judge.standards), *evidence.gaps()]
+        else:
+            saving.save_model(model, path)
+    for note in notes:
+        warnings.warn(note, OpgraftWarning, stacklevel=4)
+    return Export(
+        str(path),
+        precisions.precision(model),
+        tensors.input_specs(model),
+        tensors.output_specs(model),
+        len(nodes.custom_nodes(model)),
+        checked,
+        "simulated" if verify and simulation.has_halves(graph) else None,
+        kept,
+        notes,
+        read_limits(model).describe(),
     )
-    specs = tensors.input_specs(model), tensors.output_specs(model)
-    return Export(str(path), found, *specs, len(nodes.custom_nodes(model)), cases)

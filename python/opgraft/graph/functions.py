@@ -95,3 +95,10 @@ def add_standard_forms(model: onnx.ModelProto) -> onnx.ModelProto:
     for op_type in sorted(used & records().keys()):
         model.functions.append(standard_function(op_type, opset_version(model)))
     return model
+
+
+def add_missing_forms(model: onnx.ModelProto) -> None:
+    """Leave a file's own functions if it has them all: they are what other runtimes will run."""
+    present = {function.name for function in model.functions if function.domain == nodes.DOMAIN}
+    if any(node.op_type not in present for node in nodes.custom_nodes(model)):
+        add_standard_forms(model)

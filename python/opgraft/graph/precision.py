@@ -175,6 +175,6 @@ class Halver:
 
 
 def convert_to_float16(model: onnx.ModelProto, *, keep_io: bool = True) -> None:
-    """Convert a model with its weights loaded, in place, by rules alone. `convert` also measures."""
+    """Convert a model with its weights loaded, in place, by rules alone and with no check."""
     halver = Halver(editing.from_proto(model, keep_plugins=True), keep_io=keep_io)
     model.CopyFrom(editing.to_proto(halver.halve(nodes_to_keep(halver.model, cautious=True))))

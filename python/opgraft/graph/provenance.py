@@ -35,6 +35,11 @@ def describe_origin(digest: str, source: Path | None, converted: Path) -> str:
     return Origin(sha256=digest, path=quote(os.fsencode(relative))).model_dump_json()
 
 
+def record_origin(model: onnx.ModelProto, description: str) -> None:
+    entry = next((entry for entry in model.metadata_props if entry.key == KEY), None)
+    (entry or model.metadata_props.add(key=KEY)).value = description
+
+
 def read_origin(model: onnx.ModelProto, name: str) -> Origin | None:
     text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
     try:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import print_json, say
+from opgraft.cli.display import check_summary, print_json, progress_bar, say
 
 
 def convert(
@@ -22,13 +22,29 @@ def convert(
         bool, typer.Option("--fp16-io", help="Let inputs and outputs be float16 too.")
     ] = False,
     json: options.Json = False,
+    inputs: options.Inputs = None,
+    verify: Annotated[bool, typer.Option(help="Compare the result with its source.")] = True,
+    tolerance: options.Tolerance = None,
+    keep_fp32: options.KeepFp32 = None,
 ) -> None:
-    """Change an ONNX model's precision or operators."""
+    """Change an ONNX model's precision or operators, and check it."""
     if precision is None and ops is None:
         raise typer.BadParameter("say what to change, with --precision or --ops")
     from opgraft.conversion import converter
 
-    result = converter.convert(model, output, precision=precision, ops=ops, fp16_io=fp16_io)
+    with progress_bar() as progress:
+        result = converter.convert(
+            model,
+            output,
+            precision=precision,
+            ops=ops,
+            fp16_io=fp16_io,
+            inputs=inputs or None,
+            verify=verify,
+            tolerance=tolerance,
+            keep_fp32=keep_fp32 or (),
+            progress=progress,
+        )
     if json:
         return print_json(result)
     changes = {
@@ -36,4 +52,8 @@ def convert(
         "standard": f", {result.inlined_nodes} nodes inlined",
         "custom": f", {result.adopted_nodes} nodes made ours",
     }
-    say(f"wrote {output} ({result.precision}{changes[ops]})")
+    check_summary(result)
+    checked = f"checked against {result.original or model}" if result.cases else "not verified"
+    say(f"wrote {output} ({result.precision}{changes[ops]}, {checked})")
+    if result.original:
+        say(f"the original is kept as {result.original}")

@@ -1,12 +1,56 @@
 """`opgraft verify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import comparison_table, note, print_json, say
+from opgraft.cli.display import (
+    ROUNDINGS,
+    comparison_table,
+    note,
+    print_json,
+    progress_bar,
+    say,
+    table,
+)
+
+if TYPE_CHECKING:
+    from opgraft.checking.reports import Report
+
+
+def _show(report: "Report") -> None:
+    say(f"tested:    {report.tested}\nreference: {report.reference}")
+    if report.rounding:
+        say(f"rounding:  {ROUNDINGS[report.rounding]}")
+    say("")
+    if report.layers:
+        table(
+            ("node", "operator", "module", "error", "of its inputs", "peak", ""),
+            (
+                (
+                    v.node,
+                    v.op_type,
+                    v.module,
+                    f"{v.error:.1e}",
+                    f"{v.inherited:.1e}",
+                    f"{v.peak:.3g}",
+                    v.event,
+                )
+                for v in report.layers
+            ),
+        )
+        say("")
+    comparison_table(report.cases)
+    if report.culprit:
+        say(report.culprit)
+    for title, facts in (("shown", report.shown), ("not shown", report.not_shown)):
+        for fact in facts if report.passed else ():
+            say(f"{title}: {fact}")
+    used = sorted({output.tolerance or 0 for case in report.cases for output in case.outputs})
+    at = " to ".join(dict.fromkeys(f"{t:g}" for t in (used[:1] + used[-1:] or [report.tolerance])))
+    say(f"{'passed' if report.passed else 'FAILED'} at tolerance {at}")
 
 
 def verify(
@@ -15,32 +59,45 @@ def verify(
     shape: options.Shapes = None,
     device: options.Device = "auto",
     onnx: Annotated[
-        Path | None, typer.Option(help="The engine's ONNX model, if it has moved.")
+        Path | None,
+        typer.Option(help="The model to compare with, or the one that an engine was built from."),
     ] = None,
     tolerance: options.Tolerance = None,
     plugin: options.Plugins = None,
     allow_host_code: options.HostCode = False,
     json: options.Json = False,
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Compare every node's result. An engine is rebuilt.")
+    ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the error along the graph, as .png, .svg or .pdf.")
+    ] = None,
 ) -> None:
     """Compare a model with a reference, and show the worst errors."""
     shapes = options.read_shapes(shape)
+    options.check_plot(plot)
+    from opgraft import files
     from opgraft.checking import verification
 
-    report = verification.verify(
-        model,
-        inputs or None,
-        device=device,
-        onnx_path=onnx,
-        shapes=shapes,
-        tolerance=tolerance,
-        plugins=plugin or (),
-        allow_host_code=allow_host_code,
-        on_conversion=note,
-    )
-    if json:
-        print_json(report)
-    else:
-        say(f"tested:    {report.tested}\nreference: {report.reference}\n")
-        comparison_table(report.cases)
-        say(f"{'passed' if report.passed else 'FAILED'} at tolerance {report.tolerance:g}")
+    if plot:
+        files.check_writable(plot, model)
+    with progress_bar() as progress:
+        report = verification.verify(
+            model,
+            inputs or None,
+            device=device,
+            onnx_path=onnx,
+            shapes=shapes,
+            tolerance=tolerance,
+            plugins=plugin or (),
+            allow_host_code=allow_host_code,
+            on_conversion=note,
+            layers=layers or plot is not None,
+            progress=progress,
+        )
+    if plot:
+        from opgraft.cli.plot import plot_layers
+
+        plot_layers(plot, report)
+    print_json(report) if json else _show(report)
     raise typer.Exit(0 if report.passed else 1)

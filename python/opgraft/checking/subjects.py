@@ -1,0 +1,118 @@
+"""The model under test, and the ways in which it is run."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opgraft import files
+from opgraft.checking import cases
+from opgraft.checking.engines import RunnableEngine
+from opgraft.checking.reports import Rounding
+from opgraft.checking.runnable import Runnable
+from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.graph import editing, functions, nodes, simulation
+from opgraft.graph.storage import Source, read_model
+from opgraft.runtime.engine_model import EngineModel
+from opgraft.runtime.loader import ModelLike, engine_path, load
+from opgraft.runtime.model import Model
+from opgraft.runtime.ort_model import OrtModel
+from opgraft.runtime.ort_session import PROVIDERS, choose_device, import_ort
+
+
+def cpu_runtime() -> str:
+    return f"ONNX Runtime {import_ort().__version__}, {PROVIDERS['cpu']}"
+
+
+def on_cpu(source: Source, *, kernels: bool = True) -> OrtModel:
+    """Load a copy of a model on the CPU. Without the kernels, the optimiser is off too."""
+    model = copy.deepcopy(source.model)
+    if not kernels:
+        functions.add_missing_forms(model)
+    return OrtModel(Source(model, source.path), "cpu", kernels=kernels, optimize=kernels)
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: Source  # for an engine, the model that it was built from
+    graph: ir.Model
+    loaded: Model | None  # None: it has bfloat16 nodes that the CPU provider lacks
+    runnable: Runnable
+
+    @property
+    def is_engine(self) -> bool:
+        return isinstance(self.loaded, EngineModel)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.loaded is None or self.loaded.device == "cpu"
+
+    @property
+    def signature(self) -> Model | Runnable:
+        return self.loaded or self.runnable
+
+    @property
+    def rounding(self) -> Rounding | None:
+        if not simulation.has_halves(self.graph):
+            return None
+        return "simulated" if self.on_cpu else "gpu"
+
+    @property
+    def tf32(self) -> bool:
+        manifest = self.loaded.manifest if isinstance(self.loaded, EngineModel) else None
+        return not self.on_cpu and (manifest is None or manifest.tf32)
+
+    @property
+    def description(self) -> str:
+        kinds = sorted(set(self.loaded.implementations.values())) if self.loaded else []
+        runtime = self.loaded.runtime if self.loaded else cpu_runtime()
+        return f"{runtime}{' with ' if kinds else ''}{' and '.join(kinds)}"
+
+    def ways(self, with_forms: bool) -> dict[str, Runnable]:
+        """List what is run, by what follows a case's label. The later ones show if they fail."""
+        ways, path = {"": self.runnable}, self.source.path
+        if self.rounding == "simulated":
+            ways = {"": Runnable.as_stored(self.graph, path)}
+            ways |= {", as the CPU provider runs it": self.runnable} if self.loaded else {}
+        if (
+            with_forms
+            and self.on_cpu
+            and any(f.domain == nodes.DOMAIN for f in self.source.model.functions)
+        ):
+            ways[", with its standard forms"] = Runnable(ways[""].graph, path, kernels=False)
+        return ways
+
+
+@contextlib.contextmanager
+def open_subject(
+    model: ModelLike,
+    device: str,
+    onnx_path: files.PathLike | None,
+    plugins: Sequence[files.PathLike],
+    allow_host_code: bool,
+) -> Iterator[Subject]:
+    loaded: Model | None = None
+    try:
+        loaded = load(model, device=device, plugins=plugins, allow_host_code=allow_host_code)
+    except ArgumentError:
+        raise
+    except OpgraftError:
+        if engine_path(model) or choose_device(device) != "cpu":
+            raise
+        graph = editing.from_proto(read_model(model).model)
+        if all(value.dtype != ir.DataType.BFLOAT16 for value in editing.all_values(graph)):
+            raise
+    with loaded or contextlib.nullcontext():
+        if isinstance(loaded, EngineModel):
+            source = cases.source_of(files.as_path(model, "engine"), loaded.manifest, onnx_path)
+            graph = editing.from_proto(source.model, keep_plugins=True)
+            yield Subject(
+                source, graph, loaded, RunnableEngine(graph, source.path, loaded, plugins)
+            )
+        else:
+            source = read_model(model)
+            graph = editing.from_proto(source.model)
+            runnable = Runnable(graph, source.path, optimize=True, loaded=loaded)
+            yield Subject(source, graph, loaded, runnable)

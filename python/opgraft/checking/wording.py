@@ -1,0 +1,40 @@
+"""Says what a comparison was made with, and what it can and cannot show."""
+
+from opgraft.checking.references import Reference
+from opgraft.checking.subjects import Subject, cpu_runtime
+from opgraft.graph import nodes, precisions
+
+
+def describe_reference(subject: Subject, reference: Reference) -> str:
+    which = reference.name if reference.is_other_file or subject.is_engine else "its own graph"
+    ours = "standard form" if subject.on_cpu else "CPU kernel"
+    with_ours = f" with {ours}" if nodes.custom_nodes(reference.runnable.outline) else ""
+    wide = " in float32" if reference.widened else ""
+    return f"{which}{wide}, on {cpu_runtime()}{with_ours}, optimiser off"
+
+
+def scope(subject: Subject, reference: Reference, made_up: bool) -> tuple[list[str], list[str]]:
+    """Return what a pass shows, and what it does not."""
+    shown, unknown = [], []
+    ours = bool(nodes.custom_nodes(subject.source.model))
+    if reference.is_other_file:
+        shown.append(f"it gives the results of {reference.name}")
+    else:
+        if not subject.on_cpu:
+            shown.append("it gives the same results on the GPU as on the CPU")
+        elif ours:
+            shown.append("our kernels agree with the file's standard forms")
+        if reference.widened:
+            shown.append("rounding each node's result keeps its outputs within the tolerance")
+        shown = shown or ["it runs, and ONNX Runtime's optimiser does not change its results"]
+        narrow = precisions.precision(subject.source.model) != "fp32"
+        lost = ", or what rounding its weights has cost" if narrow else ""
+        unknown.append(
+            f"whether the graph itself is right{lost}: there is no independent model to compare it "
+            f"with{'' if subject.is_engine else '; name one with --onnx'}"
+        )
+    if subject.loaded is None:
+        unknown.append("whether it loads: ONNX Runtime's CPU provider lacks its bfloat16 nodes")
+    if made_up:
+        unknown.append("how it does on real inputs: these were made up; pass --inputs")
+    return shown, unknown

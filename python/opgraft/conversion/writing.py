@@ -1,0 +1,75 @@
+"""Writes a model only if the very bytes to be written give the right results."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from opgraft import files
+from opgraft.checking import layers
+from opgraft.checking.reports import Case
+from opgraft.checking.runnable import Runnable
+from opgraft.checking.standards import standards_of
+from opgraft.checking.trials import Trial, differences, make_case
+from opgraft.errors import MismatchError, OpgraftError
+from opgraft.graph import editing, saving, simulation
+from opgraft.graph.storage import Source
+from opgraft.runtime.ort_model import OrtModel
+
+
+def _check(
+    source: Source,
+    graph: ir.Model,
+    reference: Runnable,
+    trials: Iterable[Trial],
+    tolerance: float | None,
+) -> list[Case]:
+    standards, cases = standards_of(graph, tolerance), []
+    # The CPU provider has hardly any bfloat16 kernels, so there the simulation is all that can run.
+    simulate = any(value.dtype == ir.DataType.BFLOAT16 for value in editing.all_values(graph))
+    tested = (
+        Runnable(simulation.widened(graph, rounded=True))
+        if simulate
+        else Runnable(graph, optimize=True, loaded=OrtModel(source, "cpu"))
+    )
+    for trial in trials:
+        case = make_case(
+            trial, differences(trial, tested.run(trial.inputs), standards, tested, reference)
+        )
+        if case.failures:
+            failed = [output.name for output in case.failures]
+            culprit = layers.trace(graph, tested, reference, trial.inputs, failed).culprit
+            lines = "\n  ".join(map(str, filter(None, [case.failures[0], culprit])))
+            raise MismatchError(
+                f"the result differs from its source ({case.label}, {case.shapes}), so it was not "
+                f"written:\n  {lines}\nKeep that node with --keep-fp32, or raise --tolerance"
+            )
+        cases.append(case)
+    return cases
+
+
+def write_checked(
+    proto: onnx.ModelProto,
+    graph: ir.Model,
+    path: files.PathLike,
+    reference: Runnable,
+    trials: Iterable[Trial],
+    tolerance: float | None,
+    keep_original_as: Path | None = None,
+) -> list[Case]:
+    """`graph` is `proto` in another form."""
+    cases: list[Case] = []
+
+    def check(source: Source) -> None:
+        try:
+            cases.extend(_check(source, graph, reference, trials, tolerance))
+        except MismatchError:
+            raise
+        except OpgraftError as error:
+            raise MismatchError(
+                f"the result does not run, so it was not written: {error}"
+            ) from error
+
+    saving.save_model(proto, path, check, keep_original_as=keep_original_as)
+    return cases
