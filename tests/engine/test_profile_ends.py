@@ -98,6 +98,15 @@ def test_a_fault_is_found_where_onnx_runtime_fails_and_only_there(name):
     assert f"the profile's {end}, x=1x{bad}" in said and f"({op_type}) fails" in said
 
 
+def test_an_old_opset():
+    text = """(int64[b, t] x) => (int64[b, t] y) {
+        s = Shape(x) t = Gather(s, step) n = Unsqueeze<axes = [0]>(t)
+        p = Slice(ids, zero, n, one) y = Add(x, p)
+    }"""
+    model = models.parse(text, 11, **WEIGHTS)
+    assert not faults(model, 1, 16) and "(1, 17) and (1, 16)" in faults(model, 1, 17)[0]
+
+
 def test_what_the_data_decides_is_no_fault():
     branch = f"m = ReduceMax<keepdims = 0>(x) c = Greater(m, step) {BRANCH}"
     for body in (branch, "y = Gather(table, x)"):
@@ -125,8 +134,8 @@ def test_build_warns_and_needs_no_onnx_runtime(monkeypatch):
 
 def test_a_failed_build_names_the_node_too():
     pytest.importorskip("tensorrt_rtx")
-    shapes = {"x": ((1, 2), (1, 16), (1, 16))}
-    with pytest.raises(OpgraftError, match=r"minimum, x=1x2: node 'gemm3' \(Gemm\)"):
+    shapes = {"x": (1, 2)}
+    with pytest.raises(OpgraftError, match=r"maximum, x=1x2: node 'gemm3' \(Gemm\)"):
         opgraft.build(
             of_tokens(GRAPHS["a linear layer"][0]), "m.engine", shapes=shapes, backend="rtx"
         )

@@ -17,6 +17,7 @@ from opgraft.engine.progress import Progress, monitoring
 from opgraft.engine.refusals import BuildError
 from opgraft.engine.settings import Settings, add_profile
 from opgraft.graph.limits import Limits
+from opgraft.graph.nodes import all_nodes
 from opgraft.graph.storage import Source
 from opgraft.graph.tensors import Shape, TensorSpec
 
@@ -104,9 +105,12 @@ def compile_model(
     try:
         return attempt(model)
     except BuildError as error:
-        if not (error.op_types or narrow_integers.occur_in(model)):
+        if not (
+            error.op_types or narrow_integers.occur_in(model) or model.graph.sparse_initializer
+        ):
             raise
         LOG.debug("tidying the model, after: %s", error)
+    original = {node.op_type for node in all_nodes(model)}
     replaced: list[str] = []
     while True:
         model = mend.tidy(model, folder)
@@ -115,6 +119,8 @@ def compile_model(
         except BuildError as error:
             expandable = mend.with_definitions(model, error.op_types - set(replaced))
             if not (expanded := mend.expand(model, expandable)):
+                if error.op_types and error.op_types <= original:
+                    raise
                 raise refusals.after_replacing(error, replaced) from None
             LOG.debug("expanding %s, after: %s", ", ".join(expandable), error)
             model, replaced = expanded, [*replaced, *expandable]

@@ -17,6 +17,7 @@ Extents = tuple[int | None, ...]
 
 class Scope(NamedTuple):
     types: MutableMapping[str, onnx.TypeProto]
+    weights: MutableMapping[str, onnx.TensorProto]  # read only if a node needs their values
     values: MutableMapping[str, Array]
     # What values would be for input with no padding. They are checked as indices, and no more.
     unpadded: MutableMapping[str, Array]
@@ -88,9 +89,14 @@ def evaluate(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> d
     """Return nothing where ONNX's reference cannot compute the node."""
     from onnx.reference import ReferenceEvaluator  # slow to import
 
+    # Given a bare node, it would take the newest opset.
+    declared = (
+        [onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, node.output)
+    )
+    graph = onnx.helper.make_graph([node], "node", *declared)
     try:
         with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(node, opsets={"": opset}).run(None, dict(inputs))
+            results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
     except Exception:  # it raises whatever NumPy does
         return {}
     return {name: np.asarray(value) for name, value in zip(node.output, results, strict=False)}

@@ -44,7 +44,7 @@ class ShapeTrial:
         self._tokens: set[str] = set()
 
     def faults(self) -> Iterator[Fault]:
-        scope = Scope({}, {}, {})
+        scope = Scope({}, {}, {}, {})
         for value in self._model.graph.input:
             code = value.type.tensor_type.elem_type
             given = self._shapes.get(value.name)
@@ -70,9 +70,9 @@ class ShapeTrial:
         return affordable
 
     def _follow(self, graph: onnx.GraphProto, scope: Scope) -> Iterator[Fault]:
-        weights = {weight.name: weight for weight in graph.initializer}
-        for name, weight in weights.items():
-            scope.types[name] = helper.make_tensor_type_proto(weight.data_type, weight.dims)
+        for weight in graph.initializer:
+            scope.weights[weight.name] = weight
+            scope.types[weight.name] = helper.make_tensor_type_proto(weight.data_type, weight.dims)
         for node in graph.node:
             if node.domain == nodes.DOMAIN:
                 cause = self._infer_ours(node, scope)
@@ -82,8 +82,9 @@ class ShapeTrial:
                 yield from self._follow_branch(node, scope)
                 continue
             else:
-                for name in weights.keys() & set(node.input):
-                    self._load(weights.pop(name), scope)
+                for name in node.input:
+                    if name in scope.weights and name not in scope.values:
+                        self._load(scope.weights[name], scope)
                 cause = self._infer(node, scope)
             if cause:
                 for name in node.output:
@@ -178,7 +179,8 @@ class ShapeTrial:
             unknown = [name for name in inputs if name not in known]
             if not unknown and all(self._affords(scope, name) for name in node.output):
                 results = evaluate(node, self._opset, {name: known[name] for name in inputs})
-                (scope.values if certain else scope.unpadded).update(results)
+                if all(value.shape == scope.shape(name) for name, value in results.items()):
+                    (scope.values if certain else scope.unpadded).update(results)
             elif self._looks_for_padding(node, unknown, scope) and self._affords(scope, first):
                 scope.unpadded[first] = np.zeros(scope.fixed_shape(first) or (), bool)
 

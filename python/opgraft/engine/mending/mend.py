@@ -6,11 +6,11 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 from onnx import helper, inliner
-from onnx_ir.passes.common import RemoveUnusedNodesPass, TopologicalSortPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from opgraft.engine.mending import narrow_integers
 from opgraft.engine.mending.biases import DequantizeBiases
-from opgraft.graph import functions, nodes, tensors
+from opgraft.graph import editing, functions, nodes, tensors
 
 
 def _has_definition(op_type: str, opset: int) -> bool:
@@ -52,10 +52,10 @@ def expand(model: onnx.ModelProto, chosen: Collection[str]) -> onnx.ModelProto |
 
 def tidy(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     """Drop what no output needs, and the integer types that TensorRT has no layers for."""
-    passes: list[ir.passes.PassBase] = [TopologicalSortPass(), DequantizeBiases()]
-    if narrow_integers.occur_in(model):
-        passes.append(narrow_integers.WidenIntegers(tensors.element_types(model)))
-    loaded = ir.serde.deserialize_model(model)
+    loaded = editing.from_proto(model, keep_plugins=True)
     ir.external_data.set_base_dir(loaded.graph, folder)
+    passes: list[ir.passes.PassBase] = [DequantizeBiases()]
+    if narrow_integers.occur_in(model):
+        passes.append(narrow_integers.WidenIntegers(loaded))
     ir.passes.Sequential(*passes, RemoveUnusedNodesPass())(loaded)
-    return ir.serde.serialize_model(loaded)
+    return editing.to_proto(loaded)

@@ -1,13 +1,12 @@
 """Carries the integer types that TensorRT's layers lack in wider ones that hold every value."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from opgraft.graph import nodes
+from opgraft.graph import editing, nodes
 
 _Type = ir.DataType
 
@@ -49,27 +48,28 @@ def _only_selects(node: ir.Node) -> bool:
 
 
 class WidenIntegers(ir.passes.InPlacePass):
-    """Leaves unused nodes behind. `types` gives each value's element type by its name."""
+    """Needs every value's type, and leaves unused nodes behind."""
 
-    def __init__(self, types: Mapping[str, int]) -> None:
+    def __init__(self, model: ir.Model) -> None:
         super().__init__()
-        self._types = types
+        self._editor = editing.Editor(model)
+        # By name, which a value's replacement takes over.
+        self._types = {value.name: value.dtype for value in editing.all_values(model)}
         self._wide: dict[ir.Value, ir.Value] = {}
-        self._narrow = {name: _Type(code) for name, code in types.items() if code in CARRIERS}
-        self._count = 0
 
-    def _name(self) -> str:
-        self._count += 1
-        return f"opgraft_widened_{self._count}"
+    def _name(self, after: ir.Node | ir.Value) -> str:
+        return self._editor.fresh(f"{after.name}_wide")
 
     def _add(self, before: ir.Node, op_type: str, *inputs: ir.Value, **options: Any) -> ir.Value:
-        node = ir.node(op_type, inputs, options, name=self._name())
+        node = ir.node(op_type, inputs, options, name=self._name(before))
         node.outputs[0].name = node.name
         before.prepend(node)
         return node.outputs[0]
 
     def _type(self, value: ir.Value | None) -> ir.DataType | None:
-        return None if value is None else self._narrow.get(value.name or "")
+        """Return the value's type in the model as given, if it is a narrow one."""
+        dtype = None if value is None else self._types.get(value.name)
+        return dtype if dtype in CARRIERS else None
 
     def _carried(self, value: ir.Value | None, reader: ir.Node) -> ir.Value | None:
         if value is None or (dtype := self._type(value)) is None:
@@ -108,7 +108,7 @@ class WidenIntegers(ir.passes.InPlacePass):
 
     def _cast(self, node: ir.Node, source: ir.Value) -> None:
         result, given = self._type(node.outputs[0]), self._type(node.inputs[0])
-        to = result or self._types.get(node.outputs[0].name or "")
+        to = result or self._types.get(node.outputs[0].name)
         if result is None:
             if to:
                 self._replace(node, [self._add(node, "Cast", source, to=to)])
@@ -154,7 +154,7 @@ class WidenIntegers(ir.passes.InPlacePass):
             node.op_type, inputs, dict(node.attributes), num_outputs=count, name=node.name
         )
         for output in copy.outputs:
-            output.name = self._name()
+            output.name = self._name(node)
         node.prepend(copy)
         self._replace(node, list(copy.outputs))
 
@@ -174,7 +174,7 @@ class WidenIntegers(ir.passes.InPlacePass):
                 self._widen(node)
         for slot, value in enumerate(graph.outputs if is_body else ()):
             if (dtype := self._type(value)) and self._wide.get(value) is not value:
-                graph.append(end := ir.node("Identity", [value], name=self._name()))
+                graph.append(end := ir.node("Identity", [value], name=self._name(value)))
                 end.replace_input_with(0, self._carried(value, end))
                 result = graph.outputs[slot] = end.outputs[0]
                 result.name, result.type = end.name, ir.TensorType(CARRIERS[dtype])
