@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from onnx import helper
 
 import opgraft
 from doubles import tensorrt
@@ -138,3 +139,40 @@ def test_the_choice_of_builder(monkeypatch):
         build()
     with pytest.raises(ValueError, match="did you mean 'rtx'"):
         build(backend="rtxx")
+
+
+def with_functions(**attributes):
+    """acme.Outer calls acme.Twirl, and so does the graph. Both have local functions."""
+    model = models.parse("(float[2] x) => (float[2] y) { a = acme.Twirl(x) y = acme.Outer(a) }")
+    model.graph.node[0].attribute.extend(
+        map(helper.make_attribute, attributes, attributes.values())
+    )
+    for name, op_type, domain in (("Twirl", "Neg", ""), ("Outer", "Twirl", "acme")):
+        body = [helper.make_node(op_type, ["i"], ["o"], domain=domain)]
+        function = helper.make_function("acme", name, ["i"], ["o"], body, model.opset_import)
+        function.attribute_proto.append(helper.make_attribute("turns", 3))
+        model.functions.append(function)
+    return model
+
+
+def test_a_plugin_beats_a_local_function(machine):
+    build(with_functions(), None, plugins=[plugin_library("Twirl")])
+    network, _ = machine.card.built
+    assert [layer.type.name for layer in network._layers] == ["PLUGIN_V3"] * 2
+    assert not network._model.functions
+    for node in network._model.graph.node:
+        assert {attribute.name for attribute in node.attribute} == {"turns", "plugin_namespace"}
+
+
+def test_with_no_plugin_the_local_function_is_built(machine):
+    build(with_functions(), None)
+    assert [node.op_type for node in machine.card.built[0]._model.graph.node] == ["Neg"] * 2
+    with pytest.warns(OpgraftWarning, match="no plugin library has acme::Twirl"):
+        build(with_functions(plugin_namespace="acme"), None, plugins=[plugin_library("Other")])
+
+
+@pytest.mark.parametrize("flag", ["-o", "--timing-cache"])
+def test_a_plugin_library_is_not_written_over(cli, flag):
+    Path("libTwirl.so").write_bytes(Path(plugin_library("Twirl")).read_bytes())
+    command = "build", models.relu(), "-o", "m.engine", *models.RELU_FLAGS, "--plugin=libTwirl.so"
+    cli(*command, flag, "libTwirl.so").fails("would be lost")

@@ -18,6 +18,7 @@ from support import cases, models
 from support.sessions import session
 
 V1 = Path(__file__).parent / "v1"
+V2 = Path(__file__).parent / "v2"
 OPTIONS = {
     "num_classes": 3,
     "mask_size": (4, 5),
@@ -52,6 +53,49 @@ def test_a_manifest_of_version_1_is_read_whole(encoding):
     assert manifest.model_dump() == json.loads(text)
     assert manifest.shape_profiles()[0]["rois"].max == (2, 9, 4)
     assert manifest.inputs[1].spec().dtype == np.uint8
+
+
+def test_a_manifest_of_version_2_is_read_whole():
+    data = (V2 / "model.engine.json").read_bytes()
+    manifest = parse_manifest(data, "m")
+    assert manifest.encode() == data and manifest.precision == "int8"
+    assert manifest.limits().describe() == ["batch >= 2", "batch % 8 != 0"]
+
+
+def test_a_model_of_version_2_builds_to_the_same_manifest(workdir):
+    pytest.importorskip("tensorrt_rtx")
+    stored = parse_manifest((V2 / "model.engine.json").read_bytes(), "m")
+    built = opgraft.build(V2 / "model.onnx", "e", shapes=stored.shape_profiles(), backend="rtx")
+    particular = {"plan", "source", "versions"}
+    assert built.model_dump(exclude=particular) == stored.model_dump(exclude=particular)
+
+
+def test_version_1_moves_to_version_2_with_nothing_lost():
+    old = json.loads((V1 / "model.engine.json").read_text())
+    manifest = parse_manifest(json.dumps(old).encode(), "m")
+    assert not manifest.limits() and json.loads(manifest.encode()) == old
+    moved = manifest.model_copy(update={"format_version": 2}).encode()
+    assert parse_manifest(moved, "m").model_dump() == old | {
+        "format_version": 2,
+        "size_limits": None,
+    }
+
+
+def test_version_2_holds_fp8_and_lists_of_floats():
+    document = json.loads((V2 / "model.engine.json").read_text()) | {"precision": "fp8"}
+    document["nodes"][0]["options"]["scales"] = [1.0, 0.5]
+    again = parse_manifest(json.dumps(document).encode(), "m").encode()
+    assert again.decode().strip() == json.dumps(document, indent=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"version": 2}, "upgrade opgraft"), ({"rules": [7]}, "damaged")]
+)
+def test_limits_that_cannot_be_enforced_are_not_ignored(change, message):
+    document = json.loads((V2 / "model.engine.json").read_text())
+    document["size_limits"] |= change
+    with pytest.raises(FileError, match=message):
+        parse_manifest(json.dumps(document).encode(), "m")
 
 
 def test_a_later_manifest():

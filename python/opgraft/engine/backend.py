@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.util
 import logging
+import os
 import re
 import sys
 import threading
@@ -141,7 +142,7 @@ class Backend:
                 ) from error
             if hasattr(handle, "getCreators") or hasattr(handle, "getPluginCreators"):
                 with self.errors() as errors:
-                    if not self.trt.get_plugin_registry().load_library(str(library)):
+                    if not self.trt.get_plugin_registry().load_library(os.fsencode(library)):
                         raise FileError(
                             f"{self.title} {self.version} refused the plugin library {library}"
                             f"{quote(errors)}; build it for this version, and load only one copy"

@@ -32,6 +32,13 @@ class Scope(NamedTuple):
         shape = self.shape(name)
         return None if shape is None or None in shape else tuple(n or 0 for n in shape)
 
+    def describe(self, name: str) -> str:
+        """Show a list of sizes by its values, and any other tensor by its shape."""
+        value = self.values.get(name)
+        if value is not None and value.dtype.kind == "i" and value.ndim <= 1 and value.size <= 8:
+            return str(value.tolist())
+        return describe_shape(self.shape(name))
+
 
 def _option(node: onnx.NodeProto, name: str) -> int | None:
     return next((attribute.i for attribute in node.attribute if attribute.name == name), None)

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 from opgraft.engine.shape_rules import Scope, evaluate, index_fault, measure, size_fault
 from opgraft.errors import ArgumentError
 from opgraft.graph import functions, nodes
-from opgraft.graph.tensors import Shape, describe_shape
+from opgraft.graph.tensors import Shape
 
 # Elements: of any tensor that is computed, of a float one, and of all larger ones together.
 _LARGEST, _SMALL, _BUDGET = 1 << 21, 1 << 13, 1 << 24
@@ -166,7 +166,7 @@ class ShapeTrial:
             cause = size_fault(node, scope) or index_fault(node, scope) or ""
         if not cause:
             return None
-        shapes = " and ".join(describe_shape(scope.shape(name)) for name in inputs[:4])
+        shapes = " and ".join(scope.describe(name) for name in inputs[:4])
         return f"it gets {shapes}: {cause[:1].lower()}{cause[1:200]}"
 
     def _compute(self, node: onnx.NodeProto, scope: Scope) -> None:

@@ -1,6 +1,7 @@
 """Enums, callbacks and the plugin registry."""
 
 import enum as _enum
+import os as _os
 import sys as _sys
 from pathlib import Path as _Path
 
@@ -52,6 +53,7 @@ class IPluginRegistry(_card.Strict):
 
     def load_library(self, plugin_path):
         """A library named libNAME.so holds the plugin NAME."""
+        plugin_path = _os.fsdecode(plugin_path)
         stem = _Path(plugin_path).stem.removeprefix("lib")
         names = {"MaskTarget", "ThresholdedReluEx"} if stem.startswith("opgraft") else {stem}
         if names & self._creators:
