@@ -87,7 +87,8 @@ def holds(condition: Term, sizes: Mapping[str, int]) -> bool:
 
 def text(term: Term, outer: int = 0) -> str:
     if not isinstance(term, tuple):
-        return str(term)
+        # A size may be named after a formula, such as 2*n.
+        return f"[{term}]" if isinstance(term, str) and not term.isidentifier() else str(term)
     name, first, *others = term
     if name not in _BINDING:
         return f"{name}({', '.join(map(text, term[1:]))})"

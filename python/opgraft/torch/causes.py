@@ -1,5 +1,6 @@
 """Turns torch's errors, which run to pages, into a cause, a place and a remedy."""
 
+import os
 import re
 import sysconfig
 import traceback
@@ -12,7 +13,12 @@ from opgraft.errors import OpgraftError
 
 Frame = tuple[str, int | None]  # a file and a line
 
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_TOOLS = ("torch", "sympy", "numpy", "onnxscript", "onnx_ir")
+_NOT_THE_MODEL = (
+    *(f"{Path(torch.__file__).parents[1] / tool}{os.sep}" for tool in _TOOLS),
+    f"{Path(__file__).parents[1]}{os.sep}",
+    "<",
+)
 _PRINTED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 _REMEDIES = {
@@ -74,21 +80,25 @@ def place_of(error: BaseException) -> str:
     return ""
 
 
+def _remedy(cause: str, otherwise: str) -> str:
+    known = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause))
+    return next(known, f"{otherwise}. --debug shows the traceback")
+
+
 def tracing_error(error: BaseException) -> OpgraftError:
     if ours := [link for link in _chain(error) if isinstance(link, OpgraftError)]:
         return type(ours[0])(str(ours[0]))
     cause = first_line(error)
-    remedy = next(
-        (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause)),
-        "rewrite that code with plain tensor operations. --debug shows the traceback",
-    )
+    remedy = _remedy(cause, "rewrite that code with plain tensor operations")
     cause = re.sub(r" \(unhinted.*", "", cause)
     return OpgraftError(
         f"torch.export cannot trace the module{place_of(error)} ({cause}); {remedy}"
     )
 
 
-def translation_error(error: BaseException, program: torch.fx.GraphModule | None) -> OpgraftError:
+def translation_error(
+    error: BaseException, program: torch.export.ExportedProgram | None
+) -> OpgraftError:
     cause = first_line(error)
     missing = re.search(r"No ONNX function found for <OpOverload\(op='([^']+)'", cause)
     named = missing or re.search(
@@ -107,7 +117,5 @@ def translation_error(error: BaseException, program: torch.fx.GraphModule | None
             f"the module uses {missing[1]}{where}, an operator that ONNX lacks; compute it with "
             "other operators, or outside the model"
         )
-    return OpgraftError(
-        f"the module cannot be translated to ONNX{where} ({cause}); compute that step with other "
-        "operators. --debug shows the traceback"
-    )
+    remedy = _remedy(cause, "compute that step with other operators")
+    return OpgraftError(f"the module cannot be translated to ONNX{where} ({cause}); {remedy}")

@@ -39,7 +39,9 @@ def _term(expression: Any) -> Term:
     if isinstance(expression, sympy.Integer) and abs(expression) < 2**63:
         return int(expression)
     if isinstance(expression, sympy.Rel):
-        return _comparison(expression.rel_op, sympy.expand(expression.lhs - expression.rhs))
+        # Only sizes and their products divide here, so the numerator has the sign of the whole.
+        gap = sympy.together(_exact(expression.lhs) - _exact(expression.rhs))
+        return _comparison(expression.rel_op, sympy.expand(sympy.fraction(gap)[0]))
     if expression.is_Add:
         plus, minus = _sides(expression)
         return ("-", plus, minus) if minus else plus
@@ -109,8 +111,8 @@ def _ladder(now: int) -> set[int]:
     return {*range(65), *range(max(now - 8, 0), now + 9), *(2**n for n in range(7, 31))}
 
 
-def _simplified(term: Term, sizes: Sizes) -> list[Term]:
-    """Write a condition on one size as plain bounds, where it amounts to that."""
+def simplified(term: Term, sizes: Sizes) -> list[Term]:
+    """Write a condition on one size as plain bounds or a plain multiple, where it is that."""
     name, *others = size_terms.names(term)
     if others:
         return [term]
@@ -121,7 +123,13 @@ def _simplified(term: Term, sizes: Sizes) -> list[Term]:
     nearby = size_terms.nearby_values(term, name, sizes)
     tried = sorted(n for n in {*_ladder(sizes[name]), *nearby} if n < LARGEST_SIZE)
     stretches = sum(true for true, _ in itertools.groupby(map(holds, tried)))
-    return _range(name, holds, sizes[name], tried) if stretches == 1 else [term]
+    if stretches == 1:
+        return _range(name, holds, sizes[name], tried)
+    for step in range(2, 33):
+        rest = sizes[name] % step
+        if all(holds(size) == (size % step == rest) for size in tried):
+            return [("==", ("%", name, step), rest)]
+    return [term]
 
 
 def _sampled(guard: Any, sizes: Sizes) -> Iterator[Term]:
@@ -147,7 +155,7 @@ def conditions_of(guard: Any, sizes: Sizes) -> list[Term]:
     if not size_terms.names(term) or max(numbers, default=0) >= LARGEST_SIZE:
         return []
     return (
-        _simplified(term, sizes) if size_terms.holds(term, sizes) else list(_sampled(guard, sizes))
+        simplified(term, sizes) if size_terms.holds(term, sizes) else list(_sampled(guard, sizes))
     )
 
 

@@ -106,6 +106,16 @@ class Example:
     def feed(self, tensors: Sequence[Tensor]) -> dict[str, Array]:
         return dict(zip(self.names, map(to_numpy, tensors), strict=True))
 
+    def tensors_from(self, feed: Mapping[str, Array]) -> list[Tensor]:
+        tensors = []
+        for name, like in zip(self.names, self.tensors, strict=True):
+            array = feed[name]
+            tensor = structure.as_tensor(array.astype("f4") if array.dtype == BFLOAT16 else array)
+            tensors.append(
+                (torch.view_as_complex(tensor) if like.is_complex() else tensor).to(like)
+            )
+        return tensors
+
     def tensors_of(self, inputs: Any, label: str) -> list[Tensor]:
         """Read further inputs, which must differ from the example in their tensors alone."""
         other = Example(self.module, inputs, f"the inputs of {label}")

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -54,9 +54,11 @@ def _larger_examples(
     sizes = dimensions.sizes(example.tensors)
     grown = {name: max(size, 2) for name, size in sizes.items()}
     summed = dict(grown)
-    for total, first, second in itertools.permutations(sizes, 3):
+    # The largest size may be a sum, as a mask's length is of the old and the new tokens.
+    total = max(sizes, key=sizes.__getitem__, default="")
+    for first, second in itertools.combinations(sizes.keys() - {total}, 2):
         if sizes[total] == sizes[first] + sizes[second]:
-            summed[total] = grown[first] + grown[second]
+            summed[total] = max(summed[total], grown[first] + grown[second])
     for candidate in [summed, grown][: (grown != sizes) + (summed != grown)]:
         for inputs in resized(example.tensors, dimensions.shapes(candidate)):
             try:
@@ -95,6 +97,7 @@ def _draft(
     example: Example,
     dimensions: Dimensions,
     reference: Reference,
+    tracer: Tracer,
     check_inputs: Any,
     make_judge: Callable[[onnx.ModelProto], Judge | None],
     progress: Progress | None,
@@ -102,7 +105,6 @@ def _draft(
     own = dimensions.sizes(example.tensors)
     checks = [(reference.example, own), *_user_checks(example, dimensions, reference, check_inputs)]
     trials = [trial for trial, _ in checks]
-    tracer = Tracer(example, dimensions, reference)
 
     def attempt(inputs: Sequence[Tensor]) -> tuple[Traced, Judge | None, bool]:
         traced = tracer.trace(inputs)
@@ -127,28 +129,26 @@ def _draft(
 
 
 @contextlib.contextmanager
-def _naming_unusual_types(example: Example, expected: Mapping[str, Any]) -> Iterator[None]:
+def _naming_unusual_types(example: Example, traced: set[str]) -> Iterator[None]:
     """ONNX Runtime lacks many operators in these types, and says so in its own terms."""
-    held = (*example.tensors, *example.module.parameters())
-    found = {str(t.dtype).removeprefix("torch.") for t in held} | {
-        array.dtype.name for array in expected.values()
-    }
-    unusual = sorted(found & {"bfloat16", "float64"})
-    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     try:
         yield
+    except (ArgumentError, FileError):
+        raise
     except OpgraftError as error:
-        if isinstance(error, ArgumentError | FileError) or not (unusual or autocast):
+        held = {tensor.dtype for tensor in (*example.tensors, *example.module.parameters())}
+        if torch.bfloat16 in held or torch.float64 in held:
+            name = "bfloat16" if torch.bfloat16 in held else "float64"
+            remedy = "export module.float() on float32 inputs"
+        elif "BFLOAT16" in traced or torch.is_autocast_enabled("cpu"):
+            name, remedy = "bfloat16", "export it with torch.autocast off and no casts to that type"
+        elif "DOUBLE" in traced and "implementation" in str(error):
+            name, remedy = "float64", "remove its casts to that type"
+        else:
             raise
-        cause = f"The module computes in {' and '.join(unusual)}" if unusual else "The module runs"
-        remedy = (
-            "export it outside torch.autocast"
-            if autocast
-            else "export module.float() on float32 inputs"
-        )
         raise type(error)(
-            f"{error}\n{cause}{' under autocast' * autocast}, which ONNX supports only in part; "
-            f'{remedy}, with precision="fp16" if you want half precision'
+            f"{error}\nThe module computes in {name}, which runtimes support only in part; "
+            f'{remedy}. precision="fp16" then gives half precision'
         ) from error
 
 
@@ -197,11 +197,12 @@ def export(
             shape_lazy_layers(example)
             with evaluating(example.module) as state:
                 reference = Reference(example, state)
-                stack.enter_context(_naming_unusual_types(example, reference.example.expected))
+                tracer = Tracer(example, dimensions, reference)
+                stack.enter_context(_naming_unusual_types(example, tracer.types))
                 given = () if check_inputs is None else check_inputs
-                draft = _draft(example, dimensions, reference, given, make_judge, progress)
-        notes = [*reference.notes, *draft.notes]
-        del state, reference  # which hold a copy of the weights
+                draft = _draft(example, dimensions, reference, tracer, given, make_judge, progress)
+        notes, evaluate = [*reference.notes, *draft.notes], reference.detached()
+        del state, reference, tracer  # which hold a copy of the weights
         shapes = {name: array.shape for name, array in draft.trials[0].inputs.items()}
         tensors.record_example_shapes(draft.model, shapes)
         record_limits(draft.model, draft.limits)
@@ -215,7 +216,8 @@ def export(
             tf32=tf32,
             keep_fp32=keep_fp32,
             progress=progress,
+            evaluate=evaluate,
         )
     for note in notes:
         warnings.warn(note, OpgraftWarning, stacklevel=3)
-    return result
+    return replace(result, warnings=[*result.warnings, *notes])

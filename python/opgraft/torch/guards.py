@@ -56,7 +56,7 @@ class Guards:
         size = self.expressions[request]
         if size.is_number or self._env is None:
             return True
-        name, now = request.name, self._sizes[request.name]
+        name, now = str(self._named.get(size, request.name)), self._sizes[request.name]
         return {(">=", name, now), ("<=", name, now)} <= set(self.conditions)
 
     def _raw(self) -> Iterator[Any]:

@@ -59,7 +59,10 @@ def name_tensors(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str])
 
 
 def name_dimensions(
-    model: ir.Model, requests: Sequence[Request], symbols: Mapping[str, str]
+    model: ir.Model,
+    requests: Sequence[Request],
+    shapes: Sequence[Sequence[int]],
+    symbols: Mapping[str, str],
 ) -> None:
     """`symbols` leads from torch's names to the user's."""
 
@@ -71,11 +74,9 @@ def name_dimensions(
     for value in _values(model):
         if value.shape is not None:
             value.shape = ir.Shape([renamed(size) for size in value.shape])
-    for request in requests:
-        value = model.graph.inputs[request.tensor]
-        assert value.shape is not None
-        sizes = enumerate(value.shape)
-        value.shape = ir.Shape([request.name if i == request.axis else size for i, size in sizes])
+    names = {(request.tensor, request.axis): request.name for request in requests}
+    for index, (value, shape) in enumerate(zip(model.graph.inputs, shapes, strict=True)):
+        value.shape = ir.Shape([names.get((index, axis), size) for axis, size in enumerate(shape)])
 
 
 def _module_path(node: ir.Node) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from opgraft.graph import size_terms
 from opgraft.graph.limits import Axis, Limits
 from opgraft.graph.size_terms import Term
+from opgraft.torch.conditions import simplified
 from opgraft.torch.dimensions import Sizes
 
 _OPPOSITE = {"==": "!=", "<": ">=", "<=": ">", "and": "or"}
@@ -52,6 +53,11 @@ def is_relation(term: Any) -> bool:
     return term[0] == "==" and len(size_terms.names(term)) > 1
 
 
+def _plainness(term: Term) -> float:
+    """Relations come first, the short ones ahead, since other sizes are made up to fit them."""
+    return len(list(size_terms.parts(term))) if is_relation(term) else math.inf
+
+
 class Search:
     """`rules` grows into the file's limits. `wrong` has a size at which each was needed."""
 
@@ -74,18 +80,20 @@ class Search:
         self._waiting = [Assumption(term, sizes) for term in traced]
         self._waiting += [Assumption(t, sizes, False) for t in declared if t not in traced]
         # Once the nearest limit is known, nothing beyond it needs a run.
-        self._waiting.sort(key=lambda a: (not is_relation(a.term), self._distance(a)))
+        self._waiting.sort(key=lambda a: (_plainness(a.term), self._distance(a)))
         self._examine_waiting()
         # torch leaves no record of some things that it does differently at size 1.
         ones = [("!=", name, 1) for name, size in sizes.items() if size != 1]
-        empty = [
-            (">=", name, 1)
-            for name in sizes
-            if any(_is_bound(term) and term[:2] == (">=", name) for term in traced)
-        ]
         together = [joined("or", ones)] if ones[1:] else []
-        self._waiting = [Assumption(term, sizes, False) for term in (*ones, *together, *empty)]
+        self._waiting = [Assumption(term, sizes, False) for term in (*ones, *together)]
         self._examine_waiting()
+
+    def try_empty(self, sizes: Sizes, has_branch: Callable[[Sizes], bool]) -> None:
+        """torch takes every size for positive, so no guard shows a branch for empty inputs."""
+        for name in sizes:
+            empty = self.limits().nearest_sizes({**sizes, name: 0}, [name])
+            if empty and has_branch(empty) and self._outcome(empty) is Outcome.WRONG:
+                self._store((">=", name, 1), [empty])
 
     def _distance(self, assumption: Assumption) -> float:
         base = assumption.base
@@ -102,7 +110,7 @@ class Search:
                 self._examine(assumption, alone or points)
 
     def _seeds(self, term: Term, base: Sizes) -> Iterator[tuple[str, int]]:
-        """For each size and direction: the first two values that break the term, and a far one."""
+        """For each size and direction: the first two values that break the term, and far ones."""
         for name in size_terms.names(term):
             breaking = [
                 size
@@ -111,10 +119,11 @@ class Search:
             ]
             above = [size for size in breaking if size > base[name]][:2]
             below = [size for size in breaking if size < base[name]][:2]
-            far = [2 * size + 1 for size in above[:1]] + [size // 2 for size in below[:1]]
+            far = [factor * size + 1 for size in above[:1] for factor in (2, 5)]
+            far += [size // 2 for size in below[:1]]
             # Size 1 has a turn of its own, so that it does not cost its neighbours their place.
             values = [*above, *below[:1], *(size for size in (*below[1:], *far) if size > 1)]
-            values += [0] * (term == (">=", name, 1))
+            values += [1] * is_relation(term)
             yield from ((name, size) for size in values)
 
     def _outside(self, assumption: Assumption) -> list[Sizes]:
@@ -134,31 +143,33 @@ class Search:
         term, base = assumption.term, assumption.base
         results = [(point, self._outcome(point)) for point in points]
         at = {kind: [point for point, found in results if found is kind] for kind in Outcome}
-        right, wrong = at[Outcome.RIGHT], at[Outcome.WRONG]
+        right, wrong, refused = at[Outcome.RIGHT], at[Outcome.WRONG], at[Outcome.REFUSED]
         # A failure at one size alone may come from the made-up values.
         isolated = "!=" in (part[0] for part in size_terms.parts(term) if isinstance(part, tuple))
-        isolated |= _is_bound(term) and term[0] == ">=" and term[2] == 1
-        if _is_bound(term) and right and right[0] == points[0] and (wrong or at[Outcome.REFUSED]):
-            self._store(self._true_bound(term, results), wrong)
-        elif wrong or (not right and (at[Outcome.UNTRIED] or not isolated)):
+        if wrong or (not right and (at[Outcome.UNTRIED] or not isolated)):
+            # Where one size past the assumption differs, the others may agree by chance.
             self._store(term, wrong)
-        elif is_relation(term) and at[Outcome.REFUSED] and all(1 in p.values() for p in right):
+        elif _is_bound(term) and right and refused:
+            self._store(self._true_bound(term, results), ())
+        elif is_relation(term) and len(refused) >= len(right):
             # Sizes that must be equal may also be 1, which broadcasts.
-            ones = [("==", n, 1) for p in right for n in size_terms.names(term) if p[n] == 1]
-            self._store(joined("or", [term, *dict.fromkeys(ones)]), ())
+            moved = [
+                ("==", n, p[n]) for p in right for n in size_terms.names(term) if p[n] != base[n]
+            ]
+            self._store(joined("or", [term, *dict.fromkeys(moved)]), ())
         if assumption.traced and term not in self.rules:
             # The code that runs there may have branches of its own.
             for point in [p for p in right if self.limits().nearest_sizes(p) == p][:1]:
                 self._waiting += [
-                    Assumption(joined("or", [term, inner]), point)
+                    Assumption(either, point)
                     for inner in self._retrace(point)
-                    if inner != term
+                    for either in simplified(joined("or", [term, inner]), point)
                 ]
         if _is_bound(term) and term[2] > 1 and assumption.traced:
             self.edges.append({**base, term[1]: term[2]})
 
     def _true_bound(self, term: Any, results: Sequence[tuple[Sizes, Outcome]]) -> Term:
-        """The file is right past torch's bound, but not all the way."""
+        """The file is right past torch's bound, as far as the module works."""
         sign, name, _ = term
         ordered = sorted(results, key=lambda result: result[0][name], reverse=sign == ">=")
         end = next(i for i, (_, found) in enumerate(ordered) if found is not Outcome.RIGHT)

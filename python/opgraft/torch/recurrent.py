@@ -4,13 +4,14 @@ torch unrolls them to learn their shapes. That fixes the time axis of the output
 inputs too once a process has traced one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch._decomp.decompositions import lstm_impl
 
+from opgraft.torch.modes import Mode
 from opgraft.torch.translation import OPSET
 
 # ONNX's operator, where each of its gates lies in torch's weights, and its activation.
@@ -71,19 +72,13 @@ def _layers(
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
 
 
-class AsOnnxLayers(TorchFunctionMode):
+class AsOnnxLayers(Mode):
     """For use while tracing only: the nodes that it makes compute nothing in PyTorch."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        # A packed sequence has other arguments, and ONNX's LSTM has no projection.
-        if func in _KINDS and not kwargs and isinstance(args[3], bool):
-            projected = func is torch.lstm and args[1][0].shape[2] != args[1][1].shape[2]
-            if not projected:
-                return _layers(func, *args)
-        return func(*args, **(kwargs or {}))
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A packed sequence has other arguments.
+        if function in _KINDS and not kwargs and isinstance(args[3], bool):
+            # ONNX's LSTM has no projection, so such a layer is written out step by step.
+            projected = function is torch.lstm and args[1][0].shape[2] != args[1][1].shape[2]
+            return lstm_impl(*args) if projected else _layers(function, *args)
+        return function(*args, **kwargs)

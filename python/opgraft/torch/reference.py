@@ -1,7 +1,7 @@
 """The module's own results, which the file is held to."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.ops.arrays import Array
 from opgraft.torch import causes
 from opgraft.torch.example import Example
-from opgraft.torch.state import Snapshot
+from opgraft.torch.isolation import exclusive, quiet
+from opgraft.torch.modes import Steps
+from opgraft.torch.state import Snapshot, evaluating
 
 Outputs = dict[str, Array]
 
@@ -62,7 +64,7 @@ class Reference:
             raise ArgumentError(
                 "the module returns no tensors; return a tensor, or a tuple or dict of them"
             )
-        self._look_for_state()
+        self.example_steps = self._look_for_state()
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
@@ -73,8 +75,27 @@ class Reference:
             self._state.restore()
 
     def trial(self, label: str, tensors: Sequence[Tensor]) -> Trial:
-        with self.undoing():
+        # What the module warns of, it has said once already.
+        with self.undoing(), quiet():
             return Trial(label, self._example.feed(tensors), self._call(tensors))
+
+    def steps(self, tensors: Sequence[Tensor]) -> list[str] | None:
+        """List the torch functions that the module calls, if it runs."""
+        with contextlib.suppress(Exception), self.undoing(), quiet(), Steps() as steps:
+            self._call(tensors)
+            return steps.names
+        return None
+
+    def detached(self) -> Callable[[Mapping[str, Array]], Outputs]:
+        """Return a function that runs the module later, and holds no copy of it meanwhile."""
+        example, call = self._example, self._call
+
+        def evaluate(feed: Mapping[str, Array]) -> Outputs:
+            tensors = example.tensors_from(feed)
+            with exclusive(), evaluating(example.module), same_random_numbers(tensors), quiet():
+                return call(tensors)
+
+        return evaluate
 
     def _first_trial(self) -> Trial:
         """Follow the branch that the module takes for ONNX, where that gives other results."""
@@ -83,7 +104,8 @@ class Reference:
             for_onnx = self.trial("example", tensors)
         onnx_call, self._call = self._call, self._example.call
         try:
-            ordinary = self.trial("example", tensors)
+            with self.undoing():
+                ordinary = Trial("example", self._example.feed(tensors), self._call(tensors))
         except Exception as error:
             if for_onnx:
                 self._call = onnx_call
@@ -99,25 +121,22 @@ class Reference:
         # Results that differ between any two calls say nothing about that branch.
         if not _alike(dict(self.trial("example", tensors).expected), dict(ordinary.expected)):
             return ordinary
-        if self._only_stands_in():
-            return ordinary
         self._call = onnx_call
+        # torch.onnx.ops.symbolic describes a node, and returns zeros in place of its result.
+        if any(step.startswith("_symbolic") for step in self.steps(tensors) or ()):
+            self._call = self._example.call
+            return ordinary
         self.notes.append(
             "the module returns other results while torch.onnx.is_in_onnx_export() is true; the "
             "file computes those, and not those of an ordinary call"
         )
         return for_onnx
 
-    def _only_stands_in(self) -> bool:
-        """`torch.onnx.ops.symbolic` describes a node, and returns zeros in place of its result."""
-        with self.undoing(), _Watch() as watch:
-            set_onnx_exporting_flag(self._example.call)(self._example.tensors)
-        return watch.stood_in
-
-    def _look_for_state(self) -> None:
+    def _look_for_state(self) -> list[str]:
         tensors = self._example.tensors
-        with self.undoing():
-            self._call(tensors)
+        with self.undoing(), quiet():
+            with Steps() as steps:
+                self._call(tensors)
             changed = self._state.changes()
         if changed and self._matters(changed):
             listed = ", ".join(changed[:_MOST_NAMED])
@@ -127,6 +146,7 @@ class Reference:
                 "every run of it is like the module's first call. To keep state, pass it in as "
                 "an input and return its new value"
             )
+        return steps.names
 
     def _matters(self, changed: Sequence[str]) -> bool:
         """Tell state from a cache, or from a record of the last call."""
@@ -137,18 +157,10 @@ class Reference:
         for first, second in ((tensors, tensors), (tensors, other), (other, tensors)):
             with contextlib.suppress(Exception):
                 fresh = dict(self.trial("example", second).expected)
-                with self.undoing():
+                with self.undoing(), quiet():
                     with same_random_numbers(tensors):
                         self._call(first)
                     after_one = Snapshot(module) if first is second else None
                     if not _alike(fresh, self._call(second)) or (after_one and after_one.changes()):
                         return True
         return False
-
-
-class _Watch(torch.overrides.TorchFunctionMode):
-    stood_in = False
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
-        self.stood_in |= "onnx_symbolic" in str(func)
-        return func(*args, **(kwargs or {}))

@@ -1,13 +1,15 @@
 """TorchScript modules, which torch.export does not take."""
 
+import contextlib
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor, nn
 
 from opgraft.errors import OpgraftError
@@ -21,6 +23,9 @@ def has_script(module: nn.Module) -> bool:
 
 def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
     """Trace the Python around the scripts. Their own branches and loops stay in the result."""
+    # A frozen script has no `training`, and cannot become part of another.
+    if isinstance(flat.module, torch.jit.ScriptModule) and not hasattr(flat.module, "training"):
+        return flat.module
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", torch.jit.TracerWarning)
         script: torch.jit.ScriptModule = torch.jit.trace(flat, tuple(tensors), check_trace=False)  # type: ignore[no-untyped-call]
@@ -35,6 +40,17 @@ def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptMod
     return script
 
 
+@contextlib.contextmanager
+def _without_graph_dumps() -> Iterator[None]:
+    """On a failure, torch's C++ code prints the graph to standard output."""
+    enabled = torch._C._jit_is_onnx_log_enabled()  # type: ignore[attr-defined]
+    torch._C._jit_set_onnx_log_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._jit_set_onnx_log_enabled(enabled)
+
+
 def script_to_onnx(
     script: torch.jit.ScriptModule, tensors: Sequence[Tensor], requests: Sequence[Request]
 ) -> ir.Model:
@@ -42,7 +58,7 @@ def script_to_onnx(
     axes: dict[str, dict[int, str]] = {}
     for request in requests:
         axes.setdefault(names[request.tensor], {})[request.axis] = request.name
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _without_graph_dumps():
         path = Path(folder, "script.onnx")
         torch.onnx.export(
             script,
@@ -65,4 +81,4 @@ def script_to_onnx(
     for value in (out for node in model.graph.all_nodes() for out in node.outputs if requests):
         if value.shape is not None:
             value.shape = ir.Shape([None] * len(value.shape))
-    return model
+    return ShapeInferencePass(check_type=False, strict_mode=False)(model).model

@@ -49,6 +49,7 @@ class SizeCheck:
         self._left = max(_ALL_RUNS[0], _ALL_RUNS[1] * sum(usual))
         self._retraces = min(_RETRACED_NODES // (len(traced.model.graph.node) + 1), _MOST_RETRACES)
         self._grown = False
+        self._steps: list[str] | None = None
         self._outcomes: dict[str, Outcome] = {}
         self._search = Search(dimensions.axes(), self._outcome, self._retrace)
         self.trials: list[Trial] = []
@@ -95,10 +96,16 @@ class SizeCheck:
         self._grown |= grown
         return self._tracer.conditions_at(next(self._inputs(sizes)))
 
+    def _takes_another_path(self, sizes: Sizes) -> bool:
+        if self._steps is None:
+            self._steps = self._reference.steps(next(self._inputs(self._traced.sizes)))
+        return self._reference.steps(next(self._inputs(sizes))) not in (None, self._steps)
+
     def run(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         """`checks` are the user's own inputs, the example among them."""
         search, base = self._search, self._traced.sizes
         search.run(base, self._traced.conditions, self._dimensions.declared)
+        search.try_empty(base, self._takes_another_path)
         self._second_shape()
         for sizes in (*search.edges, {name: 2 * size + 1 for name, size in base.items()}):
             allowed = search.limits().nearest_sizes(sizes)
@@ -144,7 +151,7 @@ class SizeCheck:
             declared = all(size_terms.holds(term, sizes) for term in self._dimensions.declared)
             # A mask that is longer than its sequence is a mistake, even if the module takes it.
             sum_of_sizes = is_relation(rule) and len(size_terms.names(rule)) > 2
-            if rule in self._search.rules and declared and not sum_of_sizes and all(sizes.values()):
+            if rule in self._search.rules and declared and not sum_of_sizes:
                 named = describe({name: sizes[name] for name in size_terms.names(rule)})
                 self.notes.append(
                     f"at {named} the module computes something else than was traced, so the file "

@@ -1,9 +1,7 @@
 """From a module to a named ONNX graph, and to what the graph assumes about sizes."""
 
 import contextlib
-import re
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
-from torch.overrides import TorchFunctionMode
 
 from opgraft.errors import OpgraftError
 from opgraft.graph.functions import add_standard_forms
@@ -23,6 +20,7 @@ from opgraft.torch.dimensions import Dimensions, Request
 from opgraft.torch.example import Example, own_copy
 from opgraft.torch.guards import Guards
 from opgraft.torch.isolation import quiet
+from opgraft.torch.modes import DATA_ACCESS, FixingLine, Mode, WithoutData
 from opgraft.torch.recurrent import AsOnnxLayers
 from opgraft.torch.reference import Reference
 from opgraft.torch.translation import to_onnx
@@ -39,54 +37,35 @@ class Traced:
         return self.guards.conditions if self.guards else []
 
 
+ModeMaker = Callable[[Sequence[Tensor]], Mode]
+
+
 class _Flat(nn.Module):
     """Takes and returns nothing but tensors, so that their names and order are ours to give."""
 
-    def __init__(self, example: Example, recurrent: bool = False) -> None:
+    def __init__(self, example: Example, modes: Sequence[ModeMaker] = ()) -> None:
         super().__init__()
         self.module, self.training = example.module, False
-        self._invoke, self._recurrent = example.invoke, recurrent
-        self.watch: _FixingLine | None = None
+        self._invoke, self._modes = example.invoke, modes
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if not self._recurrent and self.watch is None:
+        if not self._modes:
             return tuple(tensor for _, tensor in self._invoke(tensors))
-        with AsOnnxLayers(), self.watch.on(tensors) if self.watch else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            for make in self._modes:
+                stack.enter_context(make(tensors))
             return tuple(tensor for _, tensor in self._invoke(tensors))
-
-
-class _FixingLine(TorchFunctionMode):
-    """Notes the last line that began while a size was still dynamic."""
-
-    def __init__(self, request: Request) -> None:
-        super().__init__()
-        self._request, self.place = request, ""
-
-    def on(self, tensors: Sequence[Tensor]) -> "_FixingLine":
-        self._size: Any = tensors[self._request.tensor].shape[self._request.axis]
-        return self
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if isinstance(self._size, torch.SymInt) and not self._size.node.expr.is_number:
-            frames: list[causes.Frame] = []
-            for frame, line in traceback.walk_stack(None):
-                if frame.f_code is _Flat.forward.__code__:
-                    break
-                frames.insert(0, (frame.f_code.co_filename, line))
-            self.place = causes.place(frames) or self.place
-        return func(*args, **(kwargs or {}))
 
 
 class Tracer:
     def __init__(self, example: Example, dimensions: Dimensions, reference: Reference) -> None:
         self._example, self._dimensions, self._reference = example, dimensions, reference
-        self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in example.module.modules())
+        self.types: set[str] = set()  # of the values that were traced
+        self._modes: list[ModeMaker] = []
+        if any(step.startswith(("lstm", "gru", "rnn_")) for step in reference.example_steps):
+            self._modes.append(lambda _: AsOnnxLayers())
+        if any(step in DATA_ACCESS for step in reference.example_steps):
+            self._modes.append(lambda _: WithoutData())
 
     def trace(self, tensors: Sequence[Tensor]) -> Traced:
         dimensions, outputs = self._dimensions, list(self._reference.example.expected)
@@ -94,6 +73,8 @@ class Tracer:
             with self._reference.undoing():
                 convert = self._script if scripted.has_script(self._example.module) else self._eager
                 model, program = convert([own_copy(tensor) for tensor in tensors])
+            values = (value for node in model.graph.all_nodes() for value in node.outputs)
+            self.types |= {value.dtype.name for value in values if value.dtype}
             guards = self._settle_dimensions(model, program, tensors) if program else None
             if len(model.graph.outputs) != len(outputs):
                 raise OpgraftError(
@@ -101,24 +82,26 @@ class Tracer:
                     "while it is traced; make it return the same ones every time"
                 )
             naming.name_tensors(model, self._example.names, outputs)
-            naming.name_dimensions(
-                model, dimensions.requests, guards.symbol_names() if guards else {}
-            )
+            shapes = [array.shape for array in self._reference.example.inputs.values()]
+            symbols = guards.symbol_names() if guards else {}
+            naming.name_dimensions(model, dimensions.requests, shapes, symbols)
             naming.name_nodes(model)
             return Traced(add_standard_forms(ir.to_proto(model)), dimensions.sizes(tensors), guards)
 
     def _eager(
         self, tensors: Sequence[Tensor], flat: nn.Module | None = None
     ) -> tuple[ir.Model, ExportedProgram | None]:
-        flat = flat or _Flat(self._example, self._recurrent)
+        flat = flat or _Flat(self._example, self._modes)
         try:
             return to_onnx(flat, tensors, self._dimensions.for_torch())
         except Exception as error:
+            # torch.export alone decides more about sizes than PyTorch's exporter lets it.
+            if program := self._program(tensors, oblivious=False):
+                self._refuse_fixed(program, tensors)
+                with contextlib.suppress(Exception):
+                    return to_onnx(flat, tensors, None, program)
             if type(error).__name__ != "TorchExportError":
-                program = self._program(tensors)
-                raise causes.translation_error(error, program and program.graph_module) from error
-            if re.search("Constraints violated|user-specified dim hint", str(error)):
-                self._refuse_fixed(self._program(tensors), tensors)
+                raise causes.translation_error(error, program) from error
             raise causes.tracing_error(error) from error
 
     def _script(self, tensors: Sequence[Tensor]) -> tuple[ir.Model, ExportedProgram | None]:
@@ -146,13 +129,12 @@ class Tracer:
             ) from error
 
     def _program(
-        self, tensors: Sequence[Tensor], watch: _FixingLine | None = None
+        self, tensors: Sequence[Tensor], modes: Sequence[ModeMaker] = (), oblivious: bool = True
     ) -> ExportedProgram | None:
-        """Trace only to learn something, so with no size that has to stay dynamic."""
-        flat = _Flat(self._example, self._recurrent)
-        flat.watch = watch
-        oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-        with contextlib.suppress(Exception), quiet(), self._reference.undoing(), oblivious:
+        """Trace with no size that has to stay dynamic, and with no error."""
+        flat = _Flat(self._example, [*self._modes, *modes])
+        config = torch.fx.experimental._config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
+        with contextlib.suppress(Exception), quiet(), self._reference.undoing(), config:
             return set_onnx_exporting_flag(torch.export.export)(
                 flat,
                 tuple(map(own_copy, tensors)),
@@ -168,19 +150,26 @@ class Tracer:
         program = self._program(tensors)
         return self._guards(program, tensors).conditions if program else []
 
-    def _refuse_fixed(self, program: ExportedProgram | None, tensors: Sequence[Tensor]) -> None:
-        guards = self._guards(program, tensors) if program else None
+    def _refuse_fixed(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> None:
+        guards = self._guards(program, tensors)
         for request in self._dimensions.requests:
-            if guards and not request.optional and guards.fixed(request):
+            # This trace fixes every size below 2, whatever the model does.
+            large = tensors[request.tensor].shape[request.axis] > 1
+            if large and not request.optional and guards.fixed(request):
                 raise self._fixed_error(request, tensors)
 
     def _fixed_error(self, request: Request, tensors: Sequence[Tensor]) -> OpgraftError:
-        watch = _FixingLine(request)
-        self._program(tensors, watch)
+        places = [""]
+
+        def watch(traced: Sequence[Tensor]) -> Mode:
+            size = traced[request.tensor].shape[request.axis]
+            return FixingLine(size, _Flat.forward.__code__, places)
+
+        self._program(tensors, [watch])
         size = self._example.tensors[request.tensor].shape[request.axis]
         return OpgraftError(
             f"{request.name} (axis {request.axis} of {self._example.names[request.tensor]!r}) was "
-            f"asked to be dynamic, but the model fixes it to {size}{watch.place}; remove it from "
+            f"asked to be dynamic, but the model fixes it to {size}{places[-1]}; remove it from "
             "dynamic_shapes, or rewrite the code that depends on its size"
         )
 

@@ -77,13 +77,16 @@ def _translation(export: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def to_onnx(
-    module: nn.Module, tensors: Sequence[Tensor], dynamic_shapes: Any
+    module: nn.Module,
+    tensors: Sequence[Tensor],
+    dynamic_shapes: Any,
+    program: torch.export.ExportedProgram | None = None,
 ) -> tuple[onnx_ir.Model, torch.export.ExportedProgram | None]:
-    """Run PyTorch's own exporter, with all its ways to trace a module."""
+    """Run PyTorch's own exporter, with all its ways to trace, or on a finished trace."""
     held = (*tensors, *module.parameters())
     narrow = torch.is_autocast_enabled("cpu") or any(t.dtype == torch.bfloat16 for t in held)
     exported = torch.onnx.export(
-        module,
+        program or module,
         tuple(tensors),
         dynamo=True,
         dynamic_shapes=dynamic_shapes,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import comparison_table, print_json, progress_bar, say, table
+from opgraft.cli.display import check_summary, print_json, progress_bar, say, table
 
 
 def export(
@@ -62,8 +62,10 @@ def export(
         for s in specs
     ]
     table(("", "tensor", "type", "shape"), rows)
+    for limit in result.limits:
+        say(f"limit: {limit}")
     if result.cases:
         say("")
-        comparison_table(result.cases)
+    check_summary(result)
     unchecked = "" if verify else ", not verified"
     say(f"wrote {output} ({result.precision}, {result.custom_nodes} opgraft nodes{unchecked})")
