@@ -1,13 +1,18 @@
 """What plain ONNX Runtime runs of the onnx package's operator tests, we run too."""
 
+from pathlib import Path
+
 import onnx
 import pytest
 
 import opgraft
 from opgraft import graph
-from opgraft.runtime import array_files, array_layout
+from opgraft.runtime import array_files, array_layout, batch
 from opgraft.runtime.inspection import inspect
 from support import node_cases
+
+# Many cases have an empty or a constant result, of which the checks rightly warn.
+pytestmark = pytest.mark.filterwarnings("ignore::opgraft.OpgraftWarning")
 
 # How many may need real inputs in place of generated ones.
 SELECTIONS = [
@@ -35,25 +40,17 @@ def failures(request, workdir):
     return collect
 
 
-def test_run(failures):
-    def check(case):
-        with opgraft.load("m.onnx", device="cpu", threads=1) as model:
-            results = model.run(case.inputs)
-        assert list(results) == list(case.outputs)
-        node_cases.assert_close(list(results.values()), list(case.outputs.values()))
-
-    assert failures(check) == {}
-
-
-def test_the_run_command(failures, cli):
+def test_run_on_arrays_and_on_files(failures):
     def check(case):
         array_files.write_arrays("in.npz", case.inputs)
-        result = cli("run", "m.onnx", "-i", "in.npz", "-o", "out.npz", "--threads", 1)
-        assert result.code == 0, result.err
-        written = array_files.read_arrays("out.npz")
-        expected = dict(array_layout.flatten(case.outputs))
-        assert list(written) == list(expected)
-        node_cases.assert_close(list(written.values()), list(expected.values()))
+        with opgraft.load("m.onnx", device="cpu", threads=1) as model:
+            results = model.run(case.inputs)
+            samples, _ = array_files.find_samples(["in.npz"], model.input_names)
+            list(batch.run_samples(model, samples, [Path("out.npz")]))
+        written = array_files.read_arrays("out.npz"), dict(array_layout.flatten(case.outputs))
+        for actual, expected in ((results, case.outputs), written):
+            assert list(actual) == list(expected)
+            node_cases.assert_close(list(actual.values()), list(expected.values()))
 
     assert failures(check) == {}
 

@@ -185,3 +185,22 @@ def test_size_limits_hold_on_a_gpu(rig, cli):
     with opgraft.load(path) as loaded:
         check_limits(loaded)
     assert json.loads(cli("inspect", path, "--json").out)["limits"] == ["b >= 3", "t % 8 != 0"]
+
+
+@pytest.mark.parametrize("name", [b"xxxx", b"yyyy", b"dddd", b"tttt", b"neg0"])
+def test_names_that_are_not_utf8(cli, name):
+    text = "(float[dddd] xxxx) => (float[dddd] yyyy) { tttt = Neg(xxxx) yyyy = Abs(tttt) }"
+    Path("m.onnx").write_bytes(parse(text).SerializeToString().replace(name, b"caf\xe9"))
+    np.save("x.npy", -ONES)
+    assert cli("run", "m.onnx", "-i", "x.npy", "-o", "out.npz").code == 0
+    assert [array.tolist() for array in np.load("out.npz").values()] == [[1, 1]]
+    for words in (["inspect"], ["verify"], ["bench", "--seconds", 0]):
+        assert cli(*words, "m.onnx").code == 0
+
+
+def test_inputs_like_the_last_ones_are_still_checked_when_they_differ():
+    model, x = opgraft.load(identity("float[2]")), np.arange(4, dtype=np.float32)
+    for given in (x[:2], x[2:], x[::2], x[:2].astype(">f4"), x[:2].astype(int), x[:2]):
+        assert model.run({"x": given})["y"].tolist() == given.tolist()
+    with pytest.raises(ArgumentError, match="must have shape"):
+        model.run({"x": x[:3]})

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from opgraft.engine.manifest import Manifest
 from opgraft.errors import ArgumentError, FileError
 from opgraft.graph.limits import Limits
 from opgraft.graph.storage import Source, read_model
-from opgraft.graph.tensors import Shape
+from opgraft.graph.tensors import Shape, TensorSpec
 from opgraft.ops.arrays import Array
-from opgraft.runtime.array_files import find_samples
+from opgraft.runtime.array_files import InputNames, find_samples
 from opgraft.runtime.engine_model import EngineModel
 from opgraft.runtime.model import Model, check_shape
 
@@ -24,6 +24,19 @@ _LEVELS = ("min", "opt", "max")
 _GIVEN = "given inputs"
 
 Inputs = Mapping[str, Any] | files.PathLike | Sequence[Mapping[str, Any] | files.PathLike]
+
+
+class Signature(Protocol):
+    """What a model takes, whether or not it is loaded."""
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]: ...
+
+    @property
+    def input_names(self) -> InputNames: ...
+
+    @property
+    def limits(self) -> Limits: ...
 
 
 def source_of(
@@ -62,7 +75,7 @@ def _point(profile: profiles.Profile, level: str, limits: Limits) -> dict[str, S
 
 
 def _inputs(
-    model: Model, source: Source | None, extents: dict[str, Shape], attempt: int
+    model: Signature, source: Source | None, extents: dict[str, Shape], attempt: int
 ) -> dict[str, Array]:
     by_value = model.value_inputs if isinstance(model, EngineModel) else set()
     specs = [spec for spec in model.inputs if spec.name not in by_value]
@@ -82,7 +95,7 @@ def _inputs(
 
 
 def generate(
-    model: Model,
+    model: Signature,
     source: Source | None,
     shapes: profiles.Shapes,
     levels: tuple[str, ...] = _LEVELS,
@@ -109,7 +122,7 @@ def generate(
             )
 
 
-def given(inputs: Inputs, model: Model) -> Iterator[tuple[str, dict[str, Any]]]:
+def given(inputs: Inputs, model: Signature) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield (label, inputs) for each of the user's samples. Files are read one at a time."""
     listed = inputs if isinstance(inputs, list | tuple) else [inputs]
     if listed and all(isinstance(entry, Mapping) for entry in listed):

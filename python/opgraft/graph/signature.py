@@ -1,7 +1,8 @@
-"""Tidies what a model declares about its inputs and outputs, in place, changing no result."""
+"""Tidies what a model declares about its values, in place, changing no result."""
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 
@@ -14,6 +15,25 @@ def _dimensions(kind: onnx.TypeProto) -> Iterator[onnx.TensorShapeProto.Dimensio
         yield from _dimensions(getattr(kind, which).elem_type)
     else:
         yield from kind.tensor_type.shape.dim
+
+
+def _decode(message: Any, field: str) -> None:
+    if isinstance(name := getattr(message, field), bytes):
+        setattr(message, field, name.decode(errors="backslashreplace"))
+
+
+def decode_names(model: onnx.ModelProto) -> None:
+    """Escape names that are not UTF-8. Old converters write them, and they arrive as bytes."""
+    for graph in nodes.graphs(model.graph):
+        values = (*graph.input, *graph.output, *graph.value_info)
+        for named in (graph, *values, *graph.initializer, *graph.node):
+            _decode(named, "name")
+        for dimension in (d for value in values for d in _dimensions(value.type)):
+            _decode(dimension, "dim_param")
+        for names in (names for node in graph.node for names in (node.input, node.output)):
+            for slot, name in enumerate(names):
+                if isinstance(name, bytes):
+                    names[slot] = name.decode(errors="backslashreplace")
 
 
 def clear_placeholders(model: onnx.ModelProto) -> None:

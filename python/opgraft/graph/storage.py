@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import onnx
 from google.protobuf.message import DecodeError
 
-from opgraft import files
+from opgraft import files, protection
 from opgraft.errors import FileError, OpgraftError
-from opgraft.graph import external_data, nodes, signature
+from opgraft.graph import external_data, nodes, provenance, signature
 from opgraft.graph.external_data import stored_tensors as stored_tensors
 from opgraft.moved import earlier_names
 from opgraft.operators import records
@@ -121,6 +121,13 @@ def _beside_its_data(model: onnx.ModelProto, path: Path) -> Path:
     )
 
 
+def _protect_original(model: onnx.ModelProto, path: Path) -> None:
+    from opgraft.graph.data_files import referred_to  # which reads models through this module
+
+    if any(entry.key == provenance.KEY for entry in model.metadata_props):
+        protection.protect_found(lambda: referred_to(path))
+
+
 def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
     """Return a checked copy of a model, in which every one of our nodes is in plain sight.
 
@@ -134,6 +141,8 @@ def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
         path = files.check_readable(model, "model")
         proto = parse_model(path)
         path = _beside_its_data(proto, path)
+        _protect_original(proto, path)
+    signature.decode_names(proto)
     proto = _inline(proto, _functions_around_our_nodes(proto))
     source = Source(proto, path)
     for opset in proto.opset_import:

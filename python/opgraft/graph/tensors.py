@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from onnx import helper
 
 from opgraft.errors import OpgraftError
 from opgraft.graph import nodes
+from opgraft.moved import earlier_names
 
 # ONNX's checker demands a shape on every input and output, so a tensor of any rank is declared
 # with an empty one, which ONNX Runtime does not enforce, and has this as its doc string.
@@ -27,7 +28,6 @@ _LARGE_TENSOR = 1024
 
 Extent = int | str | None  # fixed, named or unknown
 Shape = tuple[int, ...]
-Precision = Literal["fp32", "fp16", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -196,19 +196,6 @@ def element_types(model: onnx.ModelProto) -> dict[str, int]:
     return {name: element for name, element in types.items() if element}
 
 
-def precision(model: onnx.ModelProto) -> Precision:
-    """Name the narrowest float type that the model's weights, tensors or casts have."""
-    found = {v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)}
-    for graph in nodes.graphs(model.graph):
-        found |= {weight.data_type for weight in graph.initializer}
-        found |= {
-            a.i for n in graph.node if n.op_type == "Cast" for a in n.attribute if a.name == "to"
-        }
-    if onnx.TensorProto.BFLOAT16 in found:
-        return "bf16"
-    return "fp16" if onnx.TensorProto.FLOAT16 in found else "fp32"
-
-
 def record_example_shapes(model: onnx.ModelProto, shapes: Mapping[str, Iterable[int]]) -> None:
     """Note input shapes that are known to work, for commands that must make up inputs."""
     text = json.dumps({name: list(shape) for name, shape in shapes.items()})
@@ -246,3 +233,7 @@ def guess_shapes(specs: Sequence[TensorSpec], *sources: Mapping[str, Shape]) -> 
         return tuple(extents)
 
     return {spec.name: guess(spec) for spec in specs}
+
+
+if not TYPE_CHECKING:  # which would then accept any name
+    __getattr__ = earlier_names(__name__)

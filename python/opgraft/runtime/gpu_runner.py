@@ -57,7 +57,7 @@ class GpuRunner:
         limits: Limits | None = None,
         defaults: tuple[TensorSpec, ...] = (),
     ) -> None:
-        self._check_sizes, self._defaults = model.SizeCheck(limits or Limits()), defaults
+        self._limits, self._defaults = limits or Limits(), defaults
         self._forked = False
         self._device, self._stream, self._session = device, stream, session
         self._fixed_buffers = fixed_buffers
@@ -122,7 +122,7 @@ class GpuRunner:
             spec.name: self._read_input(spec, inputs[spec.name], borrowing, on_conversion)
             for spec in specs
         }
-        self._check_sizes(given)
+        model.check_sizes(self._limits, given)
         resident = {
             spec.name: found
             for spec in session.outputs

@@ -6,7 +6,7 @@ from typing import Any
 from opgraft import files, gpu
 from opgraft.engine.backend import TITLES
 from opgraft.engine.plan import read_plan
-from opgraft.graph import functions, nodes, tensors
+from opgraft.graph import functions, nodes, precisions, tensors
 from opgraft.graph.limits import read_limits
 from opgraft.graph.storage import inline_functions, read_model
 from opgraft.graph.tensors import TensorSpec
@@ -39,7 +39,7 @@ def _inspect_onnx(path: files.PathLike) -> dict[str, Any]:
         "kind": "ONNX model",
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
         "opset": functions.opset_version(model),
-        "precision": tensors.precision(model),
+        "precision": precisions.precision(model),
         "node_count": sum(1 for _ in nodes.all_nodes(model)),
         "external_data": [str(file) for file in source.data_files()],
         "other_custom_operators": sorted(others),

@@ -64,20 +64,9 @@ def check_input_names(
     return [spec for spec in (*specs, *defaults) if spec.name in inputs]
 
 
-class SizeCheck:
-    """Holds runs to a model's size limits. Shapes seldom change, so it remembers the last."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._allowed: dict[str, tuple[int, ...]] | None = None
-
-    def __call__(self, inputs: Mapping[str, Any]) -> None:
-        if not self._limits.rules:
-            return
-        shapes = {name: getattr(value, "shape", ()) for name, value in inputs.items()}
-        if shapes != self._allowed:
-            self._limits.check(shapes)
-            self._allowed = shapes
+def check_sizes(limits: Limits, inputs: Mapping[str, Any]) -> None:
+    if limits.rules:
+        limits.check({name: getattr(value, "shape", ()) for name, value in inputs.items()})
 
 
 def check_out_names(
@@ -137,6 +126,32 @@ def prepare_value(spec: TensorSpec, value: object, on_conversion: OnConversion =
     if spec.key_dtype is not None:
         return values.as_map(spec, value)
     return prepare_input(spec, value, on_conversion)
+
+
+class Feeder:
+    """Checks and converts inputs on the host, unless they are like the last that were right."""
+
+    def __init__(
+        self, inputs: Sequence[TensorSpec], defaults: Sequence[TensorSpec], limits: Limits
+    ) -> None:
+        self._inputs, self._defaults, self._limits = inputs, defaults, limits
+        self._were_right: list[object] | None = None
+
+    def feed(self, inputs: Mapping[str, Any], on_conversion: OnConversion) -> dict[str, Any]:
+        layout: list[object] | None = None
+        if type(inputs) is dict:
+            layout = [
+                type(value) is np.ndarray and (name, value.dtype, value.shape, value.flags.num)
+                for name, value in inputs.items()
+            ]
+            if layout == self._were_right:
+                return inputs
+        specs = check_input_names(self._inputs, inputs, self._defaults)
+        feed = {s.name: prepare_value(s, inputs[s.name], on_conversion) for s in specs}
+        check_sizes(self._limits, feed)
+        if layout and all(layout) and all(feed[name] is inputs[name] for name in feed):
+            self._were_right = layout
+        return feed
 
 
 class Model(abc.ABC):

@@ -21,15 +21,13 @@ from opgraft.runtime.device_arrays import can_be_on_device
 from opgraft.runtime.driver import Device, Stream, cannot_capture
 from opgraft.runtime.gpu_runner import GpuRunner
 from opgraft.runtime.model import (
+    Feeder,
     Model,
     OnConversion,
-    SizeCheck,
     Timing,
-    check_input_names,
     check_out,
     check_out_names,
     closed,
-    prepare_value,
 )
 from opgraft.runtime.ort_on_gpu import OrtOnGpu, check_capturable
 from opgraft.runtime.ort_session import (
@@ -105,7 +103,7 @@ class OrtModel(Model):
             if self.device != "cuda":
                 raise cannot_capture("an ONNX model needs device='cuda' for that, or to be built")
             check_capturable(inline_functions(model))
-        self._check_sizes = SizeCheck(self.limits)
+        self._feeder = Feeder(self.inputs, self.defaults, self.limits)
         self._results = ort_values.Results(model, kernels) if arena else None
         self._recipe: Recipe | None = Recipe(
             source, self.device, threads, kernels, optimize, cuda_graph=cuda_graph, arena=arena
@@ -154,7 +152,9 @@ class OrtModel(Model):
             self.outputs = tuple(_typed(spec, found[spec.name]) for spec in self.outputs)
         self._names = [spec.name for spec in self.outputs]
         # ONNX Runtime's NumPy interface lacks these types, or hands over their bits as uint8.
-        self._narrow_inputs = any(s.dtype in NARROW_TYPES for s in self.inputs + self.defaults)
+        self._narrow_inputs = {
+            s.name for s in self.inputs + self.defaults if s.dtype in NARROW_TYPES
+        }
         self._narrow_outputs = any(spec.dtype in NARROW_TYPES for spec in self.outputs)
         self._sessions = sessions
 
@@ -163,9 +163,7 @@ class OrtModel(Model):
     ) -> dict[str, Any]:
         while (sessions := self._sessions) is None:
             self._open()
-        specs = check_input_names(self.inputs, inputs, self.defaults)
-        feed = {s.name: prepare_value(s, inputs[s.name], on_conversion) for s in specs}
-        self._check_sizes(feed)
+        feed = self._feeder.feed(inputs, on_conversion)
         session, options = sessions.for_inputs(feed), interruption.run_options(_run_options)
         try:
             if self._narrow_outputs:
@@ -176,11 +174,8 @@ class OrtModel(Model):
                     for spec, value in zip(self.outputs, values, strict=True)
                 }
             if self._narrow_inputs:
-                feed |= {
-                    s.name: ort_values.to_ort(feed[s.name])
-                    for s in specs
-                    if s.dtype in NARROW_TYPES
-                }
+                narrow = self._narrow_inputs & feed.keys()
+                feed = feed | {name: ort_values.to_ort(feed[name]) for name in narrow}
             results = session.run(self._names, feed, options)
         except Exception as error:
             raise explain(error, "to run the model") from error

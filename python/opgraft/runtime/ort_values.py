@@ -62,11 +62,10 @@ class Results:
             self._largest = max(self._largest, weights)
 
     def owned(self, results: list[Any]) -> list[Any]:
-        if not self._one_node:
-            return [_copied(value) for value in results]
-        sizes = [getattr(value, "nbytes", 0) for value in results]
-        self._largest = largest = max(self._largest, *sizes)
-        return [
-            value if size * self._LEAST_SHARE >= largest else _copied(value)
-            for value, size in zip(results, sizes, strict=True)
-        ]
+        for index, value in enumerate(results):
+            size = getattr(value, "nbytes", 0) if self._one_node else 0
+            if size * self._LEAST_SHARE < self._largest:
+                results[index] = _copied(value)
+            elif size > self._largest:
+                self._largest = size
+        return results
