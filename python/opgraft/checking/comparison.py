@@ -56,6 +56,11 @@ def is_floating(array: Array) -> bool:
     return "float" in array.dtype.name
 
 
+def is_finite(value: Any) -> bool:
+    floats = isinstance(value, np.ndarray) and is_floating(value)
+    return not floats or bool(np.isfinite(value).all())
+
+
 def distance(a: Array, b: Array) -> Array:
     """|a - b|. Equal infinities and two NaNs agree, and a NaN on one side is infinitely far."""
     wide = np.longdouble if a.dtype.kind in "iu" and a.itemsize == 8 else np.float64

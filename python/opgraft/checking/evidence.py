@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraft.checking.comparison import Outputs, is_floating
+from opgraft.checking.comparison import Outputs, is_finite, is_floating
 from opgraft.checking.runnable import Feed, Runnable
 from opgraft.checking.trials import Trial
 from opgraft.errors import OpgraftError
@@ -90,22 +90,27 @@ class Evidence:
         return {name: found[name] for name in self._outputs}
 
     def further_trials(
-        self, make_up: Callable[[int], Feeds], evaluate: Callable[[Feed], Outputs] | None = None
+        self,
+        make_up: Callable[[int], Feeds],
+        evaluate: Callable[[Feed], Outputs] | None = None,
+        fruitless_too: bool = False,
     ) -> Iterator[Trial]:
-        """Try other inputs while something is unproven. `evaluate` replaces the reference."""
+        """Try other inputs while something is unproven. `evaluate` replaces the reference.
+
+        `fruitless_too`: yield those on which the reference stays constant, which may be its fault.
+        """
         for attempt, label in _ATTEMPTS.items():
-            trials = []
-            before = set(self._unproven())
+            trials, before = [], set(self._unproven())
             # Inputs that were made up may not suit the model.
             with contextlib.suppress(OpgraftError):
                 for _, feed in make_up(attempt) if before else ():
                     outputs = self._tried(feed, evaluate)
                     # Such inputs may be far from real ones, so they judge only what needs them.
-                    if judged := self._reached(before - set(self._unproven())):
-                        trials.append(
-                            Trial(label, feed, {n: outputs[n] for n in judged if n in outputs})
-                        )
-                        break
+                    if not (judged := self._reached(before - set(self._unproven()))):
+                        still = self._reached(before) if fruitless_too else []
+                        judged = [name for name in still if is_finite(outputs.get(name))]
+                    if expected := {name: outputs[name] for name in judged if name in outputs}:
+                        trials.append(Trial(label, feed, expected))
             yield from trials
 
     def _tried(self, feed: Feed, evaluate: Callable[[Feed], Outputs] | None) -> Outputs:

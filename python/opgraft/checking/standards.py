@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.checking.comparison import TOLERANCES, Difference, compare_output, is_floating
+from opgraft.checking.comparison import TOLERANCES, Difference, compare_output, is_finite
 from opgraft.errors import ArgumentError
 from opgraft.graph import editing, nodes, precisions
 from opgraft.graph.flow import HEAVY_OPS, Flow, only_moves
@@ -30,10 +30,6 @@ def _holds_large_integers(value: Any) -> bool:
     return bool(2048 < max(value.max(), -value.min()) < 2**22 and (value % 1 == 0).all())
 
 
-def _finite(value: Any) -> bool:
-    return not (isinstance(value, np.ndarray) and is_floating(value)) or np.isfinite(value).all()
-
-
 @dataclass(frozen=True)
 class Standard:
     precision: str
@@ -46,7 +42,7 @@ class Standard:
         self, name: str, actual: Any, expected: Any, shifted: Sequence[Any] = ()
     ) -> Difference:
         if self.random_node:
-            sound = bool(_finite(actual) or not _finite(expected))
+            sound = is_finite(actual) or not is_finite(expected)
             problem = None if sound else "it holds NaN or infinity"
             found = Difference(name, sound, problem=problem, compared=False)
         else:

@@ -40,7 +40,7 @@ def _trials(
 
     for label, feed in made_up(0) if inputs is None else cases.given(inputs, subject.signature):
         yield Trial(label, feed, evidence.run(feed))
-    yield from evidence.further_trials(made_up)
+    yield from evidence.further_trials(made_up, fruitless_too=subject.rounding is None)
 
 
 def verify(

@@ -93,7 +93,7 @@ def finish_export(
 
         def every_trial() -> Iterator[Trial]:
             yield from trials
-            yield from evidence.further_trials(made_up, evaluate) if evaluate else ()
+            yield from evidence.further_trials(made_up, evaluate, True) if evaluate else ()
 
         for number, trial in enumerate(every_trial() if verify else ()):
             if progress:

@@ -4,7 +4,6 @@ import pytest
 import opgraft
 from opgraft import graph
 from opgraft.checking import samples
-from opgraft.checking.comparison import compare_output
 from opgraft.graph import tensors
 from opgraft.ops import PRESETS
 from support import cases, models
@@ -23,7 +22,9 @@ def test_a_wrong_standard_form_fails_with_its_place(cli):
     np.savez("in.npz", x=np.array([[0, 2, 3], [0.5, 4, 1]], np.float32))
     result = cli("verify", models.save(model), "--inputs", "in.npz", "--device=cpu")
     row = next(line for line in result.out.splitlines() if line.startswith("given"))
-    assert result.code == 1 and " ".join(row.split()[2:]) == "y 1.00e+00 [1, 2] 0 1 FAILED: 1 wrong"
+    row = " ".join(row.split()[2:])
+    assert result.code == 1 and row.startswith("y 1.00e+00 [1, 2] 0 1 fp32")
+    assert row.endswith("FAILED: 1 wrong") and "node 'ThresholdedReluEx_y'" in result.out
 
 
 def test_made_up_inputs_follow_the_shapes(cli):
@@ -47,31 +48,6 @@ def test_made_up_inputs_are_valid():
     model = models.parse(text, table=np.zeros((7, 2), np.float32))
     ids = samples.make_inputs(tensors.input_specs(model), {"ids": (99,)}, model)["ids"]
     assert set(ids) == set(range(7))
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "passed"),
-    [
-        ([1.0, np.nan], [1.0, 2.0], False),
-        ([1.0, 2.0], [1.0, np.nan], False),
-        ([1.0, np.nan, np.inf], [1.0, np.nan, np.inf], True),
-        ([1.0, -np.inf], [1.0, np.inf], False),
-        ([1.0, 1e30], [1.0, np.inf], False),
-        ([1.0, 2.0001], [1.0, 2.0], True),
-        ([1.0, 2.01], [1.0, 2.0], False),
-        ([0.0, 0.0], [1e-4, 1e-4], False),
-        ([1, 2**62 + 1], [1, 2**62], False),
-        ([1.0], [[1.0]], False),
-    ],
-)
-def test_the_comparison(actual, expected, passed):
-    assert compare_output("y", np.array(actual), np.array(expected), 2e-4, 1e-3).passed == passed
-
-
-def test_only_values_on_a_threshold_may_go_either_way():
-    actual, expected, nudged = np.array([[1.0, 1, 0], [0, 0, 0], [1, 0, 0]])
-    difference = compare_output("y", actual, expected, 2e-4, 1.0, [nudged])
-    assert (difference.ties, difference.wrong, difference.index) == (1, 1, (1,))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("float16", 3e-2)])

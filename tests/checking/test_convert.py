@@ -58,7 +58,7 @@ def test_a_weight_that_would_overflow_is_reported_and_kept(cli):
     model, result = converted(
         cli, models.parse(text, small=eye, huge=eye * 1e6), "--precision=fp16"
     )
-    assert "'huge' holds 1e+06, which would overflow float16" in result.err
+    assert "'huge' holds 1e+06, which would overflow float16: matmul1" in result.out
     assert answer(model, x=[1, 2]).tolist() == [1e6, 2e6]
 
 
