@@ -12,7 +12,7 @@ from onnx import helper
 
 import opgraft
 from opgraft import OpgraftWarning
-from support import models
+from support import cases, models
 from support.parsed import assert_same_results, build_and_keep
 
 pytest.importorskip("tensorrt_rtx")
@@ -57,6 +57,7 @@ UINT8_GRAPHS = {
         f"m = ReduceMax<keepdims = 0>(x) c = Less(grey, m) a = If{BRANCHES}(c) y = Cast<to = 1>(a)",
     ),
     "a loop": ("uint8", f"y = Loop{BODY}(twice, yes, x)"),
+    "a loop with no condition": ("uint8", f'y = Loop{BODY}(twice, "", x)'),
 }
 
 
@@ -71,6 +72,22 @@ def test_uint8_between_the_layers(name):
     ] and manifest.precision == "fp32"
     assert manifest.outputs[0].dtype == np.dtype(result.replace("float", "float32")).name
     assert_same_results(parsed, model, {"x": IMAGE})
+
+
+def test_masks_that_are_permuted_on_their_way_to_one_of_our_nodes():
+    text = """(float[2, 5, 4] rois, uint8[2, 37, 23, 3] x, int64[2, 5] matches) => (float[] y) {
+        masks = Transpose<perm = [0, 3, 2, 1]>(x)
+        y, weights = opgraft.MaskTarget<num_classes = 0>(rois, masks, matches, matches)
+    }"""
+    given, model = cases.make_inputs(), models.parse(text)
+    inputs = {
+        "rois": given["rois"],
+        "x": given["gt_masks"].transpose(0, 3, 2, 1),
+        "matches": given["matches"],
+    }
+    manifest, parsed = build_and_keep(model)
+    assert [node.op_type for node in manifest.nodes] == ["MaskTarget"]
+    assert_same_results(parsed, model, inputs, atol=1e-5)
 
 
 def test_int16_samples_arrive_as_int32():

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from opgraft import OpgraftError
-from opgraft.engine import profile_ends, profiles
+from opgraft.engine import isolation, profile_ends, profiles
 from opgraft.graph.storage import read_model
 from support import node_cases
 from support.parsed import assert_same_results, build_and_keep
@@ -72,13 +72,15 @@ def false_alarms(cases):
 
 
 def test_a_sample():
-    assert count_built(node_cases.sample()) >= 1
+    assert count_built(node_cases.sample()) >= 19
     assert not list(false_alarms(node_cases.sample()))
 
 
 @pytest.mark.stress
-def test_every_case_builds_or_is_refused_with_a_reason():
-    assert count_built(node_cases.everything()) >= 1
+def test_every_case_builds_or_is_refused_with_a_reason(monkeypatch):
+    # None of them crashes the builder, and thousands of forks would take minutes.
+    monkeypatch.setattr(isolation, "isolated", lambda work, progress: work(progress))
+    assert count_built(node_cases.everything()) >= 100000
 
 
 @pytest.mark.stress

@@ -65,6 +65,20 @@ def test_asymmetric_quantisation_gets_its_remedy():
     )
 
 
+def test_a_broken_graph_is_called_so():
+    assert "reads 'z', which nothing makes" in refusal(
+        "(float[2] x) => (float[2] y) { y = Add(x, z) }"
+    )
+
+
+def test_a_layer_that_would_round_uint8_its_own_way_is_named():
+    text = """(uint8[1, 1, 2, 2] x) => (uint8[] y) {
+        a = Transpose(x) y = Resize<mode = "linear">(a, "", scales)
+    }"""
+    said = refusal(text, scales=np.float32([1, 1, 2, 2]))
+    assert said.startswith("node 'resize1' (Resize)") and "takes uint8" in said
+
+
 def test_types_that_no_engine_has_are_named():
     said = refusal("(string[2] s, uint64 n) => (seq(uint64) y) { y = SequenceConstruct(n) }")
     assert "input 's' is of type string" in said and "output 'y' is of type sequence" in said

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from opgraft import gpu
 from opgraft.engine import interface, isolation, manifest, parsing, profiles, refusals
 from opgraft.engine import timing_cache as caches
 from opgraft.engine.backend import LOG, Backend
-from opgraft.engine.mending import mend, narrow_integers
+from opgraft.engine.mending import mend
 from opgraft.engine.progress import Progress, monitoring
 from opgraft.engine.refusals import BuildError
 from opgraft.engine.settings import Settings, add_profile
@@ -97,30 +95,25 @@ def compile_model(
 ) -> tuple[memoryview, Built]:
     """A model that builds as it is stays as it is, so that TensorRT's fused layers are used."""
     folder = source.path.parent if source.path else Path()
-
-    def attempt(model: onnx.ModelProto) -> tuple[memoryview, Built]:
-        return _guarded(request, replace(source, model=model), progress)
-
-    model = source.model
-    try:
-        return attempt(model)
-    except BuildError as error:
-        if not (
-            error.op_types or narrow_integers.occur_in(model) or model.graph.sparse_initializer
-        ):
-            raise
-        LOG.debug("tidying the model, after: %s", error)
-    original = {node.op_type for node in all_nodes(model)}
+    original = {node.op_type for node in all_nodes(source.model)}
     replaced: list[str] = []
+    is_tidy = False
     while True:
-        model = mend.tidy(model, folder)
         try:
-            return attempt(model)
+            return _guarded(request, source, progress)
         except BuildError as error:
-            expandable = mend.with_definitions(model, error.op_types - set(replaced))
-            if not (expanded := mend.expand(model, expandable)):
-                if error.op_types and error.op_types <= original:
-                    raise
-                raise refusals.after_replacing(error, replaced) from None
-            LOG.debug("expanding %s, after: %s", ", ".join(expandable), error)
-            model, replaced = expanded, [*replaced, *expandable]
+            LOG.debug("refused: %s", error)
+            refusal = error
+        # An error that blames no operator is about shapes or memory, unless it is about types.
+        worth_tidying = not is_tidy and (refusal.op_types or mend.has_odd_tensors(source.model))
+        model = mend.tidy(source.model, folder) if worth_tidying else None
+        if model is None:
+            expandable = mend.with_definitions(source.model, refusal.op_types - set(replaced))
+            if (expanded := mend.expand(source.model, expandable)) is None:
+                break
+            LOG.debug("expanding %s", ", ".join(expandable))
+            model, replaced = mend.tidy(expanded, folder) or expanded, [*replaced, *expandable]
+        source, is_tidy = replace(source, model=model), True
+    if refusal.op_types and refusal.op_types <= original:
+        raise refusal
+    raise refusals.after_replacing(refusal, replaced)

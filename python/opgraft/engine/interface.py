@@ -12,7 +12,7 @@ from opgraft.engine.backend import numpy_dtype
 from opgraft.engine.mending.narrow_integers import CARRIERS
 from opgraft.engine.profiles import MAX_RANK, Profile
 from opgraft.errors import OpgraftError, OpgraftWarning
-from opgraft.graph import tensors
+from opgraft.graph import nodes, tensors
 from opgraft.graph.tensors import TensorSpec
 
 _ENGINE_TYPES = {
@@ -53,12 +53,26 @@ def _check_types(graph: onnx.GraphProto) -> None:
         for value in values
         if (fault := _unusable_type(value))
     ]
+    faults += [f"input {v.name!r} has no type" for v in graph.input if not v.type.ListFields()]
     if faults:
         raise OpgraftError(
             f"{', and '.join(faults)}. An engine takes and gives only tensors of up to {MAX_RANK} "
             "dimensions that hold bool, signed integers, uint8, or floats of 16 bits or more; "
             "change the model's interface, or run it in ONNX Runtime"
         )
+
+
+def _check_wiring(model: onnx.ModelProto) -> None:
+    made = {"", *(name for node in nodes.all_nodes(model) for name in node.output)}
+    for graph in nodes.graphs(model.graph):
+        made |= tensors.given_names(graph) | {w.values.name for w in graph.sparse_initializer}
+    for node in nodes.all_nodes(model):
+        missing = [name for name in node.input if name not in made]
+        if missing or not node.output:
+            fault = f"reads {missing[0]!r}, which nothing makes" if missing else "has no output"
+            raise OpgraftError(
+                f"the model's graph is invalid: node {nodes.label(node)!r} {fault}; export it again"
+            )
 
 
 def _fix_ranks(model: onnx.ModelProto, profile: Profile) -> None:
@@ -78,6 +92,7 @@ def declare(model: onnx.ModelProto, profiles: Sequence[Profile]) -> None:
     """Settle, in place, all that ONNX Runtime lets a model leave open and TensorRT does not."""
     _drop_defaults(model.graph, {name for profile in profiles for name in profile})
     model.ir_version = max(model.ir_version, 4)  # before which every weight had to be an input
+    _check_wiring(model)
     _check_types(model.graph)
     _fix_ranks(model, profiles[0])
 

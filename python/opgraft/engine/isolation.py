@@ -71,6 +71,16 @@ def _follow(child: Connection, progress: Progress | None) -> tuple[memoryview, o
             progress(*content)
 
 
+def _end(process: int) -> str:
+    """Stop the process if it still runs, and say how it ended."""
+    try:
+        os.kill(process, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+    except (ProcessLookupError, ChildProcessError):  # a host that ignores SIGCHLD
+        return "no status"
+    return signal.Signals(-code).name if code < 0 else f"exit status {code}"
+
+
 def isolated(work: Work[T], progress: Progress | None) -> tuple[memoryview, T]:
     """Return `work(progress)`, with its warnings and errors. What it prints goes to the log."""
     reader, writer = Pipe(duplex=False)
@@ -84,8 +94,7 @@ def isolated(work: Work[T], progress: Progress | None) -> tuple[memoryview, T]:
         except EOFError:
             pass
         finally:
-            os.kill(process, signal.SIGKILL)
-            code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+            ending = _end(process)
             if text := os.pread(printed.fileno(), 1 << 16, 0):
                 LOG.debug("%s", text.decode(errors="replace"))
-    raise CrashError(signal.Signals(-code).name if code < 0 else f"exit status {code}")
+    raise CrashError(ending)

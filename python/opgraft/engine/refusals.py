@@ -96,9 +96,19 @@ def _listed(
     return BuildError("\n  ".join(lines), [op_type for op_type, _ in groups]) if lines else None
 
 
+def _blame_readers_of_uint8(model: onnx.ModelProto, complaints: dict[str, str]) -> None:
+    """The parser objects to the Cast that makes a uint8 tensor, not to the node that needs it."""
+    for cast in nodes.all_nodes(model):
+        if cast.op_type == "Cast" and "legalUINT8" in complaints.get(cast.name, ""):
+            del complaints[cast.name]
+            for reader in (n for n in nodes.all_nodes(model) if cast.output[0] in n.input):
+                complaints[reader.name] = "it takes uint8 here, which no such layer does"
+
+
 def of_the_parser(backend: Backend, parser: Any, model: onnx.ModelProto, name: str) -> BuildError:
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
     complaints = {error.node_name(): plain_words(error.desc()) for error in reversed(errors)}
+    _blame_readers_of_uint8(model, complaints)
     detail = plain_words(errors[0].desc()) if errors else "--debug shows its log"
     return _listed(backend, parser, model, complaints) or BuildError(
         f"{backend.title} cannot parse {name}: {detail}; change the model, {_ELSEWHERE}"

@@ -10,6 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from opgraft.engine.mending import narrow_integers
 from opgraft.engine.mending.biases import DequantizeBiases
+from opgraft.engine.mending.loops import AddLoopConditions
 from opgraft.graph import editing, functions, nodes, tensors
 
 
@@ -50,12 +51,21 @@ def expand(model: onnx.ModelProto, chosen: Collection[str]) -> onnx.ModelProto |
     return expanded if left < len(users) else None
 
 
-def tidy(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
-    """Drop what no output needs, and the integer types that TensorRT has no layers for."""
+def has_odd_tensors(model: onnx.ModelProto) -> bool:
+    return narrow_integers.occur_in(model) or bool(model.graph.sparse_initializer)
+
+
+def tidy(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto | None:
+    """Apply every rewrite that loses no fused layer. Return None if none changes the model."""
+    odd = has_odd_tensors(model)
     loaded = editing.from_proto(model, keep_plugins=True)
     ir.external_data.set_base_dir(loaded.graph, folder)
-    passes: list[ir.passes.PassBase] = [DequantizeBiases()]
-    if narrow_integers.occur_in(model):
-        passes.append(narrow_integers.WidenIntegers(loaded))
-    ir.passes.Sequential(*passes, RemoveUnusedNodesPass())(loaded)
-    return editing.to_proto(loaded)
+    before = _outline(loaded)
+    widening = [narrow_integers.WidenIntegers(loaded)] if odd else []
+    passes = DequantizeBiases(), AddLoopConditions(), *widening, RemoveUnusedNodesPass()
+    ir.passes.Sequential(*passes)(loaded)
+    return editing.to_proto(loaded) if odd or _outline(loaded) != before else None
+
+
+def _outline(model: ir.Model) -> list[tuple[str, int]]:
+    return [(node.op_type, len(editing.outputs(node))) for node in model.graph.all_nodes()]
