@@ -10,7 +10,7 @@ from opgraft.checking import samples
 from opgraft.checking.comparison import TOLERANCES, compare
 from opgraft.deploy.layouts import Layout
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.graph import tensors
+from opgraft.graph import precisions, tensors
 from opgraft.graph.tensors import Shape
 from opgraft.ops.arrays import Array
 from opgraft.runtime.model import Model
@@ -114,7 +114,7 @@ def _dependence(model: Model, feeds: list[Arrays], rows: int, tolerance: float) 
 def _doubt(layout: Layout, limit: int) -> str:
     try:
         source = layout.graph()
-        shapes = layout.limits.nearest(samples.default_shapes(source.model, layout.known_shapes))
+        shapes = samples.default_shapes(source.model, layout.known_shapes)
         if not all(shapes.values()):
             return "its ONNX model has a scalar input"
         large = any(np.prod(shape[1:]) > _LARGE_ROW for shape in shapes.values())
@@ -124,7 +124,7 @@ def _doubt(layout: Layout, limit: int) -> str:
             samples.make_inputs(specs, shapes, source.model, seed, attempt=attempt)
             for seed, attempt in enumerate([0, *range(_KINDS_OF_INPUT)])
         ]
-        tolerance = TOLERANCES.get(tensors.precision(source.model), TOLERANCES["fp16"])
+        tolerance = TOLERANCES.get(precisions.precision(source.model), TOLERANCES["fp16"])
         with OrtModel(source, "cpu") as model:
             return _dependence(model, feeds, rows, tolerance)
     except OpgraftError as error:
