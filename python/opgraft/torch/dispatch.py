@@ -77,6 +77,8 @@ def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
 
 def _needs_pytorchs_operators(tensor: Tensor) -> bool:
     """Nested and distributed tensors, and the TorchScript exporter, know no others."""
+    if is_compiling():
+        return False
     if _is_tracing():
         return torch.onnx.is_in_onnx_export()
     return tensor.is_nested or hasattr(type(tensor), "placements")

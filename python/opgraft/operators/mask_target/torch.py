@@ -181,11 +181,12 @@ class MaskTarget(nn.Module):
     def forward(
         self, rois: Batch, gt_masks: Batch, matches: Batch, cls_targets: Batch
     ) -> tuple[Tensor, Tensor]:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             rois, gt_masks = _in_kernel_types(rois, gt_masks)  # type: ignore[arg-type]
-            return torch.ops.opgraft.mask_target(
+            targets, weights = torch.ops.opgraft.mask_target(
                 rois, gt_masks, matches, cls_targets, *self._arguments
-            )  # type: ignore[no-any-return]
+            )
+            return targets, weights
         else:
             return _apply((rois, gt_masks, matches, cls_targets), self.options, self.check)
 

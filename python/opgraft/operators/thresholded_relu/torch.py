@@ -12,14 +12,14 @@ from opgraft.torch.scripting import fx_call, script_as
 
 def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
     """Return `x` where it is above `threshold`, and `value` elsewhere, NaN included."""
-    y: Tensor | None
     if type(x) is not Tensor or type(threshold) is not float or type(value) is not float:
-        if (y := fx_call(thresholded_relu, (x, threshold, value))) is not None:
-            return y
+        traced: Tensor | None = fx_call(thresholded_relu, (x, threshold, value))
+        if traced is not None:
+            return traced
         check_tensors(("x",), (x,))
         threshold, value = real_number("threshold", threshold), real_number("value", value)
-    result: Tensor = operators.call(x, threshold, value)
-    return result
+    y: Tensor = operators.call(x, threshold, value)
+    return y
 
 
 def _in_script(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
