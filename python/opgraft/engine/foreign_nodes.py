@@ -34,9 +34,11 @@ def _calls(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in found if (node.domain, node.op_type) in defined]
 
 
-def _hand_to_plugins(model: onnx.ModelProto, backend: Backend) -> None:
+def _hand_to_plugins(model: onnx.ModelProto, backend: Backend, kept: set[tuple[str, str]]) -> None:
     """Without their functions, the parser cannot silently build these nodes from them."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions if _is_foreign(f)}
+    functions = {
+        (f.domain, f.name, f.overload): f for f in model.functions if (f.domain, f.name) in kept
+    }
     for node in nodes.all_nodes(model):
         if function := functions.get((node.domain, node.op_type, node.overload)):
             given = {attribute.name for attribute in node.attribute}
@@ -45,12 +47,12 @@ def _hand_to_plugins(model: onnx.ModelProto, backend: Backend) -> None:
                 namespace = plugin_namespace(backend, node) or ""
                 node.attribute.append(helper.make_attribute("plugin_namespace", namespace))
     for index in reversed(range(len(model.functions))):
-        if _is_foreign(model.functions[index]):
+        if (model.functions[index].domain, model.functions[index].name) in kept:
             del model.functions[index]
 
 
 def resolve(model: onnx.ModelProto, backend: Backend, with_libraries: bool) -> onnx.ModelProto:
-    """Return the model with no local function but ours.
+    """Return the model with other people's functions inlined, or dropped for their plugins.
 
     TensorRT would match a function by its name alone, whatever its domain and overload.
     """
@@ -70,14 +72,10 @@ def resolve(model: onnx.ModelProto, backend: Backend, with_libraries: bool) -> o
             )
     ours = [(f.domain, f.name) for f in model.functions if not _is_foreign(f)]
     try:
-        # An empty list would select nothing, even to exclude it.
-        model = inliner.inline_selected_functions(model, [("", ""), *ours, *kept], exclude=True)
+        model = inliner.inline_selected_functions(model, [*ours, *kept], exclude=True)
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise OpgraftError(
             f"the model's local functions are invalid: {error}; export it again"
         ) from error
-    remaining = {(n.domain, n.op_type) for n in nodes.all_nodes(model)}
-    # The inliner leaves a function whose opset differs from the model's. The parser can use it.
-    if not any((f.domain, f.name) in remaining - kept for f in model.functions if _is_foreign(f)):
-        _hand_to_plugins(model, backend)
+    _hand_to_plugins(model, backend, kept)
     return model

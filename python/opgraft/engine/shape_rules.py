@@ -97,10 +97,11 @@ def evaluate(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> d
     from onnx.reference import ReferenceEvaluator  # slow to import
 
     # Given a bare node, it would take the newest opset.
-    declared = (
-        [onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, node.output)
+    graph = onnx.GraphProto(
+        node=[node],
+        input=[onnx.ValueInfoProto(name=name) for name in inputs],
+        output=[onnx.ValueInfoProto(name=name) for name in node.output],
     )
-    graph = onnx.helper.make_graph([node], "node", *declared)
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))

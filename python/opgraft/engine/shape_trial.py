@@ -108,9 +108,10 @@ class ShapeTrial:
             return
         taken = "then_branch" if condition.all() else "else_branch"
         for branch in (attribute.g for attribute in node.attribute if attribute.name == taken):
-            tables: list[Any] = [ChainMap({}, table) for table in scope]  # type: ignore[arg-type]
+            around: list[Any] = list(scope)
+            tables: list[Any] = [ChainMap({}, table) for table in around]
             yield from self._follow(branch, Scope(*tables))
-            for outer, inner in zip(scope, tables, strict=True):
+            for outer, inner in zip(around, tables, strict=True):
                 for name, result in zip(node.output, branch.output, strict=False):
                     if result.name in inner:
                         outer[name] = inner[result.name]
