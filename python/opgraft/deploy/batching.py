@@ -124,7 +124,8 @@ def _doubt(layout: Layout, limit: int) -> str:
             samples.make_inputs(specs, shapes, source.model, seed, attempt=attempt)
             for seed, attempt in enumerate([0, *range(_KINDS_OF_INPUT)])
         ]
-        tolerance = TOLERANCES.get(precisions.precision(source.model), TOLERANCES["fp16"])
+        # Both runs quantise alike, so the wide tolerances of 8-bit models would only hide faults.
+        tolerance = min(TOLERANCES[precisions.precision(source.model)], TOLERANCES["fp16"])
         with OrtModel(source, "cpu") as model:
             return _dependence(model, feeds, rows, tolerance)
     except OpgraftError as error:
