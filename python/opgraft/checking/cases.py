@@ -124,7 +124,7 @@ def generate(
 
 def given(inputs: Inputs, model: Signature) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield (label, inputs) for each of the user's samples. Files are read one at a time."""
-    listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+    listed: Sequence[Any] = inputs if isinstance(inputs, list | tuple) else [inputs]
     if listed and all(isinstance(entry, Mapping) for entry in listed):
         for number, entry in enumerate(listed):
             yield f"sample {number}" if len(listed) > 1 else _GIVEN, dict(entry)

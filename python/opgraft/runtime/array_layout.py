@@ -40,6 +40,10 @@ def _records(keys: object, values: object) -> Array:
 def _array(value: Any) -> Array:
     if isinstance(value, dict):
         return _records(list(value), list(value.values()))
+    if not isinstance(value, np.ndarray):
+        raise FileError(
+            f"an .npz file cannot hold a {type(value).__name__}; run the model with opgraft.load"
+        )
     # The format stores text only as fixed-width strings.
     return value.astype(str) if value.dtype == object else widened(value)
 

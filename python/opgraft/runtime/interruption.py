@@ -38,6 +38,7 @@ class _ThisThread(threading.local):
 _here = _ThisThread()
 _abandoned: list[futures.Future[Any]] = []
 os.register_at_fork(after_in_child=lambda: vars(_here).clear())
+os.register_at_fork(after_in_child=_abandoned.clear)
 
 
 @contextlib.contextmanager

@@ -71,7 +71,8 @@ class OrtOnGpu:
         defaults: tuple[TensorSpec, ...] = (),
     ) -> None:
         self.inputs, self.outputs = inputs, outputs
-        self._device, self._stream, self._session = device, stream, sessions.only
+        self._device, self._stream = device, stream
+        self._session: Any = sessions.only
         self._sessions: Sessions | None = sessions
         self._cuda_graph = cuda_graph
         self._codes = {

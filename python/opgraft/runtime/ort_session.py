@@ -105,7 +105,8 @@ class Recipe:
                 stacklevel=2,
             )
         self._stamps = pickling.stamp(source.data_files())
-        with external_data.links_followed(model, source.path) as self._folder:
+        following = external_data.links_followed(model, source.path)
+        with following if self._stamps else contextlib.nullcontext() as self._folder:
             self._serialized = model.SerializeToString()
 
     def _providers(self, stream: int | None) -> list[tuple[str, dict[str, str]]]:
@@ -131,9 +132,10 @@ class Recipe:
         if not self._optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Paths go as bytes, since they need not be UTF-8.
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", os.fsencode(self._folder)
-        )
+        if self._folder:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", os.fsencode(self._folder)
+            )
         if self._kernels and self.device != "tensorrt":
             options.register_custom_ops_library(os.fsencode(ort_library()))
         return options

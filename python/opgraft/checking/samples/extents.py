@@ -94,7 +94,9 @@ def _related(
     pairs = {s.name: list(zip(s.shape or (), shapes[s.name], strict=False)) for s in specs}
     sizes = {name: size for named in pairs.values() for name, size in named}
     kept = {name for tensor in given for name, _ in pairs.get(tensor, ())}
-    new = {n: _derived(n, sizes) for n in sizes if isinstance(n, str) and n not in kept}
+    new: dict[Any, int | None] = {
+        n: _derived(n, sizes) for n in sizes if isinstance(n, str) and n not in kept
+    }
     return {
         tensor: tuple(new.get(name) or size for name, size in named) or shapes[tensor]
         for tensor, named in pairs.items()

@@ -75,10 +75,11 @@ class _Maker:
         if (values := lifelike.by_name(rng, spec, shape, between, self._longest)) is not None:
             return values
         if is_float(spec.dtype) and not between.whole:
+            floats = self._floats(shape, between)
+            if spec.dtype.itemsize > 1:
+                return floats
             largest = float(ml_dtypes.finfo(spec.dtype).max)
-            return np.clip(
-                self._floats(shape, between), *np.array([-1, 1], np.float32) * min(largest, 1e30)
-            )
+            return np.asarray(np.clip(floats, -largest, largest))
         if spec.dtype.kind == "i" and between == ranges.ANYTHING:
             known = lifelike.vocabulary(uses, spec.dtype)
             if len(known) > 2:

@@ -74,7 +74,7 @@ def _scales(use: Use, length: int) -> list[float]:
     ]
 
 
-def _roi_or_scales(use: Use, length: int) -> list[float]:
+def _roi_or_scales(use: Use, length: int) -> Sequence[float]:
     if len(use.node.input) == 2:  # opset 10
         return _scales(use, length)
     return [0] * (length // 2) + [1] * (length // 2)

@@ -133,14 +133,16 @@ class Sketch:
         node = self._producers.get(name)
         if node is not None and node.op_type == "Cast":
             node = self._producers.get(node.input[0])
+        if node is None or node.op_type != "Concat":
+            return {}
         entries: dict[int, Any] = {}
-        for slot, part in enumerate(node.input if node and node.op_type == "Concat" else ()):
+        for slot, part in enumerate(node.input):
             values, start = self.constant(part), self._start(node, slot)
             if values is not None and start is not None:
                 entries |= enumerate(values.ravel().tolist(), start)
         return entries
 
-    def _start(self, concat: Any, slot: int) -> int | None:
+    def _start(self, concat: onnx.NodeProto, slot: int) -> int | None:
         if len(concat.input) > _LONGEST_VECTOR:
             return None
         sizes = [self.size(name) for name in concat.input[:slot]]
