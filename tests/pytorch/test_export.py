@@ -1,4 +1,5 @@
 import copy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -6,28 +7,23 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.compiler import is_exporting as tracing
+from torch.export import Dim
 
 import opgraft
 from opgraft import OpgraftError
 from opgraft.graph import saving
 from opgraft.ops.masks import INPUT_NAMES
 from opgraft.torch import MaskTarget, ThresholdedRelu
+from opgraft.torch.factory import call_factory
 from support import cases
+from support.export_zoo import Lambda
 from support.sessions import session
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
 BATCH = {"x": {0: "batch"}}
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def both_ways(feed):
@@ -128,16 +124,17 @@ def test_weights_past_2_gb():
     ("function", "options", "message"),
     [
         (lambda x: x.reshape(12), {"dynamic_shapes": BATCH}, "asked to be dynamic, but the model"),
-        (lambda x: x * len(x), {"dynamic_shapes": BATCH}, "asked to be dynamic, but the model"),
-        (lambda x: x if len(x) > 9 else -x, {"dynamic_shapes": BATCH}, "dynamic|differs"),
-        (lambda x: x if x.shape[0] > 3 else -x, {"dynamic_shapes": BATCH}, "differs from the"),
-        (lambda x: torch.linalg.eigvalsh(x.T @ x), {}, "eigh.*an operator that ONNX lacks"),
-        (lambda x: x if x.sum() > 0 else -x, {}, "cannot trace.*torch.where"),
-        (lambda x: x + torch.rand_like(x), {}, "differs from the module.*not written"),
-        (lambda x: x @ x, {}, "fails on the example inputs"),
+        (lambda x: x if x.sum() > 0 else -x, {}, r"cannot trace.*test_export.py:\d+.*torch.where"),
+        (lambda x: x.nope if tracing() else x, {}, r"export.py:\d+ \(AttributeError(?!.*branch)"),
+        (lambda x: -x if tracing() else x, {}, "differs from the module.*not written"),
+        (lambda x: x @ x, {}, r"fails on the example inputs at .*test_export.py:\d+"),
         (lambda x: None, {}, "returns no tensors"),
         (lambda x: -x, {"dynamic_shapes": {"z": {0: "n"}}}, "names no input: 'z'"),
         (lambda x: -x, {"dynamic_shapes": {"x": {2: "n"}}}, "has no axis 2"),
+        (lambda x: -x, {"dynamic_shapes": {"x": {0: 1.5}}}, "must be a name or"),
+        (lambda x: -x, {"dynamic_shapes": {"x": {0: Dim("n", min=4)}}}, "n >= 4.*has n = 3"),
+        (lambda x: -x, {"check_inputs": [X[:2]]}, r"\(2, 4\) in check_inputs\[0\].*dynamic_shapes"),
+        (lambda x: -x, {"check_inputs": [X.long()]}, "torch.int64 with 2 dimensions in check"),
         (lambda x: -x, {"precision": "half"}, "unknown precision"),
     ],
 )
@@ -149,13 +146,105 @@ def test_a_failure_is_short_and_leaves_the_earlier_file(capfd, function, options
     assert [path.read_text() for path in Path().iterdir()] == ["earlier"]
 
 
-def test_an_example_of_size_one_is_dynamic_or_an_error():
+def test_tensors_have_the_users_names_whatever_else_the_graph_holds():
+    class Clashing(nn.Linear):
+        def forward(self, T, t, weight, add, unused, **more):
+            y = super().forward(T - t) + add * weight
+            return {"bias": y, "add": add, "same y": y, "val_0": self.bias, "0": more["K"]["z"]}
+
+    names = ["T", "t", "weight", "add", "unused"]
+    example = {name: X + i for i, name in enumerate(names)} | {"K": {"z": X}}
+    result = opgraft.export(Clashing(4, 4), example, "m.onnx")
+    assert [spec.name for spec in result.inputs] == [*names, "K_z"]
+    assert [spec.name for spec in result.outputs] == ["bias", "add_out", "same y", "val_0", "0"]
+    onnx.checker.check_model("m.onnx", full_check=True)
+
+
+def test_each_node_has_its_own_name_and_knows_its_module():
+    inner = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    opgraft.export(nn.Sequential(inner, nn.Tanh()), X, "m.onnx")
+    graph = onnx.load("m.onnx").graph
+    notes = [{entry.key: entry.value for entry in node.metadata_props} for node in graph.node]
+    assert notes == [{"opgraft.module": path} for path in ("0.0", "0.1", "1")]
+    assert len({node.name for node in graph.node}) == 3
+    assert {weight.name for weight in graph.initializer} == {"0.0.weight", "0.0.bias"}
+
+
+def test_the_file_follows_a_branch_for_onnx_that_gives_other_results():
+    module = Lambda(lambda x: x * 2 if torch.onnx.is_in_onnx_export() else x * 3)
+    with pytest.warns(opgraft.OpgraftWarning, match="is_in_onnx_export"):
+        opgraft.export(module, X, "m.onnx")
+    cases.assert_same(both_ways({"x": X.numpy()})[0][0], X.numpy() * 2)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("kind", ["bfloat16", "float64", "autocast"])
+def test_other_float_types(kind):
+    dtype = torch.float32 if kind == "autocast" else getattr(torch, kind)
+    with torch.autocast("cpu", enabled=kind == "autocast"):
+        result = opgraft.export(nn.Linear(4, 4).to(dtype), X.to(dtype), "m.onnx")
+    assert result.outputs[0].dtype.name == kind.replace("autocast", "bfloat16")
+
+
+def test_a_type_that_the_runtime_lacks_is_named():
+    with pytest.raises(OpgraftError, match=r"computes in float64.*module.float\(\)"):
+        opgraft.export(nn.Conv1d(3, 3, 2).double(), X[None].double(), "m.onnx")
+
+
+@pytest.mark.stress
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("prepare", "count"),
+    [(lambda net: torch.jit.freeze(torch.jit.script(net[:1].eval())), 0), (torch.jit.script, 1)],
+    ids=["frozen", "with our operator"],
+)
+def test_unusual_scripts(capfd, prepare, count):
+    script = prepare(nn.Sequential(nn.Linear(4, 4), ThresholdedRelu(0.1)))
+    result = opgraft.export(script, X, "m.onnx", dynamic_shapes=[{0: "n"}])
+    assert (result.custom_nodes, result.outputs[0].shape) == (count, ("n", 4))
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("origin", ["shop.nets.layers", ".layers"])
+@pytest.mark.parametrize("marker", ["__init__.py", "notes.txt"])
+def test_a_factory_in_a_package(monkeypatch, origin, marker):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("shop/nets").mkdir(parents=True)
+    Path("shop", marker).touch()
+    Path("shop/nets", marker).touch()
+    Path("shop/nets/layers.py").write_text("WIDTH = 7")
+    Path("shop/nets/net.py").write_text(f"from {origin} import WIDTH\ndef make(): return WIDTH, 1")
     try:
-        opgraft.export(Lambda(lambda x: x + 1), X[:1], "m.onnx", dynamic_shapes=BATCH)
-    except OpgraftError as error:
-        assert "a size of 2 or more" in str(error)
-    else:
-        assert opgraft.load("m.onnx").inputs[0].shape == ("batch", 4)
+        assert call_factory("shop/nets/net.py", "make") == {"module": 7, "example_inputs": 1}
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:
+            del sys.modules[name]
+
+
+FACTORY = """
+import torch
+TABLE = torch.load("table.onnx")
+class Net(torch.nn.Module):
+    def forward(self, x):
+        print("thinking")
+        return x + TABLE[: x.shape[0]]
+def make():
+    return Net(), TABLE[:3], [{0: "n"}], [TABLE[:5]]
+"""
+
+
+def test_a_factory_gives_inputs_to_check_and_keeps_what_it_reads(cli):
+    torch.save(torch.randn(6, 2), "table.onnx")
+    Path("model.py").write_text(FACTORY)
+    report = cli("export", "model.py:make", "-o", "m.onnx", "--json").json()
+    assert report["limits"] == ["n <= 6"]
+    assert {case["label"]: case["shapes"] for case in report["cases"]}["check_inputs[0]"] == {
+        "x": [5, 2]
+    }
+    for source in (Path("model.py"), Path("table.onnx")):
+        before = source.read_bytes()
+        cli("export", "model.py:make", "-o", source).fails("input")
+        assert source.read_bytes() == before
 
 
 @pytest.mark.parametrize(

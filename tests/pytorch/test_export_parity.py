@@ -13,7 +13,7 @@ from support.export_zoo import ZOO
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
-QUICK = {"deep lstm", "batch of one", "scripted loop", "onnx branch", "fixed size"}
+QUICK = {"deep lstm", "batch of one", "scripted loop"}
 
 
 def prepared(name):

@@ -125,6 +125,11 @@ def simplified(term: Term, sizes: Sizes) -> list[Term]:
     stretches = sum(true for true, _ in itertools.groupby(map(holds, tried)))
     if stretches == 1:
         return _range(name, holds, sizes[name], tried)
+    first, *more = (size for size in tried if not holds(size))
+    if not more and not any(
+        part[0] == "%" for part in size_terms.parts(term) if isinstance(part, tuple)
+    ):
+        return [("!=", name, first)]
     for step in range(2, 33):
         rest = sizes[name] % step
         if all(holds(size) == (size % step == rest) for size in tried):

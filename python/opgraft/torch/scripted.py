@@ -1,10 +1,10 @@
 """TorchScript modules, which torch.export does not take."""
 
-import contextlib
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import onnx
 import onnx_ir as ir
@@ -24,7 +24,7 @@ def has_script(module: nn.Module) -> bool:
 def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
     """Trace the Python around the scripts. Their own branches and loops stay in the result."""
     # A frozen script has no `training`, and cannot become part of another.
-    if isinstance(flat.module, torch.jit.ScriptModule) and not hasattr(flat.module, "training"):
+    if isinstance(flat.module, torch.jit.ScriptModule) and not flat.module._c.hasattr("training"):
         return flat.module
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", torch.jit.TracerWarning)
@@ -40,17 +40,6 @@ def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptMod
     return script
 
 
-@contextlib.contextmanager
-def _without_graph_dumps() -> Iterator[None]:
-    """On a failure, torch's C++ code prints the graph to standard output."""
-    enabled = torch._C._jit_is_onnx_log_enabled()  # type: ignore[attr-defined]
-    torch._C._jit_set_onnx_log_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._jit_set_onnx_log_enabled(enabled)
-
-
 def script_to_onnx(
     script: torch.jit.ScriptModule, tensors: Sequence[Tensor], requests: Sequence[Request]
 ) -> ir.Model:
@@ -58,7 +47,9 @@ def script_to_onnx(
     axes: dict[str, dict[int, str]] = {}
     for request in requests:
         axes.setdefault(names[request.tensor], {})[request.axis] = request.name
-    with tempfile.TemporaryDirectory() as folder, _without_graph_dumps():
+    # On a failure, torch's C++ code would print the graph to standard output.
+    silence = mock.patch.object(torch._C, "_jit_onnx_log")
+    with tempfile.TemporaryDirectory() as folder, silence:
         path = Path(folder, "script.onnx")
         torch.onnx.export(
             script,

@@ -24,7 +24,7 @@ _LARGEST_VALUE = 2**25, 4
 _ONE_RUN = 2**29, 5
 _ALL_RUNS = 2**31, 40
 _MOST_RUNS = 300
-_RETRACED_NODES, _MOST_RETRACES = 1000, 6
+_RETRACED_NODES, _MOST_RETRACES = 400, 6
 
 
 class SizeCheck:
@@ -51,7 +51,6 @@ class SizeCheck:
         self._grown = False
         self._steps: list[str] | None = None
         self._outcomes: dict[str, Outcome] = {}
-        self._search = Search(dimensions.axes(), self._outcome, self._retrace)
         self.trials: list[Trial] = []
         self.notes: list[str] = []
 
@@ -103,23 +102,24 @@ class SizeCheck:
 
     def run(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         """`checks` are the user's own inputs, the example among them."""
-        search, base = self._search, self._traced.sizes
+        search = Search(self._dimensions.axes(), self._outcome, self._retrace)
+        base = self._traced.sizes
         search.run(base, self._traced.conditions, self._dimensions.declared)
         search.try_empty(base, self._takes_another_path)
-        self._second_shape()
+        self._second_shape(search.limits())
         for sizes in (*search.edges, {name: 2 * size + 1 for name, size in base.items()}):
             allowed = search.limits().nearest_sizes(sizes)
             # No assumption explains a difference here, so the final comparison refuses the file.
             if allowed and self._outcome(allowed) is Outcome.WRONG:
                 self.trials += filter(None, [self._trial(describe(allowed), allowed)])
                 break
-        self._note_losses()
+        self._note_losses(search)
         for trial, sizes in checks:
             if search.limits().nearest_sizes(sizes) != sizes and not self._judge.fault(trial):
                 search.admit(sizes)
         return search.limits()
 
-    def _second_shape(self) -> None:
+    def _second_shape(self, limits: Limits) -> None:
         base = self._traced.sizes
         own = self._dimensions.sizes(self._example.tensors)
         # Growing comes first, because it keeps indices and lengths valid.
@@ -134,7 +134,7 @@ class SizeCheck:
         ]
         moves += [{**base, name: size + 1} for name, size in base.items()]
         for move in moves:
-            sizes = self._search.limits().nearest_sizes(move)
+            sizes = limits.nearest_sizes(move)
             usable = sizes and sizes != own and self._affordable(sizes)
             if sizes and usable and (trial := self._trial("second shape", sizes)):
                 self.trials.append(trial)
@@ -145,13 +145,13 @@ class SizeCheck:
                 "compared; give inputs of another shape as check_inputs"
             )
 
-    def _note_losses(self) -> None:
+    def _note_losses(self, search: Search) -> None:
         """Speak up where the module works at a declared size, and the file cannot."""
-        for rule, sizes in self._search.wrong.items():
+        for rule, sizes in search.wrong.items():
             declared = all(size_terms.holds(term, sizes) for term in self._dimensions.declared)
             # A mask that is longer than its sequence is a mistake, even if the module takes it.
             sum_of_sizes = is_relation(rule) and len(size_terms.names(rule)) > 2
-            if rule in self._search.rules and declared and not sum_of_sizes:
+            if rule in search.rules and declared and not sum_of_sizes:
                 named = describe({name: sizes[name] for name in size_terms.names(rule)})
                 self.notes.append(
                     f"at {named} the module computes something else than was traced, so the file "
