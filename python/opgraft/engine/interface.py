@@ -68,8 +68,8 @@ def _check_wiring(model: onnx.ModelProto) -> None:
         made |= tensors.given_names(graph) | {w.values.name for w in graph.sparse_initializer}
     for node in nodes.all_nodes(model):
         missing = [name for name in node.input if name not in made]
-        if missing or not node.output:
-            fault = f"reads {missing[0]!r}, which nothing makes" if missing else "has no output"
+        if missing or not node.output or (node.op_type == "Constant" and not node.attribute):
+            fault = f"reads {missing[0]!r}, which nothing makes" if missing else "gives nothing"
             raise OpgraftError(
                 f"the model's graph is invalid: node {nodes.label(node)!r} {fault}; export it again"
             )
