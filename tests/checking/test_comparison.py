@@ -4,6 +4,7 @@ import pytest
 from opgraft.checking.comparison import compare_output
 
 SCORES = np.random.default_rng(0).normal(size=(6, 40)).astype(np.float32)
+SCORES_OF_MANY = np.random.default_rng(1).normal(size=(100, 8)).astype(np.float32)
 MASK = np.arange(40) >= 10
 
 
@@ -104,3 +105,18 @@ def test_a_sequence_is_compared_item_by_item():
     found = compare_output("y", [SCORES, -SCORES], [SCORES, SCORES], 2e-4)
     assert not found.passed and found.index[0] == 1
     assert not compare_output("y", [{1: 0.5, 2: 0.5}], [{1: 0.4, 2: 0.6}], 2e-4).passed
+
+
+def test_a_few_elements_that_rounded_weights_move_as_far_are_excused():
+    def moved(rows, by):
+        return SCORES_OF_MANY + np.where(np.arange(100)[:, None] < rows, by, 0)
+
+    def judge(actual, nudged):
+        return compare_output("y", actual, SCORES_OF_MANY, 3e-2, nudged=[nudged] * 3)
+
+    excused = judge(moved(2, 0.5), moved(2, 0.1))
+    assert excused.passed and excused.sensitive == 16
+    assert judge(moved(3, 0.5), moved(2, 0.1)).wrong == 8  # a row that is not sensitive
+    assert not judge(moved(2, 1.0), moved(2, 0.1)).passed  # further than rounding explains
+    assert not judge(moved(2, np.inf), moved(2, np.inf)).passed
+    assert judge(moved(6, 0.5), moved(6, 0.1)).wrong == 48  # no longer a few

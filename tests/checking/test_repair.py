@@ -70,6 +70,26 @@ def test_only_the_nodes_that_need_it_are_kept(body, weights, needed, reason):
     assert_right(model, {"x": X})
 
 
+def test_nodes_that_only_move_values_are_kept_only_between_others():
+    model = between_layers(
+        "t = Transpose(a) s = Add(t, k) u = Transpose(s) d = Sub(u, k) b = Abs(d)", k=1000
+    )
+    assert halved(model, {"x": X})[1] == {"add2", "transpose3", "sub4"}
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_one_unstable_row_of_a_trained_layer_keeps_it_in_float16(external):
+    w = normal(128, 64, scale=0.1)
+    x = normal(100, 128, seed=1)
+    x[7] += 2000 * np.linalg.svd(w)[0][:, -1]  # a direction that the layer cancels
+    model = models.parse("(float[100, 128] x) => (float[100, 64] y) { y = MatMul(x, w) }", w=w)
+    onnx.save(model, "m.onnx", save_as_external_data=external)
+    result, kept = halved("m.onnx", {"x": x})
+    assert not kept and 0 < result.cases[0].outputs[0].sensitive <= 64
+    assert opgraft.verify("h.onnx", {"x": x}, device="cpu").passed
+    assert halved("m.onnx", {"x": x}, tolerance=0.029)[1] == {"matmul0"}
+
+
 def test_one_small_weight_among_large_ones_survives():
     scale = np.where(np.arange(16) == 3, 1e-9, 1)
     model = between_layers("q = Abs(a) s = Mul(q, k) b = Log(s)", k=scale)

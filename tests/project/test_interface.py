@@ -132,7 +132,7 @@ def test_no_shared_file_names_an_operator():
         for package in ("", "graph/", "operators/", "ops/", "torch/")
     }
     # These use an operator as any user would: to show it, to probe with it, or in a help text.
-    users = "python/opgraft/demo/", "python/opgraft/deploy/doctor.py", "python/opgraft/cli/"
+    users = "python/opgraft/demo/", "python/opgraft/deploy/ort_checks.py", "python/opgraft/cli/"
     own = tuple(
         f"{root}/operators/{name}/" for root in ("plugins", "python/opgraft") for name in FOLDERS
     )

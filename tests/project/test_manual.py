@@ -11,6 +11,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = {
     "operators": [],
     "running": [],
+    "inputs": [],
+    "checking": [],
     "training": ["torchvision"],
     "export": ["torch"],
     "building": ["tensorrt_rtx"],

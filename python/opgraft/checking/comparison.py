@@ -13,6 +13,11 @@ from opgraft.ops.arrays import Array
 # An element may be off by tolerance * (its own size + the output's typical size).
 TOLERANCES = {"fp32": 2e-4, "tf32": 5e-3, "fp16": 3e-2, "bf16": 1.5e-1, "int8": 0.3, "fp8": 0.4}
 
+# A sensitive element may be off by this many times what rounding the weights does to it. Rounded
+# activations add as much again, and the worst of many elements lies four deviations out.
+_SWAYS = 8
+_MOST_SENSITIVE = 0.05  # of an output's elements
+
 Outputs = Mapping[str, Any]
 
 
@@ -34,6 +39,7 @@ class Difference:
     tolerance: float | None = None
     cosine: float | None = None
     top1: float | None = None
+    sensitive: int = 0  # elements that move as far when the weights are merely rounded otherwise
     compared: bool = True  # False: its values are random
 
     @property
@@ -83,6 +89,14 @@ def _tie_allowance(expected: Array, shifted: Sequence[Array], tolerance: float) 
     return np.asarray(2 * spread + noise).reshape(expected.shape)
 
 
+def _sway(want: Array, nudged: Sequence[Array], counted: Array | None) -> Array:
+    """Three runs say little about one element, so each counts as at least its row's average."""
+    moves = np.stack([other.astype(np.float64) - want for other in nudged])
+    moves = scales.centred(moves, np.isfinite(moves) & counted) if counted is not None else moves
+    squares = np.nan_to_num(moves**2, posinf=0).mean(axis=0)
+    return np.sqrt(np.maximum(squares, squares.mean(axis=-1, keepdims=True)))
+
+
 def _compare_numbers(
     name: str,
     actual: Array,
@@ -91,6 +105,7 @@ def _compare_numbers(
     floor: float,
     shifted: Sequence[Array],
     stored: np.dtype[Any],
+    nudged: Sequence[Array],
 ) -> Difference:
     floating = is_floating(expected)
     relative, scale = tolerance if floating else 0.0, scales.scale_of(expected)
@@ -99,9 +114,10 @@ def _compare_numbers(
     # What matters in scores that share an offset is how they differ from each other.
     offset = relative > 0 and expected.size > 1 and spread < typical / 2
     rounding = scales.rounding_share(stored, expected.size, tolerance)
+    rows += map(scales.as_rows, nudged)
     if shifted:
         rows.append(scales.as_rows(_tie_allowance(expected, shifted, tolerance)))
-    worst, wrong, ties = (0.0, 0, 0.0, 0.0), 0, 0
+    worst, wrong, ties, sensitive = (0.0, 0, 0.0, 0.0), 0, 0, 0
     for start, (got, want, *extra) in scales.blocks(*rows):
         if np.array_equal(got, want):
             continue
@@ -116,8 +132,12 @@ def _compare_numbers(
             limit = relative * (spread + np.abs(scales.centred(want, counted))) + rounding * size
             tighter = counted & (apart * allowed > error * limit)
             error, allowed = np.where(tighter, apart, error), np.where(tighter, limit, allowed)
-        if extra:
-            tied = (error > allowed) & (error <= allowed + extra[0])
+        if nudged:
+            sway = _SWAYS * _sway(want, extra[: len(nudged)], counted if offset else None)
+            sensitive += int(((error > allowed) & (error <= sway)).sum())
+            allowed = np.maximum(allowed, sway)
+        if shifted:
+            tied = (error > allowed) & (error <= allowed + extra[-1])
             ties += int(tied.sum())
             error[tied] = 0
         wrong += int((error > allowed).sum())
@@ -125,6 +145,8 @@ def _compare_numbers(
         at = int(badness.argmax())
         if badness.flat[at] > worst[0]:
             worst = (badness.flat[at], start + at, float(error.flat[at]), float(allowed.flat[at]))
+    if sensitive > _MOST_SENSITIVE * expected.size:
+        return _compare_numbers(name, actual, expected, tolerance, floor, shifted, stored, ())
     _, at, error_there, allowed_there = worst
     index = tuple(int(i) for i in np.unravel_index(at, actual.shape))
     found = float(actual[index]), float(expected[index]), allowed_there, wrong, ties
@@ -134,6 +156,7 @@ def _compare_numbers(
         error_there,
         index,
         *found,
+        sensitive=sensitive,
         cosine=agreement.cosine(actual, expected, scale),
         top1=agreement.top1(actual, expected) if floating else None,
     )
@@ -155,8 +178,16 @@ def compare_output(
     floor: float = 0.0,
     shifted: Sequence[Array] = (),
     stored: np.dtype[Any] | None = None,
+    nudged: Sequence[Array] = (),
 ) -> Difference:
-    """`floor`: the least scale to judge it on. `stored`: its type, if it was computed wider."""
+    """Compare one output with what it should be.
+
+    Args:
+        floor: the least scale to judge it on.
+        shifted: what it should be when the model's thresholds move a little.
+        stored: its own type, if it was computed in a wider one.
+        nudged: what it should be when the model's weights are rounded otherwise.
+    """
     if _kind(actual) != _kind(expected):
         problem = f"{_kind(actual)} against {_kind(expected).removeprefix('shape ')}"
         return Difference(name, False, problem=problem)
@@ -174,8 +205,9 @@ def compare_output(
     if not actual.size:
         return Difference(name, True)
     stored = actual.dtype if stored is None else stored
+    nudged = [n for n in nudged if is_floating(expected) and np.shape(n) == expected.shape]
     with np.errstate(all="ignore"):
-        return _compare_numbers(name, actual, expected, tolerance, floor, shifted, stored)
+        return _compare_numbers(name, actual, expected, tolerance, floor, shifted, stored, nudged)
 
 
 def compare(

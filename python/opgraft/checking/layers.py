@@ -128,6 +128,7 @@ def trace(
     gaps = _measure(names, tested, reference, feed, progress)
     lowest = precisions.of_values(graph, flow.Flow(graph))
 
+    known = set(gaps)
     error: dict[ir.Value, float] = {}
     inherited: dict[ir.Node, float] = {}
     for node in body:
@@ -135,6 +136,14 @@ def trace(
         for value in editing.outputs(node):
             gap = gaps.get(editing.name(value))
             error[value] = gap.error if gap else inherited[node]
+            # A float16 output is cast under its old name, and later nodes read what went in.
+            if (
+                gap
+                and node.op_type == "Cast"
+                and (inner := editing.inputs(node)[0]).name not in gaps
+            ):
+                error[inner] = gap.error
+                known.add(editing.name(inner))
     # An error matters as far as it survives on some way to an output.
     surviving = {
         value: _WORST for value in graph.graph.outputs if value.name in failed or not failed
@@ -147,7 +156,7 @@ def trace(
             for source in flow.reads(node):
                 surviving[source] = max(surviving.get(source, 0.0), reach)
             if gap:
-                maker = _maker(node, gaps, theirs)
+                maker = _maker(node, gaps if node.op_type == "Cast" else known, theirs)
                 layer = Layer(
                     editing.name(maker),
                     maker.op_type,
@@ -159,5 +168,7 @@ def trace(
                 )
                 layers.append(replace(layer, event=gap.event if inherited[node] < 0.5 else None))
                 times = reach / (inherited[node] + _NOISE * TOLERANCES[lowest[value]])
+                # These round nothing. They only drop large values, beside which an error was small.
+                times *= node.op_type not in ("Clip", "Relu") or gap.error > 10 * inherited[node]
                 blame[layer.node] = max(blame.get(layer.node, 0.0), times)
     return Trace(layers[::-1], blame)

@@ -1,5 +1,6 @@
 """A graph in ONNX Runtime whose inner values can be shown or replaced."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -106,6 +107,7 @@ class Runnable:
         self, feed: Feed, shown: Collection[str] = (), on_conversion: OnConversion = None
     ) -> dict[str, Any]:
         """Return the outputs, and the values named in `shown`."""
+        feed = self._spared(feed)
         if self._loaded and not shown:
             return self._loaded.run(feed, on_conversion=on_conversion)
         check_input_names(self.inputs, feed, self.defaults)
@@ -125,6 +127,17 @@ class Runnable:
         graph = showing(self.graph, shown)
         _force(graph, forced)
         return self._run_once(graph, {**feed, **forced}, edit)
+
+    @cached_property
+    def _writes_to_inputs(self) -> bool:
+        """ONNX Runtime updates a training BatchNormalization's statistics where they lie."""
+        return any(
+            node.op_type == "BatchNormalization" and len(node.outputs) > 1
+            for node in self.graph.graph.all_nodes()
+        )
+
+    def _spared(self, feed: Feed) -> Feed:
+        return copy.deepcopy(feed) if self._writes_to_inputs else feed
 
     def can_show(self, value: ir.Value) -> bool:
         return value.type is None or editing.is_tensor(value)
@@ -148,7 +161,7 @@ class Runnable:
     ) -> dict[str, Any]:
         session, weights = self._open(graph, edit)
         with session:
-            return session.run({**weights, **feed})
+            return session.run({**weights, **self._spared(feed)})
 
     @cached_property
     def inputs(self) -> tuple[tensors.TensorSpec, ...]:

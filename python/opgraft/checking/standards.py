@@ -39,7 +39,12 @@ class Standard:
     random_node: str | None
 
     def judge(
-        self, name: str, actual: Any, expected: Any, shifted: Sequence[Any] = ()
+        self,
+        name: str,
+        actual: Any,
+        expected: Any,
+        shifted: Sequence[Any] = (),
+        nudged: Sequence[Any] = (),
     ) -> Difference:
         if self.random_node:
             sound = is_finite(actual) or not is_finite(expected)
@@ -48,8 +53,17 @@ class Standard:
         else:
             exact = self.tolerance == TOLERANCES["fp16"] and self.stored == np.float32
             tolerance = 0.0 if exact and _holds_large_integers(expected) else self.tolerance
+            # A tolerance of the user's own is meant as it is written.
+            own = tolerance == TOLERANCES[self.precision]
             found = compare_output(
-                name, actual, expected, tolerance, self.floor, shifted, self.stored
+                name,
+                actual,
+                expected,
+                tolerance,
+                self.floor,
+                shifted,
+                self.stored,
+                nudged if own else (),
             )
         return replace(found, precision=self.precision, tolerance=self.tolerance)
 

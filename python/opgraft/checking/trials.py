@@ -1,15 +1,19 @@
 """Holds a model to the results that it should give."""
 
 import contextlib
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from opgraft.checking import ties
 from opgraft.checking.comparison import TOLERANCES, Difference, Outputs
 from opgraft.checking.reports import Case
 from opgraft.checking.runnable import Feed, Runnable
+from opgraft.checking.sensitivity import with_nudged_weights
 from opgraft.checking.standards import Standards, standards_of
 from opgraft.errors import OpgraftError
 from opgraft.graph import editing, nodes, rewrites
@@ -22,9 +26,10 @@ class Trial:
     label: str
     inputs: Feed
     expected: Outputs  # an output that is left out is not judged
+    nudged: dict[tuple[Runnable, str], list[Outputs]] = field(default_factory=dict, compare=False)
 
 
-def _nudged(graph: Runnable, feed: Feed, forced: Feed, tolerance: float) -> list[Outputs]:
+def _shifted(graph: Runnable, feed: Feed, forced: Feed, tolerance: float) -> list[Outputs]:
     """Run with our nodes' thresholds moved either way. What then changes rests on a tie."""
     if not nodes.custom_nodes(graph.outline):
         return []
@@ -35,24 +40,37 @@ def _nudged(graph: Runnable, feed: Feed, forced: Feed, tolerance: float) -> list
     ]
 
 
+def _nudged(graph: Runnable, trial: Trial, forced: Feed, precision: str) -> list[Outputs]:
+    if forced:
+        return with_nudged_weights(graph, trial.inputs, forced, precision)
+    if (key := (graph, precision)) not in trial.nudged:
+        trial.nudged[key] = with_nudged_weights(graph, trial.inputs, {}, precision)
+    return trial.nudged[key]
+
+
 def differences(
     trial: Trial,
     actual: Outputs,
     standards: Standards,
     tested: Runnable,
     reference: Runnable | None = None,
+    share: float = 1.0,
 ) -> list[Difference]:
-    """Compare every output, allowing for ties. With no `reference`, it is not an ONNX graph."""
+    """Compare every output. With no `reference`, the trial's results came from no ONNX graph.
+
+    Ties and sensitive elements cost further runs, so they are looked for only where an output uses
+    more than `share` of its allowance.
+    """
     expected = trial.expected
     found = {
-        n: standards[n].judge(n, actual.get(n), expected[n]) for n in expected if n in standards
+        name: standards[name].judge(name, actual.get(name), expected[name])
+        if name in standards
+        else Difference(name, False, problem="the output is missing")
+        for name in expected
     }
-    missing = [
-        Difference(n, False, problem="the output is missing") for n in expected if n not in found
-    ]
-    failed = [name for name, d in found.items() if not d.passed and not d.problem]
+    failed = [name for name, d in found.items() if d.share > share and not d.problem]
     if not failed:
-        return [*found.values(), *missing]
+        return list(found.values())
 
     tolerance, settled = max(standards[name].tolerance for name in failed), ties.Settlement()
     graph, theirs, other = (reference, actual, tested) if reference else (tested, expected, None)
@@ -61,16 +79,24 @@ def differences(
         settled = ties.settle(graph, trial.inputs, failed, theirs, other, tolerance)
     if settled.outputs:
         actual, expected = (actual, settled.outputs) if reference else (settled.outputs, expected)
-    nudged = _nudged(graph, trial.inputs, settled.forced, tolerance)
+    shifted = _shifted(graph, trial.inputs, settled.forced, tolerance)
     for name in failed:
         if name in settled.problems:
-            found[name] = replace(found[name], problem=settled.problems[name])
-        elif nudged or settled.outputs:
-            again = standards[name].judge(
-                name, actual[name], expected[name], [n[name] for n in nudged]
-            )
-            found[name] = replace(again, ties=again.ties + settled.ties.get(name, 0))
-    return [*found.values(), *missing]
+            found[name] = replace(found[name], passed=False, problem=settled.problems[name])
+            continue
+        standard, again = standards[name], found[name]
+        judge = partial(
+            standard.judge, name, actual[name], expected[name], [s[name] for s in shifted]
+        )
+        if shifted or settled.outputs:
+            again = judge()
+        if share < again.share < math.inf and isinstance(actual[name], np.ndarray):
+            runs = _nudged(graph, trial, settled.forced, standard.precision)
+            # What counts is how far the graph moves from its own result.
+            base = 0 if reference else expected[name] - actual[name]
+            again = judge([run[name] + base for run in runs]) if runs else again
+        found[name] = replace(again, ties=again.ties + settled.ties.get(name, 0))
+    return list(found.values())
 
 
 def make_case(trial: Trial, found: list[Difference]) -> Case:

@@ -89,7 +89,9 @@ def comparison_table(cases: Iterable[Any]) -> None:
             return f"FAILED: {output.problem or f'{output.wrong} wrong'}"
         if not output.compared:
             return "random, not compared"
-        return f"ok ({output.ties} ties)" if output.ties else "ok"
+        counts = {"ties": output.ties, "sensitive": output.sensitive}
+        excused = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        return f"ok ({excused})" if excused else "ok"
 
     def row(label: str, o: Any) -> tuple[object, ...]:
         worst = (

@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -132,9 +133,9 @@ def convert(
             f"{source.name} is in {found}, and its lost digits cannot be restored; export it again "
             "in fp32"
         )
-    origin = provenance.describe_origin(
-        source.digest(), original or source.path, files.as_path(path, "output")
-    )
+    # In place, the result replaces a link itself, and so lies in the link's own folder.
+    place = Path(path).parent / original.name if original else Path(path)
+    origin = provenance.describe_origin(source.digest(), original or source.path, place)
 
     with interruptible():
         graph = editing.from_proto(source.with_weights(), keep_plugins=True)

@@ -15,11 +15,12 @@ from opgraft.checking.trials import Trial, differences, make_case
 from opgraft.conversion.search import fewest
 from opgraft.errors import MismatchError, OpgraftError
 from opgraft.graph import editing, flow
+from opgraft.graph.flow import EXACT_OPS
 from opgraft.graph.precision import Halver
 from opgraft.graph.precision_plan import FLOAT16_MAX, Reasons
 
 # A GPU adds in another order, and other inputs round otherwise. So some allowance is left over.
-_SHARE = 0.75
+_SHARE = 0.9
 # Each step upstream from a node that multiplies the error makes a node this much less suspect.
 _FADING = 0.8
 
@@ -45,6 +46,7 @@ class Repair:
     ) -> None:
         self._halver, self._reference, self.kept = halver, reference, dict(kept)
         self._tolerance, self._progress, self._runs = tolerance, progress, 0
+        self._flow = flow.Flow(halver.model)
         self._last: tuple[set[str], ir.Model, Runnable] | None = None
 
     def _try(self, trial: Trial, more: Iterable[str] = (), simulated: bool = True) -> _Outcome:
@@ -60,7 +62,7 @@ class Repair:
         try:
             standards = standards_of(graph, self._tolerance)
             found = differences(
-                trial, runnable.run(trial.inputs), standards, runnable, self._reference
+                trial, runnable.run(trial.inputs), standards, runnable, self._reference, _SHARE
             )
         except OpgraftError as error:
             found = [Difference(name, False, problem=str(error)) for name in trial.expected]
@@ -69,7 +71,7 @@ class Repair:
     def _open(self, failed: Iterable[str]) -> dict[str, ir.Node]:
         """Return the float16 nodes that these outputs depend on."""
         model, names = self._halver.model, set(failed)
-        before = flow.Flow(model).upstream(v for v in model.graph.outputs if v.name in names)
+        before = self._flow.upstream(v for v in model.graph.outputs if v.name in names)
         return {
             name: node
             for name, node in self._halver.convertible.items()
@@ -136,22 +138,52 @@ class Repair:
         if not outcome.over(share):
             return outcome
 
-        def passes(more: Sequence[str]) -> bool:
-            return not self._try(trial, more).over(share)
+        carriers = {name for name, node in nodes.items() if node.op_type in EXACT_OPS}
 
-        suspects = self._suspects(trace, nodes)
+        def passes(more: Sequence[str]) -> bool:
+            return not self._try(trial, [*more, *self._bridges(more, carriers)]).over(share)
+
+        suspects = [name for name in self._suspects(trace, nodes) if name not in carriers]
         light = [name for name in suspects if nodes[name].op_type not in flow.HEAVY_OPS]
-        if len(light) < len(suspects) and passes(light):
+        if 0 < len(light) < len(suspects) and passes(light):
             suspects = light
-        found = {layer.node: layer for layer in trace.layers if layer.event == "underflow"}
+        chosen = fewest(suspects, passes, len(self._halver.convertible))
+        tiny = {layer.node: layer.peak for layer in trace.layers if layer.event == "underflow"}
         worst = outcome.over(share)[0].name
-        for name in fewest(suspects, passes, len(self._halver.convertible)):
+        bridges, anyway = self._bridges(chosen, carriers), set(self._bridges((), carriers))
+        if anyway and not self._try(trial, {*chosen, *bridges} - anyway).over(share):
+            bridges = [name for name in bridges if name not in anyway]
+        for name in (*chosen, *bridges):
             self.kept[name] = (
-                f"its result is at most {found[name].peak:.3g}, which would underflow float16"
-                if name in found
+                f"its result is at most {tiny[name]:.3g}, which would underflow float16"
+                if name in tiny
                 else f"its rounding puts {worst!r} outside the tolerance"
             )
         return self._try(trial)
+
+    def _bridges(self, more: Iterable[str], carriers: set[str]) -> list[str]:
+        """A node that computes nothing new needs float32 only between two others that have it."""
+        model, convertible = self._halver.model, self._halver.convertible
+        half = convertible.keys() - {*self.kept, *more}
+
+        def carried(_: ir.Value, __: ir.Value, node: ir.Node | None) -> bool:
+            return node is None or node.name in carriers
+
+        floats = [v for v in editing.all_values(model) if v.dtype == ir.DataType.FLOAT]
+        made = (v for v in floats if getattr(v.producer(), "name", None) not in half)
+        read = (
+            v
+            for v in floats
+            if v.is_graph_output() or any(n.name not in half for n in v.consumers())
+        )
+        between = (
+            self._flow.downstream(made, carried).keys() & self._flow.upstream(read, carried).keys()
+        )
+        return [
+            name
+            for name in convertible
+            if name in carriers and between & set(convertible[name].outputs)
+        ]
 
     def _make_it_run(self, trial: Trial) -> None:
         """The simulation has no float16 kernels, so it cannot show that a runtime lacks one."""

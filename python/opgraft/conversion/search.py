@@ -8,7 +8,7 @@ _TESTED_NODES = 1200
 
 
 def fewest(ranked: Sequence[str], passes: Callable[[Sequence[str]], bool], nodes: int) -> list[str]:
-    """All of `ranked` pass together, and none do not. Earlier items are the likelier ones."""
+    """All of `ranked` pass together. Earlier items are the likelier ones."""
     low, high = 0, min(2, len(ranked))
     while high < len(ranked) and not passes(ranked[:high]):
         low, high = high, min(2 * high, len(ranked))

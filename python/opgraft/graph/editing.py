@@ -85,16 +85,21 @@ class Editor:
         return found
 
     def apply(
-        self, op_type: str, value: ir.Value, dtype: ir.DataType, **attributes: int
+        self,
+        op_type: str,
+        value: ir.Value,
+        dtype: ir.DataType,
+        inside: ir.Graph | None = None,
+        **attributes: int,
     ) -> ir.Value:
-        """Put a node of one input right after `value` is made, and return its result."""
+        """Put a node of one input right after `value` is made, or first `inside` a subgraph."""
         suffix = dtype.numpy().name if op_type == "Cast" else op_type.lower()
         result = ir.Value(name=self.fresh(f"{value.name}_{suffix}"), type=ir.TensorType(dtype))
         label = self.fresh(f"{op_type.lower()}_{result.name}")
         node = ir.node(op_type, [value], attributes, outputs=[result], name=label)
-        graph, producer = value.graph, value.producer()
+        graph, producer = value.graph if inside is None else inside, value.producer()
         assert graph is not None
-        if producer is not None:
+        if producer is not None and producer.graph is graph:
             graph.insert_after(producer, node)
         elif len(graph):
             graph.insert_before(graph[0], node)
@@ -102,8 +107,8 @@ class Editor:
             graph.append(node)
         return result
 
-    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        return self.apply("Cast", value, dtype, to=int(dtype))
+    def cast(self, value: ir.Value, dtype: ir.DataType, inside: ir.Graph | None = None) -> ir.Value:
+        return self.apply("Cast", value, dtype, inside, to=int(dtype))
 
 
 def take_over_output(old: ir.Value, new: ir.Value) -> None:
@@ -140,7 +145,7 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         del graph.sparse_initializer[:]
         for node in graph.node:
-            if node.op_type == "Constant" and node.attribute[0].name == "sparse_value":
+            if node.op_type == "Constant" and [a.name for a in node.attribute] == ["sparse_value"]:
                 dense = _dense(node.attribute[0].sparse_tensor)
                 node.attribute[0].CopyFrom(helper.make_attribute("value", dense))
     declared = [*proto.graph.input, *proto.graph.output, *proto.graph.value_info]

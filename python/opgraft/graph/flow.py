@@ -16,6 +16,8 @@ MOVING_OPS = RESHAPING_OPS | {
     *("Concat", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Pad", "Slice"),
     *("SpaceToDepth", "Split", "Tile", "Transpose", "Where"),
 }
+# Their results are among their inputs' values, so they round nothing.
+EXACT_OPS = MOVING_OPS | {"Abs", "MaxPool", "Neg", "Relu"}
 _READING_NO_VALUES = {"Shape", "Size"}
 
 # From, to, and the node that computes one from the other. None: a subgraph hands the value over.

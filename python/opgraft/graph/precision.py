@@ -156,6 +156,7 @@ class Halver:
             return
         if not narrow:
             return
+        readers = dict.fromkeys(use.node.graph for use in narrow)
         alone, held = not wide and not value.is_graph_output(), value.const_value
         if held is not None and editing.is_weight(value):
             if alone:
@@ -166,12 +167,14 @@ class Halver:
             twin.const_value = self._round(held)
             assert value.graph is not None
             value.graph.register_initializer(_named(twin))
+            twins = dict.fromkeys(readers, twin)
         elif alone and not keep_io and held is None and value.is_graph_input():
             return editing.retype(value, HALF)
         else:
-            twin = editor.cast(value, HALF)
+            # ONNX Runtime may drop a Cast whose result only a subgraph reads, so each has its own.
+            twins = {graph: editor.cast(value, HALF, graph) for graph in readers}
         for node, slot in narrow:
-            node.replace_input_with(slot, twin)
+            node.replace_input_with(slot, twins[node.graph])
 
 
 def convert_to_float16(model: onnx.ModelProto, *, keep_io: bool = True) -> None:

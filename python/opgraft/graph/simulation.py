@@ -8,14 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.graph import editing
-from opgraft.graph.flow import MOVING_OPS
+from opgraft.graph.flow import EXACT_OPS
 
 FLOAT = ir.DataType.FLOAT
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
 
-# Their results are among their inputs' values, and so are rounded already.
-_EXACT_OPS = MOVING_OPS | {"Abs", "Constant", "If", "Loop", "MaxPool", "Neg", "Relu", "Scan"}
+_ROUNDED_ALREADY = EXACT_OPS | {"Constant", "If", "Loop", "Scan"}
 
 
 def has_halves(model: ir.Model) -> bool:
@@ -45,7 +44,7 @@ def _widen_value(editor: editing.Editor, value: ir.Value, rounded: bool, fed: bo
         editing.retype(value, FLOAT)
         if (
             not (rounded and producer and editing.is_tensor(value))
-            or producer.op_type in _EXACT_OPS
+            or producer.op_type in _ROUNDED_ALREADY
         ):
             result = value
         else:

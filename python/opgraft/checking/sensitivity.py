@@ -1,0 +1,57 @@
+"""Measures how far each output moves when a model's learned weights are merely rounded otherwise.
+
+Trained networks have a few elements, such as the box of an unsure query, that move far more than
+the rest. No implementation in that precision can be held closer there.
+"""
+
+import numpy as np
+
+from opgraft.checking.comparison import Outputs
+from opgraft.checking.runnable import Feed, Runnable, main_values
+from opgraft.graph import editing
+from opgraft.graph.flow import HEAVY_OPS, Flow, only_moves
+from opgraft.graph.storage import Source
+from opgraft.ops.arrays import Array
+
+# The relative size of a last digit.
+_STEPS = {"fp32": 2**-23, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
+_RUNS = 3
+_PATTERN = 65521  # a prime, so that no row or filter repeats another's signs
+
+
+def _nudge(weight: Array, factors: Array) -> Array:
+    flat = np.resize(factors, weight.size)
+    return (
+        np.multiply(flat, weight.ravel(), out=flat)
+        .astype(weight.dtype, copy=False)
+        .reshape(weight.shape)
+    )
+
+
+def _learned_weights(runnable: Runnable) -> dict[str, Array]:
+    """Return the large weights that convolutions and products read."""
+    graph = runnable.graph
+    read = (v for n in graph.graph.all_nodes() if n.op_type in HEAVY_OPS for v in editing.inputs(n))
+    used = Flow(graph).upstream(
+        read, lambda a, b, n: only_moves(a, b, n) or n.op_type == "Cast" if n else True
+    )
+    values, (_, weights) = main_values(graph), editing.without_weights(editing.copy(graph))
+    return {n: w for n, w in weights.items() if values[n] in used and w.dtype.kind == "f"}
+
+
+def with_nudged_weights(
+    runnable: Runnable, feed: Feed, forced: Feed, precision: str
+) -> list[Outputs]:
+    """Run a few times with every learned weight one last digit up or down."""
+    if precision not in _STEPS:
+        return []
+    if runnable.path and (stored := Source(runnable.outline, runnable.path)).data_files():
+        whole = Source(editing.to_proto(runnable.graph), stored.path).with_weights()
+        runnable = Runnable(editing.from_proto(whole))
+    weights, rng = _learned_weights(runnable), np.random.default_rng(0)
+    runs: list[Outputs] = []
+    for _ in range(_RUNS if weights else 0):
+        factors = rng.choice(np.float32([1 - _STEPS[precision], 1 + _STEPS[precision]]), _PATTERN)
+        nudged = {name: _nudge(weight, factors) for name, weight in weights.items()}
+        runs.append(runnable.run_altered({**nudged, **feed}, forced))
+    return runs
