@@ -1,9 +1,11 @@
-"""How much of a model's Conv, Gemm and MatMul work is in float16."""
+"""For the tests on real models: their download, and how much of their work is in float16."""
 
 import math
 
+import pytest
 from onnx import TensorProto
 
+from opgraft.checking import cases
 from opgraft.checking.runnable import Runnable
 from opgraft.graph import editing, storage
 
@@ -15,12 +17,24 @@ _INNER = {
 }
 
 
-def share_in_float16(path, inputs):
-    graph = editing.from_proto(storage.read_model(path).with_weights())
+def require_download(name):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(name, "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the model hub cannot be reached: {type(error).__name__}")
+
+
+def share_in_float16(path):
+    """Count the multiplications of Conv, Gemm and MatMul, on made-up inputs."""
+    source = storage.read_model(path)
+    graph = editing.from_proto(source.with_weights())
+    runnable = Runnable.as_stored(graph)
+    _, inputs = next(cases.generate(runnable, source, None))
     heavy = [node for node in graph.graph if node.op_type in _INNER]
     values = {v.name: v for node in heavy for v in (*node.inputs[:2], node.outputs[0])}
     shapes = {name: v.const_value.shape.numpy() for name, v in values.items() if v.const_value}
-    found = Runnable(graph).values(inputs, [name for name in values if name not in shapes])
+    found = runnable.values(inputs, [name for name in values if name not in shapes])
     shapes |= {name: array.shape for name, array in found.items()}
     work = {
         node: math.prod(shapes[node.outputs[0].name])
