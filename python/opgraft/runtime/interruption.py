@@ -21,8 +21,12 @@ _POLL_SECONDS = 0.1
 
 
 class _Job:
-    stopped = False
-    options: Any = None
+    def __init__(self) -> None:
+        self.running = self.stopped = False
+        self.options: Any = None
+        # A bare lock, since a signal can leave the locks inside an event or a future held.
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
 
     def stop(self) -> None:
         self.stopped = True
@@ -36,7 +40,7 @@ class _ThisThread(threading.local):
 
 
 _here = _ThisThread()
-_abandoned: list[futures.Future[Any]] = []
+_abandoned: list[_Job] = []
 os.register_at_fork(after_in_child=lambda: vars(_here).clear())
 os.register_at_fork(after_in_child=_abandoned.clear)
 
@@ -56,24 +60,31 @@ def interruptible() -> Iterator[None]:
 
 
 def _work(job: _Job, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-    _here.job = job
-    return function(*arguments)
+    _here.job, job.running = job, True
+    try:
+        if job.stopped:
+            raise futures.CancelledError
+        return function(*arguments)
+    finally:
+        job.running = False
+        job.unfinished.release()
 
 
 def call(function: Callable[..., Result], *arguments: Any) -> Result:
     """Call a function that runs models, so that Ctrl-C stops it if that was asked for."""
     if (worker := _here.worker) is None:
         return function(*arguments)
-    job, future = _Job(), None
+    job = _Job()
     try:
         future = worker.submit(contextvars.copy_context().run, _work, job, function, arguments)
-        while not futures.wait([future], _POLL_SECONDS).done:
+        while not job.unfinished.acquire(timeout=_POLL_SECONDS):
             pass
     except BaseException:
+        # The signal may come while the job is being submitted, so only the job knows its state.
         job.stop()
-        if future:
-            _abandoned[:] = [*(f for f in _abandoned if not f.done()), future]
-            futures.wait([future], _GRACE_SECONDS)
+        _abandoned[:] = [*(other for other in _abandoned if other.running), job]
+        if job.running:
+            job.unfinished.acquire(timeout=_GRACE_SECONDS)
         raise
     return future.result()
 
@@ -96,4 +107,4 @@ def is_stopped() -> bool:
 
 def is_still_running() -> bool:
     """Whether an interrupted run is still inside a node. Python would wait for it at exit."""
-    return not all(future.done() for future in _abandoned)
+    return any(job.running for job in _abandoned)

@@ -121,7 +121,8 @@ class Sketch:
     def constant(self, name: str) -> Array | None:
         value: Any = self._weights.get(name)
         if (node := self._producers.get(name)) and node.op_type in ("Cast", "CastLike"):
-            node, value = self._producers.get(node.input[0]), self._weights.get(node.input[0])
+            value = self._weights.get(node.input[0])
+            node = self._producers.get(node.input[0])
         if node and node.op_type == "Constant" and node.attribute:
             value = helper.get_attribute_value(node.attribute[0])
         if isinstance(value, onnx.TensorProto):
