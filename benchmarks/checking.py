@@ -27,7 +27,7 @@ def _with_detour(source: Path, there: str, back: str, by: float) -> Path:
     result, body[at].output[0] = body[at].output[0], "detour_start"
     body.insert(at + 1, helper.make_node(there, ["detour_start", "detour_by"], ["detour_far"]))
     body.insert(at + 2, helper.make_node(back, ["detour_far", "detour_by"], [result]))
-    model.graph.initializer.append(numpy_helper.from_array(np.float32(by), "detour_by"))
+    model.graph.initializer.append(numpy_helper.from_array(np.array(by, np.float32), "detour_by"))
     onnx.save(model, path := source.with_name(f"{there}.onnx"))
     return path
 

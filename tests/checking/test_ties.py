@@ -77,3 +77,19 @@ def test_exact_ties_against_pytorch():
     assert opgraft.export(Top(), x, "m.onnx").cases[0].outputs[1].ties > 0
     with pytest.raises(MismatchError, match="picks index"):
         opgraft.export(Shifted(), x, "m.onnx")
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_ties_at_our_thresholds_hide_no_fault_in_half_precision(inner):
+    def model(scale):
+        text = f"""(float[8, 64] x) => (float[8, n] y) {{
+            a = MatMul(x, up) b = opgraft.ThresholdedReluEx<threshold = 0.3, value = -1.0>(a)
+            y = {"MatMul(b, down)" if inner else "Mul(b, k)"} }}"""
+        down, k = normal(2048, 16, scale=0.02 * scale), np.float32(scale)
+        return models.parse(text, up=normal(64, 2048, scale=0.125), down=down, k=k)
+
+    inputs = {"x": normal(8, 64, seed=1)}
+    result, kept = halved(model(1), inputs)
+    assert result.cases[0].outputs[0].ties > 0 and not kept
+    halved(model(1.1), verify=False)
+    assert not against("h.onnx", model(1), inputs).passed

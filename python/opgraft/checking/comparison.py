@@ -86,7 +86,7 @@ def _tie_allowance(expected: Array, shifted: Sequence[Array], tolerance: float) 
     spread[~np.isfinite(spread)] = 0
     # In low precision, a different subset of many ties flips on each side.
     noise = 4 * np.sqrt(np.mean(spread**2)) if tolerance > TOLERANCES["fp32"] else 0.0
-    return np.asarray(2 * spread + noise).reshape(expected.shape)
+    return np.asarray(2 * spread + noise * (spread > 0)).reshape(expected.shape)
 
 
 def _sway(want: Array, nudged: Sequence[Array], counted: Array | None) -> Array:
@@ -94,7 +94,7 @@ def _sway(want: Array, nudged: Sequence[Array], counted: Array | None) -> Array:
     moves = np.stack([other.astype(np.float64) - want for other in nudged])
     moves = scales.centred(moves, np.isfinite(moves) & counted) if counted is not None else moves
     squares = np.nan_to_num(moves**2, posinf=0).mean(axis=0)
-    return np.sqrt(np.maximum(squares, squares.mean(axis=-1, keepdims=True)))
+    return np.asarray(np.sqrt(np.maximum(squares, squares.mean(axis=-1, keepdims=True))))
 
 
 def _compare_numbers(

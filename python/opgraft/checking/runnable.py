@@ -14,7 +14,8 @@ from opgraft.graph import editing, functions, simulation, tensors
 from opgraft.graph.limits import Limits, read_limits
 from opgraft.graph.storage import Source
 from opgraft.ops.arrays import Array
-from opgraft.runtime.model import Model, OnConversion, check_input_names
+from opgraft.runtime.array_files import InputNames
+from opgraft.runtime.model import Model, OnConversion, check_input_names, names_of
 from opgraft.runtime.ort_model import OrtModel
 
 Feed = Mapping[str, Any]
@@ -73,6 +74,9 @@ class Runnable:
         return cls(
             simulation.widened(graph, rounded=True) if halves else graph, path, optimize=not halves
         )
+
+    def like(self, graph: ir.Model) -> "Runnable":
+        return Runnable(graph, self.path, kernels=self._kernels, optimize=self._optimize)
 
     @cached_property
     def outline(self) -> onnx.ModelProto:
@@ -172,8 +176,8 @@ class Runnable:
         return tensors.default_specs(self.outline)
 
     @property
-    def input_names(self) -> list[str]:
-        return [spec.name for spec in (*self.inputs, *self.defaults)]
+    def input_names(self) -> InputNames:
+        return names_of(self.inputs, self.defaults)
 
     @cached_property
     def limits(self) -> Limits:

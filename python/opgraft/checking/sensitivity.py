@@ -21,11 +21,8 @@ _PATTERN = 65521  # a prime, so that no row or filter repeats another's signs
 
 def _nudge(weight: Array, factors: Array) -> Array:
     flat = np.resize(factors, weight.size)
-    return (
-        np.multiply(flat, weight.ravel(), out=flat)
-        .astype(weight.dtype, copy=False)
-        .reshape(weight.shape)
-    )
+    flat *= weight.ravel()
+    return flat.astype(weight.dtype, copy=False).reshape(weight.shape)
 
 
 def _learned_weights(runnable: Runnable) -> dict[str, Array]:
@@ -51,7 +48,7 @@ def with_nudged_weights(
     weights, rng = _learned_weights(runnable), np.random.default_rng(0)
     runs: list[Outputs] = []
     for _ in range(_RUNS if weights else 0):
-        factors = rng.choice(np.float32([1 - _STEPS[precision], 1 + _STEPS[precision]]), _PATTERN)
+        factors = (1 + _STEPS[precision] * rng.choice([-1, 1], _PATTERN)).astype(np.float32)
         nudged = {name: _nudge(weight, factors) for name, weight in weights.items()}
         runs.append(runnable.run_altered({**nudged, **feed}, forced))
     return runs

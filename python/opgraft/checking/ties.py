@@ -34,7 +34,7 @@ class Settlement:
 def _ranking_fault(node: ir.Node, picks: Array, scores: Array, tolerance: float) -> str | None:
     top_k = node.op_type == "TopK"
     axis = node.attributes.get_int("axis", -1 if top_k else 0)
-    falling = node.op_type != "ArgMin" and node.attributes.get_int("largest", 1)
+    falling = node.op_type != "ArgMin" and node.attributes.get_int("largest") != 0
     picks = picks if picks.ndim == scores.ndim else np.expand_dims(picks, axis)
     picks, scores = np.moveaxis(picks, axis, -1), np.moveaxis(scores.astype(np.float64), axis, -1)
     if (np.diff(np.sort(picks), axis=-1) == 0).any():
@@ -68,8 +68,8 @@ def _comparing_fault(
 ) -> str | None:
     a, b = np.broadcast_arrays(a.astype(np.float64), b.astype(np.float64))
     test = {"Greater": np.greater, "GreaterOrEqual": np.greater_equal, "Less": np.less}
-    allowed = 2 * tolerance * scales.scale_of(a - b).typical
-    allowed += scales.rounding_share(_FLOAT32, a.size, tolerance) * np.abs(a)
+    rounding = scales.rounding_share(_FLOAT32, a.size, tolerance)
+    allowed = 2 * tolerance * scales.scale_of(a - b).typical + rounding * np.abs(a)
     near = np.isfinite(a) & (np.abs(a - b) <= allowed)
     wrong = (answers != test.get(node.op_type, np.less_equal)(a, b)) & ~near
     if not wrong.any():

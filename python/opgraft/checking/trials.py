@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from opgraft.checking import ties
-from opgraft.checking.comparison import TOLERANCES, Difference, Outputs
+from opgraft.checking import thresholds, ties
+from opgraft.checking.comparison import Difference, Outputs
 from opgraft.checking.reports import Case
 from opgraft.checking.runnable import Feed, Runnable
 from opgraft.checking.sensitivity import with_nudged_weights
 from opgraft.checking.standards import Standards, standards_of
 from opgraft.errors import OpgraftError
-from opgraft.graph import editing, nodes, rewrites
+from opgraft.graph import editing
 from opgraft.graph.storage import Source
 from opgraft.runtime.values import shape_of
 
@@ -27,17 +27,6 @@ class Trial:
     inputs: Feed
     expected: Outputs  # an output that is left out is not judged
     nudged: dict[tuple[Runnable, str], list[Outputs]] = field(default_factory=dict, compare=False)
-
-
-def _shifted(graph: Runnable, feed: Feed, forced: Feed, tolerance: float) -> list[Outputs]:
-    """Run with our nodes' thresholds moved either way. What then changes rests on a tie."""
-    if not nodes.custom_nodes(graph.outline):
-        return []
-    shift = partial(rewrites.shift_thresholds, rounds_inputs=tolerance > TOLERANCES["tf32"])
-    return [
-        graph.run_altered(feed, forced, edit=partial(shift, amount=amount))
-        for amount in (tolerance / 4, -tolerance / 4)
-    ]
 
 
 def _nudged(graph: Runnable, trial: Trial, forced: Feed, precision: str) -> list[Outputs]:
@@ -73,13 +62,24 @@ def differences(
         return list(found.values())
 
     tolerance, settled = max(standards[name].tolerance for name in failed), ties.Settlement()
+    if reference and tested.shows_cheaply and thresholds.is_coarse(tolerance):
+        with contextlib.suppress(OpgraftError):
+            following = thresholds.following_its_ties(reference, tested, trial.inputs, tolerance)
+            if following is not reference:
+                expected, reference = following.run(trial.inputs), following
+                trial = Trial(trial.label, trial.inputs, expected)
+                for name in failed:
+                    again = standards[name].judge(name, actual[name], expected[name])
+                    found[name] = replace(again, ties=max(found[name].wrong - again.wrong, 0))
+                if not (failed := [name for name in failed if found[name].share > share]):
+                    return list(found.values())
     graph, theirs, other = (reference, actual, tested) if reference else (tested, expected, None)
     # Choices that the graph cannot run with are no ties.
     with contextlib.suppress(OpgraftError):
         settled = ties.settle(graph, trial.inputs, failed, theirs, other, tolerance)
     if settled.outputs:
         actual, expected = (actual, settled.outputs) if reference else (settled.outputs, expected)
-    shifted = _shifted(graph, trial.inputs, settled.forced, tolerance)
+    shifted = thresholds.with_shifted_thresholds(graph, trial.inputs, settled.forced, tolerance)
     for name in failed:
         if name in settled.problems:
             found[name] = replace(found[name], passed=False, problem=settled.problems[name])

@@ -72,7 +72,7 @@ class Editor:
     """Adds nodes and values to a model, under names that it does not have yet."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._taken = {name(item) for item in (*all_values(model), *model.graph.all_nodes())}
+        self._taken = {*map(name, all_values(model)), *map(name, model.graph.all_nodes())}
         self._numbers = itertools.count(1)
         if "" not in model.opset_imports:
             model.opset_imports[""] = model.opset_imports.get("ai.onnx", 18)
@@ -135,7 +135,7 @@ def _holds_map(kind: onnx.TypeProto) -> bool:
     inner = kind.WhichOneof("value")
     if inner in ("sequence_type", "optional_type"):
         return _holds_map(getattr(kind, inner).elem_type)
-    return inner == "map_type"
+    return bool(inner == "map_type")
 
 
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:

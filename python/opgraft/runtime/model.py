@@ -154,6 +154,12 @@ class Feeder:
         return feed
 
 
+def names_of(inputs: Sequence[TensorSpec], defaults: Sequence[TensorSpec]) -> InputNames:
+    optional = [*(spec for spec in inputs if spec.optional), *defaults]
+    needed = [spec.name for spec in inputs if not spec.optional]
+    return InputNames(needed, [spec.name for spec in optional])
+
+
 class Model(abc.ABC):
     """A loaded model. It may be run from several threads at once, copied and pickled."""
 
@@ -167,11 +173,7 @@ class Model(abc.ABC):
 
     @property
     def input_names(self) -> InputNames:
-        optional = [spec.name for spec in self.inputs if spec.optional]
-        return InputNames(
-            [spec.name for spec in self.inputs if not spec.optional],
-            [*optional, *(spec.name for spec in self.defaults)],
-        )
+        return names_of(self.inputs, self.defaults)
 
     @abc.abstractmethod
     def run(
