@@ -28,7 +28,7 @@ class Step(nn.Module):
         self.model = model
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, past: Tensor) -> dict[str, Tensor]:
-        cache = transformers.DynamicCache()
+        cache: Any = transformers.DynamicCache()
         for layer in range(past.shape[0]):
             cache.update(past[layer, 0], past[layer, 1], layer)
         # Counting along the mask keeps the positions right for prompts padded on the left.

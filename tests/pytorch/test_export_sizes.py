@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 import opgraft
 from opgraft.engine import backend
+from opgraft.graph import size_terms
 from opgraft.graph.limits import read_limits
 from opgraft.torch.probing import Outcome, Search
 from support.export_zoo import Lambda, Pair
@@ -133,6 +134,14 @@ def test_a_bound_stays_where_sizes_beyond_it_may_agree_by_chance():
         return Outcome.RIGHT if sizes["n"] < 337 else Outcome.WRONG
 
     assert search(outcome, {"n": 4}, [("<=", "n", 300)]) == ["n <= 300"]
+
+
+@pytest.mark.parametrize("term", [(">=", ("max", "h", "w"), 32), ("<=", ("min", "h", "w"), 999)])
+def test_an_assumption_that_breaks_only_where_two_sizes_move(term):
+    def outcome(sizes):
+        return Outcome.RIGHT if size_terms.holds(term, sizes) else Outcome.WRONG
+
+    assert search(outcome, {"h": 200, "w": 300}, [term]) == [size_terms.text(term)]
 
 
 def test_other_sizes_are_tried_within_a_relation():

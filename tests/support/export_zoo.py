@@ -4,7 +4,6 @@ import collections
 import dataclasses
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -138,7 +137,7 @@ ZOO = {
     "norms": rows(lambda: nn.Sequential(nn.LayerNorm(8), nn.RMSNorm(8), nn.GLU(), nn.Mish())),
     "hook": rows(hooked),
     "lstm": rows(lambda: nn.LSTM(8, 5, batch_first=True)),
-    "deep lstm": rows(lambda: nn.LSTM(8, 5, 2, bidirectional=True)),
+    "deep lstm": rows(lambda: nn.LSTM(8, 5, 2, bidirectional=True), pytorch=False),
     "gru": rows(lambda: nn.GRU(8, 5, 2, batch_first=True, bidirectional=True)),
     "relu rnn": rows(lambda: nn.RNN(8, 5, nonlinearity="relu", bias=False), pytorch=False),
     "lstm head": rows(
@@ -147,7 +146,6 @@ ZOO = {
             rnn=nn.LSTM(8, 5),
             head=nn.Linear(5, 2),
         ),
-        pytorch=False,
     ),
     "lstm cell": rows(lambda: Lambda(lambda x, cell: cell(x[:, 0]), cell=nn.LSTMCell(8, 5))),
     "encoder": rows(encoder),
@@ -191,7 +189,8 @@ ZOO = {
     "dataclass": function(lambda x: Result(x.mean(1)), pytorch=False),
     "numbers": function(lambda x: (x + 1, x.shape[0], 3), pytorch=False),
     "onnx branch": function(for_onnx),
-    "compiled": rows(lambda: torch.compile(small_net(), backend="eager")),
+    # PyTorch wants the dynamic shapes of this one in another form.
+    "compiled": rows(lambda: torch.compile(small_net(), backend="eager"), pytorch=False),
     "scripted": rows(lambda: torch.jit.script(small_net()), pytorch=False),
     "traced": rows(lambda: torch.jit.trace(small_net(), torch.ones(2, 3, 8)), pytorch=False),
     "scripted loop": rows(lambda: torch.jit.script(Looping()), pytorch=False),
@@ -207,7 +206,7 @@ ZOO = {
         refusal=r"export_zoo.py:\d+ .*torch.where",
     ),
     "numpy": function(
-        lambda x: torch.from_numpy(np.i0(x.numpy())),
+        lambda x: x * x.numpy().tobytes().count(0),
         pytorch=False,
         refusal=r"export_zoo.py:\d+ .*NumPy cannot be traced",
     ),

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from opgraft import files
+from opgraft.checking.standards import check_tolerance
 from opgraft.checking.trials import Judge, Trial
-from opgraft.checking.verification import check_tolerance
 from opgraft.conversion.converter import check_precision
 from opgraft.conversion.exported import Export, finish_export
 from opgraft.errors import (

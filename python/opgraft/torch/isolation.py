@@ -47,7 +47,7 @@ def quiet() -> Iterator[None]:
         # A log handler that is made meanwhile keeps this stream, so it has to open again.
         muted = _Muted(sys.stderr)
         stack.callback(setattr, muted, "thread", None)
-        stack.enter_context(contextlib.redirect_stderr(muted))  # type: ignore[type-var]
+        stack.enter_context(contextlib.redirect_stderr(muted))
         yield
 
 

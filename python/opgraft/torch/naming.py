@@ -97,5 +97,7 @@ def name_nodes(model: ir.Model) -> None:
         node.metadata_props.clear()
         if path:
             node.metadata_props[MODULE_KEY] = path
-    for noted in (*_graphs(model), *_values(model)):
-        noted.metadata_props.clear()
+    for graph in _graphs(model):
+        graph.metadata_props.clear()
+    for value in _values(model):
+        value.metadata_props.clear()

@@ -45,6 +45,12 @@ def joined(name: str, terms: Sequence[Any]) -> Term:
     return (name, *flat) if flat[1:] else flat[0]
 
 
+def _renamed(term: Term, name: str) -> Term:
+    if isinstance(term, tuple):
+        return (term[0], *(_renamed(operand, name) for operand in term[1:]))
+    return name if isinstance(term, str) else term
+
+
 def _is_bound(term: Any) -> bool:
     return term[0] in ("<=", ">=") and isinstance(term[1], str) and isinstance(term[2], int)
 
@@ -137,6 +143,14 @@ class Search:
         ]
         if not found and term[0] == "or":
             found = [beyond.nearest_sizes(base)]
+        if not any(found) and (names := size_terms.names(term))[1:]:
+            # max(h, w) >= 32 breaks only where both sizes move.
+            alike = _renamed(term, names[0])
+            found = [
+                beyond.nearest_sizes({**base, **dict.fromkeys(names, size)}, names)
+                for start in {min(base[n] for n in names), max(base[n] for n in names)}
+                for _, size in self._seeds(alike, {names[0]: start})
+            ]
         return list({tuple(point.items()): point for point in found if point}.values())
 
     def _examine(self, assumption: Assumption, points: Sequence[Sizes]) -> None:

@@ -81,7 +81,8 @@ class Reference:
 
     def steps(self, tensors: Sequence[Tensor]) -> list[str] | None:
         """List the torch functions that the module calls, if it runs."""
-        with contextlib.suppress(Exception), self.undoing(), quiet(), Steps() as steps:
+        steps = Steps()
+        with contextlib.suppress(Exception), self.undoing(), quiet(), steps:
             self._call(tensors)
             return steps.names
         return None
@@ -135,7 +136,7 @@ class Reference:
     def _look_for_state(self) -> list[str]:
         tensors = self._example.tensors
         with self.undoing(), quiet():
-            with Steps() as steps:
+            with (steps := Steps()):
                 self._call(tensors)
             changed = self._state.changes()
         if changed and self._matters(changed):

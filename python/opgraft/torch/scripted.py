@@ -27,8 +27,8 @@ def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptMod
     if isinstance(flat.module, torch.jit.ScriptModule) and not flat.module._c.hasattr("training"):
         return flat.module
     with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always", torch.jit.TracerWarning)
-        script: torch.jit.ScriptModule = torch.jit.trace(flat, tuple(tensors), check_trace=False)  # type: ignore[no-untyped-call]
+        warnings.simplefilter("always", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        script: torch.jit.ScriptModule = torch.jit.trace(flat, tuple(tensors), check_trace=False)
     for warning in seen:
         # This tracer keeps no guards, so nothing could say where such a file is right.
         if "Converting a tensor to a Python" in str(warning.message):

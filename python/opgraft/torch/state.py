@@ -129,10 +129,10 @@ class Snapshot:
                 collection.clear()
                 refill = collection.update if isinstance(collection, set) else collection.extend
                 refill(old.values())
-        for _, tensor, view, old in self._tensors:
-            if not _same(old, tensor):
+        for _, tensor, view, values in self._tensors:
+            if not _same(values, tensor):
                 with torch.inference_mode(view.is_inference()):
-                    tensor.data = view.copy_(old)
+                    tensor.data = view.copy_(values)
         for _, array, old in self._arrays:
             if not _same(old, array):
                 array[...] = old

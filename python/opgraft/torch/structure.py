@@ -84,7 +84,7 @@ def as_tensor(leaf: Any) -> Tensor:
     if isinstance(leaf, (np.ndarray, np.generic)):
         return torch.from_numpy(np.array(leaf, order="C"))
     if isinstance(leaf, (bool, torch.SymBool)):
-        return torch.scalar_tensor(leaf, dtype=torch.bool)  # type: ignore[arg-type]
+        return torch.scalar_tensor(leaf, dtype=torch.bool)
     whole = isinstance(leaf, (int, torch.SymInt))
     return torch.scalar_tensor(leaf, dtype=torch.int64 if whole else torch.float32)
 

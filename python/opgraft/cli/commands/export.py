@@ -25,10 +25,7 @@ def export(
     ] = "fp32",
     verify: Annotated[bool, typer.Option(help="Compare the file with the module.")] = True,
     tolerance: options.Tolerance = None,
-    keep_fp32: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="Nodes that fp16 leaves in float32, by name or type."),
-    ] = None,
+    keep_fp32: options.KeepFp32 = None,
     json: options.Json = False,
 ) -> None:
     """Export a PyTorch module to ONNX, and check it."""
