@@ -23,10 +23,33 @@ SAMPLE_RATE = 16000
 SHORTEST = 400  # samples under the first output frame
 
 
-def make() -> tuple[torch.nn.Module, Any, Any]:
+def _normalised(sound: NDArray[Any]) -> NDArray[np.float32]:
+    return np.asarray((sound - sound.mean()) / np.sqrt(sound.var() + 1e-7), np.float32)[None]
+
+
+def _syllables() -> NDArray[np.float32]:
+    """Two seconds of made-up vowels, with silence between them."""
+    time, sound = np.arange(SAMPLE_RATE // 4) / SAMPLE_RATE, []
+    for pitch, formants in [
+        (120, (730, 1090)),
+        (140, (270, 2290)),
+        (110, (570, 840)),
+        (130, (530, 1840)),
+    ]:
+        harmonics = pitch * np.arange(1, 30)[:, None]
+        strengths = sum(1 / (1 + ((harmonics - formant) / 90) ** 2) for formant in formants)
+        vowel = (strengths * np.sin(2 * np.pi * harmonics * time * (1 - time / 4))).sum(axis=0)
+        sound += [vowel * np.hanning(len(time)), np.zeros_like(time)]
+    return _normalised(np.concatenate(sound))
+
+
+def make() -> tuple[torch.nn.Module, Any, Any, Any]:
     model = transformers.Wav2Vec2ForCTC.from_pretrained(NAME)
     example = torch.randn(2, SAMPLE_RATE, generator=torch.Generator().manual_seed(0))
-    return model, {"input_values": example}, {"input_values": {0: "batch", 1: "samples"}}
+    # On speech, the last layer's attention scores pass 10,000, which noise does not show. With a
+    # sample like it, an export in fp16 finds that this layer needs float32.
+    checks = [{"input_values": torch.from_numpy(_syllables())}]
+    return model, {"input_values": example}, {"input_values": {0: "batch", 1: "samples"}}, checks
 
 
 def read_speech(path: Path) -> NDArray[np.float32]:
@@ -35,7 +58,7 @@ def read_speech(path: Path) -> NDArray[np.float32]:
     speech = soxr.resample(channels.mean(axis=1), rate, SAMPLE_RATE)
     if len(speech) < SHORTEST:
         raise opgraft.ArgumentError(f"{path} is shorter than 25 ms; record more")
-    return np.asarray((speech - speech.mean()) / np.sqrt(speech.var() + 1e-7), np.float32)[None]
+    return _normalised(speech)
 
 
 def decode(logits: NDArray[Any]) -> str:

@@ -55,9 +55,9 @@ def export_verify_and_build(cli, factory, precision):
     report = exported.json()
     assert report["precision"] == precision and len(report["cases"]) >= 2
     assert isinstance(report["inputs"][0]["shape"][0], str)
-    assert bool(report["custom_nodes"]) == (name not in PRETRAINED)
+    assert bool(report["custom_nodes"]) == (name == "mask_branch" or function == "small")
     verified = cli("verify", "m.onnx")
-    assert verified.code == 0 and "warning:" not in exported.err + verified.err
+    assert verified.code == 0 and not report["warnings"] and "warning:" not in verified.err
     assert precision == "fp32" or work.share_in_float16("m.onnx") >= 0.95
 
     if factory in PROFILES and backend.is_installed("rtx"):
