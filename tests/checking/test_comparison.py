@@ -120,3 +120,35 @@ def test_a_few_elements_that_rounded_weights_move_as_far_are_excused():
     assert not judge(moved(2, 1.0), moved(2, 0.1)).passed  # further than rounding explains
     assert not judge(moved(2, np.inf), moved(2, np.inf)).passed
     assert judge(moved(6, 0.5), moved(6, 0.1)).wrong == 48  # no longer a few
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_masks_that_add_up_set_no_scale(fill):
+    fills = np.float32(fill) * (np.arange(40) // 10)
+    assert not compare_output("y", fills - SCORES, fills + SCORES, 3e-2).passed
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scores_beside_boxes_and_ids_have_their_own_scale(axis):
+    rng = np.random.default_rng(0)
+    rows = np.c_[rng.uniform(0, 640, (50, 4)), rng.uniform(0, 1, 50), np.arange(5001, 5051)]
+
+    def judge(change):
+        actual, expected = (
+            np.moveaxis(a, 1, axis).astype(np.float32) for a in (rows + change, rows)
+        )
+        return compare_output("y", actual, expected, 3e-2, integers=True)
+
+    assert judge([1, 1, 1, 1, 0.005, 0]).passed
+    for column, change in ((4, 0.1), (5, 1)):
+        found = judge(np.eye(6)[column] * change)
+        assert found.wrong == 50 and found.index[axis] == column
+
+
+def test_an_offset_hides_nothing_in_two_classes_or_in_a_segmentation():
+    pair = np.array([[0.05, -0.05]], np.float32)
+    assert not compare_output("y", 100 - pair, 100 + pair, 3e-2).passed
+    scores = SCORES.reshape(1, 6, 5, 8)
+    offsets = 300 * SCORES_OF_MANY[:5].reshape(1, 1, 5, 8)
+    assert not compare_output("y", offsets - scores, offsets + scores, 3e-2).passed
+    assert compare_output("y", offsets + scores * 1.01, offsets + scores, 3e-2).passed

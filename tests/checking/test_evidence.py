@@ -33,6 +33,8 @@ def test_nothing_finite_fails(factor):
     [
         (one("y = Mul(x, k)", k=0), "0 throughout"),
         (one("z = Mul(x, k) y = Exp(z)", k=0), "1 throughout"),
+        (one("z = Mul(x, k) y = Add(z, bias)", k=0, bias=np.arange(8)), "the same"),
+        (one("z = Mul(x, k) m = ReduceMean(z) y = Sigmoid(m)", k=0), "0.5 throughout"),
         (one("b = Greater(x, k) y = NonZero(b)", "int64[2, n] y", k=1e9), "empty"),
     ],
 )
@@ -64,7 +66,38 @@ def test_a_form_that_gives_nothing_is_not_taken_for_a_lack_of_evidence():
 
 def test_nan_on_both_sides_hides_no_fault():
     good, bad = (one("s = Add(x, k) y = Sqrt(s)", k=k) for k in (-8, -9))
-    assert not against(bad, good).passed
+    with pytest.warns(OpgraftWarning, match="largely NaN"):
+        assert not against(bad, good).passed
+
+
+def test_nan_on_the_users_own_inputs_is_reported_although_others_work():
+    with pytest.warns(OpgraftWarning, match="on the inputs given"):
+        opgraft.verify(one("y = Sqrt(x)"), {"x": -np.ones((4, 8))})
+
+
+def branching(condition, then, otherwise):
+    return models.parse(
+        f"""(float[4, 8] x, bool flag) => (float[4, 8] y) {{ {condition}
+        y = If(c) <then_branch = a () => (float[4, 8] p) {{ p = {then}(x) }},
+                   else_branch = b () => (float[4, 8] q) {{ q = {otherwise}(x) }}> }}""",
+        zero=np.float32(0),
+    )
+
+
+@pytest.mark.parametrize(
+    "condition", ["c = Identity(flag)", "s = ReduceSum<keepdims = 0>(x) c = Greater(s, zero)"]
+)
+def test_both_branches_are_taken(condition):
+    good = branching(condition, "Sin", "Cos")
+    assert against(good, good).passed
+    for bad in (("Neg", "Cos"), ("Sin", "Neg")):
+        assert not against(branching(condition, *bad), good).passed
+
+
+def test_a_branch_that_cannot_be_reached_is_named():
+    never = "a = Abs(x) s = ReduceSum<keepdims = 0>(a) c = Less(s, zero)"
+    with pytest.warns(OpgraftWarning, match="two branches of node 'if3'"):
+        opgraft.verify(branching(never, "Sin", "Cos"))
 
 
 def test_a_node_that_no_input_exercised_is_named():

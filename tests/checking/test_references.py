@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,10 @@ def test_a_lone_file_says_what_was_not_shown(cli):
     result = cli("verify", path, "--device=cpu")
     assert result.code == 0 and not result.err and "reference: its own graph" in result.out
     assert "not shown: whether the graph itself is right" in result.out
+
+
+def test_a_model_that_is_named_as_its_own_reference_is_not_called_independent():
+    assert against(models.linear(), models.linear()).reference.startswith("its own graph")
 
 
 def test_a_converted_file_finds_its_original_after_both_have_moved():
@@ -197,6 +202,18 @@ def test_a_quantised_model_is_int8_and_stays_right_in_fp16(cli):
         opgraft.load(p, device="cpu").run(samples[0])["y"] for p in ("q.onnx", "h.onnx")
     )
     np.testing.assert_allclose(after, before, atol=2e-3)
+
+
+def test_int8_products_that_saturate_on_some_cpus_fail_no_check():
+    text = """(float[16, 64] x) => (float[16, 32] y) {
+        q = QuantizeLinear(x, s, middle) d = DequantizeLinear(q, s, middle)
+        v = DequantizeLinear(w, s, zero) m = MatMul(d, v)
+        r = QuantizeLinear(m, one, middle) y = DequantizeLinear(r, one, middle) }"""
+    w = np.random.default_rng(0).choice(np.int8([-127, 127]), (64, 32))
+    scales = {"s": np.float32(0.02), "one": np.float32(1)}
+    model = models.parse(text, w=w, middle=np.uint8(128), zero=np.int8(0), **scales)
+    warnings.filterwarnings("ignore", ".*overflow in ONNX Runtime on this CPU")
+    assert opgraft.verify(model, device="cpu").passed and halved(model)[0].cases
 
 
 def test_float8_is_named(cli):

@@ -122,6 +122,40 @@ def test_a_sum_over_a_dynamic_size_holds_at_any_size():
     assert_right(model, {"x": normal(9000, 16)})
 
 
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        ("q = Mul(x, x) m = ReduceMean(q) r = Sqrt(m) y = Div(x, r)", X * 120),
+        ("a = Abs(x) s = Add(a, tiny) r = Reciprocal(s) y = Mul(x, r)", X * (X > 0)),
+        ("e = Mul(tiny, tiny) a = Abs(x) s = Add(a, e) y = Log(s)", X * (X > 0)),
+        ("p = Softmax(x) y = Log(p)", X * 8),
+    ],
+)
+def test_with_no_inputs_it_still_holds_on_zeros_and_large_values(body, x):
+    model = models.parse(
+        f"(float[6, 16] x) => (float[6, 16] y) {{ {body} }}", tiny=np.float32(1e-5)
+    )
+    halved(model)
+    assert_right(model, {"x": x})
+
+
+def test_a_rotary_embedding_holds_at_far_positions():
+    text = """(int64[4, 1] x) => (float[4, 128] y) {
+        p = Cast<to = 1>(x) s = Div(p, two) a = MatMul(s, frequencies) y = Sin(a) }"""
+    frequencies = np.geomspace(1, 1e-4, 128, dtype=np.float32)[None]
+    model = models.parse(text, two=np.float32(2), frequencies=frequencies)
+    halved(model)
+    assert_right(model, {"x": np.array([[1001], [1500], [2999], [7777]])})
+
+
+def test_nodes_after_one_of_onnx_runtimes_own_are_converted_and_checked():
+    model = between_layers("g = Gelu(a) q = Mul(g, g) b = Sqrt(q)")
+    model.graph.node[1].domain = "com.microsoft"
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert halved(model, {"x": X})[1] == {"gelu1"}
+    assert halved(model, {"x": X * 300})[1] == {"gelu1", "mul2", "sqrt3"}
+
+
 def test_a_later_sample_may_need_more():
     model = between_layers("q = Mul(a, a) b = Sqrt(q)")
     result, kept = halved(model, [{"x": X}, {"x": X * 300}, {"x": X * 2}])

@@ -67,7 +67,8 @@ def test_exact_ties_against_pytorch():
 
     class Top(torch.nn.Module):
         def forward(self, x):
-            return x.relu().topk(8)
+            values, indices = x.relu().topk(8)
+            return values, indices, (x * 2).relu().topk(7).indices[:, 1:].T // 2
 
     class Shifted(torch.nn.Module):
         def forward(self, x):

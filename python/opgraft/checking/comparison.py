@@ -8,15 +8,11 @@ from typing import Any
 import numpy as np
 
 from opgraft.checking import agreement, scales
+from opgraft.checking.elements import Arrays, distance, find_worst
 from opgraft.ops.arrays import Array
 
 # An element may be off by tolerance * (its own size + the output's typical size).
 TOLERANCES = {"fp32": 2e-4, "tf32": 5e-3, "fp16": 3e-2, "bf16": 1.5e-1, "int8": 0.3, "fp8": 0.4}
-
-# A sensitive element may be off by this many times what rounding the weights does to it. Rounded
-# activations add as much again, and the worst of many elements lies four deviations out.
-_SWAYS = 8
-_MOST_SENSITIVE = 0.05  # of an output's elements
 
 Outputs = Mapping[str, Any]
 
@@ -67,14 +63,16 @@ def is_finite(value: Any) -> bool:
     return not floats or bool(np.isfinite(value).all())
 
 
-def distance(a: Array, b: Array) -> Array:
-    """|a - b|. Equal infinities and two NaNs agree, and a NaN on one side is infinitely far."""
-    wide = np.longdouble if a.dtype.kind in "iu" and a.itemsize == 8 else np.float64
-    a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
-    found = np.abs(a - b)
-    if (unclear := np.isnan(found)).any():
-        found[unclear] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf)[unclear]
-    return np.asarray(found, np.float64)
+def is_broken(actual: Any, expected: Any) -> bool:
+    """Whether floats are off by a good part of their size, as after an overflow."""
+    if not (isinstance(expected, np.ndarray) and is_floating(expected)):
+        return False
+    if np.shape(actual) != expected.shape:
+        return True
+    counted = scales.scale_of(expected).counts(expected)
+    got, want = (array[counted].astype(np.float64) for array in (actual, expected))
+    with np.errstate(all="ignore"):
+        return not np.linalg.norm(got - want) <= 0.2 * np.linalg.norm(want)
 
 
 def _tie_allowance(expected: Array, shifted: Sequence[Array], tolerance: float) -> Array:
@@ -87,79 +85,6 @@ def _tie_allowance(expected: Array, shifted: Sequence[Array], tolerance: float) 
     # In low precision, a different subset of many ties flips on each side.
     noise = 4 * np.sqrt(np.mean(spread**2)) if tolerance > TOLERANCES["fp32"] else 0.0
     return np.asarray(2 * spread + noise * (spread > 0)).reshape(expected.shape)
-
-
-def _sway(want: Array, nudged: Sequence[Array], counted: Array | None) -> Array:
-    """Three runs say little about one element, so each counts as at least its row's average."""
-    moves = np.stack([other.astype(np.float64) - want for other in nudged])
-    moves = scales.centred(moves, np.isfinite(moves) & counted) if counted is not None else moves
-    squares = np.nan_to_num(moves**2, posinf=0).mean(axis=0)
-    return np.asarray(np.sqrt(np.maximum(squares, squares.mean(axis=-1, keepdims=True))))
-
-
-def _compare_numbers(
-    name: str,
-    actual: Array,
-    expected: Array,
-    tolerance: float,
-    floor: float,
-    shifted: Sequence[Array],
-    stored: np.dtype[Any],
-    nudged: Sequence[Array],
-) -> Difference:
-    floating = is_floating(expected)
-    relative, scale = tolerance if floating else 0.0, scales.scale_of(expected)
-    typical, rows = max(scale.typical, floor), [scales.as_rows(actual), scales.as_rows(expected)]
-    spread = max(scales.spread_of(rows[1], scale), floor)
-    # What matters in scores that share an offset is how they differ from each other.
-    offset = relative > 0 and expected.size > 1 and spread < typical / 2
-    rounding = scales.rounding_share(stored, expected.size, tolerance)
-    rows += map(scales.as_rows, nudged)
-    if shifted:
-        rows.append(scales.as_rows(_tie_allowance(expected, shifted, tolerance)))
-    worst, wrong, ties, sensitive = (0.0, 0, 0.0, 0.0), 0, 0, 0
-    for start, (got, want, *extra) in scales.blocks(*rows):
-        if np.array_equal(got, want):
-            continue
-        error, size = distance(got, want), np.abs(want.astype(np.float64))
-        size[~np.isfinite(size)] = 0
-        allowed = relative * (typical + size)
-        if offset:
-            counted = scale.counts(want) & np.isfinite(error)
-            apart = np.abs(
-                scales.centred(got.astype(np.float64) - want.astype(np.float64), counted)
-            )
-            limit = relative * (spread + np.abs(scales.centred(want, counted))) + rounding * size
-            tighter = counted & (apart * allowed > error * limit)
-            error, allowed = np.where(tighter, apart, error), np.where(tighter, limit, allowed)
-        if nudged:
-            sway = _SWAYS * _sway(want, extra[: len(nudged)], counted if offset else None)
-            sensitive += int(((error > allowed) & (error <= sway)).sum())
-            allowed = np.maximum(allowed, sway)
-        if shifted:
-            tied = (error > allowed) & (error <= allowed + extra[-1])
-            ties += int(tied.sum())
-            error[tied] = 0
-        wrong += int((error > allowed).sum())
-        badness = error / np.maximum(allowed, 1e-200)
-        at = int(badness.argmax())
-        if badness.flat[at] > worst[0]:
-            worst = (badness.flat[at], start + at, float(error.flat[at]), float(allowed.flat[at]))
-    if sensitive > _MOST_SENSITIVE * expected.size:
-        return _compare_numbers(name, actual, expected, tolerance, floor, shifted, stored, ())
-    _, at, error_there, allowed_there = worst
-    index = tuple(int(i) for i in np.unravel_index(at, actual.shape))
-    found = float(actual[index]), float(expected[index]), allowed_there, wrong, ties
-    return Difference(
-        name,
-        not wrong,
-        error_there,
-        index,
-        *found,
-        sensitive=sensitive,
-        cosine=agreement.cosine(actual, expected, scale),
-        top1=agreement.top1(actual, expected) if floating else None,
-    )
 
 
 def _kind(value: Any) -> str:
@@ -179,6 +104,7 @@ def compare_output(
     shifted: Sequence[Array] = (),
     stored: np.dtype[Any] | None = None,
     nudged: Sequence[Array] = (),
+    integers: bool = False,
 ) -> Difference:
     """Compare one output with what it should be.
 
@@ -187,6 +113,7 @@ def compare_output(
         shifted: what it should be when the model's thresholds move a little.
         stored: its own type, if it was computed in a wider one.
         nudged: what it should be when the model's weights are rounded otherwise.
+        integers: large whole numbers must stay whole, although they are floats.
     """
     if _kind(actual) != _kind(expected):
         problem = f"{_kind(actual)} against {_kind(expected).removeprefix('shape ')}"
@@ -194,8 +121,8 @@ def compare_output(
     if isinstance(expected, list):
         pairs = zip(actual, expected, strict=True)
         items = [compare_output(name, a, e, tolerance, floor, (), stored) for a, e in pairs]
-        worst = max(items, key=lambda item: item.share, default=Difference(name, True))
-        return replace(worst, index=worst.index and (items.index(worst), *worst.index))
+        item = max(items, key=lambda one: one.share, default=Difference(name, True))
+        return replace(item, index=item.index and (items.index(item), *item.index))
     if isinstance(expected, dict):
         actual, expected = ([side[key] for key in expected] for side in (actual, expected))
     actual, expected = np.asarray(actual), np.asarray(expected)
@@ -205,9 +132,26 @@ def compare_output(
     if not actual.size:
         return Difference(name, True)
     stored = actual.dtype if stored is None else stored
-    nudged = [n for n in nudged if is_floating(expected) and np.shape(n) == expected.shape]
+    floating = is_floating(expected)
+    nudged = [n for n in nudged if floating and np.shape(n) == expected.shape]
     with np.errstate(all="ignore"):
-        return _compare_numbers(name, actual, expected, tolerance, floor, shifted, stored, nudged)
+        slack = _tie_allowance(expected, shifted, tolerance) if shifted else None
+        arrays = Arrays(actual, expected, nudged, slack)
+        worst = find_worst(arrays, tolerance if floating else 0.0, floor, stored, integers)
+        return Difference(
+            name,
+            not worst.wrong,
+            worst.error,
+            worst.index,
+            float(actual[worst.index]),
+            float(expected[worst.index]),
+            worst.allowed,
+            worst.wrong,
+            worst.ties,
+            cosine=agreement.cosine(actual, expected, scales.scale_of(expected)),
+            top1=agreement.top1(actual, expected) if floating else None,
+            sensitive=worst.sensitive,
+        )
 
 
 def compare(

@@ -86,12 +86,16 @@ def _original(source: Source) -> tuple[Source, list[str]]:
     return found, []
 
 
+def _is_same(a: Source, b: Source) -> bool:
+    return a.model == b.model and (not a.data_files() or a.digest() == b.digest())
+
+
 def find_reference(
     source: Source, graph: ir.Model, named: files.PathLike | onnx.ModelProto | None, kernels: bool
 ) -> Reference:
     """`source` and `graph` are the tested model, or the one that an engine was built from."""
     found, warnings = (read_model(named), []) if named is not None else _original(source)
-    if named is not None and found.path and source.path and found.digest() == source.digest():
+    if named is not None and _is_same(found, source):
         found = source
     if found is not source:
         check_same_tensors(source, found)

@@ -12,6 +12,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from opgraft.graph import editing, functions, simulation, tensors
 from opgraft.graph.limits import Limits, read_limits
+from opgraft.graph.precisions import is_quantised
+from opgraft.graph.saving import EXTERNAL_FROM_BYTES
 from opgraft.graph.storage import Source
 from opgraft.ops.arrays import Array
 from opgraft.runtime.array_files import InputNames
@@ -46,6 +48,14 @@ def _force(model: ir.Model, names: Collection[str]) -> None:
         old.name = editor.fresh(f"{name}_unused")
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         model.graph.inputs.append(new)
+
+
+def _fits(model: ir.Model) -> bool:
+    held = (value.const_value for value in model.graph.initializers.values())
+    return (
+        sum(t.nbytes for t in held if t and not isinstance(t, ir.ExternalTensor))
+        < EXTERNAL_FROM_BYTES
+    )
 
 
 class Runnable:
@@ -94,17 +104,19 @@ class Runnable:
     def _open(
         self, graph: ir.Model, edit: Callable[[onnx.ModelProto], object] | None = None
     ) -> tuple[Model, dict[str, Array]]:
-        # A GPU provider wants its weights as constants.
-        proto, weights = (
-            editing.without_weights(graph)
-            if self._device == "cpu"
-            else (editing.to_proto(graph), {})
-        )
+        # A GPU provider wants its weights as constants, and so do the CPU's fused int8 kernels.
+        embed = self._device != "cpu" or (self._optimize and self.is_quantised and _fits(graph))
+        proto, weights = (editing.to_proto(graph), {}) if embed else editing.without_weights(graph)
         if not self._kernels:
             functions.add_missing_forms(proto)
         if edit:
             edit(proto)
-        options = {"kernels": self._kernels, "optimize": self._optimize, "arena": False}
+        options = {
+            "kernels": self._kernels,
+            "optimize": self._optimize,
+            "arena": False,
+            "exact_int8": True,
+        }
         return OrtModel(Source(proto, self.path), self._device, None, **options), weights
 
     def run(
@@ -112,7 +124,7 @@ class Runnable:
     ) -> dict[str, Any]:
         """Return the outputs, and the values named in `shown`."""
         feed = self._spared(feed)
-        if self._loaded and not shown:
+        if self._loaded and not shown and not (self.is_quantised and self._device == "cpu"):
             return self._loaded.run(feed, on_conversion=on_conversion)
         check_input_names(self.inputs, feed, self.defaults)
         if (key := tuple(shown)) not in self._sessions:
@@ -131,6 +143,10 @@ class Runnable:
         graph = showing(self.graph, shown)
         _force(graph, forced)
         return self._run_once(graph, {**feed, **forced}, edit)
+
+    @cached_property
+    def is_quantised(self) -> bool:
+        return any(is_quantised(node.op_type) for node in self.graph.graph.all_nodes())
 
     @cached_property
     def _writes_to_inputs(self) -> bool:

@@ -23,13 +23,6 @@ def check_tolerance(given: float | None) -> None:
         raise ArgumentError(f"tolerance must be a number of 0 or more, got {given!r}")
 
 
-def _holds_large_integers(value: Any) -> bool:
-    """Past 2048 float16 skips whole numbers, and far past it every float32 is one."""
-    if not (isinstance(value, np.ndarray) and value.dtype == np.float32 and value.size):
-        return False
-    return bool(2048 < max(value.max(), -value.min()) < 2**22 and (value % 1 == 0).all())
-
-
 @dataclass(frozen=True)
 class Standard:
     precision: str
@@ -51,20 +44,11 @@ class Standard:
             problem = None if sound else "it holds NaN or infinity"
             found = Difference(name, sound, problem=problem, compared=False)
         else:
-            exact = self.tolerance == TOLERANCES["fp16"] and self.stored == np.float32
-            tolerance = 0.0 if exact and _holds_large_integers(expected) else self.tolerance
             # A tolerance of the user's own is meant as it is written.
-            own = tolerance == TOLERANCES[self.precision]
-            found = compare_output(
-                name,
-                actual,
-                expected,
-                tolerance,
-                self.floor,
-                shifted,
-                self.stored,
-                nudged if own else (),
-            )
+            own = self.tolerance == TOLERANCES[self.precision]
+            whole = own and self.precision in ("fp32", "fp16") and self.stored == np.float32
+            given = self.tolerance, self.floor, shifted, self.stored, nudged if own else ()
+            found = compare_output(name, actual, expected, *given, integers=whole)
         return replace(found, precision=self.precision, tolerance=self.tolerance)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.checking import scales
+from opgraft.checking.choices import axis_of, comparing_fault, leaning_picks, ranking_fault
 from opgraft.checking.comparison import Outputs
 from opgraft.checking.runnable import Feed, Runnable, main_values
 from opgraft.graph import editing
@@ -20,7 +20,7 @@ from opgraft.ops.arrays import Array
 
 _RANKING = {"ArgMax", "ArgMin", "TopK"}
 _COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-_FLOAT32 = np.dtype(np.float32)
+_LEANINGS = 8
 
 
 @dataclass
@@ -29,53 +29,6 @@ class Settlement:
     outputs: Outputs = field(default_factory=dict)  # the graph's, under those choices
     ties: dict[str, int] = field(default_factory=dict)  # by output
     problems: dict[str, str] = field(default_factory=dict)  # by output
-
-
-def _ranking_fault(node: ir.Node, picks: Array, scores: Array, tolerance: float) -> str | None:
-    top_k = node.op_type == "TopK"
-    axis = node.attributes.get_int("axis", -1 if top_k else 0)
-    falling = node.op_type != "ArgMin" and node.attributes.get_int("largest") != 0
-    picks = picks if picks.ndim == scores.ndim else np.expand_dims(picks, axis)
-    picks, scores = np.moveaxis(picks, axis, -1), np.moveaxis(scores.astype(np.float64), axis, -1)
-    if (np.diff(np.sort(picks), axis=-1) == 0).any():
-        return "picks one index twice"
-    ranks = -scores if falling else scores
-    order = np.argsort(ranks)[..., : picks.shape[-1]] if top_k else ranks.argmin(-1, keepdims=True)
-    if not node.attributes.get_int("sorted", 1):
-        picks = np.take_along_axis(picks, np.take_along_axis(ranks, picks, -1).argsort(), -1)
-    scale = scales.scale_of(scores)
-    around = scales.centred(scores, scale.counts(scores))
-    got, best, height = (
-        np.take_along_axis(a, at, -1)
-        for a, at in ((scores, picks), (scores, order), (around, order))
-    )
-    spread = scales.spread_of(scores.reshape(-1, scores.shape[-1]), scale)
-    allowed = tolerance * (spread + np.abs(height))
-    allowed += scales.rounding_share(_FLOAT32, scores.size, tolerance) * np.abs(best)
-    near = np.isfinite(best) & (np.abs(got - best) <= allowed)
-    wrong = ~(near | (got == best) | (picks == order))
-    if not wrong.any():
-        return None
-    at = np.unravel_index(wrong.argmax(), wrong.shape)
-    return (
-        f"picks index {picks[at]}, which scores {got[at]:.6g}, where index {order[at]} scores "
-        f"{best[at]:.6g} ({wrong.sum()} wrong)"
-    )
-
-
-def _comparing_fault(
-    node: ir.Node, answers: Array, a: Array, b: Array, tolerance: float
-) -> str | None:
-    a, b = np.broadcast_arrays(a.astype(np.float64), b.astype(np.float64))
-    test = {"Greater": np.greater, "GreaterOrEqual": np.greater_equal, "Less": np.less}
-    rounding = scales.rounding_share(_FLOAT32, a.size, tolerance)
-    allowed = 2 * tolerance * scales.scale_of(a - b).typical + rounding * np.abs(a)
-    near = np.isfinite(a) & (np.abs(a - b) <= allowed)
-    wrong = (answers != test.get(node.op_type, np.less_equal)(a, b)) & ~near
-    if not wrong.any():
-        return None
-    at = np.unravel_index(wrong.argmax(), wrong.shape)
-    return f"gives {answers[at]} for {a[at]:.6g} and {b[at]:.6g} ({wrong.sum()} wrong)"
 
 
 def _choosing_nodes(graph: ir.Model, among: Collection[ir.Value]) -> dict[str, ir.Node]:
@@ -121,7 +74,7 @@ def settle(
     for name, choice in choices.items():
         if choice.size == own[name].size:
             choice, node = choice.reshape(own[name].shape).astype(own[name].dtype), choosing[name]
-            axis = node.attributes.get_int("axis", -1 if node.op_type == "TopK" else 0)
+            axis = axis_of(node)
             if node.op_type in _COMPARING or (
                 ((choice >= 0) & (choice < own[reads[name][0]].shape[axis])).all()
             ):
@@ -135,9 +88,9 @@ def settle(
         node, given = choosing[name], [found[read] for read in reads[name]]
         with np.errstate(all="ignore"):
             fault = (
-                _ranking_fault(node, choice, given[0], tolerance)
+                ranking_fault(node, choice, given[0], tolerance)
                 if node.op_type in _RANKING
-                else _comparing_fault(node, choice, given[0], given[1], tolerance)
+                else comparing_fault(node, choice, given[0], given[1], tolerance)
             )
         reached = flow.downstream([values[name]])
         for output in (output for output in failed if values[output] in reached):
@@ -146,3 +99,32 @@ def settle(
             changed = int((choice != own[name]).sum())
             settlement.ties[output] = settlement.ties.get(output, 0) + changed
     return settlement
+
+
+def open_elements(
+    graph: Runnable, feed: Feed, name: str, settled: Feed, tolerance: float
+) -> Array | None:
+    """Mark the elements of an output that change when ties are broken otherwise.
+
+    This is for a side whose choices cannot be seen, and are not outputs as they are.
+    """
+    among = Flow(graph.graph).upstream([main_values(graph.graph)[name]])
+    hidden = {
+        choice: (node, editing.name(editing.inputs(node)[0]))
+        for choice, node in _choosing_nodes(graph.graph, among).items()
+        if node.op_type in _RANKING and choice not in settled
+    }
+    if not hidden:
+        return None
+    own = graph.run_altered(feed, settled, [*hidden, *(scores for _, scores in hidden.values())])
+    rng, changes = np.random.default_rng(0), np.zeros(np.shape(own[name]), bool)
+    for turn in range(_LEANINGS):
+        forced = dict(settled)
+        for choice, (node, scores) in hidden.items():
+            axis = axis_of(node)
+            lean = np.linspace(0, 1, own[scores].shape[axis])
+            lean = lean[::-1] if turn == 0 else lean if turn == 1 else rng.permutation(lean)
+            forced[choice] = leaning_picks(node, own[scores], own[choice], tolerance, lean)
+        if np.shape(other := graph.run_altered(feed, forced)[name]) == changes.shape:
+            changes |= other != own[name]
+    return changes

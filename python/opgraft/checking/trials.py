@@ -90,6 +90,14 @@ def differences(
         )
         if shifted or settled.outputs:
             again = judge()
+        hidden = not (other and other.shows_cheaply)
+        if hidden and not again.passed and np.asarray(expected[name]).dtype.kind in "iu":
+            unsure = ties.open_elements(graph, trial.inputs, name, settled.forced, tolerance)
+            if unsure is not None:
+                sure = standard.judge(
+                    name, np.where(unsure, expected[name], actual[name]), expected[name]
+                )
+                again = replace(sure, ties=again.wrong - sure.wrong)
         if share < again.share < math.inf and isinstance(actual[name], np.ndarray):
             runs = _nudged(graph, trial, settled.forced, standard.precision)
             # What counts is how far the graph moves from its own result.

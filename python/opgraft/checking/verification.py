@@ -9,6 +9,7 @@ from opgraft import files
 from opgraft.checking import cases, wording
 from opgraft.checking import layers as layer_by_layer
 from opgraft.checking.evidence import Evidence, Feeds
+from opgraft.checking.quantised import saturation
 from opgraft.checking.references import find_reference
 from opgraft.checking.reports import Case, Progress, Report
 from opgraft.checking.runnable import Runnable
@@ -40,7 +41,9 @@ def _trials(
 
     for label, feed in made_up(0) if inputs is None else cases.given(inputs, subject.signature):
         yield Trial(label, feed, evidence.run(feed))
-    yield from evidence.further_trials(made_up, fruitless_too=subject.rounding is None)
+    yield from evidence.further_trials(
+        made_up, given=inputs is not None, fruitless_too=subject.rounding is None
+    )
 
 
 def verify(
@@ -101,7 +104,9 @@ def verify(
                         break
         assert telling is not None
         trial, tested, failed = telling
-        found = layer_by_layer.Trace([], {})
+        found, notes = layer_by_layer.Trace([], {}), list(reference.warnings)
+        if subject.loaded and subject.on_cpu and subject.runnable.is_quantised:
+            notes += saturation(subject.loaded, subject.runnable, trial, standards)
         if layers or (failed and tested.shows_cheaply):
             # Unasked, it must not hide the failure that it is there to explain.
             with contextlib.suppress(*(() if layers else (OpgraftError,))):
@@ -109,7 +114,7 @@ def verify(
                     subject.graph, tested, reference.runnable, trial.inputs, failed, progress
                 )
 
-    notes = [*reference.warnings, *random_outputs(standards), *evidence.gaps()]
+    notes += [*random_outputs(standards), *evidence.gaps(), *wording.unrounded(subject)]
     for note in notes:
         warnings.warn(note, OpgraftWarning, stacklevel=2)
     return Report(

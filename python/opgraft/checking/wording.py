@@ -2,7 +2,8 @@
 
 from opgraft.checking.references import Reference
 from opgraft.checking.subjects import Subject, cpu_runtime
-from opgraft.graph import nodes, precisions
+from opgraft.graph import editing, nodes, precisions, simulation
+from opgraft.graph.flow import Flow
 
 
 def describe_reference(subject: Subject, reference: Reference) -> str:
@@ -38,3 +39,16 @@ def scope(subject: Subject, reference: Reference, made_up: bool) -> tuple[list[s
     if made_up:
         unknown.append("how it does on real inputs: these were made up; pass --inputs")
     return shown, unknown
+
+
+def unrounded(subject: Subject) -> list[str]:
+    """The simulation rounds a value by its type, which an unknown operator hides."""
+    values = list(editing.all_values(subject.graph)) if subject.rounding == "simulated" else []
+    halves = (value for value in values if value.dtype in simulation.HALVES)
+    after = Flow(subject.graph).downstream(halves, lambda _, result, __: result.type is None)
+    return [
+        f"the type of {value.name!r} is unknown, so it and what follows were not rounded; declare "
+        "it in the model, or verify on a GPU"
+        for value in values
+        if value.type is None and value in after and value.uses()
+    ][:1]

@@ -1,5 +1,6 @@
 """`opgraft convert`: changes a model's precision or operators, and checks the result."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from opgraft import files
-from opgraft.checking import cases
+from opgraft.checking import cases, variations
 from opgraft.checking.evidence import Evidence, Feeds
 from opgraft.checking.reports import Case, Progress, Rounding
 from opgraft.checking.runnable import Runnable
@@ -71,8 +72,15 @@ class _Baseline:
         if self._inputs is not None:
             for label, feed in itertools.islice(self._feeds(), 1, None):
                 yield Trial(label, feed, self.evidence.run(feed))
-        self._further += self.evidence.further_trials(self._made_up)
+        self._further += self.evidence.further_trials(self._made_up, given=self._inputs is not None)
         yield from self._further
+
+    def extremes(self) -> Iterator[Trial]:
+        """With no real inputs, these stand in for the ones that float16 is likeliest to fail on."""
+        if self._inputs is None:
+            for label, feed in variations.extremes(self.first.inputs, self._made_up):
+                with contextlib.suppress(OpgraftError):
+                    yield Trial(label, feed, self.runnable.run(feed))
 
 
 def _baseline(source: Source, graph: ir.Model, inputs: cases.Inputs | None) -> _Baseline | str:
@@ -151,7 +159,9 @@ def convert(
         if precision == "fp16":
             halving = Halving(graph, not fp16_io, patterns, inputs is None or baseline is None)
             if baseline:
-                checked = halving.repair(baseline.runnable, baseline.trials, tolerance, progress)
+                checked = halving.repair(
+                    baseline.runnable, baseline.trials, tolerance, progress, baseline.extremes()
+                )
             graph, kept = halving.result(), halving.kept()
             proto = editing.to_proto(graph)
         inlined = len(nodes.custom_nodes(proto)) if ops == "standard" else 0

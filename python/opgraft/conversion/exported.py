@@ -46,7 +46,10 @@ def _compare(
         case = make_case(trial, judge.differences(trial, actual))
         fault = str(case.failures[0]) if case.failures else None
     except OpgraftError as error:
-        case, fault = make_case(trial, []), str(error)
+        raise MismatchError(
+            f"the exported model does not run ({trial.label}, {make_case(trial, []).shapes}), so "
+            f"it was not written:\n  {error}"
+        ) from error
     if fault is None:
         return case, replace(trial, expected={name: actual[name] for name in trial.expected})
     half = simulation.has_halves(judge.graph)
@@ -93,7 +96,11 @@ def finish_export(
 
         def every_trial() -> Iterator[Trial]:
             yield from trials
-            yield from evidence.further_trials(made_up, evaluate, True) if evaluate else ()
+            yield from (
+                evidence.further_trials(made_up, given=True, evaluate=evaluate, fruitless_too=True)
+                if evaluate
+                else ()
+            )
 
         for number, trial in enumerate(every_trial() if verify else ()):
             if progress:

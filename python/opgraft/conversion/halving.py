@@ -72,8 +72,11 @@ class Halving:
         trials: Callable[[], Iterable[Trial]],
         tolerance: float | None,
         progress: Progress | None,
+        extremes: Iterable[Trial] = (),
     ) -> list[Case]:
         repair = Repair(self._halver, reference, self._reasons, tolerance, progress)
+        for trial in extremes:
+            repair.harden(trial)
         cases = repair.run(trials)
         self._reasons = repair.kept
         return cases

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from opgraft.checking import layers
-from opgraft.checking.comparison import Difference
+from opgraft.checking.comparison import Difference, is_broken
 from opgraft.checking.reports import Case, Progress
 from opgraft.checking.runnable import Runnable
 from opgraft.checking.standards import standards_of
@@ -47,9 +47,7 @@ class Repair:
         self._tolerance, self._progress, self._runs = tolerance, progress, 0
         self._last: tuple[set[str], ir.Model, Runnable] | None = None
 
-    def _try(
-        self, trial: Trial, more: Iterable[str] = (), simulated: bool = True, share: float = _SHARE
-    ) -> _Outcome:
+    def _candidate(self, trial: Trial, more: Iterable[str]) -> tuple[ir.Model, Runnable]:
         self._runs += 1
         if self._progress:
             self._progress(f"measuring float16 on {trial.label}", self._runs - 1, self._runs)
@@ -57,7 +55,12 @@ class Repair:
         if self._last is None or self._last[0] != kept:
             graph = self._halver.halve(kept)
             self._last = kept, graph, Runnable.as_stored(graph)
-        _, graph, runnable = self._last
+        return self._last[1:]
+
+    def _try(
+        self, trial: Trial, more: Iterable[str] = (), simulated: bool = True, share: float = _SHARE
+    ) -> _Outcome:
+        graph, runnable = self._candidate(trial, more)
         runnable = runnable if simulated else Runnable(graph, optimize=True)
         try:
             standards = standards_of(graph, self._tolerance)
@@ -132,8 +135,8 @@ class Repair:
             if failures := best.over(1):
                 raise MismatchError(
                     f"no choice of float32 nodes meets the tolerance ({trial.label}), so nothing "
-                    f"was written:\n  {failures[0]}\nConvert a model that is all in float32, or "
-                    "raise --tolerance"
+                    f"was written:\n  {failures[0]}\nConvert a model that is all in float32, "
+                    "raise --tolerance, or pass --no-verify"
                 )
             if not outcome.over(share := 1 if best.over(_SHARE) else _SHARE):
                 return []
@@ -158,8 +161,38 @@ class Repair:
             return not self._try(trial, of_types(op_types), simulated=False).over(1)
 
         op_types = sorted({n.op_type for n in nodes.values()}, key=lambda t: (t in HEAVY_OPS, t))
-        for name in of_types(fewest(op_types, passes, len(nodes))):
+        for name in of_types(fewest(op_types, passes, len(nodes)) if passes(op_types) else []):
             self.kept[name] = "ONNX Runtime cannot run it rightly in float16"
+
+    def harden(self, trial: Trial) -> None:
+        """Keep the light nodes that break an output altogether on inputs that are only a guess."""
+
+        def broken(more: Iterable[str]) -> list[str]:
+            graph, runnable = self._candidate(trial, more)
+            standards = standards_of(graph)
+            try:
+                actual = runnable.run(trial.inputs)
+            except OpgraftError:  # such as an input that float16 cannot hold
+                return []
+            judged = (name for name in trial.expected if not standards[name].random_node)
+            return [name for name in judged if is_broken(actual[name], trial.expected[name])]
+
+        if not (failed := broken(())):
+            return
+        outcome, suspects = (
+            _Outcome(*self._candidate(trial, ()), []),
+            Suspects(self._halver, self.kept, failed),
+        )
+        ranked = suspects.ranked(self._trace(trial, outcome, failed))
+        light = [name for name in ranked if suspects.nodes[name].op_type not in HEAVY_OPS]
+
+        def passes(chosen: Sequence[str]) -> bool:
+            return not broken([*chosen, *suspects.bridges(chosen)])
+
+        if passes(light := light[:_NODES_OF_ONE_FAULT]):
+            chosen = fewest(light, passes, len(self._halver.convertible))
+            reason = f"it breaks {failed[0]!r} on {trial.label}, and no real ones were given"
+            self.kept |= dict.fromkeys([*chosen, *suspects.bridges(chosen)], reason)
 
     def run(self, trials: Callable[[], Iterable[Trial]]) -> list[Case]:
         """Add to `kept` until every trial passes. A change may upset an earlier trial."""
@@ -169,8 +202,9 @@ class Repair:
                 outcome = self._try(trial)
                 if outcome.over(_SHARE):
                     outcome = self._mend(trial, outcome)
-                if settled is None:
-                    settled = len(self.kept)
+                settled = len(self.kept) if settled is None else settled
+                # Other inputs run other nodes only if the graph branches.
+                if not cases or list(self._halver.model.graph.subgraphs()):
                     self._make_it_run(trial)
                 cases.append(make_case(trial, outcome.outputs))
             if settled in (None, len(self.kept)):

@@ -43,7 +43,8 @@ def _check(
             lines = "\n  ".join(map(str, filter(None, [case.failures[0], culprit])))
             raise MismatchError(
                 f"the result differs from its source ({case.label}, {case.shapes}), so it was not "
-                f"written:\n  {lines}\nKeep that node with --keep-fp32, or raise --tolerance"
+                f"written:\n  {lines}\nStart from a float32 model, "
+                "raise --tolerance, or pass --no-verify"
             )
         cases.append(case)
     return cases

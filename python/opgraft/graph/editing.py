@@ -17,6 +17,17 @@ from opgraft.ops.arrays import Array
 MODULE_KEY = "opgraft.module"
 
 _LARGE_BYTES = 1 << 14
+_FUSED = (
+    "Attention",
+    "Conv",
+    "Embedding",
+    "Gelu",
+    "Gemm",
+    "MatMul",
+    "NBits",
+    "Norm",
+    "Normalization",
+)
 _MAPS = "opgraft.maps"
 _SHAPE = "opgraft.shape"
 
@@ -176,10 +187,22 @@ def _make_names_unique(model: ir.Model) -> None:
             seen.add(item.name)
 
 
+def _stand_in_for_fused_nodes(outline: onnx.ModelProto) -> None:
+    """ONNX does not know ONNX Runtime's own operators. A Reshape passes on a type, and no shape."""
+    size = helper.make_tensor_value_info("opgraft.some_shape", onnx.TensorProto.INT64, [None])
+    outline.graph.input.append(size)
+    for node in nodes.all_nodes(outline):
+        if node.domain == "com.microsoft" and node.op_type.endswith(_FUSED):
+            like = node.input[2 if node.op_type.startswith("Embed") else 0]
+            if not node.op_type.startswith("Q"):
+                node.CopyFrom(helper.make_node("Reshape", [like, size.name], node.output[:1]))
+
+
 def _infer_types(model: ir.Model) -> None:
     outline, _ = without_weights(copy(model))
     for declared in tensors.any_rank_values(outline):
         declared.type.tensor_type.ClearField("shape")
+    _stand_in_for_fused_nodes(outline)
     # ONNX Runtime runs some graphs that ONNX calls invalid. Their values stay untyped.
     with contextlib.suppress(OpgraftError):
         types = tensors.value_types(outline)

@@ -30,7 +30,8 @@ _COORDINATES = {
 }
 # These stay float32 beside a float16 image.
 SCALES = {"Resize": (1, 2), "Upsample": (1,)}
-# A product with a matrix this small moves boxes around; a larger one predicts them.
+# A product with a matrix this small moves boxes around; a larger one predicts them. A vector
+# only scales them, as a rotary embedding's frequencies do.
 _LARGEST_TRANSFORM = 64
 _LARGEST_LOSS = 0.01
 
@@ -47,7 +48,7 @@ def _is_layer(node: ir.Node | None) -> bool:
         return False
     shapes = [v.const_value.shape.numpy() for v in editing.inputs(node) if v.const_value]
     return node.op_type not in ("MatMul", "Einsum") or any(
-        math.prod(shape) > _LARGEST_TRANSFORM for shape in shapes
+        math.prod(shape) > max(_LARGEST_TRANSFORM, *shape) for shape in shapes
     )
 
 
@@ -87,6 +88,11 @@ def _lossy_constants(model: ir.Model) -> Iterator[tuple[ir.Value, str]]:
             ]
         elif node and node.op_type == "ConstantOfShape" and "value" in node.attributes:
             held = [node.attributes["value"].value.numpy()]
+        elif node and node.op_type in ("Clip", "Pad") and node.attributes:  # before opset 11
+            numbers = (
+                a.value for a in node.attributes.values() if a.type == ir.AttributeType.FLOAT
+            )
+            held = [np.array(number) for number in numbers]
         if loss := next(filter(None, map(_loss, held)), None):
             yield value, f"{editing.name(node or value)!r} {loss}"
 
@@ -126,7 +132,7 @@ def _positions(model: ir.Model, flow: Flow) -> dict[ir.Value, ir.Value]:
         starts += _coordinates(node)
         starts += [v for i, v in enumerate(node.inputs) if v and i in SCALES.get(node.op_type, ())]
         cast = node.op_type in ("Cast", "CastLike") and _is_wide_integer(node.outputs[0])
-        if cast or node.op_type in _STEPS:
+        if cast or node.op_type in (*_STEPS, "Equal"):
             starts += editing.inputs(node)[: 1 if cast else None]
     return flow.upstream(
         (value for value in starts if value.dtype == FLOAT),
@@ -166,10 +172,15 @@ def nodes_to_keep(model: ir.Model, *, cautious: bool) -> Reasons:
         if node is None or node.op_type not in HEAVY_OPS:
             return True
         # A heavy node takes float16 from a float32 neighbour, since that is where the speed is.
-        return value in direct and (direct[value].is_initializer() or not _is_layer(node))
+        if value in direct and direct[value].is_initializer():
+            return True
+        transforms = value in direct or any(map(editing.is_weight, editing.inputs(node)))
+        return transforms and not _is_layer(node)
 
     def stays_wide(source: ir.Value, result: ir.Value, node: ir.Node | None) -> bool:
         bounded = node is not None and node.op_type in _BOUNDING
+        if node is not None and node.op_type == "Div" and source is node.inputs[0]:
+            bounded = not any(editing.is_weight(value) for value in editing.inputs(node))
         return result.dtype == FLOAT and not bounded and takes_it_wide(source, node)
 
     for value, start in flow.downstream(why, stays_wide).items():

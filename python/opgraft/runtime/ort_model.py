@@ -81,6 +81,7 @@ class OrtModel(Model):
         optimize: bool = True,
         cuda_graph: bool = False,
         arena: bool = True,
+        exact_int8: bool = False,
     ) -> None:
         model = source.model
         self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)
@@ -106,7 +107,7 @@ class OrtModel(Model):
         self._feeder = Feeder(self.inputs, self.defaults, self.limits)
         self._results = ort_values.Results(model, kernels) if arena else None
         self._recipe: Recipe | None = Recipe(
-            source, self.device, threads, kernels, optimize, cuda_graph=cuda_graph, arena=arena
+            source, self.device, threads, kernels, optimize, cuda_graph=cuda_graph, arena=arena, exact_int8=exact_int8
         )
         self._forget_sessions()
         interruption.call(self._open)

@@ -82,10 +82,12 @@ class Recipe:
         *,
         cuda_graph: bool = False,
         arena: bool = True,
+        exact_int8: bool = False,
     ) -> None:
         model = source.model
         self.name, self.device, self.cuda_graph = source.name, device, cuda_graph
         self._threads, self._optimize, self._arena = threads, optimize, arena
+        self._exact_int8 = exact_int8
         self._kernels = kernels and bool(nodes.custom_nodes(model))
         self.open_ranks: tuple[str, ...] = ()  # inputs whose rank `open` must be told
         for value in tensors.any_rank_values(model):
@@ -129,6 +131,8 @@ class Recipe:
         options.log_severity_level = _FATAL_ONLY  # errors arrive as exceptions too
         options.intra_op_num_threads = self._threads or _default_threads()
         options.enable_cpu_mem_arena = options.enable_mem_pattern = self._arena
+        if self._exact_int8:
+            options.add_session_config_entry("session.x64quantprecision", "1")
         if not self._optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Paths go as bytes, since they need not be UTF-8.
