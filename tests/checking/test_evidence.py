@@ -121,7 +121,7 @@ def test_outputs_that_may_well_be_constant_raise_no_alarm(model):
 
 def test_far_inputs_judge_only_the_output_that_needs_them():
     model = one("y = Mul(x, x) s = Sub(x, k) z = Relu(s)", "float[4, 8] y, float[4, 8] z", k=300)
-    result, kept = halved(model)
+    result, kept = halved(model, {"x": normal(4, 8)})
     assert [[o.name for o in case.outputs] for case in result.cases] == [["y", "z"], ["z"]]
     assert "mul0" not in kept
 

@@ -107,7 +107,14 @@ class OrtModel(Model):
         self._feeder = Feeder(self.inputs, self.defaults, self.limits)
         self._results = ort_values.Results(model, kernels) if arena else None
         self._recipe: Recipe | None = Recipe(
-            source, self.device, threads, kernels, optimize, cuda_graph=cuda_graph, arena=arena, exact_int8=exact_int8
+            source,
+            self.device,
+            threads,
+            kernels,
+            optimize,
+            cuda_graph=cuda_graph,
+            arena=arena,
+            exact_int8=exact_int8,
         )
         self._forget_sessions()
         interruption.call(self._open)
