@@ -1,6 +1,7 @@
 """What checking and repairing a float16 conversion cost, in plain runs of its source."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,15 @@ from onnx import helper, numpy_helper
 
 import opgraft
 from benchmarks import networks
-from benchmarks.measuring import Result, Workload, duration, extra_peak_bytes, megabytes, race
+from benchmarks.measuring import (
+    Result,
+    Workload,
+    duration,
+    extra_peak_bytes,
+    megabytes,
+    race,
+    timed,
+)
 from opgraft.checking.cases import typical_inputs
 
 # Each pair of steps leaves a value as it was, in float32.
@@ -35,17 +44,16 @@ def _with_detour(source: Path, there: str, back: str, by: float) -> Path:
 def _costs(name: str, source: Path, work: Workload) -> Iterator[Result]:
     convert = partial(opgraft.graph.convert, path=source.with_name("half.onnx"), precision="fp16")
     broken = {fault: _with_detour(source, *detour) for fault, detour in _DETOURS.items()}
+    repaired = []
     for path in broken.values():
-        assert any("detour" in kept.node for kept in convert(path).kept_fp32)
+        start = time.perf_counter()
+        kept = convert(path).kept_fp32
+        repaired.append(time.perf_counter() - start)
+        assert any("detour" in node.node for node in kept)
+    unchecked, checked = (timed(partial(convert, source, verify=on)) for on in (False, True))
     with opgraft.load(source, device="cpu", threads=work.threads) as model:
         inputs = typical_inputs(model, source, None)
-        *repaired, unchecked, checked, plain = race(
-            *(partial(convert, path) for path in broken.values()),
-            partial(convert, source, verify=False),
-            partial(convert, source),
-            partial(model.run, inputs),
-            rounds=2,
-        )
+        (plain,) = race(partial(model.run, inputs), rounds=5)
     cost = checked - unchecked
     yield Result(
         f"Checking a conversion of {name}, against a run",

@@ -54,7 +54,7 @@ def distance(a: Array, b: Array) -> Array:
 
 
 def _sway(want: Array, nudged: Sequence[Array], counted: Array | None) -> Array:
-    """Three runs say little about one element, so each counts as at least its row's average."""
+    """A few runs say little about one element, so each counts as at least its row's average."""
     moves = np.stack([other.astype(np.float64) - want for other in nudged])
     moves = scales.centred(moves, np.isfinite(moves) & counted) if counted is not None else moves
     squares = np.nan_to_num(moves**2, posinf=0).mean(axis=0)

@@ -4,6 +4,8 @@ Trained networks have a few elements, such as the box of an unsure query, that m
 the rest. No implementation in that precision can be held closer there.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from opgraft.checking.comparison import Outputs
@@ -36,19 +38,31 @@ def _learned_weights(runnable: Runnable) -> dict[str, Array]:
     return {n: w for n, w in weights.items() if values[n] in used and w.dtype.kind == "f"}
 
 
-def with_nudged_weights(
-    runnable: Runnable, feed: Feed, forced: Feed, precision: str
-) -> list[Outputs]:
-    """Run a few times with every learned weight one last digit up or down."""
-    if precision not in _STEPS:
-        return []
-    if runnable.path and (stored := Source(runnable.outline, runnable.path)).data_files():
-        whole = Source(editing.to_proto(runnable.graph), stored.path).with_weights()
+class Nudges:
+    """Runs with every learned weight one last digit up or down, made as they are needed."""
+
+    def __init__(self, runnable: Runnable, feed: Feed, forced: Feed, precision: str) -> None:
+        self._made: list[Outputs] = []
+        self._more = (
+            _runs(runnable, feed, forced, _STEPS[precision]) if precision in _STEPS else iter(())
+        )
+
+    def growing(self) -> Iterator[list[Outputs]]:
+        """Yield the runs so far, and then again after each further one."""
+        if self._made:
+            yield self._made
+        for run in self._more:
+            self._made.append(run)
+            yield self._made
+
+
+def _runs(runnable: Runnable, feed: Feed, forced: Feed, step: float) -> Iterator[Outputs]:
+    if runnable.path and Source(runnable.outline, runnable.path).data_files():
+        whole = Source(editing.to_proto(runnable.graph), runnable.path).with_weights()
         runnable = Runnable(editing.from_proto(whole))
     weights, rng = _learned_weights(runnable), np.random.default_rng(0)
-    runs: list[Outputs] = []
     for _ in range(_RUNS if weights else 0):
-        factors = (1 + _STEPS[precision] * rng.choice([-1, 1], _PATTERN)).astype(np.float32)
-        nudged = {name: _nudge(weight, factors) for name, weight in weights.items()}
-        runs.append(runnable.run_altered({**nudged, **feed}, forced))
-    return runs
+        factors = (1 + step * rng.choice([-1, 1], _PATTERN)).astype(np.float32)
+        yield runnable.run_altered(
+            {n: _nudge(w, factors) for n, w in weights.items()} | dict(feed), forced
+        )

@@ -13,7 +13,7 @@ from opgraft.checking import thresholds, ties
 from opgraft.checking.comparison import Difference, Outputs
 from opgraft.checking.reports import Case
 from opgraft.checking.runnable import Feed, Runnable
-from opgraft.checking.sensitivity import with_nudged_weights
+from opgraft.checking.sensitivity import Nudges
 from opgraft.checking.standards import Standards, standards_of
 from opgraft.errors import OpgraftError
 from opgraft.graph import editing
@@ -26,15 +26,12 @@ class Trial:
     label: str
     inputs: Feed
     expected: Outputs  # an output that is left out is not judged
-    nudged: dict[tuple[Runnable, str], list[Outputs]] = field(default_factory=dict, compare=False)
+    nudges: dict[tuple[Runnable, str], Nudges] = field(default_factory=dict, compare=False)
 
 
-def _nudged(graph: Runnable, trial: Trial, forced: Feed, precision: str) -> list[Outputs]:
-    if forced:
-        return with_nudged_weights(graph, trial.inputs, forced, precision)
-    if (key := (graph, precision)) not in trial.nudged:
-        trial.nudged[key] = with_nudged_weights(graph, trial.inputs, {}, precision)
-    return trial.nudged[key]
+def _nudges(graph: Runnable, trial: Trial, forced: Feed, precision: str) -> Nudges:
+    nudges = Nudges(graph, trial.inputs, forced, precision)
+    return nudges if forced else trial.nudges.setdefault((graph, precision), nudges)
 
 
 def differences(
@@ -99,10 +96,11 @@ def differences(
                 )
                 again = replace(sure, ties=again.wrong - sure.wrong)
         if share < again.share < math.inf and isinstance(actual[name], np.ndarray):
-            runs = _nudged(graph, trial, settled.forced, standard.precision)
             # What counts is how far the graph moves from its own result.
             base = 0 if reference else expected[name] - actual[name]
-            again = judge([run[name] + base for run in runs]) if runs else again
+            for runs in _nudges(graph, trial, settled.forced, standard.precision).growing():
+                if (again := judge([run[name] + base for run in runs])).share <= share:
+                    break
         found[name] = replace(again, ties=again.ties + settled.ties.get(name, 0))
     return list(found.values())
 

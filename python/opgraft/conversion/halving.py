@@ -55,6 +55,13 @@ def _asked_for(model: ir.Model, patterns: Sequence[str]) -> Reasons:
     return reasons
 
 
+def _is_fragile(node: ir.Node) -> bool:
+    """Whether it can take ordinary values out of float16's range."""
+    if node.op_type == "Mul":
+        return not any(map(editing.is_weight, editing.inputs(node)))
+    return node.op_type in ("Div", "Exp", "Log", "Pow", "Reciprocal", "Sqrt")
+
+
 class Halving:
     """`cautious`: no real inputs will be measured."""
 
@@ -75,7 +82,7 @@ class Halving:
         extremes: Iterable[Trial] = (),
     ) -> list[Case]:
         repair = Repair(self._halver, reference, self._reasons, tolerance, progress)
-        for trial in extremes:
+        for trial in extremes if any(map(_is_fragile, self._halver.convertible.values())) else ():
             repair.harden(trial)
         cases = repair.run(trials)
         self._reasons = repair.kept

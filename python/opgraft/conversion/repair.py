@@ -179,18 +179,18 @@ class Repair:
 
         if not (failed := broken(())):
             return
-        outcome, suspects = (
-            _Outcome(*self._candidate(trial, ()), []),
-            Suspects(self._halver, self.kept, failed),
-        )
-        ranked = suspects.ranked(self._trace(trial, outcome, failed))
-        light = [name for name in ranked if suspects.nodes[name].op_type not in HEAVY_OPS]
+        outcome = _Outcome(*self._candidate(trial, ()), [])
+        suspects = Suspects(self._halver, self.kept, failed)
+        light = {name for name, node in suspects.nodes.items() if node.op_type not in HEAVY_OPS}
+        if broken(light):
+            return
 
         def passes(chosen: Sequence[str]) -> bool:
             return not broken([*chosen, *suspects.bridges(chosen)])
 
-        if passes(light := light[:_NODES_OF_ONE_FAULT]):
-            chosen = fewest(light, passes, len(self._halver.convertible))
+        ranked = [n for n in suspects.ranked(self._trace(trial, outcome, failed)) if n in light]
+        if passes(ranked := ranked[:_NODES_OF_ONE_FAULT]):
+            chosen = fewest(ranked, passes, len(self._halver.convertible))
             reason = f"it breaks {failed[0]!r} on {trial.label}, and no real ones were given"
             self.kept |= dict.fromkeys([*chosen, *suspects.bridges(chosen)], reason)
 
