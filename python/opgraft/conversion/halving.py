@@ -82,9 +82,13 @@ class Halving:
         extremes: Iterable[Trial] = (),
     ) -> list[Case]:
         repair = Repair(self._halver, reference, self._reasons, tolerance, progress)
-        for trial in extremes if any(map(_is_fragile, self._halver.convertible.values())) else ():
-            repair.harden(trial)
         cases = repair.run(trials)
+        measured = len(repair.kept)
+        if any(map(_is_fragile, self._halver.convertible.values())):
+            for trial in extremes:
+                repair.harden(trial)
+        if len(repair.kept) > measured:
+            cases = repair.run(trials)
         self._reasons = repair.kept
         return cases
 

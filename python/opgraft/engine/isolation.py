@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import mmap
 import os
 import resource
 import signal
@@ -9,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from typing import NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn, TypeVar
 
 from opgraft.engine.backend import LOG
 from opgraft.engine.progress import Progress
@@ -31,7 +32,7 @@ class _Forwarder(logging.Handler):
         self._parent.send(("log", record.getMessage()))
 
 
-def _serve(work: Work[T], parent: Connection, printed: int) -> NoReturn:
+def _serve(work: Work[T], parent: Connection, printed: int, result: BinaryIO) -> NoReturn:
     status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
@@ -48,18 +49,19 @@ def _serve(work: Work[T], parent: Connection, printed: int) -> NoReturn:
             error.add_note("".join(traceback.format_tb(error.__traceback__)))
             parent.send(("error", error))
         else:
+            result.write(plan)
+            result.flush()
             parent.send(("done", facts))
-            parent.send_bytes(plan)
         status = 0
     finally:
         os._exit(status)
 
 
-def _follow(child: Connection, progress: Progress | None) -> tuple[memoryview, object]:
+def _follow(child: Connection, progress: Progress | None) -> Any:
     while True:
         kind, content = child.recv()
         if kind == "done":
-            return memoryview(child.recv_bytes()), content
+            return content
         if kind == "error":
             LOG.debug("%s", content.__notes__.pop())
             raise content
@@ -84,13 +86,20 @@ def _end(process: int) -> str:
 def isolated(work: Work[T], progress: Progress | None) -> tuple[memoryview, T]:
     """Return `work(progress)`, with its warnings and errors. What it prints goes to the log."""
     reader, writer = Pipe(duplex=False)
-    with reader, writer, os.fdopen(os.memfd_create("build"), "rb") as printed:
+    with (
+        reader,
+        writer,
+        os.fdopen(os.memfd_create("log"), "rb") as printed,
+        # A pipe would take half a second for each 100 MB of the plan.
+        os.fdopen(os.memfd_create("plan"), "w+b") as result,
+    ):
         if not (process := os.fork()):
             reader.close()
-            _serve(work, writer, printed.fileno())
+            _serve(work, writer, printed.fileno(), result)
         try:
             writer.close()
-            return _follow(reader, progress)  # type: ignore[return-value]
+            facts = _follow(reader, progress)
+            return memoryview(mmap.mmap(result.fileno(), 0, prot=mmap.PROT_READ)), facts
         except EOFError:
             pass
         finally:
