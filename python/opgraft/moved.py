@@ -21,12 +21,14 @@ MOVED = {
         f"{_RELU}.model": "thresholded_relu_node",
         f"{_RELU}.record": "relu_attributes",
     },
+    "opgraft.graph.writer": {"ops.writer": "Value Writer"},
     "opgraft.ops.masks": {
         f"{_MASKS}.function": "mask_target",
         f"{_MASKS}.options": "INDEX_TYPES INPUT_NAMES MASK_TYPES OUTPUT_NAMES",
     },
     "opgraft.ops.options": {
         f"{_MASKS}.options": "MaskTargetOptions OPTION_NAMES PRESETS",
+        f"{_RELU}.function": "relu_options",
         "ops.numbers": "real_number whole_number",
     },
     "opgraft.ops.reference": {

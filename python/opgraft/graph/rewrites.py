@@ -117,6 +117,9 @@ def adopt_standard_nodes(model: onnx.ModelProto) -> int:
     return len(replaced)
 
 
+use_custom_relu = adopt_standard_nodes  # its earlier name
+
+
 def prepare_for_plugins(model: onnx.ModelProto) -> None:
     """Give our nodes what TensorRT's plugins need: unique names, every field, and no bytes."""
     functions.add_standard_forms(model)
