@@ -2,7 +2,6 @@
 
 import faulthandler
 import logging
-import mmap
 import os
 import resource
 import signal
@@ -10,7 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from opgraft.engine.backend import LOG
 from opgraft.engine.progress import Progress
@@ -32,7 +31,7 @@ class _Forwarder(logging.Handler):
         self._parent.send(("log", record.getMessage()))
 
 
-def _serve(work: Work[T], parent: Connection, printed: int, result: BinaryIO) -> NoReturn:
+def _serve(work: Work[T], parent: Connection, printed: int) -> NoReturn:
     status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
@@ -49,19 +48,24 @@ def _serve(work: Work[T], parent: Connection, printed: int, result: BinaryIO) ->
             error.add_note("".join(traceback.format_tb(error.__traceback__)))
             parent.send(("error", error))
         else:
-            result.write(plan)
-            result.flush()
-            parent.send(("done", facts))
+            parent.send(("done", (facts, plan.nbytes)))
+            # A connection's own messages would take half a second for each 100 MB.
+            with os.fdopen(parent.fileno(), "wb", closefd=False) as pipe:
+                pipe.write(plan)
         status = 0
     finally:
         os._exit(status)
 
 
-def _follow(child: Connection, progress: Progress | None) -> Any:
+def _follow(child: Connection, progress: Progress | None) -> tuple[memoryview, object]:
     while True:
         kind, content = child.recv()
         if kind == "done":
-            return content
+            facts, size = content
+            with os.fdopen(child.fileno(), "rb", closefd=False) as pipe:
+                if len(plan := pipe.read(size)) < size:
+                    raise EOFError
+            return memoryview(plan), facts
         if kind == "error":
             LOG.debug("%s", content.__notes__.pop())
             raise content
@@ -86,20 +90,13 @@ def _end(process: int) -> str:
 def isolated(work: Work[T], progress: Progress | None) -> tuple[memoryview, T]:
     """Return `work(progress)`, with its warnings and errors. What it prints goes to the log."""
     reader, writer = Pipe(duplex=False)
-    with (
-        reader,
-        writer,
-        os.fdopen(os.memfd_create("log"), "rb") as printed,
-        # A pipe would take half a second for each 100 MB of the plan.
-        os.fdopen(os.memfd_create("plan"), "w+b") as result,
-    ):
+    with reader, writer, os.fdopen(os.memfd_create("build"), "rb") as printed:
         if not (process := os.fork()):
             reader.close()
-            _serve(work, writer, printed.fileno(), result)
+            _serve(work, writer, printed.fileno())
         try:
             writer.close()
-            facts = _follow(reader, progress)
-            return memoryview(mmap.mmap(result.fileno(), 0, prot=mmap.PROT_READ)), facts
+            return _follow(reader, progress)  # type: ignore[return-value]
         except EOFError:
             pass
         finally:
