@@ -102,7 +102,7 @@ def open_subject(
         if engine_path(model) or choose_device(device) != "cpu":
             raise
         graph = editing.from_proto(read_model(model).model)
-        if all(value.dtype != ir.DataType.BFLOAT16 for value in editing.all_values(graph)):
+        if not simulation.has_bfloat16(graph):
             raise
     with loaded or contextlib.nullcontext():
         if isinstance(loaded, EngineModel):

@@ -13,7 +13,7 @@ from opgraft.checking.runnable import Runnable
 from opgraft.checking.standards import standards_of
 from opgraft.checking.trials import Trial, differences, make_case
 from opgraft.errors import MismatchError, OpgraftError
-from opgraft.graph import editing, saving, simulation
+from opgraft.graph import saving, simulation
 from opgraft.graph.storage import Source
 from opgraft.runtime.ort_model import OrtModel
 
@@ -27,10 +27,9 @@ def _check(
 ) -> list[Case]:
     standards, cases = standards_of(graph, tolerance), []
     # The CPU provider has hardly any bfloat16 kernels, so there the simulation is all that can run.
-    simulate = any(value.dtype == ir.DataType.BFLOAT16 for value in editing.all_values(graph))
     tested = (
-        Runnable(simulation.widened(graph, rounded=True))
-        if simulate
+        Runnable.as_stored(graph)
+        if simulation.has_bfloat16(graph)
         else Runnable(graph, optimize=True, loaded=OrtModel(source, "cpu"))
     )
     for trial in trials:

@@ -21,6 +21,10 @@ def has_halves(model: ir.Model) -> bool:
     return any(value.dtype in HALVES for value in editing.all_values(model))
 
 
+def has_bfloat16(model: ir.Model) -> bool:
+    return any(value.dtype == ir.DataType.BFLOAT16 for value in editing.all_values(model))
+
+
 def _widen_attributes(node: ir.Node) -> None:
     for key, attribute in list(node.attributes.items()):
         kind, value = attribute.type, attribute.value

@@ -64,8 +64,7 @@ def bench(
 ) -> None:
     """Measure warm latency and throughput."""
     shapes = options.read_shapes(shape)
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise typer.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
+    options.check_plot(plot)
     from opgraft import files
     from opgraft.checking import cases
     from opgraft.runtime import benchmark
