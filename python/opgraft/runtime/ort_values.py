@@ -46,8 +46,8 @@ def _copied(value: Any) -> Any:
 class Results:
     """Copies results out of the session's arena, all of which lives as long as any array in it.
 
-    A model of one node is the exception. A copy would double its time, and its arena holds little
-    but results, so those that are a good part of it stay where they are.
+    A model with no inner values is the exception. A copy would take longer than its run, and its
+    arena holds little but results, so those that are a good part of it stay where they are.
     """
 
     _LEAST_SHARE = 4
@@ -55,15 +55,18 @@ class Results:
 
     def __init__(self, model: onnx.ModelProto, kernels: bool) -> None:
         calls = any(f.domain != nodes.DOMAIN or not kernels for f in model.functions)
-        self._one_node = not calls and sum(1 for _ in nodes.all_nodes(model)) == 1
+        results, body = {value.name for value in model.graph.output}, list(nodes.all_nodes(model))
+        self._only_results = not calls and (
+            len(body) == 1 or all(results.issuperset(node.output) for node in body)
+        )
         self._largest = self._LEAST_SHARE * self._LEAST_BYTES
-        if self._one_node:
+        if self._only_results:
             weights = model.ByteSize() + sum(external_data.least_sizes(model).values())
             self._largest = max(self._largest, weights)
 
     def owned(self, results: list[Any]) -> list[Any]:
         for index, value in enumerate(results):
-            size = getattr(value, "nbytes", 0) if self._one_node else 0
+            size = getattr(value, "nbytes", 0) if self._only_results else 0
             if size * self._LEAST_SHARE < self._largest:
                 results[index] = _copied(value)
             elif size > self._largest:
