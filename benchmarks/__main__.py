@@ -14,10 +14,11 @@ from pathlib import Path
 
 import opgraft
 from benchmarks.measuring import Result, Workload, not_run
-from opgraft import _native, gpu
+from opgraft import _native
 from opgraft.demo.scene import draw_inputs
-from opgraft.deploy.installed import package_version
-from opgraft.runtime.array_files import read_arrays
+from opgraft.doctor.versions import package_version
+from opgraft.inputs.files.arrays import read_arrays
+from opgraft.support import gpu
 
 CPU_SUITES = (
     "kernels",

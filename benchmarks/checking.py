@@ -21,7 +21,7 @@ from benchmarks.measuring import (
     race,
     timed,
 )
-from opgraft.checking.cases import typical_inputs
+from opgraft.verification.cases import typical_inputs
 
 # Each pair of steps leaves a value as it was, in float32.
 _DETOURS = {"an overflow": ("Mul", "Div", 6e4), "a cancellation": ("Add", "Sub", 2e3)}

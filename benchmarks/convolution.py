@@ -11,8 +11,8 @@ from onnx import numpy_helper
 
 import opgraft
 from benchmarks.measuring import Result, Workload, check_agreement, faster, race
-from opgraft.runtime import winograd
 from opgraft.runtime.model import Model
+from opgraft.runtime.ort import winograd
 
 _LAYERS = {
     "the finest level of the pyramid": (1, 256, 200, 272),

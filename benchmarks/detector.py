@@ -15,12 +15,12 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 import opgraft.torch
 from benchmarks.measuring import Result, Workload, duration, faster, race
-from opgraft.graph.example_images import as_batch
-from opgraft.graph.storage import read_model
+from opgraft.benchmark.layers.ort_profile import read_events
+from opgraft.inputs.images.decoding import read_image
+from opgraft.onnx_model.io.loading import read_model
+from opgraft.onnx_model.metadata.detector import as_batch
 from opgraft.operators import records
-from opgraft.runtime.image_files import read_image
-from opgraft.runtime.ort_model import OrtModel
-from opgraft.timing.layers.ort_profile import read_events
+from opgraft.runtime.ort.model import OrtModel
 
 _SHAPE = 1, 3, 480, 640
 _DETECTIONS = 100

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks.measuring import ROUNDS, Call, paired_medians, race
-from opgraft.runtime.driver import import_driver
+from opgraft.runtime.cuda.driver import import_driver
 
 # A job gets this many sets of buffers and takes them in turn, so that it reads none from the cache.
 TURNS = 16

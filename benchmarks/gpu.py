@@ -24,7 +24,7 @@ from benchmarks.measuring import (
     within,
 )
 from benchmarks.pytorch import THRESHOLDS
-from opgraft.operators.mask_target.options import INPUT_NAMES
+from opgraft.operators.mask_target.function import INPUT_NAMES
 
 Batch = dict[str, torch.Tensor]
 

@@ -29,9 +29,9 @@ from benchmarks.measuring import (
     within,
 )
 from benchmarks.pytorch import THRESHOLDS, both_ways
+from opgraft.benchmark import latency
 from opgraft.engine.backend import get_backend
-from opgraft.runtime import benchmark
-from opgraft.runtime.ort_session import choose_device
+from opgraft.runtime.ort.session import choose_device
 
 
 def _race(*calls: Call) -> list[float]:
@@ -116,7 +116,7 @@ def engine(_: Workload) -> Iterator[Result]:
         assert opgraft.verify(plan).passed
         with opgraft.load(plan) as model:
             inputs = {model.inputs[0].name: np.zeros(networks.SHAPE, np.float32)}
-            ours = benchmark.measure("", model, inputs, seconds=3)
+            ours = latency.measure("", model, inputs, seconds=3)
         command = [trtexec, f"--loadEngine={plan}", f"--exportTimes={times}", *flags]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         peer = statistics.median(run["latencyMs"] for run in json.loads(times.read_text())) / 1e3

@@ -18,11 +18,11 @@ from benchmarks.measuring import (
     race,
     within,
 )
-from opgraft.demo.roi_align import roi_align_model
-from opgraft.graph import rewrites
-from opgraft.graph.models import example_model
+from opgraft.demo.steps import roi_align_model
+from opgraft.onnx_model.passes import rewrites
 from opgraft.operators import records
-from opgraft.ops.arrays import Array
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.standard_forms import example_model
 
 CLASSES = 80
 _SPARE_BYTES = 16e6

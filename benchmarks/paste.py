@@ -25,11 +25,11 @@ from benchmarks.measuring import (
     race,
     within,
 )
-from opgraft.graph.storage import Source
+from opgraft.onnx_model.io.loading import Source
+from opgraft.operators.base import record as samples
+from opgraft.operators.base.arrays import Array
 from opgraft.operators.paste_masks.record import RECORD
-from opgraft.ops import samples
-from opgraft.ops.arrays import Array
-from opgraft.runtime.ort_session import open_session
+from opgraft.runtime.ort.session import open_session
 
 _SIZE = 800, 1216
 _KINDS = {"float32": None, "binary": 0.5}

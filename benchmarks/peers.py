@@ -15,9 +15,9 @@ import onnxruntime
 
 import opgraft
 from opgraft import _native
-from opgraft.graph.models import make_model, tensor
-from opgraft.ops.arrays import Array
-from opgraft.runtime.ort_session import PROVIDERS
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.standard_forms import make_model, tensor
+from opgraft.runtime.ort.session import PROVIDERS
 
 _LINE_BYTES = 64
 _LEVEL_FLAGS = {"avx512": ["-mavx512f"], "avx2": ["-mavx2"]}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarks import networks
 from benchmarks.measuring import Result, Workload, duration
-from opgraft.timing.job import Job
-from opgraft.timing.loading import Loading
+from opgraft.benchmark.job import Job
+from opgraft.benchmark.loading import Loading
 
 _ROUNDS = 3
 

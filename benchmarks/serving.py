@@ -15,14 +15,14 @@ import numpy as np
 import onnx
 import tritonclient.grpc as triton
 from onnx import helper, numpy_helper
-from tools import local_triton
 
 import opgraft
 from benchmarks.measuring import Result, Workload, check_agreement, not_run
 from opgraft import graph
-from opgraft.deploy.triton import write_repository
-from opgraft.graph.models import make_model, tensor
-from opgraft.ops.arrays import Array
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.standard_forms import make_model, tensor
+from opgraft.triton.repository import write_repository
+from tools import local_triton
 
 CALLERS = (1, 16)
 ROUNDS = 5

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import opgraft
-from opgraft import files
+from opgraft.support import files
 
 _HOLDERS = ("model", "state_dict", "model_state_dict", "model_state")
 _LANDMARK = "roi_heads.box_predictor.cls_score.weight"

@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 from pycocotools import mask as rle
 
 import opgraft
-from opgraft import files
-from opgraft.runtime.array_files import write_arrays
+from opgraft.inputs.files.arrays import write_arrays
+from opgraft.support import files, protection
 
 DEFAULT_IMAGES = 2
 MOST_PIXELS = 2**33  # of all masks together
@@ -250,7 +250,7 @@ def coco_inputs(
     return {"rois": rois, "gt_masks": masks, "matches": matches, "cls_targets": classes}
 
 
-@files.job()
+@protection.job()
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Write MaskTarget's inputs for some COCO images.")
     parser.add_argument("annotations", type=Path)

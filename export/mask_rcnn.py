@@ -18,8 +18,8 @@ from matplotlib import cbook
 from PIL import Image
 
 import opgraft
-from opgraft import files
-from opgraft.runtime.image_files import read_image
+from opgraft.inputs.images.decoding import read_image
+from opgraft.support import files, protection
 
 _PHOTO_TYPES = (".jpg", ".jpeg", ".png")
 _MOST_PHOTOS = 4
@@ -114,7 +114,7 @@ def _arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     return given
 
 
-@files.job()
+@protection.job()
 def main(arguments: Sequence[str] | None = None) -> None:
     given = _arguments(arguments)
     photo, to_file = read_image(given.photo), given.json not in (None, "-")

@@ -34,7 +34,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign, masks_to_boxes
 
 import opgraft.torch
-from opgraft import files
+from opgraft.support import files
 
 CLASSES = ("background", "ellipse", "rectangle", "triangle")
 SIDE = 128

@@ -4,7 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from opgraft import gpu
+from opgraft.support import gpu
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -17,7 +17,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("support", "doubles")
+pytest.register_assert_rewrite("tests.helpers", "tests.doubles")
 
 
 def pytest_collection_modifyitems(items):
@@ -47,7 +47,7 @@ def workdir(tmp_path, monkeypatch):
 def cli(capsys):
     """Run the command line in this process."""
     from opgraft.cli import main
-    from support.processes import Result
+    from tests.helpers.processes import Result
 
     def run(*arguments):
         capsys.readouterr()
@@ -61,7 +61,7 @@ def cli(capsys):
 @pytest.fixture
 def machine(monkeypatch):
     """An imaginary GPU with full TensorRT. A misuse of it fails the test."""
-    from doubles.machine import Machine
+    from tests.doubles.machine import Machine
 
     with Machine(monkeypatch) as installed:
         yield installed

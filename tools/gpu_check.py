@@ -80,7 +80,9 @@ def _sanitize(tool: str, paths: Sequence[str]) -> Stage:
     launcher = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, f"--tool={tool}"]
     # Libraries probe the driver with calls that are meant to fail.
     launcher += ["--kernel-name=kns=opgraft", "--report-api-errors=no", "--error-exitcode=1"]
-    return run_tests(name, ["tests/kernels", "-m", "gpu", "-k", PATHS[paths[0]]], launcher)
+    return run_tests(
+        name, ["tests/operators", "tests/plugins", "-m", "gpu", "-k", PATHS[paths[0]]], launcher
+    )
 
 
 def _benchmarks(arguments: Sequence[str]) -> Stage:
@@ -118,7 +120,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.detect:
         sys.path.insert(0, str(ROOT / "python"))
-    from opgraft import files, gpu
+    from opgraft.support import files, gpu
 
     if not gpu.driver().gpus:
         sys.exit(f"error: gpu-check needs a GPU, and {gpu.driver().problem}; {gpu.NO_GPU_REMEDY}")

@@ -1,7 +1,7 @@
 // opgraft._native: the core and the kernels for Python.
 //
 // Tensors arrive as addresses. NumPy and torch both give one for free, in every type and on every
-// device, whereas a DLPack exchange costs more than a small call. The callers in opgraft.ops and
+// device, whereas a DLPack exchange costs more than a small call. The callers in operators/ and
 // opgraft.torch own the memory and make it dense and aligned.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
@@ -120,7 +120,7 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-// The fields are those of the classes in opgraft.ops.description, in order.
+// The fields are those of the classes in operators/base/description.py, in order.
 nb::tuple describe_operator(const std::string& op_type) {
   const Description& description = find_operator(op_type);
   nb::list inputs, outputs, options;

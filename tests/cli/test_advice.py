@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import models
-from support.images import echo, photograph, planar
+from tests.helpers import models
+from tests.helpers.images import echo, photograph, planar
 
 X = np.array([[0, 2]], np.float32)
 

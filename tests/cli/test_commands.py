@@ -14,10 +14,10 @@ import pytest
 import opgraft
 from opgraft import graph
 from opgraft.cli import main
+from opgraft.doctor import inspection
 from opgraft.engine import backend
-from opgraft.runtime import inspection
-from support import cases, models
-from support.processes import python
+from tests.helpers import cases, models
+from tests.helpers.processes import python
 
 
 def test_the_demo_needs_no_torch(workdir):

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import opgraft
-from opgraft.runtime.feeding import Samples
-from support import models
-from support.images import echo, photograph, pixels, planar
-from support.memory import peak_bytes
+from opgraft.inputs.samples import Samples
+from tests.helpers import models
+from tests.helpers.images import echo, photograph, pixels, planar
+from tests.helpers.memory import peak_bytes
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 

@@ -11,10 +11,14 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft import drafts, files, graph
-from opgraft.engine.plan import read_plan
-from opgraft.graph import data_files, provenance, saving
-from support import cases, models
+from opgraft import graph
+from opgraft.engine.file.plan import read_plan
+from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.io import saving as data_files
+from opgraft.onnx_model.metadata import conversion
+from opgraft.support import files
+from opgraft.support import files as drafts
+from tests.helpers import cases, models
 
 X = {"x": np.ones((2, 64), np.float32)}
 BUILD = "build m.onnx --shape x=2x64 --backend rtx"
@@ -138,7 +142,7 @@ def test_converting_in_place_keeps_the_original(cli, given, output):
     assert Path("m.original-2.onnx").stat().st_mode & 0o777 == 0o600
     assert Path("m.original.onnx").read_text() == "someone else's"
     cases.assert_same(results("m.original-2.onnx"), expected)
-    origin = provenance.read_origin(onnx.load(output), output)
+    origin = conversion.read_origin(onnx.load(output), output)
     assert origin.find(Path(output)).samefile("m.original-2.onnx")
     if output.startswith("many"):
         assert Path("m.onnx").read_bytes() == original

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft import gpu
-from support import models
+from opgraft.support import gpu
+from tests.helpers import models
 
 
 def branching():

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from opgraft import OpgraftError
-from opgraft.engine.plan import read_plan
-from support import cases, models
-from support.processes import python, run
+from opgraft.engine.file.plan import read_plan
+from tests.helpers import cases, models
+from tests.helpers.processes import python, run
 
 # `{}` is a or b: two jobs whose results differ and have the same names.
 COMMANDS = {

@@ -11,10 +11,10 @@ import pytest
 
 from opgraft.cli import main
 from opgraft.cli.app import app
-from opgraft.deploy import doctor
-from opgraft.runtime import inspection
-from support import models
-from support.processes import python
+from opgraft.doctor import inspection
+from opgraft.doctor import report as doctor
+from tests.helpers import models
+from tests.helpers.processes import python
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 MISSING = {
@@ -37,9 +37,9 @@ IN_A_PROCESS = """
         exec(work)
         return {"done": True}
 
-    import opgraft.runtime
-    opgraft.runtime.inspection = type(sys)("inspection")
-    opgraft.runtime.inspection.inspect = inspect
+    import opgraft.doctor
+    opgraft.doctor.inspection = type(sys)("inspection")
+    opgraft.doctor.inspection.inspect = inspect
     main()
 """
 NOISE = """

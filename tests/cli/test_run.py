@@ -7,7 +7,7 @@ import pytest
 
 from opgraft import graph
 from opgraft.runtime import loader
-from support import cases, models
+from tests.helpers import cases, models
 
 X = np.array([[0, 2]], np.float32)
 

@@ -54,7 +54,7 @@ def differences(double, real, path):
 def names_in_the_product(root):
     """Yield each `trt.a.b` or `self._driver.a`, in case no test reaches its line."""
     package = Path(opgraft.__file__).parent
-    for path in [*package.glob("engine/*.py"), *package.glob("runtime/*.py")]:
+    for path in [*package.glob("engine/**/*.py"), *package.glob("runtime/**/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and (
                 found := re.fullmatch(rf"(?:[\w.]+\.)?_?{root}\.([\w.]+)", ast.unparse(node))

@@ -5,7 +5,7 @@ import enum as _enum
 import time as _time
 import types as _types
 
-from doubles import card as _card
+from tests.doubles import card as _card
 
 CUresult = _enum.IntEnum(
     "CUresult",

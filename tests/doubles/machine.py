@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from doubles import card, cuda_driver, ort_cuda, tensorrt
-from opgraft import _native, gpu
+from opgraft import _native
 from opgraft.engine import backend
-from support.processes import run
+from opgraft.support import gpu
+from tests.doubles import card, cuda_driver, ort_cuda, tensorrt
+from tests.helpers.processes import run
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import weakref
 import onnxruntime as ort
 from onnx import helper
 
-from doubles import card as _card
+from tests.doubles import card as _card
 
 _RealSession = ort.InferenceSession
 

@@ -6,8 +6,8 @@ import onnx
 import onnxruntime as ort
 
 import opgraft
-from doubles import ort_cuda
-from opgraft.runtime import ort_tensorrt
+from opgraft.runtime.ort import session
+from tests.doubles import ort_cuda
 
 PROVIDER = "TensorrtExecutionProvider"
 
@@ -41,7 +41,7 @@ def install(machine, monkeypatch, folder):
     providers = [PROVIDER, *ort.get_available_providers()]
     monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
     monkeypatch.setattr(ort, "InferenceSession", InferenceSession)
-    monkeypatch.setattr(ort_tensorrt, "tensorrt_library", lambda major, autoload: "plugins.so")
+    monkeypatch.setattr(session, "tensorrt_library", lambda major, autoload: "plugins.so")
     (folder / "tensorrt_libs.py").touch()
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setitem(sys.modules, "tensorrt_libs", None)  # so that it is removed afterwards

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import opgraft
-from doubles import cuda_driver as driver
-from doubles import tensorrt
-from doubles.card import POISON, Misuse
-from support import models
+from tests.doubles import cuda_driver as driver
+from tests.doubles import tensorrt
+from tests.doubles.card import POISON, Misuse
+from tests.helpers import models
 
 
 def allocate(size):

@@ -12,8 +12,8 @@ from onnx import helper
 
 import opgraft
 from opgraft import OpgraftWarning
-from support import cases, models
-from support.parsed import assert_same_results, build_and_keep
+from tests.helpers import cases, models
+from tests.helpers.parsed import assert_same_results, build_and_keep
 
 pytest.importorskip("tensorrt_rtx")
 

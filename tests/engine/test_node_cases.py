@@ -8,10 +8,11 @@ import onnx
 import pytest
 
 from opgraft import OpgraftError
-from opgraft.engine import isolation, profile_ends, profiles
-from opgraft.graph.storage import read_model
-from support import node_cases
-from support.parsed import assert_same_results, build_and_keep
+from opgraft.engine import profiles
+from opgraft.engine.building import compiling, interface
+from opgraft.onnx_model.io.loading import read_model
+from tests.helpers import node_cases
+from tests.helpers.parsed import assert_same_results, build_and_keep
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -66,7 +67,7 @@ def false_alarms(cases):
             elif value.name in arrays(case) and case.inputs[value.name].dtype.kind in "iub":
                 constant = onnx.numpy_helper.from_array(case.inputs[value.name], value.name)
                 model.graph.initializer.append(constant)
-        for said in profile_ends.impossible(read_model(model), profiles.read_profiles(floats)):
+        for said in interface.impossible(read_model(model), profiles.read_profiles(floats)):
             yield case.name, said
 
 
@@ -78,7 +79,7 @@ def test_a_sample():
 @pytest.mark.stress
 def test_every_case_builds_or_is_refused_with_a_reason(monkeypatch):
     # None of them crashes the builder, and thousands of forks would take minutes.
-    monkeypatch.setattr(isolation, "isolated", lambda work, progress: work(progress))
+    monkeypatch.setattr(compiling, "isolated", lambda work, progress: work(progress))
     assert count_built(node_cases.everything()) >= 1170
 
 

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from support import cases, models, rigs
-from support.processes import run
+from tests.helpers import cases, models, rigs
+from tests.helpers.processes import run
 
 
 def command(*arguments):

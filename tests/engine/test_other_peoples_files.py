@@ -10,9 +10,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opgraft
-from opgraft.engine.manifest import read_manifest
-from support import models
-from support.parsed import assert_same_results, build_and_keep
+from opgraft.engine.file.manifest import read_manifest
+from tests.helpers import models
+from tests.helpers.parsed import assert_same_results, build_and_keep
 
 pytest.importorskip("tensorrt_rtx")
 

@@ -9,11 +9,12 @@ import pytest
 from onnx import helper
 
 import opgraft
-from doubles import tensorrt
-from doubles.machine import plugin_library
-from opgraft import OpgraftError, OpgraftWarning, gpu, graph, libraries
+from opgraft import OpgraftError, OpgraftWarning, graph
 from opgraft.engine import backend
-from support import models
+from opgraft.support import gpu, libraries
+from tests.doubles import tensorrt
+from tests.doubles.machine import plugin_library
+from tests.helpers import models
 
 pytestmark = pytest.mark.usefixtures("machine")
 

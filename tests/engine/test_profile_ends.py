@@ -11,11 +11,12 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError, OpgraftError, OpgraftWarning
-from opgraft.engine import profile_ends, profiles
-from opgraft.engine.manifest import read_manifest
-from opgraft.graph.limits import Limits, record_limits
-from opgraft.graph.storage import read_model
-from support import models
+from opgraft.engine import profiles
+from opgraft.engine.building import interface
+from opgraft.engine.file.manifest import read_manifest
+from opgraft.onnx_model.io.loading import read_model
+from opgraft.onnx_model.metadata.size_limits import Limits, record_limits
+from tests.helpers import models
 
 WEIGHTS = {
     "table": np.ones((16, 4), np.float32),
@@ -70,7 +71,7 @@ def of_tokens(body):
 
 def faults(model, low, high, batch=1):
     shapes = {"x": ((1, low), (1, low), (batch, high))}
-    return profile_ends.impossible(read_model(model), profiles.read_profiles(shapes))
+    return interface.impossible(read_model(model), profiles.read_profiles(shapes))
 
 
 def runs(model, length):

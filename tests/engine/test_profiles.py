@@ -14,7 +14,7 @@ from opgraft.engine.profiles import (
     shape_flag,
     shape_text,
 )
-from support import fuzzing
+from tests.helpers import fuzzing
 
 extents = st.lists(st.integers(0, 2**31 - 1), min_size=3, max_size=3).map(sorted)
 

@@ -4,28 +4,28 @@ import sys
 
 import pytest
 
-from doubles import conformance, tensorrt
-from support import packages
-from support.processes import ROOT, run
+from tests.doubles import conformance, tensorrt
+from tests.helpers import packages
+from tests.helpers.processes import ROOT, run
 
 
 def check(double, real, environment, least):
-    result = run(sys.executable, "-m", "doubles.conformance", double, real, env=environment)
+    result = run(sys.executable, "-m", "tests.doubles.conformance", double, real, env=environment)
     assert result.out.count("checked") >= least
 
 
 @pytest.mark.parametrize("version", packages.TENSORRT_VERSIONS)
 def test_tensorrt(version):
-    check("doubles.tensorrt", "tensorrt_bindings", packages.tensorrt(version), 100)
+    check("tests.doubles.tensorrt", "tensorrt_bindings", packages.tensorrt(version), 100)
 
 
 def test_tensorrt_rtx():
     pytest.importorskip("tensorrt_rtx")
-    check("doubles.tensorrt", "tensorrt_rtx", {"PYTHONPATH": str(ROOT / "tests")}, 100)
+    check("tests.doubles.tensorrt", "tensorrt_rtx", {"PYTHONPATH": str(ROOT)}, 100)
 
 
 def test_the_cuda_driver():
-    check("doubles.cuda_driver", "cuda.bindings.driver", {"PYTHONPATH": str(ROOT / "tests")}, 40)
+    check("tests.doubles.cuda_driver", "cuda.bindings.driver", {"PYTHONPATH": str(ROOT)}, 40)
 
 
 def test_the_check_notices_drift():

@@ -6,8 +6,8 @@ import pytest
 
 import opgraft
 from opgraft import _native, graph
-from support import models, native, packages
-from support.processes import python
+from tests.helpers import models, native, packages
+from tests.helpers.processes import python
 
 MAJOR = _native.TENSORRT_HEADERS_VERSION.partition(".")[0]
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import opgraft
-from opgraft import OpgraftError, gpu
-from opgraft.engine import parsing
-from support import models
+from opgraft import OpgraftError
+from opgraft.engine.building import parsing
+from opgraft.support import gpu
+from tests.helpers import models
 
 pytest.importorskip("tensorrt_rtx")
 no_gpu = pytest.mark.skipif(bool(gpu.driver().gpus), reason="this is about a machine with no GPU")

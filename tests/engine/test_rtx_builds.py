@@ -12,10 +12,11 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft import ArgumentError, OpgraftError, _native, gpu, graph
-from opgraft.demo.roi_align import roi_align_model
-from opgraft.ops import PRESETS
-from support import models
+from opgraft import ArgumentError, OpgraftError, _native, graph
+from opgraft.demo.steps import roi_align_model
+from opgraft.operators.mask_target.function import PRESETS
+from opgraft.support import gpu
+from tests.helpers import models
 
 trt = pytest.importorskip("tensorrt_rtx")
 no_gpu = pytest.mark.skipif(bool(gpu.driver().gpus), reason="this is about a machine with no GPU")

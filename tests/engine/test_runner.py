@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 import opgraft
-from doubles import tensorrt
-from doubles.machine import plugin_library
 from opgraft import ArgumentError, OpgraftError
-from opgraft.ops import reference
-from support import cases, models
+from opgraft.operators.thresholded_relu import reference as relu_reference
+from tests.doubles import tensorrt
+from tests.doubles.machine import plugin_library
+from tests.helpers import cases, models
 
 pytestmark = pytest.mark.usefixtures("machine")
 
 X = np.arange(-3, 5, 0.5, dtype=np.float32).reshape(2, 8)
-Y = reference.thresholded_relu(X, 1.0, 0.0)
+Y = relu_reference.thresholded_relu(X, 1.0, 0.0)
 
 
 def engine(model=None, shapes=models.RELU_SHAPES, **options):
@@ -49,7 +49,9 @@ def test_buffers_are_reused_and_outputs_belong_to_the_caller(machine):
         first = model.run({"x": X})["y"]
         before = machine.card.counts["alloc"], machine.card.counts["pinned"]
         for x in (X + 5, X[:1], X[:0], X):
-            cases.assert_same(model.run({"x": x})["y"], reference.thresholded_relu(x, 1.0, 0.0))
+            cases.assert_same(
+                model.run({"x": x})["y"], relu_reference.thresholded_relu(x, 1.0, 0.0)
+            )
         model.run({"x": X * 9})
         assert (machine.card.counts["alloc"], machine.card.counts["pinned"]) == before
     assert not machine.card.blocks
@@ -160,7 +162,7 @@ def test_device_arrays_are_never_reinterpreted(machine):
 def test_sixteen_threads():
     def work(seed):
         x = np.random.default_rng(seed).normal(1, 1, (seed % 5, 1 + seed % 16)).astype(np.float32)
-        cases.assert_same(model.run({"x": x})["y"], reference.thresholded_relu(x, 1.0, 0.0))
+        cases.assert_same(model.run({"x": x})["y"], relu_reference.thresholded_relu(x, 1.0, 0.0))
 
     with opgraft.load(engine()) as model, ThreadPoolExecutor(16) as pool:
         list(pool.map(work, range(400)))

@@ -9,10 +9,10 @@ import onnx
 import pytest
 
 import opgraft
-from doubles.machine import plugin_library
 from opgraft.engine import backend
-from opgraft.engine.manifest import read_manifest
-from support import models
+from opgraft.engine.file.manifest import read_manifest
+from tests.doubles.machine import plugin_library
+from tests.helpers import models
 
 SHAPES = "x=1x64:2x64:4x64"
 

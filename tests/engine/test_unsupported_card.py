@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import opgraft
-from opgraft import gpu
-from opgraft.deploy import doctor
+from opgraft.doctor import report as doctor
 from opgraft.engine import backend
-from support import models, rigs
+from opgraft.support import gpu
+from tests.helpers import models, rigs
 
 pytest.importorskip("tensorrt_rtx")
 

@@ -1,5 +1,5 @@
 // Serves tensors sent to standard input, so that the Python tests can hold code built with
-// sanitizers, or for another processor, to the reference. tests/support/native.py is the client.
+// sanitizers, or for another processor, to the reference. tests/helpers/native.py is the client.
 //
 // A request is a line of text and then each input's bytes. The reply is each output's bytes.
 //   operator backend variant  N (name i|f count values...)*N  N (type offset rank dims...)*N

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from opgraft import gpu
-from support import native
-from support.processes import ROOT, run
+from opgraft.support import gpu
+from tests.helpers import native
+from tests.helpers.processes import ROOT, run
 
 # Each is a file, a line in it, and the line to add after that one.
 REGISTRATIONS = [
@@ -33,8 +33,8 @@ NEW_OPTION = [
 ]
 USE_THE_OPTION = """
 import pytest, torch, opgraft.torch
-from opgraft.runtime.inspection import inspect
-from support import cases
+from opgraft.doctor.inspection import inspect
+from tests.helpers import cases
 
 inputs = cases.make_inputs()
 tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
@@ -69,11 +69,11 @@ def test_a_toy_operator_and_a_new_option(workdir):
     install = "install", "--no-deps", "--no-build-isolation", "--ignore-installed", source
     run(python, "-m", "pip", *install, env={"OPGRAFT_CUDA": on_gpu, "OPGRAFT_TENSORRT": "AUTO"})
 
-    tests = "tests/kernels/test_records.py", "-k", SELECTION, "-v", "--tb=short"
+    tests = "tests/operators/base/test_records.py", "-k", SELECTION, "-v", "--tb=short"
     report = run(python, "-m", "pytest", *tests, cwd=source).out
     passed = "\n".join(re.findall(r"::(\S+) PASSED", report))
     needed = ["numpy", "ort-kernels", "ort-functions", "torch", "exports", "emulated-cuda"]
     for part in needed + ["emulated-plugin-0"] * bool(native.tensorrt_headers()):
         assert passed.count(part) >= 3
-    used = run(python, "-c", USE_THE_OPTION, env={"PYTHONPATH": str(source / "tests")})
+    used = run(python, "-c", USE_THE_OPTION, env={"PYTHONPATH": str(source)})
     assert used.out.split() == ["3", "7"]

@@ -2,8 +2,8 @@ import runpy
 
 import pytest
 
-from opgraft import gpu
-from support.processes import ROOT, python, run
+from opgraft.support import gpu
+from tests.helpers.processes import ROOT, python, run
 
 tool = runpy.run_path(str(ROOT / "tools/gpu_check.py"))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from opgraft import _native
-from support import native
-from support.processes import ROOT, run
+from tests.helpers import native
+from tests.helpers.processes import ROOT, run
 
 NO_NVCC = {"CUDACXX": "/nonexistent/nvcc", "OPGRAFT_CUDA": "AUTO", "OPGRAFT_TENSORRT": "AUTO"}
 USE = """

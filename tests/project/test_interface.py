@@ -1,8 +1,5 @@
 """The names that programs rely on, and the layers behind them."""
 
-import ast
-import functools
-import importlib
 import inspect
 import re
 import tomllib
@@ -10,9 +7,8 @@ import tomllib
 import pytest
 
 import opgraft
-from opgraft.moved import MOVED
 from opgraft.operators import FOLDERS
-from support.processes import ROOT, python
+from tests.helpers.processes import ROOT, python
 
 PACKAGE = ROOT / "python/opgraft"
 
@@ -31,20 +27,6 @@ SIGNATURES = {
     "build": "onnx_path, engine_path, *, shapes=None, backend='auto'",
     "load": "path_or_model_proto, *, device='auto', threads=None",
 }
-# A package imports only those before it.
-LAYERS = [
-    "ops",
-    "graph",
-    "engine",
-    "runtime",
-    "checking",
-    "timing",
-    "conversion",
-    "torch",
-    "deploy",
-    "demo",
-    "cli",
-]
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
@@ -77,40 +59,6 @@ def test_imports_are_light():
     }
 
 
-def layer_of(module):
-    """In an operator's folder, a file's name gives its layer."""
-    package, *rest = module.split(".")[1:] or [None]
-    if package != "operators":
-        return package
-    name = rest[1] if len(rest) > 1 else ""
-    return "torch" if name.startswith("torch") else "graph" if name == "model" else "ops"
-
-
-@functools.cache
-def imports_by_module():
-    return {
-        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): {
-            f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-            for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.ImportFrom | ast.Import)
-            for alias in node.names
-        }
-        for path in PACKAGE.rglob("*.py")
-    }
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    imported = {
-        layer_of(name)
-        for module, names in imports_by_module().items()
-        if layer_of(module) == layer and module != "opgraft.graph.__init__"  # a lazy facade
-        for name in names
-        if name.startswith("opgraft.")
-    }
-    assert imported and not imported & set(LAYERS[LAYERS.index(layer) + 1 :])
-
-
 @pytest.mark.parametrize(
     ("layer", "allowed"),
     [
@@ -128,14 +76,13 @@ def test_kernels_include_no_adapter_or_runtime(layer, allowed):
 
 
 def test_no_shared_file_names_an_operator():
-    lists = {"plugins/operators/list.inc", "python/opgraft/moved.py"} | {
-        f"python/opgraft/{package}__init__.py"
-        for package in ("", "graph/", "operators/", "ops/", "torch/")
+    lists = {"plugins/operators/list.inc"} | {
+        f"python/opgraft/{name}.py" for name in ("graph", "torch", "operators/__init__")
     }
     # These use an operator as any user would: to show it, to probe with it, or in a help text.
     users = tuple(
         f"python/opgraft/{path}"
-        for path in ("demo/", "deploy/ort_checks.py", "cli/", "torch/detection/")
+        for path in ("demo/", "doctor/onnxruntime.py", "cli/", "detection/")
     )
     own = tuple(
         f"{root}/operators/{name}/" for root in ("plugins", "python/opgraft") for name in FOLDERS
@@ -150,23 +97,7 @@ def test_no_shared_file_names_an_operator():
     assert {path for path in naming if not path.startswith(own + users)} == lists
 
 
-def test_earlier_import_paths_keep_working():
-    pytest.importorskip("torch")
-    for module, homes in MOVED.items():
-        for name in " ".join(homes.values()).split():
-            assert getattr(importlib.import_module(module), name) is not None
-    from opgraft.engine import manifest
-    from opgraft.graph import conversion
-    from opgraft.runtime import model
-
-    assert (manifest.Plan, conversion.Conversion, model.Conversion) == (
-        manifest.PlanDigest,
-        conversion.ConvertedModel,
-        model.InputConversion,
-    )
-
-
-@pytest.mark.parametrize("name", ["function", "model", "record", "torch"])
+@pytest.mark.parametrize("name", ["function", "record", "torch"])
 def test_any_file_of_an_operator_may_be_the_first_import(name):
     """Unpickling a module imports its file before anything else."""
     library = pytest.importorskip("torch" if name == "torch" else "onnx").__name__

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support.processes import ROOT, python, run
+from tests.helpers.processes import ROOT, python, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = {

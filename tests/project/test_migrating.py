@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from doubles.machine import plugin_library
-from support import models
-from support.processes import ROOT
+from tests.doubles.machine import plugin_library
+from tests.helpers import models
+from tests.helpers.processes import ROOT
 
 PAGE = (ROOT / "docs/migrating.md").read_text()
 TABLE = PAGE[PAGE.index("| To | Polygraphy") :].partition("\n\n")[0].splitlines()[2:]

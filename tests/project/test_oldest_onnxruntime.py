@@ -5,14 +5,14 @@ import tomllib
 
 import pytest
 
-from support import packages
-from support.processes import ROOT, python, run
+from tests.helpers import packages
+from tests.helpers.processes import ROOT, python, run
 
 TESTS = {
-    "kernels/test_records.py": "test_a_backend_gives_the_reference and ort-",
+    "operators/base/test_records.py": "test_a_backend_gives_the_reference and ort-",
     "runtime/test_winograd.py": "test_threads_and_pickling",
     "runtime/test_values.py": "keep_their_values and float8",
-    "checking/test_int8.py": "test_another_method_is_tried",
+    "conversion/test_int8.py": "test_another_method_is_tried",
 }
 
 

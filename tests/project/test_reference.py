@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import typer
-from tools.reference import commands, interface
 
-from support.processes import ROOT
+from tests.helpers.processes import ROOT
+from tools.reference import commands, interface
 
 
 @pytest.mark.parametrize("generator", [commands, interface])
@@ -27,7 +27,7 @@ def test_every_public_name_is_there(module):
 
 def test_an_argument_without_a_description_is_noticed(tmp_path):
     shutil.copytree(ROOT / "python", tmp_path / "python")
-    source = tmp_path / "python/opgraft/torch/exporter.py"
+    source = tmp_path / "python/opgraft/api/export.py"
     source.write_text(source.read_text().replace("store_images: bool", "unexplained: bool"))
     assert interface.page(tmp_path / "python").undescribed == ["opgraft.export(unexplained)"]
 

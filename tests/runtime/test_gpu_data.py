@@ -8,9 +8,9 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError, OpgraftError, OpgraftWarning, _native
-from opgraft.ops import reference
-from opgraft.runtime import ort_on_gpu
-from support import cases, models, rigs
+from opgraft.operators.thresholded_relu import reference as relu_reference
+from opgraft.runtime.ort import gpu_binding
+from tests.helpers import cases, models, rigs
 
 X = np.arange(-3, 5, 0.5, dtype=np.float32).reshape(2, 8)
 LARGE = np.random.default_rng(0).normal(1, 1, (520, 520)).astype(np.float32)
@@ -21,7 +21,7 @@ with_and_without_graph = pytest.mark.parametrize("cuda_graph", [False, True], id
 
 
 def relu(x):
-    return reference.thresholded_relu(x, 1.0, 0.0)
+    return relu_reference.thresholded_relu(x, 1.0, 0.0)
 
 
 def load(rig, **options):
@@ -205,7 +205,7 @@ onnx_rig = rigs.fixture([rig for rig in rigs.DOUBLES + rigs.CARDS if "ort" in ri
 
 
 def test_onnx_runtime_keeps_a_bounded_number_of_graphs(onnx_rig, monkeypatch):
-    monkeypatch.setattr(ort_on_gpu, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(gpu_binding, "MAX_GRAPHS", 2)
     with load(onnx_rig, cuda_graph=True) as model:
         model.run({"x": X}), model.run({"x": X[:1]})
         with pytest.warns(OpgraftWarning, match="captured 2 times"):
@@ -259,7 +259,7 @@ def test_the_cpu_takes_out_and_refuses_the_rest(workdir):
 @pytest.mark.parametrize(("copies", "advised"), [(0.2, False), (0.9, True)])
 def test_bench_says_when_copies_take_most_of_a_run(cli, monkeypatch, copies, advised):
     from opgraft.runtime.model import Timing
-    from opgraft.runtime.ort_model import OrtModel
+    from opgraft.runtime.ort.model import OrtModel
 
     monkeypatch.setattr(OrtModel, "time", lambda *_: Timing(1, 1 - copies, copies))
     text = " ".join(cli("bench", models.relu(), "--runs", 3, "--seconds", 0).out.split())

@@ -17,8 +17,8 @@ import pytest
 import opgraft
 from opgraft import OpgraftError
 from opgraft.runtime import interruption
-from support import models, rigs
-from support.processes import python
+from tests.helpers import models, rigs
+from tests.helpers.processes import python
 
 rig = rigs.fixture(rigs.DOUBLES)
 

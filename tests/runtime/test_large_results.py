@@ -9,8 +9,8 @@ import onnxruntime as ort
 import pytest
 
 import opgraft
-from opgraft.runtime import large_results
-from support import models, pasting
+from opgraft.runtime.ort import large_outputs
+from tests.helpers import models, pasting
 
 LARGE = 300_000  # floats, which is over a megabyte
 
@@ -35,7 +35,7 @@ def work(monkeypatch):
 
     note(ort.InferenceSession, "run", "plain")
     note(ort.InferenceSession, "run_with_iobinding", "bound")
-    note(large_results, "copy_on_host", "copy")
+    note(large_outputs, "copy_on_host", "copy")
     return done
 
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import from_dtype
 
 import opgraft
-from opgraft import ArgumentError, OpgraftError, gpu, graph
-from opgraft.ops import arrays
+from opgraft import ArgumentError, OpgraftError, graph
+from opgraft.operators.base import arrays
 from opgraft.runtime.model import prepare_input
-from opgraft.runtime.ort_session import PROVIDERS
-from support import cases, models
+from opgraft.runtime.ort.session import PROVIDERS
+from opgraft.support import gpu
+from tests.helpers import cases, models
 
 INTEGERS = ["bool", "uint8", "int8", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "float32", "float64"]

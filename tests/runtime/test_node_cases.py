@@ -7,9 +7,10 @@ import pytest
 
 import opgraft
 from opgraft import graph
-from opgraft.runtime import array_files, array_layout, batch
-from opgraft.runtime.inspection import inspect
-from support import node_cases
+from opgraft.doctor.inspection import inspect
+from opgraft.inputs import batch
+from opgraft.inputs.files import arrays, paths
+from tests.helpers import node_cases
 
 # Many cases have an empty or a constant result, of which the checks rightly warn.
 pytestmark = pytest.mark.filterwarnings("ignore::opgraft.OpgraftWarning")
@@ -42,12 +43,12 @@ def failures(request, workdir):
 
 def test_run_on_arrays_and_on_files(failures):
     def check(case):
-        array_files.write_arrays("in.npz", case.inputs)
+        arrays.write_arrays("in.npz", case.inputs)
         with opgraft.load("m.onnx", device="cpu", threads=1) as model:
             results = model.run(case.inputs)
-            samples, _ = array_files.find_samples(["in.npz"], model.input_names)
+            samples, _ = paths.find_samples(["in.npz"], model.input_names)
             list(batch.run_samples(model, samples, [Path("out.npz")]))
-        written = array_files.read_arrays("out.npz"), dict(array_layout.flatten(case.outputs))
+        written = arrays.read_arrays("out.npz"), dict(arrays.flatten(case.outputs))
         for actual, expected in ((results, case.outputs), written):
             assert list(actual) == list(expected)
             node_cases.assert_close(list(actual.values()), list(expected.values()))

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from opgraft import ArgumentError, OpgraftError
-from opgraft.ops import reference
-from opgraft.ops.arrays import BFLOAT16
-from opgraft.runtime.buffers import DeviceBlock
-from opgraft.runtime.driver import Device, Stream
-from support import cases, models, rigs
+from opgraft.operators.base.arrays import BFLOAT16
+from opgraft.operators.thresholded_relu import reference as relu_reference
+from opgraft.runtime.cuda.buffers import DeviceBlock
+from opgraft.runtime.cuda.driver import Device, Stream
+from tests.helpers import cases, models, rigs
 
 torch = pytest.importorskip("torch")
 
 X = np.random.default_rng(0).normal(1, 1, (520, 520)).astype(np.float32)
-Y = reference.thresholded_relu(X, 1.0, 0.0)
+Y = relu_reference.thresholded_relu(X, 1.0, 0.0)
 SHAPES = {"x": X.shape}
 A_FIFTH_OF_A_SECOND = 400_000_000  # in clock cycles
 

@@ -6,12 +6,12 @@ import onnxruntime as ort
 import pytest
 
 import opgraft
-from doubles import ort_tensorrt as double
 from opgraft import graph
 from opgraft.engine.backend import get_backend
 from opgraft.errors import DependencyError
-from opgraft.runtime import ort_tensorrt
-from support import models
+from opgraft.runtime.ort import session
+from tests.doubles import ort_tensorrt as double
+from tests.helpers import models
 
 PLAIN = models.parse("(float[2] x) => (float[2] y) { y = Neg(x) }")
 X = np.array([0.5, 2], np.float32)
@@ -33,7 +33,7 @@ def test_a_model_without_our_nodes_may_come_first(provider):
 
 
 def test_a_session_of_the_users_that_came_first_is_named(provider):
-    ort_tensorrt.preload()
+    session.preload()
     ort.InferenceSession(PLAIN.SerializeToString(), ort.SessionOptions(), [(double.PROVIDER, {})])
     with pytest.raises(opgraft.OpgraftError, match="load this model before you open a session"):
         run(graph.thresholded_relu_model(rank=1))
@@ -43,7 +43,7 @@ def test_only_our_nodes_need_the_plugin_library(provider, monkeypatch):
     def missing(major, autoload):
         raise DependencyError("no plugins")
 
-    monkeypatch.setattr(ort_tensorrt, "tensorrt_library", missing)
+    monkeypatch.setattr(session, "tensorrt_library", missing)
     assert run(PLAIN) == [-0.5, -2]
     with pytest.raises(DependencyError, match="no plugins"):
         opgraft.load(graph.thresholded_relu_model(), device="tensorrt")
@@ -71,4 +71,4 @@ def test_nvidias_parser_needs_the_rank():
         return tuple(network.get_input(0).shape)
 
     assert parsed(model.SerializeToString()) == ()
-    assert parsed(ort_tensorrt.with_ranks(model.SerializeToString(), {"x": 2})) == (-1, -1)
+    assert parsed(session.with_ranks(model.SerializeToString(), {"x": 2})) == (-1, -1)

@@ -11,9 +11,10 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError
-from opgraft.graph import limits
-from opgraft.runtime.array_files import Sample, write_arrays
-from support import models, rigs
+from opgraft.inputs.files.arrays import write_arrays
+from opgraft.inputs.files.paths import Sample
+from opgraft.onnx_model.metadata import size_limits
+from tests.helpers import models, rigs
 
 rig = rigs.fixture(rigs.DOUBLES)
 
@@ -159,7 +160,9 @@ def test_placeholder_dimensions_need_not_be_equal(rig, name):
 def limited():
     model = models.parse("(float[b, t] x) => (float[b, t] y) { y = Neg(x) }")
     rules = (">=", "b", 3), ("!=", ("%", "t", 8), 0)
-    limits.record_limits(model, limits.Limits({"b": (("x", 0),), "t": (("x", 1),)}, rules))
+    size_limits.record_limits(
+        model, size_limits.Limits({"b": (("x", 0),), "t": (("x", 1),)}, rules)
+    )
     return model
 
 

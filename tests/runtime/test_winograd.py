@@ -9,11 +9,11 @@ import pytest
 
 import opgraft
 from opgraft import _native
-from opgraft.graph import detections
-from opgraft.graph.storage import Source
-from opgraft.runtime.ort_model import OrtModel
-from support import models
-from support.sessions import session
+from opgraft.onnx_model.io.loading import Source
+from opgraft.onnx_model.metadata import detector
+from opgraft.runtime.ort.model import OrtModel
+from tests.helpers import models
+from tests.helpers.sessions import session
 
 RNG = np.random.default_rng(0)
 FEED = {"x": RNG.standard_normal((2, 64, 9, 10), np.float32)}
@@ -131,7 +131,7 @@ def test_a_gpu_never_uses_it(machine):
 
 
 def as_detector(model):
-    model.metadata_props.add(key=detections.KEY, value=detections.Detections().model_dump_json())
+    model.metadata_props.add(key=detector.KEY, value=detector.Detections().model_dump_json())
     return model
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from support import fuzzing, native, packages
-from support.processes import run
+from tests.helpers import fuzzing, native, packages
+from tests.helpers.processes import run
 
 pytestmark = pytest.mark.stress
 

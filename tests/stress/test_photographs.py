@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.processes import ROOT, run
+from tests.helpers.processes import ROOT, run
 
 timm = pytest.importorskip("timm")
 transforms = pytest.importorskip("torchvision.transforms")

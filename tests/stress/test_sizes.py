@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import opgraft
-from support import cases
-from support.processes import python
+from tests.helpers import cases
+from tests.helpers.processes import python
 
 MEMORY_CAP = """
 import resource, numpy as np, opgraft, opgraft.graph
-from support import cases
+from tests.helpers import cases
 def cap(spare):
     used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + spare, used + spare))
@@ -17,7 +17,7 @@ def cap(spare):
 
 
 def capped(source, *arguments):
-    environment = {"PYTHONPATH": f"{cases.ROOT}:{cases.ROOT}/tests", "OPGRAFT_NUM_THREADS": "1"}
+    environment = {"PYTHONPATH": str(cases.ROOT), "OPGRAFT_NUM_THREADS": "1"}
     return python(MEMORY_CAP + source, *arguments, env=environment, timeout=120).out
 
 
@@ -94,7 +94,7 @@ def test_thresholded_relu_past_2_to_the_31_elements():
 def test_the_standard_form_needs_300_mb_however_many_boxes(preset, rois):
     source = f"""
 from benchmarks.measuring import extra_peak_bytes
-from support.sessions import session
+from tests.helpers.sessions import session
 inputs = cases.make_inputs(rois={rois}, masks=1, size=(800, 1216), spill=0)
 inputs["gt_masks"] = inputs["gt_masks"].repeat(17, axis=1)
 options = dict(num_classes=0, preset="{preset}")

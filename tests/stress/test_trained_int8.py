@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from benchmarks import trained
 
 import opgraft
-from support import quantised, work
+from benchmarks import trained
+from tests.helpers import quantised, work
 
 pytestmark = [pytest.mark.stress, pytest.mark.filterwarnings("error::opgraft.OpgraftWarning")]
 

@@ -3,7 +3,7 @@
 import pytest
 
 import opgraft
-from support import work
+from tests.helpers import work
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

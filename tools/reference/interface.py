@@ -1,5 +1,6 @@
 """The page of Python names. Griffe reads the source, so no Python version or package changes it."""
 
+import importlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,21 +13,21 @@ _SOURCE = Path(__file__).parents[2] / "python"
 _MODULES = "opgraft", "opgraft.graph", "opgraft.torch"
 _RESULTS = (
     "conversion.exported.Export",
-    "conversion.converter.ConvertedModel",
+    "api.convert.ConvertedModel",
     "conversion.kept.KeptNode",
-    "conversion.quantising.Calibration",
-    "engine.manifest.Manifest",
-    "checking.reports.Report",
-    "checking.reports.Case",
-    "checking.comparison.Difference",
-    "checking.reports.Layer",
-    "checking.reports.Unchecked",
-    "graph.tensors.TensorSpec",
-    "graph.detections.Detections",
+    "conversion.int8.converter.Calibration",
+    "engine.file.manifest.Manifest",
+    "verification.reports.Report",
+    "verification.reports.Case",
+    "verification.comparison.Difference",
+    "verification.reports.Layer",
+    "verification.reports.Unchecked",
+    "onnx_model.tensors.TensorSpec",
+    "onnx_model.metadata.detector.Detections",
     "runtime.model.InputConversion",
     "runtime.model.Timing",
-    "runtime.device_arrays.DeviceArray",
-    "torch.detection.replay.Replay",
+    "runtime.cuda.arrays.DeviceArray",
+    "detection.models.cuda_graph.Replay",
 )
 _WIDTH = 100
 _INTRODUCTION = """\
@@ -154,7 +155,10 @@ def page(source: Path = _SOURCE) -> Page:
     modules = package.modules_collection
     result = Page("reference.md", [_INTRODUCTION])
     contents = {
-        module: {f"{module}.{n}": _find(modules, f"{module}.{n}") for n in modules[module].exports}
+        module: {
+            f"{module}.{n}": _find(modules, f"{module}.{n}")
+            for n in importlib.import_module(module).__all__
+        }
         for module in _MODULES
     }
     exceptions = [item for item in contents["opgraft"].values() if _is_exception(item)]

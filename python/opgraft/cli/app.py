@@ -10,9 +10,6 @@ from typing import Annotated, Any
 
 import typer
 
-import opgraft
-from opgraft import files
-from opgraft.cli import document, failures
 from opgraft.cli.commands import (
     bench,
     build,
@@ -25,8 +22,11 @@ from opgraft.cli.commands import (
     triton,
     verify,
 )
-from opgraft.cli.display import note
+from opgraft.cli.output import json_document
+from opgraft.cli.output.display import note
 from opgraft.runtime import interruption
+from opgraft.support import protection
+from opgraft.support.version import VERSION
 
 # Plain help, because drawing it with rich would double the start-up time.
 app = typer.Typer(
@@ -54,7 +54,7 @@ for command in (
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"opgraft {opgraft.__version__}")
+        print(f"opgraft {VERSION}")
         raise typer.Exit
 
 
@@ -77,13 +77,13 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @contextlib.contextmanager
 def _as_json(until_exit: bool) -> Iterator[None]:
-    with document.one_document(until_exit=until_exit) as report:
+    with json_document.one_document(until_exit=until_exit) as report:
         try:
             yield
         except BaseException as error:
             succeeded = isinstance(error, SystemExit) and not error.code and report
             if not succeeded:
-                report.setdefault("error", failures.of_error(error))
+                report.setdefault("error", json_document.of_error(error))
             raise
 
 
@@ -102,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with (
             _as_json(until_exit=arguments is None) if as_json else contextlib.nullcontext(),
             warnings.catch_warnings(),
-            files.job(),
+            protection.job(),
             interruption.interruptible(),
         ):
             warnings.showwarning = _show_warning
@@ -110,11 +110,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Exception as error:
         if debug:
             raise
-        note(f"error: {failures.of_error(error).message}")
+        note(f"error: {json_document.of_error(error).message}")
         sys.exit(1)
     finally:
         logger.setLevel(level)
         if arguments is None and interruption.is_still_running():
             # Python would wait for the node to end, however long that takes.
             sys.stdout.flush()
-            os._exit(failures.INTERRUPTED)
+            os._exit(json_document.INTERRUPTED)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from opgraft.errors import ArgumentError
-from opgraft.image_options import read_normalize, read_resize
+from opgraft.inputs.images.options import read_normalize, read_resize
 
 if TYPE_CHECKING:
     from opgraft.engine.profiles import Profile
@@ -129,7 +129,7 @@ def read_shapes(texts: list[str] | None) -> "list[Profile]":
 
 
 def read_ranges(texts: list[str] | None) -> dict[str, tuple[float, float]]:
-    from opgraft.checking.samples import parse_ranges
+    from opgraft.inputs.generated.ranges import parse_ranges
 
     try:
         return parse_ranges(texts or [])

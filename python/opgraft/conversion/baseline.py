@@ -4,13 +4,14 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from opgraft.checking import cases, variations
-from opgraft.checking.evidence import Evidence, Feeds
-from opgraft.checking.runnable import Runnable
-from opgraft.checking.trials import Trial
 from opgraft.errors import ArgumentError, FileError, OpgraftError
-from opgraft.graph.storage import Source
-from opgraft.runtime.feeding import Samples
+from opgraft.inputs.samples import Samples
+from opgraft.onnx_model.io.loading import Source
+from opgraft.verification import cases, variations
+from opgraft.verification.evidence import Evidence
+from opgraft.verification.runnable import Runnable
+from opgraft.verification.trials import Trial
+from opgraft.verification.variations import Feeds
 
 
 class Baseline:

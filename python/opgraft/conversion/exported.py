@@ -6,23 +6,28 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from opgraft import files
-from opgraft.checking import cases
-from opgraft.checking.comparison import Outputs
-from opgraft.checking.evidence import Evidence, Feeds
-from opgraft.checking.reports import Case, Progress, Rounding
-from opgraft.checking.runnable import Feed
-from opgraft.checking.standards import random_outputs
-from opgraft.checking.trials import Judge, Trial, make_case
-from opgraft.conversion.halving import Halving
+from opgraft.conversion.half.converter import Halving
 from opgraft.conversion.kept import KeptNode, read_patterns
 from opgraft.conversion.writing import write_checked
 from opgraft.errors import MismatchError, OpgraftError, OpgraftWarning
-from opgraft.graph import editing, nodes, precisions, saving, simulation, tensors
-from opgraft.graph.halves import BY_PRECISION
-from opgraft.graph.limits import read_limits
-from opgraft.graph.storage import Source
+from opgraft.onnx_model import editing, tensors
+from opgraft.onnx_model.analysis import precisions
+from opgraft.onnx_model.analysis.precisions import BY_PRECISION
+from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.io.loading import Source
+from opgraft.onnx_model.metadata.size_limits import read_limits
+from opgraft.onnx_model.passes import rounding as simulation
+from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
+from opgraft.support import files, protection
+from opgraft.verification import cases
+from opgraft.verification.comparison import Outputs
+from opgraft.verification.evidence import Evidence
+from opgraft.verification.reports import Case, Progress, Rounding
+from opgraft.verification.runnable import Feed
+from opgraft.verification.standards import random_outputs
+from opgraft.verification.trials import Judge, Trial, make_case
+from opgraft.verification.variations import Feeds
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ def _compare(
     )
 
 
-@files.job()
+@protection.job()
 def finish_export(
     model: onnx.ModelProto,
     path: files.PathLike,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from opgraft.conversion.half.rules import Reasons
 from opgraft.errors import ArgumentError, choices
-from opgraft.graph import editing
-from opgraft.graph.precision_plan import Reasons
+from opgraft.onnx_model import editing
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,19 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from opgraft import files
-from opgraft.checking import layers
-from opgraft.checking.comparison import Difference
-from opgraft.checking.reports import Case
-from opgraft.checking.runnable import Runnable
-from opgraft.checking.standards import standards_of
-from opgraft.checking.trials import Trial, differences, make_case
-from opgraft.conversion.examination import Examination
+from opgraft.conversion.int8.layer_search import Examination
 from opgraft.errors import MismatchError, OpgraftError
-from opgraft.graph import saving, simulation
-from opgraft.graph.storage import Source
-from opgraft.runtime.ort_model import OrtModel
+from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.io.loading import Source
+from opgraft.onnx_model.passes import rounding
+from opgraft.runtime.ort.model import OrtModel
+from opgraft.support import files
+from opgraft.verification import layers
+from opgraft.verification.comparison import Difference
+from opgraft.verification.reports import Case
+from opgraft.verification.runnable import Runnable
+from opgraft.verification.standards import standards_of
+from opgraft.verification.trials import Trial, differences, make_case
 
 
 def _check(
@@ -32,7 +33,7 @@ def _check(
     # The CPU provider has hardly any bfloat16 kernels, so there the simulation is all that can run.
     tested = (
         Runnable.as_stored(graph)
-        if simulation.has_bfloat16(graph)
+        if rounding.has_bfloat16(graph)
         else Runnable(graph, optimize=True, loaded=OrtModel(source, "cpu"))
     )
     for trial in trials:

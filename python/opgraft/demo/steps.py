@@ -7,22 +7,52 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from opgraft import files, graph
-from opgraft.checking.verification import verify
-from opgraft.demo import picture, scene
-from opgraft.demo.roi_align import roi_align_model
+from opgraft.api.verify import verify
+from opgraft.benchmark import latency
+from opgraft.demo import scene
 from opgraft.engine import backend
-from opgraft.engine.builder import build
-from opgraft.engine.manifest import manifest_path
+from opgraft.engine.building.builder import build
+from opgraft.engine.file.manifest import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.graph import saving
-from opgraft.graph.models import tensor
-from opgraft.operators.mask_target.options import MASK_TYPES
-from opgraft.ops.arrays import Array
-from opgraft.runtime import benchmark
-from opgraft.runtime.array_files import read_arrays
+from opgraft.inputs.files.arrays import read_arrays
+from opgraft.onnx_model.io import saving
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.standard_forms import add_standard_forms, remove_standard_forms, tensor
+from opgraft.operators.base.writer import FLOAT, Value, Writer
+from opgraft.operators.mask_target.function import INPUT_NAMES, MASK_TYPES, OUTPUT_NAMES
+from opgraft.operators.mask_target.record import mask_target_model
+from opgraft.operators.thresholded_relu.record import thresholded_relu_node
 from opgraft.runtime.loader import load
 from opgraft.runtime.model import OnConversion, prepare_input
+from opgraft.support import files, protection
+
+
+def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28) -> onnx.ModelProto:
+    """Return Cast + RoiAlign + Expand for the `gluoncv` preset. Only for ordinary boxes."""
+    op = Writer("peer/")
+    rois, masks, matches, classes = (Value(op, name) for name in INPUT_NAMES)
+    shape = op.Shape(masks)
+    planes = op.Reshape(masks.to(FLOAT), op.Concat([-1, 1], op.Shape(masks, start=2), axis=0))
+    plane = op.Range(0, shape[0], 1).unsqueeze(1) * shape[1] + op.Max(matches, 0)
+    crops = op.RoiAlign(
+        planes,
+        op.Reshape(rois, [-1, 4]),
+        op.Reshape(plane, [-1]),
+        output_height=size,
+        output_width=size,
+        sampling_ratio=2,
+        coordinate_transformation_mode="output_half_pixel",
+    )
+    crops = op.Reshape(crops, op.Concat(op.Shape(matches), [1, size, size], axis=0))
+    hot = classes.unsqueeze(2).equals(op.Range(1, num_classes + 1, 1)).to(FLOAT).unsqueeze(3, 4)
+    full = op.Concat(op.Shape(matches), [num_classes, size, size], axis=0)
+
+    model = mask_target_model(mask_dtype=mask_dtype, num_classes=num_classes, mask_size=size)
+    del model.graph.node[:]
+    model.graph.node.extend(op.finish([op.Expand(crops, full), op.Expand(hot, full)], OUTPUT_NAMES))
+    remove_standard_forms(model)
+    return model
+
 
 _CLASSES = 80
 
@@ -47,7 +77,7 @@ def _with_relu(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.ModelProto:
     """Add an output: the targets with their faint edges cut away."""
     model.graph.node.append(node)
     model.graph.output.append(tensor("crisp_targets", "float32", ["B", "N", _CLASSES, 28, 28]))
-    return graph.add_standard_forms(model)
+    return add_standard_forms(model)
 
 
 def _build(model: Path, engine: Path, inputs: Mapping[str, Array]) -> tuple[Step, list[Path]]:
@@ -69,7 +99,7 @@ def _build(model: Path, engine: Path, inputs: Mapping[str, Array]) -> tuple[Step
     ]
 
 
-@files.job()
+@protection.job()
 def run_demo(
     folder: files.PathLike,
     inputs_file: files.PathLike | None = None,
@@ -84,8 +114,8 @@ def run_demo(
     mask_dtype = mask_dtype if mask_dtype in MASK_TYPES else "float32"
     # 0.3, because the averages of a 0/1 mask often land exactly on a round threshold such as 0.5.
     ours = _with_relu(
-        graph.mask_target_model(mask_dtype=mask_dtype, num_classes=_CLASSES),
-        graph.thresholded_relu_node("mask_targets", "crisp_targets", threshold=0.3),
+        mask_target_model(mask_dtype=mask_dtype, num_classes=_CLASSES),
+        thresholded_relu_node("mask_targets", "crisp_targets", threshold=0.3),
     )
     peer = _with_relu(
         roi_align_model(_CLASSES, mask_dtype),
@@ -101,13 +131,13 @@ def run_demo(
             )
         kernels = f"ONNX Runtime, {next(iter(model.implementations.values()))}"
         steps = [Step("run", kernels, f"mask_targets {targets.shape}")]
-        fast = benchmark.measure("opgraft", model, inputs, seconds=0.7).p50_ms
+        fast = latency.measure("opgraft", model, inputs, seconds=0.7).p50_ms
     with files.explaining_write_errors(model_path):
         model_path.parent.mkdir(parents=True, exist_ok=True)
     with files.locked(model_path.parent):  # the engine and the picture belong to this model
         saving.save_model(ours, model_path)
         report = verify(model_path, inputs, device="cpu")
-        picture.draw(image, inputs, targets)
+        scene.draw(image, inputs, targets)
         built, engine_files = _build(model_path, engine, inputs)
     for output in report.cases[0].outputs:
         ties = f", {output.ties} ties" if output.ties else ""
@@ -125,7 +155,7 @@ def run_demo(
         "matches": inputs["matches"].clip(0, inputs["gt_masks"].shape[1] - 1),
     }
     with load(peer, device="cpu") as model:
-        slow = benchmark.measure("standard", model, tame, seconds=0.7).p50_ms
+        slow = latency.measure("standard", model, tame, seconds=0.7).p50_ms
     steps.append(
         Step(
             "time",

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 from packaging.version import InvalidVersion, Version
 
-from opgraft import files, gpu
 from opgraft.errors import (
     ArgumentError,
     DependencyError,
@@ -27,10 +26,11 @@ from opgraft.errors import (
     install_extra,
     require,
 )
-from opgraft.graph import nodes
-from opgraft.libraries import tensorrt_library
 from opgraft.operators import records
-from opgraft.ops.arrays import BFLOAT16
+from opgraft.operators.base import nodes
+from opgraft.operators.base.arrays import BFLOAT16
+from opgraft.support import files, gpu
+from opgraft.support.libraries import tensorrt_library
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}

@@ -1,15 +1,92 @@
 """Shape profiles: reading them from text or Python, and checking them against a model."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opgraft.engine import flag_text
 from opgraft.errors import ArgumentError, choices
-from opgraft.graph.limits import Limits
-from opgraft.graph.tensors import Shape, TensorSpec, guess_shapes
-from opgraft.ops.numbers import whole_number
+from opgraft.onnx_model.metadata.size_limits import Limits
+from opgraft.onnx_model.tensors import Shape, TensorSpec, guess_shapes
+from opgraft.support.numbers import whole_number
+
+# Flags that give a value to each of several tensors, in our spelling, trtexec's or Polygraphy's.  A
+# tensor's name may hold anything, so a flag is read from its value backwards.
+
+
+Value = TypeVar("Value")
+
+_NUMBER = re.compile(r"[-+]?[0-9]{1,30}(\.[0-9]{0,30})?([eE][-+]?[0-9]{1,3})?")
+_QUOTED = re.compile(r"""\s*(['"])(.+)\1\s*[:=]([^'"]*)""", re.DOTALL)
+_MOST_COMMAS_IN_AN_ENTRY = 64
+
+
+def read_entries(text: str, read: Callable[[str], Value | None]) -> list[Value] | None:
+    """Read a list with commas. A comma ends an entry only if what precedes it is one."""
+    found: list[Value] = []
+    pending: list[str] = []
+    for part in text.split(","):
+        pending.append(part.lstrip() if found and not pending else part)
+        if len(pending) > _MOST_COMMAS_IN_AN_ENTRY:
+            return None
+        if (entry := read(",".join(pending))) is not None:
+            found.append(entry)
+            pending = []
+    return found if found and pending in ([], [""]) else None
+
+
+def name_and_value(entry: str) -> tuple[str, str] | None:
+    """Split NAME=VALUE, or either 'NAME'=VALUE or 'NAME':VALUE."""
+    if quoted := _QUOTED.fullmatch(entry):
+        return quoted[2], quoted[3]
+    name, _, value = entry.rpartition("=")
+    return (name, value) if name else None
+
+
+def _extents(text: str) -> list[float] | None:
+    text = text.strip()
+    if text in ("", "scalar", "[]"):
+        return []
+    in_brackets = text[0] + text[-1] in ("[]", "()")
+    words = text[1:-1].split(",") if in_brackets else re.split("[xX×]", text)
+    stripped = [word.strip() for word in words]
+    return list(map(float, stripped)) if all(map(_NUMBER.fullmatch, stripped)) else None
+
+
+def _split_at_colon(entry: str) -> tuple[str, str] | None:
+    """TensorFlow's names end in a colon and a number, which could be taken for a shape."""
+    parts = entry.split(":")
+    if len(parts) > 1 and parts[0] and not parts[-1]:
+        return entry[:-1], ""  # a scalar
+    shapes = [_extents(part) if part.strip() else None for part in parts[1:][-3:]]
+    if not shapes or shapes[-1] is None:
+        return None
+    count = 1
+    while count < len(shapes) and shapes[-count - 1] is not None:
+        count += 1
+    if count < 3 or len({len(shape or ()) for shape in shapes}) > 1:
+        while count > 1 and parts[-count].isdigit():
+            count -= 1
+    name = ":".join(parts[:-count])
+    return (name, ":".join(parts[-count:])) if name else None
+
+
+def shape_entry(entry: str) -> tuple[str, list[list[float]]] | None:
+    """Read a name with one shape or several."""
+    if (split := name_and_value(entry) or _split_at_colon(entry)) is None:
+        return None
+    shapes = [_extents(part) for part in split[1].split(":")]
+    return None if None in shapes else (split[0], [shape or [] for shape in shapes])
+
+
+def shell_entry(name: str, value: str) -> str:
+    """Write NAME=VALUE for a shell, with the name in quotes if it would be misread without."""
+    spellings = (name, f"'{name}'", f'"{name}"')
+    readable = (s for s in spellings if read_entries(f"{s}=", shape_entry) == [(name, [[]])])
+    return shlex.quote(f"{next(readable, name)}={value}")
+
 
 MAX_RANK = 8
 MAX_EXTENT = 2**31 - 1
@@ -40,7 +117,7 @@ def shape_text(shape: Iterable[int]) -> str:
 
 
 def shape_flag(name: str, shapes: Range) -> str:
-    return f"--shape {flag_text.shell_entry(name, str(shapes))}"
+    return f"--shape {shell_entry(name, str(shapes))}"
 
 
 def _is_sequence(value: object) -> bool:
@@ -84,7 +161,7 @@ def make_range(name: str, value: Any) -> Range:
 
 
 def _parse_flag(text: str) -> list[tuple[str, Range]]:
-    if (entries := flag_text.entries(text, flag_text.shape_entry)) is None:
+    if (entries := read_entries(text, shape_entry)) is None:
         raise ArgumentError(
             f"cannot read the shape {text!r:.120}; write NAME=1x3x224x224, or NAME=MIN:OPT:MAX "
             "with three such shapes. Repeat --shape for each input, or join them with commas"
@@ -193,7 +270,7 @@ def complete_profile(
         if name not in profile:
             raise ArgumentError(
                 f"the values of input {name!r} decide a shape, so it needs a range of values; add "
-                f"--shape {flag_text.shell_entry(name, 'MIN:OPT:MAX')} with those values, "
+                f"--shape {shell_entry(name, 'MIN:OPT:MAX')} with those values, "
                 "joined by x"
             )
     shaped = [spec for spec in specs if spec.name not in value_inputs]

@@ -1,7 +1,6 @@
 """A folder per operator. The rest of opgraft reaches them through this list and their records.
 
-In a folder, `record.py` has RECORD and `torch.py` the PyTorch side. `model.py` builds on
-`opgraft.graph`. Every other file uses only `opgraft.ops`.
+In a folder, `record.py` has RECORD and `torch.py` has the PyTorch side.
 """
 
 import functools
@@ -10,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opgraft.ops.record import Record
+    from opgraft.operators.base.record import Record
 
 FOLDERS = (
     "mask_target",

@@ -4,16 +4,16 @@ import warnings
 
 import onnx
 
-from opgraft import files
-from opgraft.engine.plan import is_engine, read_plan
+from opgraft.engine.file.plan import is_engine, read_plan
 from opgraft.errors import ArgumentError, OpgraftWarning, choices
-from opgraft.graph import foreign
-from opgraft.graph.storage import read_model
-from opgraft.ops.threads import thread_count
-from opgraft.plugin_libraries import Plugins, tensorrt_plugins, using_ort_plugins
-from opgraft.runtime.engine_model import EngineModel
+from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model.io.loading import read_model
+from opgraft.operators.base.calling import thread_count
 from opgraft.runtime.model import Model
-from opgraft.runtime.ort_model import OrtModel
+from opgraft.runtime.ort.model import OrtModel
+from opgraft.runtime.tensorrt.model import EngineModel
+from opgraft.support import files
+from opgraft.support.plugin_libraries import Plugins, tensorrt_plugins, using_ort_plugins
 
 DEVICES = ("auto", "cpu", "cuda", "tensorrt")
 
@@ -61,6 +61,6 @@ def load(
     with using_ort_plugins(plugins):
         source = read_model(path_or_model_proto)
         model = OrtModel(source, device, threads, cuda_graph=bool(cuda_graph))
-        for note in foreign.unused_libraries(source.model, source.name):
+        for note in custom_nodes.unused_libraries(source.model, source.name):
             warnings.warn(note, OpgraftWarning, stacklevel=2)
     return model

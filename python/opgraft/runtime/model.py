@@ -1,7 +1,7 @@
 """What every runner offers, and the one rule by which all of them take inputs."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,14 +9,74 @@ import numpy as np
 
 from opgraft.engine.profiles import check_names
 from opgraft.errors import ArgumentError, OpgraftError, choices
-from opgraft.graph.detections import Detections
-from opgraft.graph.limits import Limits
-from opgraft.graph.precisions import Precision
-from opgraft.graph.tensors import TensorSpec
-from opgraft.ops import arrays
-from opgraft.ops.arrays import Array
-from opgraft.runtime import values
-from opgraft.runtime.array_files import InputNames
+from opgraft.onnx_model.analysis.precisions import Precision
+from opgraft.onnx_model.metadata.detector import Detections
+from opgraft.onnx_model.metadata.size_limits import Limits
+from opgraft.onnx_model.tensors import TensorSpec
+from opgraft.operators.base import arrays
+from opgraft.operators.base.arrays import Array
+
+
+def _string(name: str, item: object) -> str:
+    if not isinstance(item, str | bytes):
+        raise ArgumentError(f"{name} must be text, got {type(item).__name__}; convert it yourself")
+    try:
+        return (item if isinstance(item, bytes) else item.encode()).decode()
+    except UnicodeError:
+        raise ArgumentError(
+            f"{name} holds {item!a:.60}, which is not UTF-8; decode it yourself"
+        ) from None
+
+
+def as_text(name: str, value: object) -> Array:
+    """Return an array of `str`. ONNX Runtime misreads bytes, and prints anything else."""
+    given = np.asarray(value, object)
+    return np.array([_string(name, item) for item in given.flat], object).reshape(given.shape)
+
+
+def as_map(spec: TensorSpec, value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ArgumentError(
+            f"input {spec.name!r} is a {spec.type_text}; give a dict, not {type(value).__name__}"
+        )
+
+    def column(name: str, items: list[Any], dtype: np.dtype[Any]) -> Any:
+        if dtype.kind == "O":
+            return [_string(name, item) for item in items]
+        return arrays.convert(name, arrays.as_array(name, items), dtype).tolist()
+
+    keys = column(f"a key of {spec.name}", list(value), np.dtype(spec.key_dtype))
+    return dict(zip(keys, column(spec.name, list(value.values()), spec.dtype), strict=True))
+
+
+def as_items(spec: TensorSpec, value: object) -> list[Any]:
+    """An array is a sequence along its first axis, which is how NumPy saves a list."""
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return list(value)
+    raise ArgumentError(
+        f"input {spec.name!r} is a {spec.type_text}; give a list, not {type(value).__name__}"
+    )
+
+
+def shape_of(value: object) -> tuple[int, ...]:
+    """The shape of a sequence or a map is its length."""
+    return (len(value),) if isinstance(value, list | dict) else tuple(getattr(value, "shape", ()))
+
+
+def describe(value: Any) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, list | dict):
+        return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
+    return f"{value.dtype} {value.shape}"
+
+
+class InputNames(list[str]):
+    """The inputs that a model needs. It also takes the `optional` ones."""
+
+    def __init__(self, needed: Iterable[str], optional: Collection[str] = ()) -> None:
+        super().__init__(needed)
+        self.optional = optional
 
 
 @dataclass(frozen=True)
@@ -122,7 +182,7 @@ def prepare_input(spec: TensorSpec, value: object, on_conversion: OnConversion =
     if type(value) is np.ndarray and value.dtype == spec.dtype and not spec.dtype.hasobject:
         array = value
     elif spec.dtype.kind == "O":
-        array = values.as_text(spec.name, value)
+        array = as_text(spec.name, value)
     else:
         given = arrays.as_array(spec.name, value)
         array = arrays.convert(spec.name, given, spec.dtype)
@@ -140,10 +200,10 @@ def prepare_value(spec: TensorSpec, value: object, on_conversion: OnConversion =
         item = replace(spec, sequence=False, optional=False)
         return [
             prepare_value(replace(item, name=f"{spec.name}[{index}]"), entry, on_conversion)
-            for index, entry in enumerate(values.as_items(spec, value))
+            for index, entry in enumerate(as_items(spec, value))
         ]
     if spec.key_dtype is not None:
-        return values.as_map(spec, value)
+        return as_map(spec, value)
     return prepare_input(spec, value, on_conversion)
 
 

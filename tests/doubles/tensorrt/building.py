@@ -7,9 +7,9 @@ import struct as _struct
 
 import onnx as _onnx
 
-from doubles import card as _card
-from doubles.tensorrt import common as _trt
-from opgraft import gpu as _gpu
+from opgraft.support import gpu as _gpu
+from tests.doubles import card as _card
+from tests.doubles.tensorrt import common as _trt
 
 _SHAPE_SLOTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 

@@ -7,8 +7,8 @@ from pathlib import Path as _Path
 
 from onnx import TensorProto as _Onnx
 
-from doubles import card as _card
 from opgraft.operators import records as _records
+from tests.doubles import card as _card
 
 DataType = _enum.Enum(
     "DataType",
@@ -83,7 +83,7 @@ def init_libnvinfer_plugins(logger, namespace):
 
 
 def _version():
-    return _sys.modules["doubles.tensorrt"].__version__
+    return _sys.modules["tests.doubles.tensorrt"].__version__
 
 
 def _fail(logger, message, result=None):

@@ -9,12 +9,12 @@ import weakref as _weakref
 import numpy as _np
 import onnx as _onnx
 
-from doubles import card as _card
-from doubles import layers as _layers
-from doubles.tensorrt import common as _trt
-from doubles.tensorrt.building import ITensor as _Tensor
-from opgraft import gpu as _gpu
-from support.sessions import session as _session
+from opgraft.support import gpu as _gpu
+from tests.doubles import card as _card
+from tests.doubles import layers as _layers
+from tests.doubles.tensorrt import common as _trt
+from tests.doubles.tensorrt.building import ITensor as _Tensor
+from tests.helpers.sessions import session as _session
 
 
 class _Destroyed(_card.Strict):

@@ -1,8 +1,8 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from opgraft.ops.description import Description
-from opgraft.ops.record import Example, Record
+from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Example, Record
 
 
 class _Tally(Record):

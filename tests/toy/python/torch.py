@@ -1,4 +1,4 @@
-from opgraft.ops.description import Description
-from opgraft.torch.described import define_from
+from opgraft.operators.base.description import Description
+from opgraft.operators.base.torch_kernels import define_from
 
 tally = define_from("tally", Description("Tally"))

@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from opgraft import image_options
 from opgraft.cli import options
-from opgraft.cli.display import note, print_json, progress_bar
+from opgraft.cli.output.display import note, progress_bar
+from opgraft.cli.output.json_document import print_json
+from opgraft.inputs.images import options as image_options
 
 
 def bench(
@@ -53,12 +54,12 @@ def bench(
     options.check_plot(plot)
     if seconds and math.isnan(seconds):
         raise typer.BadParameter("give a number", param_hint="--seconds")
-    from opgraft import files
-    from opgraft.checking import cases
-    from opgraft.cli import timings
-    from opgraft.timing.job import Job
-    from opgraft.timing.layers.trace import write_trace
-    from opgraft.timing.loading import Loading
+    from opgraft.benchmark.job import Job
+    from opgraft.benchmark.layers.profiling import write_trace
+    from opgraft.benchmark.loading import Loading
+    from opgraft.cli.output import timings
+    from opgraft.support import files
+    from opgraft.verification import cases
 
     cases.refuse_both(inputs or None, shapes, ranges)
     if not inputs:
@@ -82,7 +83,7 @@ def bench(
     if trace:
         write_trace(trace, job.timelines)
     if plot:
-        from opgraft.cli.timing_plots import plot_timings
+        from opgraft.cli.output.plots import plot_timings
 
         plot_timings(plot, results)
     if json:

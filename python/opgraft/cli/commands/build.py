@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import print_json, progress_bar, say
+from opgraft.cli.output.display import progress_bar, say
+from opgraft.cli.output.json_document import print_json
 from opgraft.errors import ArgumentError
 
 
@@ -51,10 +52,10 @@ def build(
 ) -> None:
     """Build a TensorRT engine, with a manifest beside it, unless it is up to date."""
     shapes = options.read_shapes(shape)
-    from opgraft.engine import builder
     from opgraft.engine.backend import TITLES
-    from opgraft.engine.manifest import manifest_path
-    from opgraft.engine.settings import read_workspace
+    from opgraft.engine.building import builder
+    from opgraft.engine.building.settings import read_workspace
+    from opgraft.engine.file.manifest import manifest_path
 
     try:
         limit = read_workspace(workspace)

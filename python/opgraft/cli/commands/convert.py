@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import check_summary, print_json, progress_bar, say
+from opgraft.cli.output.display import check_summary, progress_bar, say
+from opgraft.cli.output.json_document import print_json
 
 if TYPE_CHECKING:
-    from opgraft.conversion.converter import ConvertedModel
+    from opgraft.api.convert import ConvertedModel
 
 
 def _sort_out(model: Path, outputs: list[str], further: list[str]) -> tuple[Path, list[str]]:
@@ -89,7 +90,7 @@ def convert(
     if not (precision or ops or outputs or fold):
         raise typer.BadParameter("say what to change, with --precision, --ops, --outputs or --fold")
     model, outputs = _sort_out(model, outputs or [], further or [])
-    from opgraft.conversion import converter
+    from opgraft.api import convert as converter
 
     with progress_bar() as progress:
         result = converter.convert(

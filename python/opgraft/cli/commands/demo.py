@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import note, print_json, table
-from opgraft.cli.failures import Failure
+from opgraft.cli.output.display import note, table
+from opgraft.cli.output.json_document import Failure, print_json
 from opgraft.errors import MismatchError
 
 

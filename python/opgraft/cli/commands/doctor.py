@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import print_json, say, table
-from opgraft.cli.failures import Failure
+from opgraft.cli.output.display import say, table
+from opgraft.cli.output.json_document import Failure, print_json
 from opgraft.errors import DependencyError
 
 
@@ -23,7 +23,7 @@ def doctor(
     json: options.Json = False,
 ) -> None:
     """Check the installation, and give the fix for each mismatch."""
-    from opgraft.deploy.doctor import diagnose
+    from opgraft.doctor.report import diagnose
 
     result = diagnose(pins)
     if json:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import check_summary, print_json, progress_bar, say, table
+from opgraft.cli.output.display import check_summary, progress_bar, say, table
+from opgraft.cli.output.json_document import print_json
 
 
 def _read_arguments(texts: list[str]) -> dict[str, str]:
@@ -64,12 +65,12 @@ def export(
             f"write FILE.py:FACTORY, such as model.py:make or package.module:make, got {factory!r}"
         )
     texts = _read_arguments(arguments or [])
-    from opgraft import files
-    from opgraft.graph import saving
-    from opgraft.torch import exporter
-    from opgraft.torch.factory import call_factory
+    from opgraft.api import export as exporter
+    from opgraft.exporter.module.factory import call_factory
+    from opgraft.onnx_model.io import saving
+    from opgraft.support import protection
 
-    with files.job():
+    with protection.job():
         with saving.sparing_what_is_read(output):
             made = call_factory(path, name, texts)
         if opset is not None:

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import note, print_json, say, table
+from opgraft.cli.output.display import note, say, table
+from opgraft.cli.output.json_document import print_json
 
 _ROLES = {"inputs": "input", "defaults": "input with a default", "outputs": "output"}
 _MOST_FILES_NAMED = 8
@@ -28,7 +29,7 @@ def _size(count: int) -> str:
 
 
 def _typed(tensors: list[dict[str, Any]], named: bool = False) -> str:
-    from opgraft.graph.tensors import describe_shape
+    from opgraft.onnx_model.tensors import describe_shape
 
     def text(tensor: dict[str, Any]) -> str:
         shape = "" if tensor["shape"] is None else f" {describe_shape(tensor['shape'])}"
@@ -47,9 +48,9 @@ def inspect(
     allow_host_code: options.HostCode = False,
 ) -> None:
     """Show a model's tensors, operators, weights and opsets, or an engine's manifest."""
+    from opgraft.doctor import inspection
     from opgraft.engine.profiles import shape_text
-    from opgraft.graph.tensors import describe_shape
-    from opgraft.runtime import inspection
+    from opgraft.onnx_model.tensors import describe_shape
 
     facts = inspection.inspect(
         model, layers=layers, plugins=plugin, allow_host_code=allow_host_code

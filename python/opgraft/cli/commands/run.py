@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import note, print_json, progress_bar, say
-from opgraft.cli.failures import Failure
+from opgraft.cli.output.display import note, progress_bar, say
+from opgraft.cli.output.json_document import Failure, print_json
 from opgraft.errors import about
 
 
@@ -32,8 +32,8 @@ def run(
     resize: options.Resize = None,
 ) -> None:
     """Run a model on NumPy files or images, and save its results."""
-    from opgraft.runtime import batch
-    from opgraft.runtime.feeding import Samples
+    from opgraft.inputs import batch
+    from opgraft.inputs.samples import Samples
     from opgraft.runtime.loader import load
 
     outcomes, failures = [], []

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import note, print_json, say
+from opgraft.cli.output.display import note, say
+from opgraft.cli.output.json_document import print_json
 
 
 def triton(
@@ -27,7 +28,7 @@ def triton(
     json: options.Json = False,
 ) -> None:
     """Write a model repository for Triton Inference Server."""
-    from opgraft.deploy.triton import IMAGE, write_repository
+    from opgraft.triton.repository import IMAGE, write_repository
 
     result = write_repository(
         model,

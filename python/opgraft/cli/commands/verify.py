@@ -6,20 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.display import (
-    ROUNDINGS,
-    comparison_table,
-    note,
-    print_json,
-    progress_bar,
-    say,
-    table,
-)
-from opgraft.cli.failures import Failure
+from opgraft.cli.output.display import ROUNDINGS, comparison_table, note, progress_bar, say, table
+from opgraft.cli.output.json_document import Failure, print_json
 from opgraft.errors import MismatchError
 
 if TYPE_CHECKING:
-    from opgraft.checking.reports import Report
+    from opgraft.verification.reports import Report
 
 
 def _show(report: "Report") -> None:
@@ -119,8 +111,8 @@ def verify(
     if expect and (against or not inputs):
         remedy = "give either it or --against" if against else "add the --inputs that gave them"
         raise typer.BadParameter(f"it names saved results; {remedy}", param_hint="--expect")
-    from opgraft import files
-    from opgraft.checking import verification
+    from opgraft.api import verify as verification
+    from opgraft.support import files
 
     if plot:
         files.check_writable(plot, model)
@@ -144,7 +136,7 @@ def verify(
             resize=resize,
         )
     if plot:
-        from opgraft.cli.plot import plot_layers
+        from opgraft.cli.output.plots import plot_layers
 
         plot_layers(plot, report)
     for unchecked in report.unchecked:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opgraft.ops import arrays, calling
-from opgraft.ops.arrays import Array
-from opgraft.ops.description import Description
-from opgraft.ops.numbers import real_number, whole_number
+from opgraft.operators.base import arrays, calling
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.description import Description
+from opgraft.support.numbers import real_number, whole_number
 
 DESCRIPTION = Description("FixedNms")
 

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from opgraft.ops.arrays import Array
+from opgraft.operators.base.arrays import Array
 
 
 def _area(boxes: Array) -> Array:

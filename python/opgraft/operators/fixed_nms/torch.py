@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from opgraft.operators.base.torch_dispatch import fx_call, script_as_operator
+from opgraft.operators.base.torch_kernels import check_tensors, define_from
 from opgraft.operators.fixed_nms.function import DESCRIPTION, nms_options
-from opgraft.torch.described import define_from
-from opgraft.torch.kernels import check_tensors
-from opgraft.torch.scripting import fx_call, script_as_operator
 
 _operator = define_from("fixed_nms", DESCRIPTION)
 _NARROW_GROUPS = (torch.bool, torch.uint8, torch.int8, torch.int16)

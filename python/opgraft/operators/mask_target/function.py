@@ -1,22 +1,167 @@
 """MaskTarget on NumPy arrays."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from types import MappingProxyType
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from opgraft import _native
-from opgraft.errors import ArgumentError
-from opgraft.operators.mask_target import images
-from opgraft.operators.mask_target.options import (
-    DESCRIPTION,
-    INPUT_NAMES,
-    MASK_TYPES,
-    MaskTargetOptions,
+from opgraft.errors import ArgumentError, choices
+from opgraft.operators.base import arrays, calling
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.description import Description
+from opgraft.support.numbers import flag, real_number, scalar, size_pair, whole_number
+
+DESCRIPTION = Description("MaskTarget")
+INPUT_NAMES, OUTPUT_NAMES = DESCRIPTION.input_names, DESCRIPTION.output_names
+MASK_TYPES, INDEX_TYPES = DESCRIPTION.inputs[1].types, DESCRIPTION.inputs[2].types
+
+_SET_BY_PRESETS = ("sample_ratio", "aligned", "clip", "binarize", "first_class")
+
+PRESETS: Mapping[str, Mapping[str, Any]] = MappingProxyType(
+    {
+        name: MappingProxyType(dict(zip(_SET_BY_PRESETS, values, strict=True)))
+        for name, values in {
+            "gluoncv": (2, False, False, None, 1),
+            "mxnet": (2, False, False, None, 0),
+            "torchvision": (0, False, False, None, 0),
+            "detectron2": (0, True, False, 0.5, 0),
+            "mmdet": (0, True, True, 0.5, 0),
+        }.items()
+    }
 )
-from opgraft.ops import arrays, calling
-from opgraft.ops.arrays import Array
+
+
+def _threshold(name: str, value: object) -> float | None:
+    if value is None or isinstance(scalar(value), bool):
+        return 0.5 if value else None
+    return real_number(name, value)
+
+
+@dataclass(frozen=True)
+class MaskTargetOptions:
+    """Every option of one MaskTarget, with its preset applied.
+
+    A new one is a field at the end, whose default comes from `DESCRIPTION.defaults`.
+    """
+
+    num_classes: int
+    mask_size: tuple[int, int]
+    sample_ratio: int
+    aligned: bool
+    clip: bool
+    binarize: float | None
+    first_class: int
+
+    @classmethod
+    def resolve(cls, **keywords: Any) -> Self:
+        """Apply the preset to the keywords of `opgraft.mask_target`, and check the result."""
+        resolved = cls.read(**keywords)
+        resolved.native()
+        return resolved
+
+    @classmethod
+    def read(
+        cls, *, num_classes: int, mask_size: Any = 28, preset: str = "gluoncv", **options: Any
+    ) -> Self:
+        """Like `resolve` without the core's range checks, which torch.compile cannot trace."""
+        if not isinstance(preset, str) or preset not in PRESETS:
+            raise ArgumentError(f"unknown preset {preset!r}; {choices(preset, PRESETS)}")
+        for name in options:
+            if name not in OPTION_NAMES:
+                known = ("num_classes", "mask_size", "preset", *OPTION_NAMES)
+                raise ArgumentError(f"unknown option {name!r}; {choices(name, known)}")
+        chosen = {**PRESETS[preset], **options}
+        return cls(
+            whole_number("num_classes", num_classes),
+            size_pair("mask_size", mask_size),
+            **{name: read(name, chosen[name]) for name, read in _READERS.items() if name in chosen},
+        )
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> Self:
+        """Check a node's attributes, and fill in the defaults."""
+        full = DESCRIPTION.read(attributes)
+        threshold, size = full.pop("binarize_threshold"), full["mask_size"]
+        full["binarize"] = threshold if full["binarize"] else None
+        full["mask_size"] = size[0], size[-1]
+        return cls.read(**full)
+
+    @property
+    def channels(self) -> int:
+        return max(self.num_classes, 1)
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the options as an ONNX node holds them."""
+        plain = {n: int(v) if isinstance(v, bool) else v for n, v in vars(self).items()}
+        plain |= {"mask_size": list(self.mask_size), "binarize": int(self.binarize is not None)}
+        if self.binarize is not None:
+            plain["binarize_threshold"] = self.binarize
+        return DESCRIPTION.defaults | plain
+
+    def native(self) -> _native.Node:
+        return _to_native(self)
+
+
+_READER_OF: dict[Any, Callable[[str, object], Any]] = {
+    int: whole_number,
+    bool: flag,
+    float: real_number,
+    float | None: _threshold,
+}
+_READERS = {field.name: _READER_OF[field.type] for field in fields(MaskTargetOptions)[2:]}
+OPTION_NAMES = tuple(_READERS)
+
+
+@functools.lru_cache(maxsize=256)
+def _to_native(options: MaskTargetOptions) -> _native.Node:
+    return DESCRIPTION.node(options.attributes())
+
+
+# A tuple, because the torch.compile of PyTorch 2.9 cannot trace `A | B`.
+LISTS = (list, tuple)
+
+_RANKS = (2, 3, 1, 1)
+_SHAPES = ("(N, 4)", "(M, H, W)", "(N,)", "(N,)")
+
+
+def by_image(inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Turn the four lists into the four inputs of each image."""
+    for name, entries in zip(INPUT_NAMES, inputs, strict=True):
+        if not isinstance(entries, LISTS) and not getattr(entries, "ndim", 0):
+            raise ArgumentError(f"{name} must have one entry per image, got {entries!r:.80}")
+    if any(len(entries) != len(inputs[0]) for entries in inputs):
+        counts = ", ".join(f"{n} has {len(e)}" for n, e in zip(INPUT_NAMES, inputs, strict=True))
+        raise ArgumentError(f"each list needs one entry per image, but {counts}")
+    return list(zip(*inputs, strict=True))
+
+
+def as_batch(image: Sequence[Any]) -> list[Any]:
+    """Give one image's arrays or tensors a batch axis. `[]` stands for none of anything."""
+    batch = []
+    for name, array, rank, shape in zip(INPUT_NAMES, image, _RANKS, _SHAPES, strict=True):
+        if array.ndim == rank:
+            batch.append(array[None])
+        elif array.ndim == 1 and not math.prod(array.shape):
+            batch.append(array.reshape((1, 0, 4) if rank == 2 else (1, 0, 1, 1)))
+        else:
+            raise ArgumentError(f"{name} must have shape {shape}, got {tuple(array.shape)}")
+    return batch
+
+
+@contextlib.contextmanager
+def naming_image(index: int) -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise ArgumentError(f"in image {index} of the lists, {error}") from None
+
 
 # For each input, the types that are read in place. Any other is converted to the last.
 _READ_IN_PLACE = [tuple(map(np.dtype, rule.types)) for rule in DESCRIPTION.inputs]
@@ -59,9 +204,9 @@ def _of_batch(
 
 def _are_per_image(rois: Any, gt_masks: Sequence[Any]) -> bool:
     """Plain lists of numbers, nested evenly, are one array to NumPy and so a batch."""
-    if not isinstance(rois, images.LISTS):
+    if not isinstance(rois, LISTS):
         return False
-    if not gt_masks or not all(isinstance(masks, images.LISTS) for masks in gt_masks):
+    if not gt_masks or not all(isinstance(masks, LISTS) for masks in gt_masks):
         return True
     try:
         return np.ndim(rois) != 3 or np.ndim(gt_masks) != 4
@@ -73,9 +218,9 @@ def _of_images(
     native: _native.Node, given: Sequence[Any], check: bool, out: Sequence[Array] | None
 ) -> tuple[Array, Array]:
     batches = []
-    for index, image in enumerate(images.by_image(given)):
-        with images.naming_image(index):
-            batches.append(images.as_batch(list(map(arrays.as_array, INPUT_NAMES, image))))
+    for index, image in enumerate(by_image(given)):
+        with naming_image(index):
+            batches.append(as_batch(list(map(arrays.as_array, INPUT_NAMES, image))))
     ends = np.cumsum([0, *(batch[0].shape[1] for batch in batches)]).tolist()
     # The outputs are those of one image with all of the boxes.
     shapes = (1, ends[-1], 4), (1, 1, 1, 1), (1, ends[-1]), (1, ends[-1])
@@ -90,7 +235,7 @@ def _of_images(
     inputs = [array for batch in batches for array in batch]
     buffers = [arrays.workspace_for(output, *inputs) if out else output for output in outputs]
     for index, batch in enumerate(batches):
-        with images.naming_image(index):
+        with naming_image(index):
             _of_batch(native, batch, check, [b[:, ends[index] : ends[index + 1]] for b in buffers])
     for output, buffer in zip(outputs, buffers, strict=True):
         if buffer is not output:
@@ -139,6 +284,6 @@ def mask_target(
             f"got {type(out).__name__}"
         )
     given = rois, gt_masks, matches, cls_targets
-    if isinstance(gt_masks, images.LISTS) and _are_per_image(rois, gt_masks):
+    if isinstance(gt_masks, LISTS) and _are_per_image(rois, gt_masks):
         return _of_images(native, given, bool(check), out)
     return _of_batch(native, _as_arrays(given), bool(check), out)

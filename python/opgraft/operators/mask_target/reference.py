@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opgraft.operators.mask_target.options import MaskTargetOptions
-from opgraft.ops import sampling
-from opgraft.ops.arrays import Array
+from opgraft.operators.base import sampling
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.mask_target.function import MaskTargetOptions
 
 
 def axis_weights(

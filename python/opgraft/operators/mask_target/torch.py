@@ -7,18 +7,17 @@ import torch
 from torch import Tensor, fx, nn
 
 from opgraft.errors import ArgumentError
-from opgraft.operators.mask_target import images
+from opgraft.operators.base.torch_dispatch import fx_call, is_direct, script_as, script_as_operator
+from opgraft.operators.base.torch_kernels import check_tensors
+from opgraft.operators.mask_target import function
 from opgraft.operators.mask_target import torch_operators as operators
-from opgraft.operators.mask_target.options import (
+from opgraft.operators.mask_target.function import (
     INPUT_NAMES,
     MASK_TYPES,
     OUTPUT_NAMES,
     MaskTargetOptions,
 )
-from opgraft.ops.numbers import whole_number
-from opgraft.torch.dispatch import is_direct
-from opgraft.torch.kernels import check_tensors
-from opgraft.torch.scripting import fx_call, script_as, script_as_operator
+from opgraft.support.numbers import whole_number
 
 _MASK_DTYPES = tuple(getattr(torch, name) for name in MASK_TYPES)
 _TORCHVISION = MaskTargetOptions.read(num_classes=0, preset="torchvision")
@@ -55,7 +54,7 @@ def _of_batch(inputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, 
 
 def _of_image(image: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, Tensor]:
     check_tensors(INPUT_NAMES, image)
-    rois, gt_masks, *indices = images.as_batch(image)
+    rois, gt_masks, *indices = function.as_batch(image)
     # `torch.tensor([])` is of a float type.
     indices = [i.long() if i.is_floating_point() and not i.numel() else i for i in indices]
     targets, weights = _of_batch((rois, gt_masks, *indices), arguments)
@@ -66,8 +65,8 @@ def _of_images(
     inputs: Sequence[Any], options: MaskTargetOptions, check: bool
 ) -> tuple[Tensor, Tensor]:
     arguments, results = operators.with_check(operators.flat_options(options), check), []
-    for index, image in enumerate(images.by_image(inputs)):
-        with images.naming_image(index):
+    for index, image in enumerate(function.by_image(inputs)):
+        with function.naming_image(index):
             results.append(_of_image(image, arguments))
     if not results:
         empty = torch.empty(0, options.channels, *options.mask_size, dtype=torch.float32)
@@ -81,7 +80,7 @@ def _apply(inputs: Sequence[Any], options: MaskTargetOptions, check: bool) -> tu
             keywords = {name: getattr(options, name) for name in _OPTION_NAMES} | {"check": check}
             if (traced := fx_call(mask_target, inputs, keywords)) is not None:
                 return traced[0], traced[1]
-            if isinstance(inputs[0], images.LISTS) or isinstance(inputs[1], images.LISTS):
+            if isinstance(inputs[0], function.LISTS) or isinstance(inputs[1], function.LISTS):
                 return _of_images(inputs, options, check)
             check_tensors(INPUT_NAMES, inputs)
     return _of_batch(inputs, operators.with_check(operators.flat_options(options), check))

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from opgraft import _native
-from opgraft.operators.mask_target.options import DESCRIPTION, OPTION_NAMES, MaskTargetOptions
-from opgraft.torch.dispatch import Emit, define
-from opgraft.torch.kernels import Kernels
+from opgraft.operators.base.torch_dispatch import Emit, define
+from opgraft.operators.base.torch_kernels import Kernels
+from opgraft.operators.mask_target.function import DESCRIPTION, OPTION_NAMES, MaskTargetOptions
 
 # Saved programs call these by position, so a later option follows `check`, with a default.
 _FIRST_OPTIONS = (

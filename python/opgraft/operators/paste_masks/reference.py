@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opgraft.ops.arrays import Array
+from opgraft.operators.base.arrays import Array
 
 
 def _weights(ends: Array, cells: int, pixels: int, growth: np.float32 | None) -> Array:

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opgraft.operators.paste_masks.options import DESCRIPTION, attributes, two_sides
-from opgraft.ops.numbers import whole_number
-from opgraft.torch.described import define_from
-from opgraft.torch.kernels import check_tensors
-from opgraft.torch.scripting import fx_call
+from opgraft.operators.base.torch_dispatch import fx_call
+from opgraft.operators.base.torch_kernels import check_tensors, define_from
+from opgraft.operators.paste_masks.function import DESCRIPTION, attributes, two_sides
+from opgraft.support.numbers import whole_number
 
 _paste = define_from("paste_masks", DESCRIPTION, mostly_zeros=True)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opgraft.operators.pyramid_roi_align import options
-from opgraft.ops.arrays import Array
-from opgraft.ops.sampling import axis_weights
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.sampling import axis_weights
+from opgraft.operators.pyramid_roi_align import function
 
 
 def level_number(box: Array, canonical_size: int, canonical_level: int) -> float:
@@ -24,7 +24,7 @@ def level_number(box: Array, canonical_size: int, canonical_level: int) -> float
 
 def pyramid_roi_align(features: Sequence[Array], rois: Array, **keywords: Any) -> Array:
     """Return float64 (B, N, C, h, w). Takes the options of `opgraft.pyramid_roi_align`."""
-    chosen = options.attributes(len(features), **keywords)
+    chosen = function.attributes_of(len(features), **keywords)
     scales, (rows, columns) = chosen["scales"], chosen["output_size"]
     sampling = chosen["sample_ratio"], chosen["aligned"]
     pooled = np.zeros((*rois.shape[:2], features[0].shape[1], rows, columns))

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from opgraft.operators.pyramid_roi_align import options
-from opgraft.operators.pyramid_roi_align.options import DESCRIPTION
-from opgraft.torch.described import define_from
-from opgraft.torch.kernels import check_tensors
-from opgraft.torch.scripting import fx_call
+from opgraft.operators.base.torch_dispatch import fx_call
+from opgraft.operators.base.torch_kernels import check_tensors, define_from
+from opgraft.operators.pyramid_roi_align import function
+from opgraft.operators.pyramid_roi_align.function import DESCRIPTION
 
 _pool = define_from("pyramid_roi_align", DESCRIPTION)
 
@@ -45,12 +44,12 @@ def pyramid_roi_align(
         traced: Tensor | None = fx_call(pyramid_roi_align, (features, rois), keywords)
         if traced is not None:
             return traced
-    levels = options.as_levels(features)
+    levels = function.as_levels(features)
     check_tensors(DESCRIPTION.input_names, (rois, *levels))
     # Comparing traced sizes would tie the traced program to the answer.
     if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
-        options.check_order([level.shape for level in levels])
-    attributes = options.attributes(len(levels), **keywords)  # type: ignore[arg-type]
+        function.check_order([level.shape for level in levels])
+    attributes = function.attributes_of(len(levels), **keywords)  # type: ignore[arg-type]
     if rois.dtype != torch.float32 and rois.dtype != torch.bool and not rois.is_complex():
         rois = rois.float()
     dtype = levels[0].dtype

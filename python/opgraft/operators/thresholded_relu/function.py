@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
-from opgraft.ops import arrays, calling
-from opgraft.ops.arrays import Array
-from opgraft.ops.description import Description
-from opgraft.ops.numbers import real_number
+from opgraft.operators.base import arrays, calling
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.description import Description
+from opgraft.support.numbers import real_number
 
 DESCRIPTION, GRADIENT = Description("ThresholdedReluEx"), Description("ThresholdedReluGrad")
 FLOAT_TYPES = DESCRIPTION.inputs[0].types

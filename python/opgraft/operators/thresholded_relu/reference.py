@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opgraft.ops.arrays import Array
+from opgraft.operators.base.arrays import Array
 
 
 def thresholded_relu(x: Array, threshold: float = 1.0, value: float = 0.0) -> Array:

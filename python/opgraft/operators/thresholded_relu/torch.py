@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from opgraft.operators.base.torch_dispatch import fx_call, script_as
+from opgraft.operators.base.torch_kernels import check_tensors
 from opgraft.operators.thresholded_relu import torch_operators as operators
 from opgraft.operators.thresholded_relu.function import DESCRIPTION, relu_options
-from opgraft.ops.numbers import real_number
-from opgraft.torch.kernels import check_tensors
-from opgraft.torch.scripting import fx_call, script_as
+from opgraft.support.numbers import real_number
 
 
 def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:

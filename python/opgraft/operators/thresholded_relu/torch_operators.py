@@ -8,6 +8,8 @@ from torch import Tensor
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
+from opgraft.operators.base.torch_dispatch import Derivative, Emit, Function, define, is_direct
+from opgraft.operators.base.torch_kernels import Kernels, launch
 from opgraft.operators.thresholded_relu.function import (
     DESCRIPTION,
     GRADIENT,
@@ -15,8 +17,6 @@ from opgraft.operators.thresholded_relu.function import (
     relu_node,
     relu_options,
 )
-from opgraft.torch.dispatch import Derivative, Emit, Function, define, is_direct
-from opgraft.torch.kernels import Kernels, launch
 
 # The gradient's inputs begin with the operator's.
 _kernels = Kernels(GRADIENT)

@@ -1,0 +1,166 @@
+"""`opgraft.export`: from a PyTorch module to a checked ONNX file."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import torch
+from torch import nn
+
+from opgraft.conversion.exported import Export, finish_export
+from opgraft.conversion.options import check_precision
+from opgraft.detection.export import recipe as detectors
+from opgraft.errors import (
+    ArgumentError,
+    FileError,
+    OpgraftError,
+    OpgraftWarning,
+    install_extra,
+    require,
+)
+from opgraft.exporter.custom_ops import checks
+from opgraft.exporter.draft import make_draft
+from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
+from opgraft.exporter.dynamic_shapes.size_check import Progress
+from opgraft.exporter.module.example import Example, unwrapped
+from opgraft.exporter.module.reference import shape_lazy_layers
+from opgraft.exporter.module.state import evaluating
+from opgraft.exporter.target import Target
+from opgraft.exporter.tracing.isolation import exclusive
+from opgraft.exporter.tracing.trace import Tracer
+from opgraft.onnx_model import tensors
+from opgraft.onnx_model.io.loading import Source
+from opgraft.onnx_model.metadata.size_limits import record_limits
+from opgraft.support import files, protection
+from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
+from opgraft.verification.standards import check_tolerance
+from opgraft.verification.trials import Judge
+
+
+@contextlib.contextmanager
+def _naming_unusual_types(example: Example, traced: set[str]) -> Iterator[None]:
+    """ONNX Runtime lacks many operators in these types, and says so in its own terms."""
+    try:
+        yield
+    except (ArgumentError, FileError):
+        raise
+    except OpgraftError as error:
+        held = {tensor.dtype for tensor in (*example.tensors, *example.module.parameters())}
+        if torch.bfloat16 in held or torch.float64 in held:
+            name = "bfloat16" if torch.bfloat16 in held else "float64"
+            remedy = "export module.float() on float32 inputs"
+        elif "BFLOAT16" in traced or torch.is_autocast_enabled("cpu"):
+            name, remedy = "bfloat16", "export it with torch.autocast off and no casts to that type"
+        elif "DOUBLE" in traced and "implementation" in str(error):
+            name, remedy = "float64", "remove its casts to that type"
+        else:
+            raise
+        raise type(error)(
+            f"{error}\nThe module computes in {name}, which runtimes support only in part; "
+            f'{remedy}. precision="fp16" then gives half precision'
+        ) from error
+
+
+@protection.job()
+def export(
+    module: nn.Module,
+    example_inputs: Any,
+    path: files.PathLike,
+    *,
+    dynamic_shapes: Any = None,
+    precision: str = "fp32",
+    verify: bool = True,
+    tolerance: float | None = None,
+    check_inputs: Any = (),
+    keep_fp32: Sequence[str] = (),
+    progress: Progress | None = None,
+    opset: int | None = None,
+    translations: Mapping[Any, Any] | None = None,
+    standard_forms: Mapping[Any, Callable[..., Any]] | None = None,
+    plugins: Plugins = (),
+    store_images: bool = True,
+) -> Export:
+    """Export a module, in eval mode, to ONNX. The module is left as it was.
+
+    torchvision's MaskRCNN and FasterRCNN are wrapped in a `Detector`, and compared with
+    torchvision's own results. Their batch, height and width are dynamic unless you say otherwise.
+
+    Args:
+        module: a `torch.nn.Module`.
+        example_inputs: a tensor, a tuple of arguments, or a dict of them by name.
+        path: the ONNX file to write.
+        dynamic_shapes: such as `{"x": {0: "batch"}}`. `torch.export.Dim` works in place of a name.
+        precision: "fp32", or "fp16" or "bf16" with float32 inputs and outputs.
+        verify: run the file in ONNX Runtime and compare it with the module. If they differ,
+            nothing is written. Dynamic dimensions are also tried at 1 and around each size where
+            the module may take another path, and the file stores the limits that this finds.
+        tolerance: replaces the one that suits the precision.
+        check_inputs: a list of further inputs to compare at, each in the form of the example.
+        keep_fp32: patterns of the names, types or PyTorch modules of nodes to leave in float32.
+        progress: called with a label, the steps done and their total.
+        opset: the version of ONNX's operators: by default 20, or 22 with bfloat16. If it cannot
+            hold a node, the error names that node.
+        translations: for operators of your own. Each becomes the node that you name, as in
+            `{torch.ops.acme.snake: "com.acme::Snake"}`, or what an ONNX Script function writes.
+        standard_forms: such as `{"com.acme::Snake": snake}`: a plain PyTorch function of the node's
+            inputs and attributes. It is stored in the file, for runtimes that lack your kernel.
+        plugins: your own libraries for ONNX Runtime, whose kernels are then checked too.
+        store_images: keep copies of a detector's first four images in the file, so that `verify`
+            and `convert` have images in which it finds something.
+    """
+    check_precision(precision)
+    check_tolerance(tolerance)
+    files.check_writable(path)
+    require("onnxscript", install_extra("torch"))
+    target = Target(opset, translations, standard_forms)
+    target.check_precision(precision)
+    symbolic = checks.SymbolicNodes(target.own.forms)
+    module, given = unwrapped(module), () if check_inputs is None else check_inputs
+    detector = detectors.plan(module, example_inputs, dynamic_shapes, given)
+    example = detector.example if detector else Example(module, example_inputs)
+    dimensions = detector.dimensions if detector else Dimensions(example, dynamic_shapes)
+    # On a GPU, torch itself rounds float32 convolutions.
+    tf32 = any(tensor.is_cuda for tensor in example.tensors)
+
+    def make_judge(model: onnx.ModelProto) -> Judge | None:
+        return Judge(Source(checks.implemented(model)), tolerance, tf32) if verify else None
+
+    with using_ort_plugins(plugins), contextlib.ExitStack() as stack:
+        with exclusive(), detectors.refusing_unwrapped(example.module):
+            shape_lazy_layers(example)
+            with evaluating(example.module) as state:
+                reference = (detector or symbolic).reference(example, state)
+                tracer = Tracer(example, dimensions, reference, target)
+                stack.enter_context(_naming_unusual_types(example, tracer.types))
+                draft = (
+                    detector.draft(reference, tracer, verify, store_images)
+                    if detector
+                    else make_draft(
+                        example, dimensions, reference, tracer, given, make_judge, progress
+                    )
+                )
+        if verify:
+            checks.check_own_nodes(draft.model, draft.trials, symbolic, make_judge)
+        notes, evaluate = [*reference.notes, *target.notes, *draft.notes], reference.detached()
+        del state, reference, tracer  # which hold a copy of the weights
+        shapes = {name: array.shape for name, array in draft.trials[0].inputs.items()}
+        tensors.record_example_shapes(draft.model, shapes)
+        record_limits(draft.model, draft.limits)
+        result = finish_export(
+            draft.model,
+            path,
+            draft.trials,
+            precision=precision,
+            verify=verify,
+            tolerance=tolerance,
+            tf32=tf32,
+            keep_fp32=keep_fp32,
+            progress=progress,
+            evaluate=evaluate,
+        )
+    for note in notes:
+        warnings.warn(note, OpgraftWarning, stacklevel=3)
+    return replace(result, warnings=[*result.warnings, *notes], stored_images=draft.stored_images)

@@ -1,0 +1,114 @@
+"""Warm latency and throughput of a loaded model."""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opgraft.runtime import interruption
+from opgraft.runtime.model import (
+    Model,
+    OnConversion,
+    Timing,
+    check_input_names,
+    prepare_value,
+    shape_of,
+)
+
+MIN_RUNS = 5
+MAX_RUNS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Measurement:
+    model: str
+    runtime: str
+    shapes: dict[str, tuple[int, ...]]
+    runs: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    compute_ms: float  # median
+    copies_ms: float  # median, to and from the GPU
+    runs_per_second: float
+    advice: str | None = None
+    samples: int = 1  # `shapes` are the first one's
+    output_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # likewise
+
+
+def _advice(share_of_copies: float) -> str | None:
+    if share_of_copies <= 0.5:
+        return None
+    return (
+        f"copies to and from the GPU take {min(share_of_copies, 1):.0%} of a run; pass torch or "
+        "CuPy arrays with `device_outputs=True`, or compare with --device cpu"
+    )
+
+
+def _timings(
+    model: Model, samples: Sequence[Mapping[str, Any]], seconds: float, runs: int | None
+) -> list[tuple[float, float, float]]:
+    def at_least(count: int, seconds: float) -> Iterator[Timing]:
+        deadline = time.perf_counter() + seconds
+        for done, inputs in enumerate(itertools.islice(itertools.cycle(samples), MAX_RUNS)):
+            # Whole rounds, so that every sample has the same weight.
+            enough = done >= count and (not seconds or done % len(samples) == 0)
+            if interruption.is_stopped() or (enough and time.perf_counter() >= deadline):
+                return
+            yield model.time(inputs)
+
+    for _ in at_least(2, min(seconds / 10, 0.2)):
+        pass
+    timed = at_least(runs, 0) if runs else at_least(max(MIN_RUNS, len(samples)), seconds)
+    return [(timing.total, timing.compute, timing.copies) for timing in timed]
+
+
+def shapes_of(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: shape_of(value) for name, value in values.items()}
+
+
+def describe_shapes(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+
+
+def converted(model: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert once, so that the figures are the model's and not a cast's."""
+    specs = check_input_names(model.inputs, inputs, model.defaults)
+    return {spec.name: prepare_value(spec, inputs[spec.name]) for spec in specs}
+
+
+def measure(
+    name: str,
+    model: Model,
+    inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    *,
+    seconds: float = 2.0,
+    runs: int | None = None,
+    on_conversion: OnConversion = None,
+) -> Measurement:
+    """Time `runs` runs, or as many as fit in `seconds`, after warming up. Samples take turns."""
+    given = inputs if isinstance(inputs, Sequence) else [inputs]
+    outputs = [shapes_of(model.run(sample, on_conversion=on_conversion)) for sample in given]
+    samples = [converted(model, sample) for sample in given]
+    # One call for the whole loop, so that no switch between threads is timed.
+    timings = interruption.call(_timings, model, samples, seconds, runs)
+    total, compute, copies = np.array(timings).T * 1e3
+    p50, p90, p99 = np.percentile(total, [50, 90, 99]).tolist()
+    return Measurement(
+        name,
+        model.runtime,
+        shapes_of(samples[0]),
+        len(timings),
+        p50,
+        p90,
+        p99,
+        float(np.median(compute)),
+        float(np.median(copies)),
+        float(1e3 / total.mean()),
+        _advice(float(np.median(copies)) / p50),
+        min(len(samples), len(timings)),
+        outputs[0],
+    )

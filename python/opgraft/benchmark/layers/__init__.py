@@ -1,0 +1,1 @@
+"""The time of each layer, from a runtime's own profiler."""

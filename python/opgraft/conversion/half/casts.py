@@ -1,0 +1,195 @@
+"""Puts float16 or bfloat16 into a graph, since TensorRT 11 has no flag for it."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from opgraft.conversion.half.rules import nodes_to_keep, wide_slots
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.analysis import dataflow
+from opgraft.onnx_model.analysis.precisions import FLOAT16, Half
+from opgraft.onnx_model.passes.rewrites import set_options
+from opgraft.onnx_model.passes.rounding import TYPE_ATTRIBUTES
+from opgraft.operators.base import nodes
+from opgraft.operators.base.record import Use
+
+FLOAT = ir.DataType.FLOAT
+
+
+def _lift_constants(model: ir.Model) -> None:
+    """Make float Constant nodes into weights, so that there is one kind of constant to handle."""
+    for graph in model.graphs():
+        for node in list(graph):
+            if (node.op_type, node.domain) != ("Constant", ""):
+                continue
+            (old,) = node.outputs
+            tensor = ir.convenience.get_const_tensor(old)
+            if tensor is not None and tensor.dtype == FLOAT and not old.is_graph_output():
+                new = ir.Value(name=old.name, type=ir.TensorType(FLOAT), const_value=tensor)
+                old.replace_all_uses_with(new)
+                graph.remove(node)
+                graph.register_initializer(_named(new))
+
+
+def _named(weight: ir.Value) -> ir.Value:
+    assert weight.const_value is not None
+    weight.const_value.name, weight.shape = weight.name, ir.Shape(weight.const_value.shape.numpy())
+    return weight
+
+
+@functools.cache
+def _allowing_half(op_type: str, opset: int, half: Half) -> tuple[list[bool], ...]:
+    """Say which of an operator's formal inputs and outputs may be of that type."""
+    if not onnx.defs.has(op_type, opset):
+        return [False], [False]
+    schema = onnx.defs.get_schema(op_type, opset)
+    return tuple(
+        [f"tensor({half.name})" in formal.types for formal in formals]
+        for formals in (schema.inputs, schema.outputs)
+    )
+
+
+def _reads_half(node: ir.Node, slot: int) -> bool:
+    return slot not in wide_slots(node)
+
+
+def _fixes_a_type(node: ir.Node) -> bool:
+    """Whether a result is float32 by an attribute's default, whatever the inputs are."""
+    further = node.op_type == "LayerNormalization" and len(editing.outputs(node)) > 1
+    return further or node.op_type == "MelWeightMatrix"
+
+
+def _has_half_form(node: ir.Node, opset: int, half: Half) -> bool:
+    if not all(map(editing.is_tensor, (*editing.inputs(node), *editing.outputs(node)))):
+        return False
+    if node.domain == nodes.DOMAIN:
+        description = nodes.record_of(ir.to_proto(node)).description
+        takes = [half.name in rule.types for rule in description.inputs]
+        gives = [rule.like_input is not None for rule in description.outputs]
+    elif (
+        node.domain or dataflow.bodies(node) or node.op_type in half.refused or _fixes_a_type(node)
+    ):
+        return False
+    else:
+        takes, gives = _allowing_half(node.op_type, opset, half)
+    # A node that names its result's type, or reads its input's bits, would need a rule of its own.
+    if node.op_type not in ("Cast", "ConstantOfShape") and (
+        any(key in node.attributes for key in TYPE_ATTRIBUTES)
+        or all(value.dtype != FLOAT for value in editing.inputs(node))
+    ):
+        return False
+    return all(
+        takes[min(slot, len(takes) - 1)]
+        for slot, value in enumerate(node.inputs)
+        if value is not None and value.dtype == FLOAT and _reads_half(node, slot)
+    ) and all(
+        gives[min(slot, len(gives) - 1)]
+        for slot, value in enumerate(node.outputs)
+        if value.name and value.dtype == FLOAT
+    )
+
+
+def _halve_attributes(node: ir.Node, half: Half) -> None:
+    if node.domain == nodes.DOMAIN:
+        proto = ir.to_proto(node)
+        set_options(proto, Use(nodes.node_options(proto), lambda: half.dtype))
+        node.attributes.clear()
+        node.attributes.update({a.name: ir.serde.deserialize_attribute(a) for a in proto.attribute})
+    elif node.op_type == "Cast" and node.outputs[0].dtype == FLOAT:
+        node.attributes["to"] = ir.AttrInt64("to", int(half.type))
+    elif node.op_type == "ConstantOfShape":
+        held = node.attributes["value"].value.numpy() if "value" in node.attributes else [0]
+        node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(np.array(held, half.dtype)))
+
+
+def gives_floats(node: ir.Node) -> bool:
+    return any(value.dtype == FLOAT for value in editing.outputs(node))
+
+
+class Halver:
+    """Makes half-precision copies of one model, each with its own nodes left in float32.
+
+    `keep_io`: the model's inputs and outputs keep their types. Those of subgraphs always do.
+    """
+
+    def __init__(self, model: ir.Model, *, keep_io: bool = True, half: Half = FLOAT16) -> None:
+        self.model, self._keep_io, self.half = editing.copy(model), keep_io, half
+        _lift_constants(self.model)
+        opset = model.opset_imports.get("", 0)
+        self.convertible = {
+            editing.name(node): node
+            for node in self.model.graph.all_nodes()
+            if _has_half_form(node, opset, half)
+            and any(v.dtype == FLOAT for v in (*editing.inputs(node), *node.outputs))
+        }
+        self._rounded: dict[int, ir.Tensor[Any]] = {}
+
+    def halve(self, kept: Collection[str]) -> ir.Model:
+        model = editing.copy(self.model)
+        half: set[ir.Node | None] = set()
+        for node in model.graph.all_nodes():
+            # A comparison or an ArgMax takes floats as they come. A Cast would only make ties.
+            gains = gives_floats(node) or any(
+                value.dtype == FLOAT and value.producer() in half for value in editing.inputs(node)
+            )
+            if gains and node.name in self.convertible and node.name not in kept:
+                half.add(node)
+                _halve_attributes(node, self.half)
+        editor = editing.Editor(model)
+        for value in list(editing.all_values(model)):
+            if value.dtype == FLOAT:
+                self._rewire(editor, value, half, self._keep_io or value.graph is not model.graph)
+        return model
+
+    def _round(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if id(tensor) not in self._rounded:
+            self._rounded[id(tensor)] = ir.Tensor(tensor.numpy().astype(self.half.dtype))
+        return self._rounded[id(tensor)]
+
+    def _rewire(
+        self, editor: editing.Editor, value: ir.Value, half: set[ir.Node | None], keep_io: bool
+    ) -> None:
+        dtype = self.half.type
+        narrow = [use for use in value.uses() if use.node in half and _reads_half(*use)]
+        wide = list(dict.fromkeys(value.uses()).keys() - set(narrow))
+        if value.producer() in half:
+            editing.retype(value, dtype)
+            leaves = keep_io and value.is_graph_output()
+            if wide or leaves:
+                widened = editor.cast(value, FLOAT)
+                for node, slot in wide:
+                    node.replace_input_with(slot, widened)
+                if leaves:
+                    editing.take_over_output(value, widened)
+            return
+        if not narrow:
+            return
+        readers = dict.fromkeys(use.node.graph for use in narrow)
+        alone, held = not wide and not value.is_graph_output(), value.const_value
+        if held is not None and editing.is_weight(value):
+            if alone:
+                editing.retype(value, dtype)
+                value.const_value = self._round(held)
+                return
+            twin = ir.val(editor.fresh(f"{value.name}_{self.half.name}"), dtype)
+            twin.const_value = self._round(held)
+            assert value.graph is not None
+            value.graph.register_initializer(_named(twin))
+            twins = dict.fromkeys(readers, twin)
+        elif alone and not keep_io and held is None and value.is_graph_input():
+            return editing.retype(value, dtype)
+        else:
+            # ONNX Runtime may drop a Cast whose result only a subgraph reads, so each has its own.
+            twins = {graph: editor.cast(value, dtype, graph) for graph in readers}
+        for node, slot in narrow:
+            node.replace_input_with(slot, twins[node.graph])
+
+
+def convert_to_float16(model: onnx.ModelProto, *, keep_io: bool = True) -> None:
+    """Convert a model with its weights loaded, in place, by rules alone and with no check."""
+    halver = Halver(editing.from_proto(model, keep_plugins=True), keep_io=keep_io)
+    model.CopyFrom(editing.to_proto(halver.halve(nodes_to_keep(halver.model, cautious=True))))

@@ -1,0 +1,150 @@
+"""Gets INT8's ranges, scales and weights from ONNX Runtime's calibration and its quantiser.
+
+Its `quantize_static` would run the model in a session that lacks our operators, hold every sample's
+activations at once, and quantise a value for all of its readers. So this calls its parts.
+"""
+
+import contextlib
+import io
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnxruntime.quantization import QDQQuantizer, QuantType, quant_utils
+from onnxruntime.quantization.calibrate import HistogramCollector, TensorData
+
+from opgraft.conversion.int8 import quantization
+from opgraft.conversion.int8.holdout import Part
+from opgraft.conversion.int8.quantization import Site
+from opgraft.errors import ArgumentError
+from opgraft.onnx_model import editing
+from opgraft.operators.base import standard_forms
+from opgraft.operators.base.arrays import Array
+from opgraft.verification.reports import Progress
+from opgraft.verification.runnable import Feed, Runnable
+
+MIN_MAX, _ENTROPY = "min-max", "entropy"
+_PERCENTILES = {f"percentile {share}": share for share in (99.999, 99.99, 99.9)}
+METHODS = (MIN_MAX, *_PERCENTILES, _ENTROPY)
+
+_BINS = 8192
+# The search for the least entropy takes the square of their number in Python.
+_ENTROPY_BINS, _ENTROPY_LEVELS = 512, 128
+
+
+def _quantised(
+    graph: onnx.GraphProto, ranges: dict[str, TensorData], reduce_range: bool = False
+) -> list[Array]:
+    """Quantise a graph's tensor x, and return the constants that its DequantizeLinear reads."""
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", quantization.OPSET)])
+    quant_utils.add_infer_metadata(model)  # or it would go through a file to infer the types
+    options = {"ActivationSymmetric": True, "WeightSymmetric": True}
+    quantiser = QDQQuantizer(
+        model, True, reduce_range, QuantType.QInt8, QuantType.QInt8, ranges, [], [], [], options
+    )
+    if ranges:
+        quantiser.quantize_activation_tensor("x")
+    else:
+        quantiser.quantize_weight_tensor_per_channel("x", 0)
+    result = quantiser.quantize_model().graph
+    held = {tensor.name: numpy_helper.to_array(tensor) for tensor in result.initializer}
+    (node,) = (node for node in result.node if node.op_type == "DequantizeLinear")
+    return [held[name] for name in node.input if name in held]
+
+
+def _reading_x() -> onnx.GraphProto:
+    body = [helper.make_node("Identity", ["x"], ["y"])]
+    return helper.make_graph(body, "one tensor", [], [standard_forms.tensor("y", "float32", None)])
+
+
+def _scale(lowest: float, highest: float) -> Array:
+    graph = _reading_x()
+    graph.input.append(standard_forms.tensor("x", "float32", None))
+    span = TensorData(lowest=np.array(lowest, np.float32), highest=np.array(highest, np.float32))
+    return _quantised(graph, {"x": span})[0]
+
+
+def _weight(site: Site, array: Array, reduce_range: bool) -> quantization.Weight:
+    if not np.isfinite(array).all():
+        raise ArgumentError(
+            f"the weights of node {site.node.name!r} hold NaN or infinity, which INT8 cannot; "
+            "correct the model, or name the node with --keep-fp32"
+        )
+    graph = _reading_x()
+    # It takes one channel at a time, which is quick only along the first axis.
+    graph.initializer.append(numpy_helper.from_array(array.swapaxes(0, site.axis), "x"))
+    integers, scales, _ = _quantised(graph, {}, reduce_range)
+    return quantization.Weight(np.ascontiguousarray(integers.swapaxes(0, site.axis)), scales)
+
+
+def quantise_weights(
+    sites: dict[str, Site],
+    source: Runnable,
+    feed: Feed,
+    narrow: Collection[str],
+    progress: Progress,
+) -> dict[str, quantization.Weight]:
+    """The `narrow` layers get 7 bits. A weight may be computed from constants."""
+    layers = {name: (site, site.weight) for name, site in sites.items() if site.weight is not None}
+    computed = [editing.name(w) for _, w in layers.values() if w.const_value is None]
+    arrays = source.values(feed, computed) if computed else {}
+    found: dict[str, quantization.Weight] = {}
+    for name, (site, weight) in layers.items():
+        progress("quantising weights", len(found), len(layers))
+        held = weight.const_value
+        array = arrays[editing.name(weight)] if held is None else held.numpy()
+        found[name] = _weight(site, array, name in narrow)
+    return found
+
+
+class Ranges:
+    """The values that the sites read, as histograms whose size does not depend on the inputs."""
+
+    def __init__(
+        self, sites: dict[str, Site], source: Runnable, inputs: Part, progress: Progress
+    ) -> None:
+        self._names = list(dict.fromkeys(editing.name(site.value) for site in sites.values()))
+        self._source, self._inputs, self._progress = source, inputs, progress
+        self.samples, self.spoilt = 0, list[str]()
+        # The collector adds bins for each value beyond the first sample's, without any limit.
+        peaks = dict.fromkeys(self._names, 0.0)
+        for label, values, is_finite in self._activations("finding ranges"):
+            self.samples += 1
+            self.spoilt += [] if is_finite else [label]
+            for name, value in values.items():
+                peaks[name] = max(peaks[name], value.max(initial=0), -value.min(initial=0))
+        self._histograms = self._collector("percentile")
+        ends = {name: np.array([-peak, peak], np.float32) for name, peak in peaks.items()}
+        self._histograms.collect_value(ends)
+        for _, values, _ in self._activations("calibrating"):
+            self._histograms.collect_value(values)
+
+    def _activations(self, phase: str) -> Iterator[tuple[str, dict[str, Array], bool]]:
+        for number, (label, feed) in enumerate(self._inputs):
+            self._progress(phase, number, len(self._inputs))
+            found = self._source.run(feed, self._names)
+            values = {name: found[name] for name in self._names}
+            spoilt = {n: v[np.isfinite(v)] for n, v in values.items() if not np.isfinite(v).all()}
+            yield label, values | spoilt, not spoilt
+
+    @staticmethod
+    def _collector(method: str, percentile: float = 100) -> HistogramCollector:
+        return HistogramCollector(method, False, _BINS, _ENTROPY_LEVELS, percentile, "same")
+
+    def scales(self, method: str) -> dict[str, Array]:
+        histograms = self._histograms.get_histogram_dict()
+        if method == MIN_MAX:
+            return {name: _scale(*histogram[2:4]) for name, histogram in histograms.items()}
+        if method == _ENTROPY:
+            collector, step = self._collector("entropy"), _BINS // _ENTROPY_BINS
+            collector.histogram_dict = {
+                name: (counts.reshape(-1, step).sum(axis=1), edges[::step], *ends)
+                for name, (counts, edges, *ends) in histograms.items()
+            }
+        else:
+            collector = self._collector("percentile", _PERCENTILES[method])
+            collector.histogram_dict = histograms
+        with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+            found = collector.compute_collection_result()
+        return {name: _scale(*result[:2]) for name, result in found.items()}

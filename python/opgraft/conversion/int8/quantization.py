@@ -1,0 +1,237 @@
+"""Puts QuantizeLinear and DequantizeLinear nodes into a graph, since TensorRT 11 has no flag."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from opgraft.conversion.half.rules import Reasons, positions
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.analysis.dataflow import EXACT_OPS, HEAVY_OPS, Flow, only_moves
+from opgraft.operators.base.arrays import Array
+
+FLOAT = ir.DataType.FLOAT
+LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+@dataclass(frozen=True)
+class Site:
+    """An input of a node that can be INT8: a layer's data, or the shortcut of a residual Add."""
+
+    node: ir.Node
+    slot: int = 0
+    follows: str | None = None  # for an Add, the convolution that it is fused into
+
+    @property
+    def value(self) -> ir.Value:
+        return editing.inputs(self.node)[self.slot]
+
+    @property
+    def weight(self) -> ir.Value | None:
+        return None if self.follows else self.node.inputs[1]
+
+    @property
+    def axis(self) -> int:
+        """The weight's axis of output channels."""
+        transposed = self.node.attributes.get_int("transB")
+        return 0 if transposed or self.node.op_type == "Conv" else 1
+
+
+def _varying(model: ir.Model) -> set[ir.Value]:
+    """Find the values that an input or chance can change, if only through a shape."""
+    found = set(model.graph.inputs)
+    for node in model.graph:
+        sampled = node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+        if sampled or node.op_type in ("If", "Loop", "Scan") or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def _after_loops(model: ir.Model, flow: Flow) -> set[ir.Value]:
+    """Find the values that hold the elements which a loop gave, even one in a standard form."""
+    looping = {
+        key
+        for key, function in model.functions.items()
+        if any(node.op_type == "Loop" for node in function.all_nodes())
+    }
+    loops = (n for n in model.graph if n.op_type == "Loop" or n.op_identifier() in looping)
+    results = (value for node in loops for value in node.outputs)
+    return set(flow.downstream(results, lambda _, __, n: n is None or n.op_type in EXACT_OPS))
+
+
+def _convolution_before(value: ir.Value) -> ir.Node | None:
+    """Return the convolution whose result this is, unless another node reads that too."""
+    node = value.producer()
+    if node is None or len(value.uses()) > 1 or value.is_graph_output():
+        return None
+    if node.op_type == "BatchNormalization":
+        return _convolution_before(editing.inputs(node)[0])
+    return node if node.op_type == "Conv" else None
+
+
+def _broadcasts(add: ir.Node) -> bool:
+    a, b = (editing.inferred_shape(value) for value in editing.inputs(add))
+    if a is None or b is None:
+        return False
+    return len(a) != len(b) or any((x == 1) != (y == 1) for x, y in zip(a, b, strict=True))
+
+
+class Plan:
+    """The `sites` by their nodes' names, and why the other convolutions and products have none.
+
+    TensorRT runs a layer in INT8 if its data and weights are quantised, and fuses the bias and the
+    activation into it if its result is not. It fuses a residual Add if the shortcut is quantised.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self._varying, flow = model, _varying(model), Flow(model)
+        self._positions = positions(model, flow)
+        self._coordinates = flow.downstream(self._positions, only_moves)
+        self.after_loops = _after_loops(model, flow)
+        self.sites, self.obstacles = dict[str, Site](), Reasons()
+        self._depth: dict[ir.Node | None, int] = {}
+        for node in model.graph.all_nodes():
+            before = (self._depth.get(value.producer(), 0) for value in editing.inputs(node))
+            self._depth[node] = 1 + max(before, default=0)
+            if node.op_type in HEAVY_OPS and (obstacle := self._obstacle(node)):
+                self.obstacles[editing.name(node)] = obstacle
+            elif node.op_type in HEAVY_OPS:
+                self.sites[editing.name(node)] = Site(node)
+            elif node.op_type == "Add" and (site := self._shortcut(node)):
+                self.sites[editing.name(node)] = site
+
+    def sharing_weights(self) -> set[str]:
+        readers = Counter(site.weight for site in self.sites.values())
+        return {n for n, site in self.sites.items() if site.weight and readers[site.weight] > 1}
+
+    def fused_on_cpus(self) -> set[str]:
+        """Name the layers for which ONNX Runtime may use its integer kernels."""
+        rounded = {site.value for site in self.sites.values()}
+        return {
+            name
+            for name, site in self.sites.items()
+            if site.node.op_type in ("Gemm", "MatMul")
+            or (site.node.op_type == "Conv" and site.node.outputs[0] in rounded)
+        }
+
+    def _obstacle(self, node: ir.Node) -> str | None:
+        if node.domain or node.op_type not in LAYER_OPS:
+            return "it has no INT8 form"
+        data, weight = editing.inputs(node)[:2]
+        shape = editing.inferred_shape(weight)
+        if node.graph is not self.model.graph:
+            return "it is inside a loop or a branch"
+        if node.outputs[0] in self._positions:
+            return "its result becomes coordinates or indices"
+        if data in self._coordinates:
+            return "it reads coordinates"
+        if weight in self._varying or data not in self._varying:
+            return "it does not multiply data by fixed weights"
+        if weight.dtype != FLOAT:
+            return "its weights are not float32"
+        if shape is None or not shape.is_static() or 0 in shape:
+            return "the shape of its weights is unknown, or empty"
+        if node.op_type == "MatMul" and len(shape) != 2:
+            return "its weights are not one matrix"
+        if node.op_type == "ConvTranspose" and node.attributes.get_int("group", 1) != 1:
+            return "its output channels do not lie along one axis of its weights"
+        return None
+
+    def _shortcut(self, add: ir.Node) -> Site | None:
+        layers = [_convolution_before(value) for value in editing.inputs(add)]
+        fused = [slot for slot, layer in enumerate(layers) if layer and layer.name in self.sites]
+        if not fused or add.domain or add.graph is not self.model.graph or _broadcasts(add):
+            return None
+        # If both come from convolutions, the shortcut is the shorter branch.
+        main = max(fused, key=lambda slot: self._depth[layers[slot]])
+        site = Site(add, 1 - main, getattr(layers[main], "name", None))
+        exact = site.value in self._coordinates or add.outputs[0] in self._positions
+        return site if site.value in self._varying and not exact else None
+
+
+# The first with a scale for each channel.
+OPSET = 13
+
+
+@dataclass(frozen=True)
+class Weight:
+    integers: Array
+    scales: Array  # one for each output channel
+
+
+def active_sites(plan: Plan, kept: Collection[str]) -> dict[str, Site]:
+    """A shortcut is quantised only to be fused, so it stays in float32 with its convolution."""
+    return {n: site for n, site in plan.sites.items() if n not in kept and site.follows not in kept}
+
+
+class _Inserter:
+    def __init__(self, model: ir.Model) -> None:
+        self._graph, self._editor = model.graph, editing.Editor(model)
+
+    def _constant(self, name: str, array: Array) -> ir.Value:
+        value = ir.val(self._editor.fresh(name), const_value=ir.Tensor(array))
+        self._graph.register_initializer(value)
+        return value
+
+    def _grid(self, name: str, scales: Array) -> list[ir.Value]:
+        zeros = np.zeros(scales.shape, np.int8)
+        return [self._constant(f"{name}_scale", scales), self._constant(f"{name}_zero", zeros)]
+
+    def _apply(
+        self, op_type: str, name: str, inputs: list[ir.Value], before: ir.Node, **attributes: int
+    ) -> ir.Value:
+        dtype = ir.DataType.INT8 if op_type == "QuantizeLinear" else FLOAT
+        result = ir.val(self._editor.fresh(name), dtype)
+        label = self._editor.fresh(f"{op_type}_{result.name}")
+        node = ir.node(op_type, inputs, attributes, outputs=[result], name=label)
+        self._graph.insert_before(before, node)
+        return result
+
+    def clipped(self, value: ir.Value, scale: Array, before: ir.Node) -> ir.Value:
+        """Clip to INT8's own range, which changes nothing.
+
+        It keeps TensorRT-RTX from moving the QuantizeLinear into a loop, where the build fails.
+        """
+        name, ends = editing.name(value), {"lowest": -128, "highest": 127}
+        bounds = [self._constant(f"{name}_{end}", np.array(scale * n)) for end, n in ends.items()]
+        return self._apply("Clip", f"{name}_clipped", [value, *bounds], before)
+
+    def data(self, value: ir.Value, scale: Array, before: ir.Node) -> ir.Value:
+        name = editing.name(value)
+        grid = self._grid(name, scale)
+        integers = self._apply("QuantizeLinear", f"{name}_int8", [value, *grid], before)
+        return self._apply("DequantizeLinear", f"{name}_rounded", [integers, *grid], before)
+
+    def weight(self, name: str, weight: Weight, axis: int, before: ir.Node) -> ir.Value:
+        inputs = [self._constant(f"{name}_int8", weight.integers), *self._grid(name, weight.scales)]
+        return self._apply("DequantizeLinear", f"{name}_rounded", inputs, before, axis=axis)
+
+
+def quantised(
+    plan: Plan, kept: Collection[str], scales: Mapping[str, Array], weights: Mapping[str, Weight]
+) -> ir.Model:
+    """Return a copy of the plan's model, in INT8 at each site that is not `kept`.
+
+    `scales` are by the name of a site's value, and `weights` by that of its node. Only the sites
+    read rounded values, so every other node and every output gets what it did before.
+    """
+    model = editing.copy(plan.model)
+    insert, nodes = _Inserter(model), {node.name: node for node in model.graph}
+    data, shared = dict[str, ir.Value](), dict[tuple[str, int], ir.Value]()
+    for name, site in active_sites(plan, kept).items():
+        node, read = nodes[name], editing.name(site.value)
+        if read not in data:
+            value = editing.inputs(node)[site.slot]
+            if site.value in plan.after_loops:
+                value = insert.clipped(value, scales[read], node)
+            data[read] = insert.data(value, scales[read], node)
+        node.replace_input_with(site.slot, data[read])
+        if site.weight is not None:
+            key = editing.name(site.weight), site.axis
+            if key not in shared:
+                shared[key] = insert.weight(key[0], weights[name], site.axis, node)
+            node.replace_input_with(1, shared[key])
+    editing.remove_unused(model)
+    return model

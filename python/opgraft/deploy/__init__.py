@@ -1,1 +1,0 @@
-"""Checking an installation, and laying a model out for a server."""

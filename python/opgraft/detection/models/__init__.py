@@ -1,0 +1,1 @@
+"""PyTorch detectors in which no shape depends on the data."""

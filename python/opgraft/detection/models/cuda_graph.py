@@ -1,0 +1,82 @@
+"""A detector as one CUDA graph."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opgraft.detection.models.folding import folded_copy
+from opgraft.errors import ArgumentError, choices
+
+_TYPES = {"fp16": torch.float16, "fp32": torch.float32}
+_WARM_UPS = 3  # cuDNN chooses its kernels, and the constants reach the device
+
+
+def deployed(detector: nn.Module, precision: str) -> nn.Module:
+    """Return the copy that is captured. Tensor cores and our pooling want the channels last."""
+    if precision not in _TYPES:
+        raise ArgumentError(f"unknown precision {precision!r}; {choices(precision, _TYPES)}")
+    frozen: Any = folded_copy(detector)
+    layers: nn.Module = frozen.to(dtype=_TYPES[precision], memory_format=torch.channels_last)
+    return layers
+
+
+class Replay:
+    """Call it with images of the captured shape. It returns what the detector does.
+
+    The results are the caller's own. `copy=False` saves copying them, and returns the graph's
+    tensors, which the next call overwrites.
+    """
+
+    def __init__(self, detector: nn.Module, images: Tensor, precision: str) -> None:
+        if not images.is_cuda:
+            raise ArgumentError(
+                f"a CUDA graph needs images on a GPU, and these are on {images.device}; pass "
+                "images.cuda(), or call the detector itself"
+            )
+        # The graph holds addresses, so all of these must live as long as it does.
+        with torch.inference_mode(False), torch.cuda.device(images.device):
+            self._detector = deployed(detector, precision).to(images.device)
+            self._images = images.detach().to(
+                torch.float32, memory_format=torch.channels_last, copy=True
+            )
+            self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
+            self._outputs = self._record()
+        self._lock = threading.Lock()
+
+    def _record(self) -> dict[str, Tensor]:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            with torch.autocast("cuda", enabled=False):
+                with torch.cuda.stream(stream):
+                    for _ in range(_WARM_UPS):
+                        self._detector(self._images)
+                with torch.cuda.graph(self._graph, stream=stream):
+                    outputs: dict[str, Tensor] = self._detector(self._images)
+        finally:
+            torch.backends.cudnn.benchmark = tuning
+        self._done.record(stream)
+        return outputs
+
+    def __call__(self, images: Tensor, *, copy: bool = True) -> dict[str, Tensor]:
+        shape = tuple(self._images.shape)
+        if not (
+            isinstance(images, Tensor) and images.is_floating_point() and images.shape == shape
+        ):
+            given = type(images).__name__
+            if isinstance(images, Tensor):
+                given = f"{images.dtype} {tuple(images.shape)}"
+            raise ArgumentError(
+                f"the graph was captured for floats of the shape {shape}, got {given}; capture "
+                "one for each shape"
+            )
+        with self._lock, torch.no_grad(), torch.cuda.device(self._images.device):
+            self._done.wait()  # on the device: the last call may have been on another stream
+            self._images.copy_(images)
+            self._graph.replay()
+            results = {n: t.clone() if copy else t for n, t in self._outputs.items()}
+            self._done.record()
+        return results

@@ -1,0 +1,177 @@
+"""Resizes and pads images as a model's GeneralizedRCNNTransform does, to the pixel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnxscript
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opgraft.detection.models.boxes import constant, corners
+from opgraft.errors import ArgumentError
+from opgraft.operators.base.torch_dispatch import EXPORTS, Emit
+
+# The resizing step in ONNX, where the size must be float64's although only int64 is at hand.
+# TensorRT computes double in float32, which is a pixel off for one size in twenty, and then no box
+# matches. `side * (target / source)` in float64 truncates to the integer quotient, except where
+# that is exact. There the product comes out one short if the ratio was rounded down by enough.
+
+
+op: Any = onnxscript.opset18  # whose declared types lack the arithmetic that tracing adds
+
+_POWERS = [1 << bit for bit in range(44)]
+_FLOAT, _INT64 = 1, 7
+
+
+def _ints(*values: int) -> Any:
+    return op.Constant(value_ints=list(values))
+
+
+def _power_above(numbers: Any) -> Any:
+    """Return the least power of two that is greater than each number."""
+    powers = _ints(*_POWERS)
+    reached = op.Cast(op.LessOrEqual(powers, op.Unsqueeze(numbers, _ints(1))), to=_INT64)
+    return op.ReduceSum(reached * powers, _ints(1), keepdims=0) + _ints(1)
+
+
+def _truncated(sides: Any, target: Any, source: Any) -> Any:
+    quotients = sides * target / source
+    # The ratio lies between `unit` and twice that, in steps of 2^-24. Its 53 digits are then
+    # those of target * 2^76 / unit / source, and `rest` is what that division leaves.
+    unit = _power_above(target * _ints(1 << 23) / source)
+    rest = op.Mod(op.Mod(_ints(1 << 44) / unit, source) * target, source)
+    rest = op.Mod(rest * _ints(1 << 32), source)
+    # The product moves if it lacks more than half of the step below the quotient.
+    half_step = target * _power_above(quotients - _ints(1)) * _ints(1 << 22)
+    short = op.And(op.Less(rest + rest, source), op.Greater(quotients * rest * unit, half_step))
+    short = op.And(short, op.Equal(quotients * source, sides * target))
+    return quotients - op.Cast(short, to=_INT64)
+
+
+def resized_size(size: Any, shortest: int, longest: int) -> Any:
+    """Give `Sizing.resized` for a tensor (height, width)."""
+    size = op.Max(size, _ints(1))
+    height, width = op.Gather(size, _ints(0)), op.Gather(size, _ints(1))
+    short, long = op.Min(height, width), op.Max(height, width)
+    by_short = op.LessOrEqual(long * _ints(shortest), short * _ints(longest))
+    target = op.Where(by_short, _ints(shortest), _ints(longest))
+    exact = _truncated(size, target, op.Where(by_short, short, long))
+    # TensorRT sets memory aside for the most that each size can be.
+    return op.Max(op.Min(exact, _ints(longest)), _ints(1))
+
+
+def _stretched(images: Any, axis: int, old: Any, new: Any, padded: Any) -> Any:
+    """Resize one axis in PyTorch's own arithmetic, and pad it with zeros.
+
+    ONNX's Resize divides by the inverse scale. That moves its samples by a last digit, which at a
+    sharp edge is five times the rounding error of the whole network.
+    """
+    zero, half, one = (op.Constant(value_float=number) for number in (0.0, 0.5, 1.0))
+    turns = op.Range(op.Constant(value_int=0), op.Squeeze(padded), op.Constant(value_int=1))
+    old, new, turns = (op.Cast(sizes, to=_FLOAT) for sizes in (old, new, turns))
+    places = op.Max(old / new * (turns + half) - half, zero)
+    before = op.Min(op.Floor(places), old - one)
+    after, share = op.Min(before + one, old - one), places - before
+    inside = op.Cast(op.Less(turns, new), to=_FLOAT)
+    first, second = (
+        op.Gather(images, op.Cast(indices, to=_INT64), axis=axis)
+        * op.Reshape(weights * inside, _ints(-1, *[1] * (3 - axis)))
+        for indices, weights in ((before, one - share), (after, share))
+    )
+    return first + second
+
+
+def fit_in_onnx(images: Any, shortest: int, longest: int, multiple: int) -> tuple[Any, Any]:
+    given = op.Shape(images, start=2)
+    size = resized_size(given, shortest, longest)
+    padded = (size + _ints(multiple - 1)) / _ints(multiple) * _ints(multiple)
+    for axis in (3, 2):
+        sides = (op.Gather(sizes, _ints(axis - 2)) for sizes in (given, size, padded))
+        images = _stretched(images, axis, *sides)
+    return images, op.Cast(op.Gather(size, _ints(1, 0, 1, 0)), to=_FLOAT)
+
+
+# The exact size in ONNX needs products that fit 64 bits. No image this long fits a model's memory.
+LONGEST_SIDE = 2**18
+
+_SYMBOLIC: Any = torch.sym_min, torch.sym_max, torch.sym_int
+
+
+@dataclass(frozen=True)
+class Sizing:
+    shortest: int
+    longest: int
+    multiple: int
+    fixed: tuple[int, int] | None = None  # (height, width)
+
+    @staticmethod
+    def of(transform: Any) -> "Sizing":
+        sides = transform.min_size[-1], min(transform.max_size, LONGEST_SIDE)
+        if not all(side == int(side) and 0 < side <= LONGEST_SIDE for side in sides):
+            raise ArgumentError(
+                f"the model's min_size and max_size must be whole numbers from 1 to "
+                f"{LONGEST_SIDE}, got {sides[0]} and {sides[1]}"
+            )
+        fixed = transform.fixed_size and (transform.fixed_size[1], transform.fixed_size[0])
+        return Sizing(int(sides[0]), int(sides[1]), int(transform.size_divisible), fixed)
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        """In float64, as torchvision does it: 334 * (800 / 334) falls just short of 800."""
+        if self.fixed:
+            return self.fixed
+        # The torch.compile of PyTorch 2.9 cannot trace the symbolic functions on plain numbers.
+        is_plain = type(height) is int and type(width) is int
+        least, most, whole = (min, max, int) if is_plain else _SYMBOLIC
+        scale = least(self.shortest / least(height, width), self.longest / most(height, width))
+        sides: list[Any] = [most(whole(side * scale), 1) for side in (height, width)]
+        return sides[0], sides[1]
+
+    def padded(self, size: tuple[int, int]) -> tuple[int, int]:
+        height, width = ((side + self.multiple - 1) // self.multiple for side in size)
+        return height * self.multiple, width * self.multiple
+
+
+def _fit(images: Tensor, sizing: Sizing) -> tuple[Tensor, Tensor]:
+    height, width = sizing.resized(images.shape[2], images.shape[3])
+    rows, columns = sizing.padded((height, width))
+    resized = functional.interpolate(images, (height, width), mode="bilinear")
+    padded = functional.pad(resized, (0, columns - width, 0, rows - height))
+    return padded, corners(height, width, images)
+
+
+@torch.library.custom_op("opgraft_detector::fit", mutates_args=())
+def fit(images: Tensor, shortest: int, longest: int, multiple: int) -> tuple[Tensor, Tensor]:
+    """One step for the exporter, which would work out the size in float32."""
+    return _fit(images, Sizing(shortest, longest, multiple))
+
+
+@fit.register_fake
+def _(images: Tensor, shortest: int, longest: int, multiple: int) -> tuple[Tensor, Tensor]:
+    # Sizes that stand for themselves keep every later one simple, and the trace quick.
+    context, most = torch.library.get_ctx(), -(-longest // multiple)
+    sides = [multiple * context.new_dynamic_size(min=1, max=max(most, 2)) for _ in range(2)]
+    return images.new_empty(*images.shape[:2], *sides), images.new_empty(4)
+
+
+def _export_fit(_: Emit, *arguments: Any) -> Any:
+    # ONNX Script is slow to import
+
+    return fit_in_onnx(*arguments)
+
+
+EXPORTS[torch.ops.opgraft_detector.fit.default] = _export_fit
+
+
+def prepare(images: Tensor, transform: Any) -> tuple[Tensor, Tensor]:
+    """Return the backbone's input, and the `corners` of the images in it."""
+    mean, deviation = (
+        constant(tuple(map(float, values)), images).view(-1, 1, 1)
+        for values in (transform.image_mean, transform.image_std)
+    )
+    images, sizing = (images.float() - mean) / deviation, Sizing.of(transform)
+    varies = not sizing.fixed and any(isinstance(n, torch.SymInt) for n in images.shape[2:])
+    if torch.compiler.is_exporting() and varies:
+        padded, ends = fit(images, sizing.shortest, sizing.longest, sizing.multiple)
+        return padded, ends
+    return _fit(images, sizing)

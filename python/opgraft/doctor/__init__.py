@@ -1,0 +1,1 @@
+"""Describing the environment, and a model's file."""

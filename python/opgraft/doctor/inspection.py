@@ -1,0 +1,136 @@
+"""Describes a model or an engine without running it, and so without a GPU."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from opgraft.engine.backend import TITLES
+from opgraft.engine.file.plan import PlanFile, read_plan
+from opgraft.errors import OpgraftError
+from opgraft.onnx_model import tensors
+from opgraft.onnx_model.analysis import contents, precisions
+from opgraft.onnx_model.io.loading import inline_functions, read_model
+from opgraft.onnx_model.metadata.size_limits import read_limits
+from opgraft.onnx_model.tensors import TensorSpec
+from opgraft.operators.base import nodes, standard_forms
+from opgraft.runtime.loader import engine_path
+from opgraft.runtime.tensorrt.model import EngineModel
+from opgraft.support import files, gpu
+from opgraft.support.plugin_libraries import Plugins, tensorrt_plugins
+
+
+def _tensor(spec: TensorSpec) -> dict[str, Any]:
+    dtype = "unknown" if spec.dtype == tensors.UNKNOWN else spec.dtype.name
+    facts = {"name": spec.name, "dtype": dtype, "shape": spec.shape}
+    return facts if spec.type_text == dtype else facts | {"type": spec.type_text}
+
+
+def _tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+    return list(map(_tensor, specs))
+
+
+def _inspect_onnx(path: files.PathLike, layers: bool) -> dict[str, Any]:
+    source = read_model(path)
+    model = source.model
+    with_forms = {function.name for function in model.functions if function.domain == nodes.DOMAIN}
+    local = {f"{f.domain}::{f.name}" for f in model.functions if f.domain != nodes.DOMAIN}
+    opsets, model = contents.opsets(model), inline_functions(model)
+    others = {
+        f"{node.domain}::{node.op_type}"
+        for node in nodes.all_nodes(model)
+        if node.domain not in (*nodes.STANDARD_DOMAINS, nodes.DOMAIN)
+    }
+    return {
+        "kind": "ONNX model",
+        "producer": f"{model.producer_name} {model.producer_version}".strip(),
+        "opset": standard_forms.opset_version(model),
+        "opsets": opsets,
+        "ir_version": model.ir_version,
+        "precision": precisions.precision(model),
+        "node_count": sum(1 for _ in nodes.all_nodes(model)),
+        "operators": contents.operator_counts(model),
+        "weights": contents.weight_totals(model),
+        "external_data": [str(file) for file in source.data_files()],
+        "other_custom_operators": sorted(others),
+        "local_functions": sorted(local),
+        "limits": read_limits(model, source.name).describe(),
+        "inputs": _tensors(tensors.input_specs(model)),
+        "defaults": _tensors(tensors.default_specs(model)),
+        "outputs": _tensors(tensors.output_specs(model)),
+        "profiles": [],
+        "nodes": [
+            {
+                "name": nodes.label(node),
+                "op_type": node.op_type,
+                "implementation": "kernel or standard form"
+                if node.op_type in with_forms
+                else "kernel only",
+                "options": nodes.node_options(node),
+            }
+            for node in nodes.custom_nodes(model)
+        ],
+    } | ({"layers": contents.list_nodes(model)} if layers else {})
+
+
+def _engine_layer(layer: dict[str, Any]) -> dict[str, Any]:
+    def described(tensor: dict[str, Any]) -> dict[str, Any]:
+        shape = [None if extent == -1 else extent for extent in tensor.get("Dimensions", ())]
+        dtype = tensor.get("Datatype") or tensor.get("Format/Datatype", "unknown")
+        return {"name": tensor.get("Name"), "dtype": dtype, "shape": shape}
+
+    return {
+        "name": layer.get("Name"),
+        "op_type": layer.get("LayerType"),
+        "module": None,
+        "inside": None,
+        "inputs": list(map(described, layer.get("Inputs", ()))),
+        "outputs": list(map(described, layer.get("Outputs", ()))),
+    }
+
+
+def _engine_layers(plan: PlanFile, load: Callable[..., EngineModel]) -> dict[str, Any]:
+    if not gpu.driver().gpus:
+        raise OpgraftError(
+            f"TensorRT lists the layers of {plan.path} only on a GPU, and {gpu.driver().problem}; "
+            "leave out --layers, or inspect the ONNX model that it was built from"
+        )
+    with load(on_layer=lambda *_: None) as model:
+        facts: dict[str, Any] = {"layers": list(map(_engine_layer, model.layers))}
+    if not any(layer["op_type"] for layer in facts["layers"]):
+        facts["note"] = "for its layers' types and shapes, build it with --layer-details"
+    return facts
+
+
+def _inspect_engine(plan: PlanFile, load: Callable[..., EngineModel]) -> dict[str, Any]:
+    kind = f"{TITLES[plan.backend]} engine"
+    if plan.manifest:
+        return {
+            "kind": kind,
+            **plan.manifest.model_dump(),
+            "limits": plan.manifest.limits().describe(),
+        }
+    facts = {"kind": kind, "builder": plan.version, "bytes": len(plan.data), "nodes": []}
+    if not gpu.driver().gpus:
+        note = "this plan has no manifest, so its tensors can be read only on a GPU"
+        return facts | {"note": note, "inputs": [], "outputs": [], "profiles": []}
+    with load() as model:
+        return facts | {
+            "inputs": _tensors(model.inputs),
+            "outputs": _tensors(model.outputs),
+            "profiles": [{name: r._asdict() for name, r in p.items()} for p in model.profiles],
+        }
+
+
+def inspect(
+    path: files.PathLike,
+    *,
+    layers: bool = False,
+    plugins: Plugins = (),
+    allow_host_code: bool = False,
+) -> dict[str, Any]:
+    """`plugins` and `allow_host_code` are for an engine that has to be loaded to be read."""
+    if not engine_path(path):
+        return _inspect_onnx(path, layers)
+    plan = read_plan(path)
+    load = functools.partial(EngineModel, plan, tensorrt_plugins(plugins), allow_host_code)
+    return _inspect_engine(plan, load) | (_engine_layers(plan, load) if layers else {})

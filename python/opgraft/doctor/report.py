@@ -1,0 +1,264 @@
+"""`opgraft doctor`: what is installed, what it can do, and the fix for each mismatch."""
+
+import contextlib
+import io
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import charset_normalizer
+from dotenv.parser import parse_stream
+
+from opgraft import _native
+from opgraft.doctor.onnxruntime import check_onnxruntime
+from opgraft.doctor.versions import (
+    REBUILD,
+    Check,
+    import_failure,
+    library_version,
+    load_failure,
+    loaded_library,
+    outdated,
+    package_version,
+    same_release,
+)
+from opgraft.engine import backend as backends
+from opgraft.errors import DependencyError, FileError, OpgraftError, install_extra
+from opgraft.runtime.cuda.driver import import_driver
+from opgraft.support import files, gpu
+from opgraft.support.libraries import tensorrt_library
+from opgraft.support.version import VERSION
+
+# Each pin, and the checks of `opgraft doctor` whose version must equal it.
+PINNED = {
+    "TENSORRT_VERSION": ("TensorRT", "ONNX parser", "TensorRT plugins"),
+    "TENSORRT_RTX_VERSION": ("TensorRT-RTX",),
+    "ONNXRUNTIME_VERSION": ("ONNX Runtime",),
+}
+
+
+def read_pins(path: files.PathLike) -> dict[str, str]:
+    """Return the pins that can be checked. Other names are the image build's own."""
+    text = str(charset_normalizer.from_path(files.check_readable(path, "pins file")).best())
+    pins = {}
+    for key, value, original, error in parse_stream(io.StringIO(text)):
+        if error or (key and value is None):
+            raise FileError(
+                f"cannot read {original.string.strip()[:80]!r} in {path}; write NAME=VERSION"
+            )
+        if key in PINNED and value is not None:
+            pins[key] = value
+    if not pins:
+        raise FileError(f"{path} sets none of {', '.join(PINNED)}; write one NAME=VERSION per line")
+    return pins
+
+
+_RTX_HERE = "TensorRT-RTX on this card"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    healthy: bool
+    checks: list[Check]
+    abilities: dict[str, bool]
+
+
+def _kernels() -> Iterator[Check]:
+    yield Check(
+        "opgraft",
+        "ok",
+        VERSION,
+        f"Python {platform.python_version()}, {platform.machine()}",
+    )
+    try:
+        yield Check(
+            "CPU kernels",
+            "ok",
+            detail=f"{_native.cpu_level()} (of {', '.join(_native.cpu_levels())})",
+        )
+    except OpgraftError as error:
+        yield Check("CPU kernels", "problem", detail=str(error), fix="unset OPGRAFT_CPU_LEVEL")
+    driver, built = gpu.driver(), _native.CUDA_VERSION
+    if driver.gpus:
+        cards = ", ".join(f"{card.name} (SM {card.capability})" for card in driver.gpus)
+        yield Check("NVIDIA driver", "ok", f"CUDA {driver.cuda_version}", cards)
+    else:
+        yield Check("NVIDIA driver", "absent", detail=driver.problem or "", fix=gpu.NO_GPU_REMEDY)
+    if not built:
+        yield Check(
+            "CUDA kernels", "absent", detail="not built", fix=f"put nvcc on PATH and {REBUILD}"
+        )
+    elif (
+        driver.gpus
+        and backends.version_tuple(driver.cuda_version or "")[:1]
+        < backends.version_tuple(built)[:1]
+    ):
+        yield Check(
+            "CUDA kernels",
+            "problem",
+            built,
+            f"the driver runs only CUDA {driver.cuda_version}",
+            f"upgrade the driver, or use that CUDA's nvcc and {REBUILD}",
+        )
+    else:
+        yield Check("CUDA kernels", "ok", built, f"SM {_native.CUDA_ARCHITECTURES}")
+
+
+def _builder(name: str) -> Check:
+    title = backends.TITLES[name]
+    if not backends.is_installed(name):
+        return Check(title, "absent", detail="not installed", fix=backends.REMEDIES[name])
+    try:
+        version = backends.get_backend(name).version
+    except OpgraftError as error:
+        package = "tensorrt-rtx-cu13" if name == "rtx" else "tensorrt-cu13"
+        # It is installed, so a plain install would change nothing.
+        fix = f"pip install --upgrade --force-reinstall {package}"
+        return Check(title, "problem", detail=str(error), fix=fix)
+    too_old = outdated(title, "tensorrt-rtx-cu13", version) if name == "rtx" else None
+    return too_old or Check(title, "ok", version)
+
+
+def _parser(tensorrt: str) -> Check:
+    """The classic failure: a library from another install wins the loader's search."""
+    versions = {}
+    for stem in ("libnvinfer", "libnvonnxparser"):
+        path = loaded_library(stem)
+        versions[stem] = version = library_version(path) if path else None
+        if version and not same_release(version, tensorrt):
+            return Check(
+                "ONNX parser",
+                "problem",
+                version,
+                f"{path} is {version}, but the Python package is {tensorrt}",
+                "remove the other TensorRT from LD_LIBRARY_PATH, or install one version throughout",
+            )
+    return Check(
+        "ONNX parser",
+        "ok",
+        versions["libnvonnxparser"],
+        str(loaded_library("libnvonnxparser") or ""),
+    )
+
+
+def _plugin_damage(major: int, with_tensorrt: bool) -> str | None:
+    """Say what is wrong with the two libraries that were built."""
+    found = []
+    for autoload in (False, True):
+        with contextlib.suppress(DependencyError):
+            found.append(tensorrt_library(major, autoload=autoload))
+    if with_tensorrt and not found:
+        return None  # loading them says which version is needed
+    if len(found) < 2:
+        return f"a plugin library that was built for TensorRT {major} has been removed"
+    return next(filter(None, map(load_failure, found)), None)
+
+
+def _plugins(tensorrt: Check) -> Check:
+    name, built = "TensorRT plugins", _native.TENSORRT_HEADERS_VERSION or None
+    if built and (damage := _plugin_damage(int(built.split(".")[0]), tensorrt.status == "ok")):
+        return Check(name, "problem", built, damage, REBUILD)
+    if tensorrt.status != "ok":
+        if built:
+            return Check(name, "ok", built, "the libraries open; no TensorRT has tried them")
+        return Check(
+            name,
+            "absent",
+            detail="not built",
+            fix=f"install nvcc and the TensorRT headers, and {REBUILD}",
+        )
+    try:
+        return Check(name, "ok", built, backends.get_backend("tensorrt").load_opgraft_plugins())
+    except OpgraftError as error:
+        return Check(
+            name,
+            "problem",
+            built,
+            str(error),
+            f"install the headers of TensorRT {tensorrt.version} and {REBUILD}",
+        )
+
+
+def _bindings() -> Check:
+    name = "cuda-bindings"
+    try:
+        import_driver()
+    except OpgraftError as error:
+        return Check(
+            name, "problem", detail=str(error), fix=f"pip install --force-reinstall {name}"
+        )
+    version = package_version(name)
+    return outdated(name, name, version) or Check(name, "ok", version)
+
+
+def _rtx_on_this_card(rtx: Check) -> Iterator[Check]:
+    if rtx.status == "ok" and (reason := backends.get_backend("rtx").unsupported_card()):
+        yield Check(_RTX_HERE, "absent", detail=reason, fix=backends.REMEDIES["tensorrt"])
+
+
+def _extra(name: str, extra: str, modules: dict[str, str]) -> Check:
+    """`modules` maps each package of an extra to the module of it that opgraft imports."""
+    versions = {package: package_version(package) for package in modules}
+    version = next(iter(versions.values()))
+    if missing := [package for package in versions if not versions[package]]:
+        detail = f"{missing[0]} is missing" if version else "not installed"
+        return Check(name, "absent", version, detail, install_extra(extra))
+    for package, found in versions.items():
+        if too_old := outdated(name, package, found):
+            return too_old
+    if failure := import_failure(*modules.values()):
+        fix = f"pip install --force-reinstall {' '.join(modules)}"
+        return Check(name, "problem", version, failure, fix)
+    return Check(name, "ok", version)
+
+
+def _pins(path: files.PathLike, found: dict[str, Check]) -> Iterator[Check]:
+    for key, wanted in read_pins(path).items():
+        for name in PINNED[key]:
+            version = found[name].version if name in found else None
+            if version and same_release(version, wanted):
+                yield Check(f"pin: {name}", "ok", wanted)
+            else:
+                fix = f"install {wanted}, or move {key} and rebuild the image"
+                detail = f"{version or 'none'} is installed"
+                yield Check(f"pin: {name}", "problem", wanted, detail, fix)
+
+
+def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
+    """Check the installation, and compare it with the file that `pins` or OPGRAFT_PINS names."""
+    tensorrt = _builder("tensorrt")
+    checks = [*_kernels()]
+    kernels_fix = next((check.fix for check in checks if check.name == "CPU kernels"), "")
+    checks += check_onnxruntime(
+        package_version("onnxruntime"), package_version("onnxruntime-gpu"), kernels_fix or REBUILD
+    )
+    checks.append(tensorrt)
+    if tensorrt.version:
+        checks.append(_parser(tensorrt.version))
+    rtx = _builder("rtx")
+    checks += [_plugins(tensorrt), rtx, *_rtx_on_this_card(rtx), _bindings()]
+    checks += [
+        _extra("PyTorch", "torch", {"torch": "torch", "onnxscript": "onnxscript"}),
+        _extra("Triton client", "triton", {"tritonclient": "tritonclient.grpc"}),
+    ]
+    found = {check.name: check for check in checks}
+    if pins := pins or os.environ.get("OPGRAFT_PINS"):
+        checks += _pins(pins, found)
+
+    def works(*names: str) -> bool:
+        return all(name in found and found[name].status == "ok" for name in names)
+
+    abilities = {
+        "export from PyTorch": works("PyTorch", "ORT cpu provider"),
+        "run ONNX on the CPU": works("ORT cpu provider"),
+        "run ONNX on the GPU": works("ORT cuda provider"),
+        "build TensorRT-RTX engines": works("TensorRT-RTX"),
+        "build TensorRT engines with plugins": works(
+            "NVIDIA driver", "TensorRT", "ONNX parser", "TensorRT plugins"
+        ),
+        "run engines": works("NVIDIA driver", "cuda-bindings")
+        and (works("TensorRT") or (works("TensorRT-RTX") and _RTX_HERE not in found)),
+        "write Triton repositories": works("Triton client"),
+    }
+    return Diagnosis(all(check.status != "problem" for check in checks), checks, abilities)

@@ -1,0 +1,110 @@
+"""The versions that are really installed and loaded."""
+
+import contextlib
+import functools
+import importlib.metadata
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+REBUILD = "reinstall opgraft with `pip install --force-reinstall --no-deps .`"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "absent", "problem"]  # absent parts are optional
+    version: str | None = None
+    detail: str = ""
+    fix: str = ""
+
+
+def outdated(name: str, package: str, version: str | None) -> Check | None:
+    """Return the row for a package that is older than opgraft needs."""
+    if version is None or not (wanted := unmet_requirement(package, version)):
+        return None
+    fix = f'upgrade it with `pip install --upgrade "{wanted}"`'
+    return Check(name, "problem", version, f"too old: opgraft needs {wanted}", fix)
+
+
+_PATIENCE_SECONDS = 120
+
+
+def package_version(*names: str) -> str | None:
+    """Return the version of the first of these distributions that is installed."""
+    for name in names:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def unmet_requirement(package: str, version: str) -> str | None:
+    """Return what opgraft asks of a package, if this version falls short of it."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, InvalidVersion):
+        # Without its suffix, since NVIDIA's builds of 2.9 call themselves 2.9.0a0.
+        release = Version(version).base_version
+        for wanted in map(Requirement, importlib.metadata.requires("opgraft") or ()):
+            if wanted.name == package and release not in wanted.specifier:
+                return f"{package}{wanted.specifier}"
+    return None
+
+
+def _failure(program: str, *arguments: str) -> str | None:
+    """Try something in another process, since a damaged library ends the one that opens it."""
+    command = [sys.executable, "-P", "-c", program, *arguments]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_PATIENCE_SECONDS} s"
+    if done.returncode < 0:
+        return signal.strsignal(-done.returncode)
+    return ["it failed", *done.stderr.strip().splitlines()][-1] if done.returncode else None
+
+
+def load_failure(library: str) -> str | None:
+    failure = _failure("import ctypes, sys; ctypes.CDLL(sys.argv[1])", library)
+    return failure and f"{library} is damaged, or built for another system ({failure})"
+
+
+@functools.cache
+def import_failure(*modules: str) -> str | None:
+    failure = _failure(f"import {', '.join(modules)}")
+    return failure and f"it cannot be imported ({failure})"
+
+
+def loaded_library(stem: str) -> Path | None:
+    """Return the file that this process has loaded for a library, whichever copy won."""
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        path = Path(line.split(maxsplit=5)[-1])
+        if path.name.startswith(f"{stem}.so"):
+            return path
+    return None
+
+
+def library_version(path: Path) -> str | None:
+    """Read a version from the file's name, as in NVIDIA's debs, or from the wheel that holds it."""
+    if named := re.search(r"\.so\.(\d+\.\d+\.\d+)$", path.name):
+        return named[1]
+    folder = path.parent
+    for package in importlib.metadata.distributions(path=[str(folder.parent)]):
+        if package.name.lower().startswith("tensorrt") and any(
+            file.parts[-2:] == (folder.name, path.name) for file in package.files or ()
+        ):
+            return package.version
+    return None
+
+
+def same_release(a: str, b: str) -> bool:
+    """Compare as many parts as both have, since a library's name leaves out the build number."""
+    return all(x == y for x, y in zip(a.split("."), b.split("."), strict=False))

@@ -1,0 +1,168 @@
+"""Says why TensorRT refused a model, for every node at once."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import onnx
+
+from opgraft.engine.backend import Backend, plain_words
+from opgraft.engine.building.plugin_nodes import plugin_namespace
+from opgraft.errors import OpgraftError
+from opgraft.operators.base import nodes
+from opgraft.support import gpu
+
+# TensorRT-RTX's parser claims these, but its builder has no layer for them.
+_RTX_LACKS = ("NonMaxSuppression", "NonZero")
+_QUERY_THE_DEVICE = ("RoiAlign", "MaxRoiPool")
+# It has kernels for some shapes only, and some others crash it.
+_FUSED = "Attention"
+_MOST_LINES = 30
+
+_ELSEWHERE = "or run the model in ONNX Runtime"
+
+
+class BuildError(OpgraftError):
+    """TensorRT refused the model. Rewriting the operators in `op_types` may change that."""
+
+    def __init__(self, message: str, op_types: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.op_types = set(op_types)
+
+
+def _subject(found: Sequence[onnx.NodeProto]) -> str:
+    others = f", like {len(found) - 1} more," if len(found) > 1 else ""
+    return f"node {nodes.label(found[0])!r} ({found[0].op_type}){others}"
+
+
+def _lack(backend: Backend, parser: Any, node: onnx.NodeProto) -> str | None:
+    """Say what stands against a node's operator, whatever its inputs and attributes."""
+    standard = node.domain in nodes.STANDARD_DOMAINS
+    if standard and node.op_type in _QUERY_THE_DEVICE and not gpu.driver().gpus:
+        return (
+            "needs a GPU to build, because NVIDIA's implementation of it queries the device; "
+            "build on a machine that has one"
+        )
+    lacks_layer = backend.name == "rtx" and node.op_type in _RTX_LACKS
+    if not lacks_layer and (
+        node.domain == nodes.DOMAIN
+        or parser.supports_operator(node.op_type)
+        or plugin_namespace(backend, node) is not None
+    ):
+        return None
+    if standard:
+        full = "build with --backend tensorrt, " if lacks_layer else ""
+        return (
+            f"is an operator that {backend.title} {backend.version} does not support; replace it "
+            f"in the model, {full}{_ELSEWHERE}"
+        )
+    how = (
+        "pass its library with --plugin"
+        if backend.name == "tensorrt"
+        else "build with --backend tensorrt and --plugin"
+    )
+    return (
+        f"of domain {node.domain!r} is an operator that {backend.title} does not support; export "
+        "it with a standard form (standard_forms=), replace it in the model or, if you have a "
+        f"TensorRT plugin for it, {how}"
+    )
+
+
+def _remedy(node: onnx.NodeProto, detail: str) -> str:
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and re.search(
+        "zero.point|uint8", detail, re.IGNORECASE
+    ):
+        return "quantise the model symmetrically, to int8 with constant zero points of 0"
+    return f"change that node in the model, {_ELSEWHERE}"
+
+
+def _listed(
+    backend: Backend, parser: Any, model: onnx.ModelProto, complaints: dict[str, str]
+) -> BuildError | None:
+    """List the operators that are lacking, and the `complaints` about other nodes by name."""
+    defined = {(function.domain, function.name) for function in model.functions}
+    groups: dict[tuple[str, str], list[onnx.NodeProto]] = {}
+    for node in nodes.all_nodes(model):
+        fault = None if (node.domain, node.op_type) in defined else _lack(backend, parser, node)
+        if not fault and (detail := complaints.get(node.name)):
+            fault = f"is one that {backend.title} cannot build: {detail}; {_remedy(node, detail)}"
+        if fault:
+            groups.setdefault((node.op_type, fault), []).append(node)
+    lines = [f"{_subject(found)} {fault}" for (_, fault), found in groups.items()]
+    if len(lines) > _MOST_LINES:
+        rest = sorted({op_type for op_type, _ in list(groups)[_MOST_LINES:]})
+        lines[_MOST_LINES:] = [f"and more, of the types {', '.join(rest)}"]
+    if len(lines) > 1:
+        lines.insert(0, f"{backend.title} cannot build this model, for {len(groups)} reasons:")
+    return BuildError("\n  ".join(lines), [op_type for op_type, _ in groups]) if lines else None
+
+
+def _blame_readers_of_uint8(model: onnx.ModelProto, complaints: dict[str, str]) -> None:
+    """The parser objects to the Cast that makes a uint8 tensor, not to the node that needs it."""
+    for cast in nodes.all_nodes(model):
+        if cast.op_type == "Cast" and "legalUINT8" in complaints.get(cast.name, ""):
+            del complaints[cast.name]
+            for reader in (n for n in nodes.all_nodes(model) if cast.output[0] in n.input):
+                complaints[reader.name] = "it takes uint8 here, which no such layer does"
+
+
+def of_the_parser(backend: Backend, parser: Any, model: onnx.ModelProto, name: str) -> BuildError:
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    complaints = {error.node_name(): plain_words(error.desc()) for error in reversed(errors)}
+    _blame_readers_of_uint8(model, complaints)
+    detail = plain_words(errors[0].desc()) if errors else "--debug shows its log"
+    return _listed(backend, parser, model, complaints) or BuildError(
+        f"{backend.title} cannot parse {name}: {detail}; change the model, {_ELSEWHERE}"
+    )
+
+
+def node_names(layer: Any) -> list[str]:
+    return [layer.name, *re.findall(r"\[ONNX Layer: ([^\x1f]*)\]", layer.metadata)]
+
+
+def of_the_builder(
+    backend: Backend, parser: Any, network: Any, model: onnx.ModelProto, errors: Sequence[str]
+) -> BuildError:
+    log = " ".join(errors)
+    lacking = {
+        name: "it has no layer for it"
+        for layer in map(network.get_layer, range(network.num_layers))
+        if f"{layer.name} has no runners" in log
+        for name in node_names(layer)
+    }
+    if listed := _listed(backend, parser, model, lacking):
+        return listed
+    if re.search("workspace|memory", log, re.IGNORECASE):
+        remedy = "raise --workspace or lower the maximum shapes"
+    elif re.search("profile|dimension|broadcast|reshape|volume", log, re.IGNORECASE):
+        remedy = "check that the model works at the profile's min, opt and max shapes"
+    else:
+        remedy = f"change that part of the model, {_ELSEWHERE}"
+    detail = f" ({plain_words(errors[0])})" if errors else ""
+    return BuildError(
+        f"{backend.title} could not build the engine{detail}; {remedy}",
+        [_FUSED] if _FUSED in log else [],
+    )
+
+
+def of_a_crash(backend: Backend, how: str) -> BuildError:
+    if how == "SIGKILL":
+        return BuildError(
+            f"{backend.title} was killed while it built, most likely for lack of memory; lower "
+            "the maximum shapes, or build on a larger machine"
+        )
+    return BuildError(
+        f"{backend.title} {backend.version} crashed on this model ({how}), and nothing was "
+        f"written; try another version or --backend tensorrt, {_ELSEWHERE}",
+        [_FUSED],
+    )
+
+
+def after_replacing(error: BuildError, op_types: Sequence[str]) -> BuildError:
+    """The nodes that an error names may come from a definition, and not from the user's model."""
+    if not op_types:
+        return error
+    return BuildError(
+        f"{error}\nThat is after {' and '.join(op_types)}, which it refused, gave way to the "
+        "simpler operators that ONNX defines it by"
+    )

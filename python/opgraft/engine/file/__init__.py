@@ -1,0 +1,1 @@
+"""An engine's two files: the plan and its manifest."""

@@ -1,0 +1,1 @@
+"""Exporting our operators and the user's own."""

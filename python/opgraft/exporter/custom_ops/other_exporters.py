@@ -1,0 +1,166 @@
+"""Our nodes, for people who call `torch.onnx.export` themselves or through another library."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx import AttributeProto, helper, numpy_helper
+from onnx_ir.passes.common import ShapeInferencePass
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
+from torch.onnx import ONNXProgram, symbolic_helper
+from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_symbolic
+
+from opgraft.errors import OpgraftWarning
+from opgraft.exporter.custom_ops.translations import node_attributes
+from opgraft.exporter.target import Target
+from opgraft.exporter.tracing.isolation import exclusive, quiet
+from opgraft.onnx_model.io.loading import parse_model
+from opgraft.operators import records
+from opgraft.operators.base import nodes, standard_forms, torch_dispatch
+from opgraft.operators.base.record import Use
+from opgraft.operators.base.torch_dispatch import Function
+from opgraft.support import files
+
+_FROM_OPSET = 9
+# The TorchScript exporter's letters for the types of an argument, and of an attribute.
+_ARGUMENTS = {"int": "i", "float": "f", "bool": "b", "List[int]": "is", "List[float]": "fs"}
+_ATTRIBUTES = {
+    AttributeProto.INT: "i",
+    AttributeProto.INTS: "i",
+    AttributeProto.FLOAT: "f",
+    AttributeProto.FLOATS: "f",
+    AttributeProto.STRING: "s",
+}
+
+
+def _lettered(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    lettered = {}
+    for name, value in attributes.items():
+        if isinstance(value, onnx.TensorProto):
+            lettered[f"{name}_t"] = torch.tensor(numpy_helper.to_array(value))
+        else:
+            lettered[f"{name}_{_ATTRIBUTES[helper.make_attribute(name, value).type]}"] = value
+    return lettered
+
+
+def _declare_types(
+    op_type: str, options: Any, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> None:
+    """Without them, the exporter cannot translate most of what reads the outputs."""
+    description, kinds = records()[op_type].description, [value.type() for value in inputs]
+    shapes = [
+        [rule.sizes] if rule.sizes else kind.varyingSizes()
+        for kind, rule in zip(kinds, description.inputs, strict=True)
+    ]
+    dtypes = [
+        torch.int64 if rule.sizes else kind.dtype()
+        for kind, rule in zip(kinds, description.inputs, strict=True)
+    ]
+    if None in (*shapes, *dtypes):
+        return
+    layouts = [
+        (int(from_torch_dtype(dtype)), [-1 if size is None else size for size in shape], 0)
+        for dtype, shape in zip(dtypes, shapes, strict=True)
+    ]
+
+    def extent(source: int | None, number: int) -> int | None:
+        if source is None:
+            return number
+        return None if source in description.size_inputs else shapes[source][number]
+
+    rules = description.node(options).shape_rules(layouts)
+    for value, (code, rule) in zip(outputs, rules, strict=True):
+        typed = kinds[0].with_dtype(to_torch_dtype(ir.DataType(code)))
+        value.setType(typed.with_sizes([extent(*part) for part in rule]))
+
+
+def _emit(g: Any, op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    description = records()[op_type].description
+    typed = inputs[description.typed_by or 0]
+    use = Use(options, lambda: from_torch_dtype(typed.type().dtype()).numpy())
+    attributes, count = _lettered(node_attributes(op_type, use)), len(description.outputs)
+    # The exporter stores the function of whatever looks like this. Optimum needs it there at once,
+    # since it opens the file in a plain ONNX Runtime session before it returns.
+    form = SimpleNamespace(name=op_type, opset=SimpleNamespace(domain=nodes.DOMAIN, version=1))
+    if g.opset >= standard_forms.MIN_OPSET:
+        form.to_function_proto = partial(standard_forms.standard_function, op_type, g.opset)
+    outputs = g.onnxscript_op(form, *inputs, outputs=count, **attributes)
+    _declare_types(op_type, options, inputs, outputs if count > 1 else [outputs])
+    return outputs
+
+
+def _read(g: Any, formal: Any, value: Any) -> Any:
+    """Return an option as a Python value. A tensor stays as it is."""
+    letter = _ARGUMENTS.get(str(formal.type).replace("Optional[float]", "float"))
+    if letter is None:
+        return value
+    return symbolic_helper.parse_args(letter)(lambda _, parsed: parsed)(g, value)  # type: ignore[arg-type]
+
+
+def _symbolic(operator: Any, export: Function) -> Function:
+    def symbolic(g: Any, *values: Any) -> Any:
+        return export(
+            partial(_emit, g), *map(partial(_read, g), operator._schema.arguments, values)
+        )
+
+    return symbolic
+
+
+@contextlib.contextmanager
+def legacy_translations() -> Iterator[None]:
+    """Make `torch.onnx.export(..., dynamo=False)` write our nodes, inside a `with` block.
+
+    That is the TorchScript exporter, which Optimum uses and which takes no table. Call
+    `add_standard_forms` on the file afterwards.
+    """
+    with exclusive(), contextlib.ExitStack() as stack:
+        if not torch_dispatch.LEGACY_EXPORTS:  # else this is inside another such block
+            for operator, export in torch_dispatch.EXPORTS.items():
+                name = operator._schema.name
+                register_custom_op_symbolic(name, _symbolic(operator, export), _FROM_OPSET)
+                stack.callback(unregister_custom_op_symbolic, name, _FROM_OPSET)
+            torch_dispatch.LEGACY_EXPORTS.update(torch_dispatch.EXPORTS)
+            stack.callback(torch_dispatch.LEGACY_EXPORTS.clear)
+        yield
+
+
+def _complete(model: onnx.ModelProto, target: Target) -> onnx.ModelProto:
+    if target.own.forms:
+        graph = ShapeInferencePass(check_type=False, strict_mode=False)(ir.from_proto(model)).model
+        with exclusive(), quiet():
+            target.add_own_forms(graph, {})
+        model.CopyFrom(ir.to_proto(graph))
+    return standard_forms.add_standard_forms(model)
+
+
+def add_standard_forms(
+    model: files.PathLike | onnx.ModelProto | ONNXProgram,
+    standard_forms: Mapping[Any, Function] | None = None,
+) -> onnx.ModelProto:
+    """Store the standard forms of a model's nodes in it, so that it runs with no library.
+
+    Args:
+        model: an ONNX file, which is replaced once the new one is whole, or a model or the
+            exporter's result in memory, which is changed in place. External weights are not loaded.
+        standard_forms: those of your own nodes, as for `opgraft.export`. Nothing checks them here;
+            `opgraft verify --plugin` compares them with your kernels.
+    """
+    target = Target(standard_forms=standard_forms)
+    if isinstance(model, onnx.ModelProto):
+        result = _complete(model, target)
+    elif isinstance(model, ONNXProgram):
+        result = _complete(model.model_proto, target)
+        model.model = ir.from_proto(result)
+    else:
+        path = files.check_readable(model, "model")
+        result = _complete(parse_model(path), target)
+        files.write_bytes(path, result.SerializeToString())
+    for note in target.notes:
+        warnings.warn(note, OpgraftWarning, stacklevel=2)
+    return result

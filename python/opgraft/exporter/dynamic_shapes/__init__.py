@@ -1,0 +1,1 @@
+"""Dynamic dimensions, and the sizes at which an export is right."""

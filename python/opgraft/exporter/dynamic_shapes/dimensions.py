@@ -1,0 +1,193 @@
+"""The dimensions that the user asks to be dynamic."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.export import Dim
+
+from opgraft.errors import ArgumentError, choices
+from opgraft.exporter.module import example as structure
+from opgraft.exporter.module.example import Example
+from opgraft.onnx_model.metadata import size_limits
+from opgraft.onnx_model.metadata.size_limits import Axis, Term
+
+Sizes = Mapping[str, int]
+
+# torch writes "no limit" as a number.
+_ENDLESS = 2**62
+
+
+@dataclass(frozen=True)
+class Request:
+    """One axis that the user asked to be dynamic."""
+
+    tensor: int  # its place among the example's tensors
+    axis: int
+    name: str
+    named: bool  # by the user
+    optional: bool  # Dim.AUTO
+
+
+def _is_hint(dim: Any, hint: Any) -> bool:
+    return type(dim) is type(hint) and dim.type == hint.type
+
+
+def _is_dimension(dim: Any) -> bool:
+    return isinstance(dim, str | Dim | type(Dim.AUTO))
+
+
+class Dimensions:
+    def __init__(self, example: Example, dynamic_shapes: Any) -> None:
+        self._example = example
+        self._requests: dict[tuple[int, int], Request] = {}
+        self._derived: dict[str, Any] = {}
+        self.declared: list[Term] = []  # what the user's `Dim` objects say
+        arguments = example.by_name
+        if isinstance(dynamic_shapes, list | tuple):
+            if len(dynamic_shapes) != len(arguments):
+                raise ArgumentError(
+                    f"dynamic_shapes has {len(dynamic_shapes)} entries for {len(arguments)} "
+                    "inputs; give one each, or a dict by name"
+                )
+            dynamic_shapes = dict(zip(arguments, dynamic_shapes, strict=True))
+        if not isinstance(dynamic_shapes or {}, Mapping):
+            raise ArgumentError("dynamic_shapes must be a dict such as {'x': {0: 'batch'}}")
+        for name, spec in (dynamic_shapes or {}).items():
+            if name in arguments:
+                self._read(name, (name,), arguments[name], spec)
+            elif name in example.names:
+                self._read_axes(example.names.index(name), spec)
+            else:
+                known = dict.fromkeys([*arguments, *example.names])
+                raise ArgumentError(
+                    f"dynamic_shapes names no input: {name!r}; {choices(name, known)}"
+                )
+        self._relate_derived()
+        sizes = self.sizes(example.tensors)
+        for rule in self.declared:
+            if not size_limits.holds(rule, sizes):
+                raise ArgumentError(
+                    f"dynamic_shapes declares {size_limits.text(rule)}, but the example has "
+                    f"{describe({n: sizes[n] for n in size_limits.names(rule)})}; change either"
+                )
+
+    @property
+    def requests(self) -> list[Request]:
+        return [self._requests[place] for place in sorted(self._requests)]
+
+    def _read(self, label: str, path: structure.Path, value: Any, spec: Any) -> None:
+        if spec is None or _is_hint(spec, Dim.STATIC):
+            return
+        if not isinstance(spec, Mapping | list | tuple):
+            raise ArgumentError(
+                f"dynamic_shapes[{label!r}] must be a dict such as {{0: 'batch'}}, got {spec!r}"
+            )
+        entries = dict(spec if isinstance(spec, Mapping) else enumerate(spec))
+        inside = [i for i, at in enumerate(self._example.paths) if at[: len(path)] == path]
+        if path in self._example.paths or (inside and any(map(_is_dimension, entries.values()))):
+            for tensor in inside:
+                self._read_axes(tensor, entries)
+            return
+        parts = structure.children(value)
+        # By position as well, for a named tuple.
+        by_key = dict(enumerate(parts)) | {part[0]: part for part in parts}
+        for key, inner in entries.items():
+            if key not in by_key:
+                raise ArgumentError(
+                    f"dynamic_shapes names {label}[{key!r}], which the example lacks"
+                )
+            self._read(f"{label}[{key!r}]", (*path, by_key[key][0]), by_key[key][1], inner)
+
+    def _read_axes(self, tensor: int, spec: Any) -> None:
+        name, rank = self._example.names[tensor], self._example.tensors[tensor].ndim
+        if not isinstance(spec, Mapping | list | tuple | None):
+            raise ArgumentError(
+                f"dynamic_shapes[{name!r}] must be a dict such as {{0: 'batch'}}, got {spec!r}"
+            )
+        for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
+            if not isinstance(axis, int) or not -rank <= axis < rank:
+                raise ArgumentError(f"{name} has {rank} dimensions, so it has no axis {axis!r}")
+            if dim is None or isinstance(dim, int) or _is_hint(dim, Dim.STATIC):
+                continue
+            if not _is_dimension(dim) or dim == "":
+                raise ArgumentError(
+                    f"axis {axis} of {name} must be a name or a torch.export.Dim, got {dim!r}"
+                )
+            axis %= rank
+            given = dim if isinstance(dim, str) else getattr(dim, "__name__", None)
+            label = given or f"{name}_{axis}"
+            optional = _is_hint(dim, Dim.AUTO)
+            self._requests[tensor, axis] = Request(tensor, axis, label, bool(given), optional)
+            if hasattr(dim, "root"):
+                self._derived[label] = dim
+            self._declare_range(label, dim)
+
+    def _declare_range(self, name: str, dim: Any) -> None:
+        least, most = getattr(dim, "min", None), getattr(dim, "max", None)
+        if least:
+            self.declared.append((">=", name, int(least)))
+        if most is not None and most < _ENDLESS:
+            self.declared.append(("<=", name, int(most)))
+
+    def _relate_derived(self) -> None:
+        """A derived dimension, such as `2 * Dim("n") + 1`, is linear in its root."""
+        roots: dict[str, Term] = {request.name: request.name for request in self.requests}
+        for name, dim in self._derived.items():
+            offset = int(dim.fn(0))
+            step = int(dim.fn(1)) - offset
+            rest: Term = ("-", name, offset) if offset else name
+            if root := roots.get(dim.root.__name__):
+                self.declared.append(("==", rest, ("*", step, root) if step != 1 else root))
+            else:
+                roots[dim.root.__name__] = ("//", rest, step)
+                self.declared += [("==", ("%", rest, step), 0)] * (step != 1)
+
+    def drop(self, request: Request) -> None:
+        del self._requests[request.tensor, request.axis]
+        self.declared = [
+            r for r in self.declared if self.axes().keys() >= set(size_limits.names(r))
+        ]
+
+    def rename(self, request: Request, name: str) -> None:
+        self._requests[request.tensor, request.axis] = Request(
+            request.tensor, request.axis, name, request.named, request.optional
+        )
+        self.declared = [
+            r for r in self.declared if self.axes().keys() >= set(size_limits.names(r))
+        ]
+
+    def axes(self) -> dict[str, tuple[Axis, ...]]:
+        found: dict[str, tuple[Axis, ...]] = {}
+        for r in self.requests:
+            found[r.name] = (*found.get(r.name, ()), (self._example.names[r.tensor], r.axis))
+        return found
+
+    def sizes(self, tensors: Sequence[Tensor], where: str = "the example") -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for request in self.requests:
+            size = tensors[request.tensor].shape[request.axis]
+            if sizes.setdefault(request.name, size) != size:
+                raise ArgumentError(
+                    f"dimension {request.name!r} is both {sizes[request.name]} and {size} in "
+                    f"{where}; give the two different names"
+                )
+        return sizes
+
+    def shapes(self, sizes: Sizes) -> list[list[int]]:
+        shapes = [list(tensor.shape) for tensor in self._example.tensors]
+        for request in self.requests:
+            shapes[request.tensor][request.axis] = sizes[request.name]
+        return shapes
+
+    def for_torch(self, optional: bool = False) -> tuple[Any, ...] | None:
+        """Give torch no ranges, so that it records the module's branches outside them too."""
+        axes: list[dict[int, Any]] = [{} for _ in self._example.tensors]
+        for r in self.requests:
+            axes[r.tensor][r.axis] = Dim.AUTO if optional or r.optional else Dim.DYNAMIC
+        return (tuple(entry or None for entry in axes),) if self._requests else None
+
+
+def describe(sizes: Sizes) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in sizes.items())

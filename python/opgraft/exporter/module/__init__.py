@@ -1,0 +1,1 @@
+"""The user's module, its example inputs and its own results."""

@@ -1,0 +1,241 @@
+"""A module with example inputs, seen as a function from named tensors to named tensors."""
+
+import copy
+import dataclasses
+import inspect
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from opgraft.errors import ArgumentError
+from opgraft.operators.base.arrays import BFLOAT16, Array
+
+# Finds the tensors in whatever a module takes or returns, and puts others in their place.  torch's
+# pytrees know only registered types, which leaves out caches and most dataclasses. Dynamo traces
+# these functions too, so they keep to plain Python.
+
+
+Key = Any  # of a dict, a sequence or an object
+Path = tuple[Key, ...]
+
+_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat, np.number, np.bool_)
+_OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, (Mapping, list, tuple)) or dataclasses.is_dataclass(type(value))
+
+
+def children(value: Any) -> list[tuple[Key, Any]]:
+    if isinstance(value, _OPAQUE + _NUMBERS):
+        return []
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, (list, tuple)):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    attributes = list(getattr(value, "__dict__", {}).items())
+    return [entry for entry in attributes if not entry[0].startswith("_")] or attributes
+
+
+def leaves(
+    value: Any, numbers: bool = False, path: Path = (), above: tuple[Any, ...] = ()
+) -> list[tuple[Path, Any]]:
+    """List the tensors and arrays. `numbers` adds those that are not an object's own settings."""
+    if isinstance(value, (Tensor, np.ndarray)) or (numbers and isinstance(value, _NUMBERS)):
+        return [(path, value)]
+    found = []
+    if not is_container(value):
+        if any(value is outer for outer in above):
+            return []
+        numbers, above = False, (*above, value)
+    for key, child in children(value):
+        found += leaves(child, numbers, (*path, key), above)
+    return found
+
+
+def replaced(value: Any, paths: list[Path], tensors: Iterator[Any]) -> Any:
+    """Copy the way to each of `paths`, so that what a module does to it leaves `value` alone."""
+    if paths == [()]:
+        return next(tensors)
+    if not paths and type(value) not in (list, dict):
+        return value
+    parts = [
+        (key, replaced(child, [path[1:] for path in paths if path[0] == key], tensors))
+        for key, child in children(value)
+    ]
+    if type(value) is dict:
+        return dict(parts)
+    if isinstance(value, (list, tuple)):
+        items = [part for _, part in parts]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    result = copy.copy(value)
+    for key, part in parts:
+        if isinstance(value, Mapping):
+            result[key] = part
+        else:
+            object.__setattr__(result, key, part)
+    return result
+
+
+def as_tensor(leaf: Any) -> Tensor:
+    if isinstance(leaf, Tensor):
+        return leaf
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return torch.from_numpy(np.array(leaf, order="C"))
+    if isinstance(leaf, (bool, torch.SymBool)):
+        return torch.scalar_tensor(leaf, dtype=torch.bool)
+    whole = isinstance(leaf, (int, torch.SymInt))
+    return torch.scalar_tensor(leaf, dtype=torch.int64 if whole else torch.float32)
+
+
+def tensor_names(paths: list[Path], taken: tuple[str, ...] = ()) -> list[str]:
+    """Name tensors by their paths. Where names clash, one that the user wrote out wins."""
+    wanted = [
+        "_".join(
+            map(str, path if path and path[0] and isinstance(path[0], str) else ("output", *path))
+        )
+        for path in paths
+    ]
+    given: dict[int, str] = {}
+    used = set(taken)
+    for index in sorted(range(len(paths)), key=lambda i: (wanted[i] in taken, len(paths[i]))):
+        name = wanted[index]
+        while name in used:
+            name += "_out" if taken else "_"
+        used.add(name)
+        given[index] = name
+    return [given[index] for index in range(len(paths))]
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    tensor = tensor.detach().cpu()
+    if tensor.is_complex():  # which ONNX holds as a last axis of two
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy().astype(BFLOAT16)
+    return tensor.numpy().copy()
+
+
+def own_copy(value: Any) -> Tensor:
+    # torch.export would merge two inputs that are one tensor, and a module may write to its inputs.
+    return as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
+
+
+def unwrapped(module: Any) -> nn.Module:
+    """Take off what only changes how a module is run."""
+    if isinstance(module, torch.export.ExportedProgram):
+        return module.module()
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+    compiled = module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None
+    return module if compiled is None else unwrapped(compiled)
+
+
+def _signature(module: nn.Module) -> inspect.Signature:
+    if not hasattr(module, "forward"):
+        raise ArgumentError("the module has no forward method; wrap it in a module that has one")
+    if not isinstance(module.forward, torch.ScriptMethod):
+        return inspect.signature(module.forward)
+    parameter = inspect.Parameter
+    return inspect.Signature(
+        [
+            parameter(
+                # A trace numbers the names that its graph uses twice.
+                argument.name.partition(".")[0],
+                parameter.POSITIONAL_OR_KEYWORD,
+                default=argument.default_value if argument.has_default_value() else parameter.empty,
+            )
+            for argument in module.forward.schema.arguments[1:]
+        ]
+    )
+
+
+class Example:
+    def __init__(self, module: nn.Module, inputs: Any, what: str = "the example inputs") -> None:
+        self.module = module
+        signature = _signature(module)
+        if isinstance(inputs, Mapping):
+            args, kwargs = (), dict(inputs)
+        else:
+            args, kwargs = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(
+                f"{what} do not fit forward({', '.join(signature.parameters)}): {error}"
+            ) from None
+        self._keywords = list(bound.kwargs)
+        kinds = {name: signature.parameters[name].kind for name in bound.arguments}
+        self._spread = [n for n, kind in kinds.items() if kind is inspect.Parameter.VAR_POSITIONAL]
+        self.by_name = {
+            name: value
+            for name, value in bound.arguments.items()
+            if kinds[name] is not inspect.Parameter.VAR_KEYWORD
+        } | bound.kwargs
+        found = leaves(self.by_name)
+        self.paths = [path for path, _ in found]
+        self.names = tensor_names(self.paths)
+        self.tensors = [own_copy(leaf) for _, leaf in found]
+
+    def invoke(self, tensors: Sequence[Tensor]) -> list[tuple[Path, Tensor]]:
+        """Run the module on these tensors in place of the example's."""
+        arguments = replaced(self.by_name, self.paths, iter(tensors))
+        args = []
+        for name, value in arguments.items():
+            if name not in self._keywords:
+                args += list(value) if name in self._spread else [value]
+        result = self.module(*args, **{name: arguments[name] for name in self._keywords})
+        found = leaves(result, numbers=True)
+        return [(path, as_tensor(leaf)) for path, leaf in found]
+
+    def call(self, tensors: Sequence[Tensor]) -> dict[str, Array]:
+        found = self.invoke([own_copy(tensor) for tensor in tensors])
+        # One of our modules on its own. A subclass may return something else.
+        names = vars(type(self.module)).get("opgraft_output_names") or tensor_names(
+            [path for path, _ in found], tuple(self.names)
+        )
+        return {name: to_numpy(tensor) for name, (_, tensor) in zip(names, found, strict=True)}
+
+    def feed(self, tensors: Sequence[Tensor]) -> dict[str, Array]:
+        return dict(zip(self.names, map(to_numpy, tensors), strict=True))
+
+    def tensors_from(self, feed: Mapping[str, Array]) -> list[Tensor]:
+        tensors = []
+        for name, like in zip(self.names, self.tensors, strict=True):
+            array = feed[name]
+            tensor = as_tensor(array.astype("f4") if array.dtype == BFLOAT16 else array)
+            tensors.append(
+                (torch.view_as_complex(tensor) if like.is_complex() else tensor).to(like)
+            )
+        return tensors
+
+    def tensors_of(self, inputs: Any, label: str) -> list[Tensor]:
+        """Read further inputs, which must differ from the example in their tensors alone."""
+        other = Example(self.module, inputs, f"the inputs of {label}")
+        given = dict(zip(other.names, other.tensors, strict=True))
+        if given.keys() != set(self.names):
+            raise ArgumentError(
+                f"{label} has the tensors {other.names}, and the example has {self.names}; give "
+                "it in the example's form"
+            )
+        for name, value in other.by_name.items():
+            if isinstance(value, int | float | str) and value != self.by_name.get(name, value):
+                raise ArgumentError(
+                    f"{name} is {value!r} in {label}, but the file fixes it at the example's "
+                    f"{self.by_name[name]!r}; pass it as a tensor if it is to vary"
+                )
+        for name, tensor in zip(self.names, self.tensors, strict=True):
+            if (given[name].dtype, given[name].ndim) != (tensor.dtype, tensor.ndim):
+                raise ArgumentError(
+                    f"{name} is {given[name].dtype} with {given[name].ndim} dimensions in {label}; "
+                    f"make it {tensor.dtype} with {tensor.ndim}, as in the example"
+                )
+        return [given[name] for name in self.names]

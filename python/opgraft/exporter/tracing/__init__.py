@@ -1,0 +1,1 @@
+"""Tracing a module with PyTorch's exporter."""

@@ -1,0 +1,78 @@
+"""TorchScript modules, which torch.export does not take."""
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from unittest import mock
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ShapeInferencePass
+from torch import Tensor, nn
+
+from opgraft.errors import OpgraftError
+from opgraft.exporter.custom_ops.translations import OPSET
+from opgraft.exporter.dynamic_shapes.dimensions import Request
+
+
+def has_script(module: nn.Module) -> bool:
+    return any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+
+
+def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
+    """Trace the Python around the scripts. Their own branches and loops stay in the result."""
+    # A frozen script has no `training`, and cannot become part of another.
+    if isinstance(flat.module, torch.jit.ScriptModule) and not flat.module._c.hasattr("training"):
+        return flat.module
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        script: torch.jit.ScriptModule = torch.jit.trace(flat, tuple(tensors), check_trace=False)
+    for warning in seen:
+        # This tracer keeps no guards, so nothing could say where such a file is right.
+        if "Converting a tensor to a Python" in str(warning.message):
+            raise OpgraftError(
+                f"the module mixes TorchScript with Python code at {warning.filename}:"
+                f"{warning.lineno} that depends on a tensor or its size; script the whole module, "
+                "or none of it"
+            )
+    return script
+
+
+def script_to_onnx(
+    script: torch.jit.ScriptModule,
+    tensors: Sequence[Tensor],
+    requests: Sequence[Request],
+    opset: int | None,
+) -> ir.Model:
+    names = [f"opgraft_input_{index}" for index in range(len(tensors))]
+    axes: dict[str, dict[int, str]] = {}
+    for request in requests:
+        axes.setdefault(names[request.tensor], {})[request.axis] = request.name
+    # On a failure, torch's C++ code would print the graph to standard output.
+    silence = mock.patch.object(torch._C, "_jit_onnx_log")
+    with tempfile.TemporaryDirectory() as folder, silence:
+        path = Path(folder, "script.onnx")
+        torch.onnx.export(
+            script,
+            tuple(tensors),
+            str(path),
+            dynamo=False,
+            opset_version=min(opset or OPSET, OPSET),
+            input_names=names,
+            dynamic_axes=axes,
+        )
+        model = ir.from_proto(onnx.load(path))
+    # That exporter drops the inputs that nothing reads.
+    kept = {value.name: value for value in model.graph.inputs}
+    model.graph.inputs.clear()
+    for name, tensor in zip(names, tensors, strict=True):
+        dtype = ir.tensor(tensor.new_empty(0)).dtype
+        unread = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(tensor.shape))
+        model.graph.inputs.append(kept.get(name, unread))
+    # It also takes the example's sizes for those of the outputs.
+    for value in (out for node in model.graph.all_nodes() for out in node.outputs if requests):
+        if value.shape is not None:
+            value.shape = ir.Shape([None] * len(value.shape))
+    return ShapeInferencePass(check_type=False, strict_mode=False)(model).model

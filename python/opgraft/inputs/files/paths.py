@@ -1,0 +1,183 @@
+"""Which files the values of `--inputs` name, and which of them belong to one run."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from opgraft.errors import ArgumentError, FileError, choices
+from opgraft.inputs.files import arrays as array_layout
+from opgraft.inputs.files.arrays import read_arrays
+from opgraft.operators.base.arrays import Array
+from opgraft.runtime.model import InputNames
+from opgraft.support import protection
+
+Part = tuple[str | None, Path]  # a file, and the input that the user gave it to
+ReadImage = Callable[[str | None, Path], dict[str, Array]]
+
+_ARRAY_SUFFIXES = (".npz", ".npy")
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png")
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+
+
+def is_image(path: Path) -> bool:
+    if (suffix := path.suffix.lower()) in _IMAGE_SUFFIXES + _ARRAY_SUFFIXES:
+        return suffix in _IMAGE_SUFFIXES
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith(_IMAGE_STARTS)
+
+
+def _all_names(input_names: Sequence[str]) -> list[str]:
+    return [*input_names, *(input_names.optional if isinstance(input_names, InputNames) else ())]
+
+
+class Sample:
+    """The files that hold the inputs of one run. `name` is that of its results, less `.npz`."""
+
+    def __init__(self, parts: Sequence[Part], name: str | None = None) -> None:
+        self.parts = parts
+        self.path = parts[0][1]
+        self.name = name or self.path.stem
+
+    def results_in(self, folder: Path) -> Path:
+        return folder / f"{self.name}.npz"
+
+    def targets(self, input_names: Sequence[str]) -> list[Part]:
+        """Among several files, one that is called after an input is given to it."""
+        known = _all_names(input_names) if len(self.parts) > 1 else ()
+        return [
+            (name or (path.stem if path.stem in known and path.suffix != ".npz" else None), path)
+            for name, path in self.parts
+        ]
+
+    def read(
+        self, input_names: Sequence[str], read_image: ReadImage | None = None
+    ) -> dict[str, Any]:
+        arrays: dict[str, Array] = {}
+        known = _all_names(input_names)
+        needed = input_names or known
+        only = needed[0] if len(needed) == 1 else None
+        for name, path in self.targets(input_names):
+            if read_image and is_image(path):
+                found = read_image(name, path)
+            else:
+                found = _named(read_arrays(path, name or only), name, only, known, path)
+            if twice := arrays.keys() & found.keys():
+                raise ArgumentError(
+                    f"input {min(twice)!r} is given twice; for many runs, save the inputs of each "
+                    "in one .npz file, and give the folder of those files"
+                )
+            arrays |= found
+        return array_layout.assemble(arrays, known, self.path)
+
+
+def _named(
+    found: dict[str, Array], name: str | None, only: str | None, known: list[str], path: Path
+) -> dict[str, Array]:
+    """A file's one array goes to the input that the user named, or else to the only one."""
+    owners = {key: array_layout.owner(key, known) for key in found}
+    if name and (own := {key: found[key] for key in found if name in (key, owners[key])}):
+        return own
+    if len(found) == 1 and (target := name or (None if any(owners.values()) else only)):
+        return {target: next(iter(found.values()))}
+    if name:
+        raise ArgumentError(
+            f"{path} holds {len(found)} arrays and none is called {name!r}; save that one alone "
+            "with np.save, and give that file"
+        )
+    if unknown := [key for key in found if not owners[key]]:
+        raise ArgumentError(
+            f"the model has no input {unknown[0]!r}; {choices(unknown[0], known)}. Save only such "
+            "arrays, each under its input's name, or give each as --inputs NAME=FILE.npy"
+        )
+    return found
+
+
+def _split(argument: str) -> Part:
+    # Both names and paths may hold "=", so take the first reading whose file exists.
+    readings: list[Part] = [(None, Path(argument))]
+    readings += [
+        (argument[:i], Path(argument[i + 1 :])) for i, c in enumerate(argument) if c == "="
+    ]
+    return next((reading for reading in readings if reading[1].exists()), readings[-1])
+
+
+def _listed(folder: Path, suffixes: Sequence[str], *, below: bool = False) -> list[Path]:
+    found = []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if path.suffix.lower() in suffixes and not path.is_dir():
+            found.append(path)
+        elif below and path.is_dir():
+            # A link is not followed further, since it may lead back here.
+            found += _listed(path, suffixes, below=not path.is_symlink())
+    return found
+
+
+def _contents(folder: Path, expects_images: bool) -> list[Path]:
+    arrays = _listed(folder, _ARRAY_SUFFIXES)
+    # Pictures beside the arrays of another kind of model are somebody's plots.
+    images = _listed(folder, _IMAGE_SUFFIXES) if expects_images or not arrays else []
+    # Data sets keep a folder for each class.
+    if found := arrays + images or _listed(folder, _IMAGE_SUFFIXES, below=True):
+        return found
+    raise FileError(f"{folder} holds no .npz or .npy files and no JPEG or PNG ones; check the path")
+
+
+def _varying(parts: Sequence[Part], known: Sequence[str]) -> list[Part]:
+    """Pick the parts that each stand for runs of their own. The others join every run."""
+    if all(name is None and path.suffix == ".npz" for name, path in parts):
+        return list(parts)
+    return [
+        (name, path)
+        for name, path in parts
+        if path.is_dir()
+        or (name is None and (len(known) == 1 or (is_image(path) and path.stem not in known)))
+    ]
+
+
+def find_samples(
+    arguments: Sequence[str], input_names: Sequence[str], expects_images: bool = False
+) -> tuple[list[Sample], bool]:
+    """Read `--inputs` values. Returns the runs, and whether their outputs go into a folder."""
+    parts, known = [_split(argument) for argument in arguments], _all_names(input_names)
+    protection.protect(*(path for _, path in parts))
+    varying = _varying(parts, known)
+    if len(varying) < 2 and not any(path.is_dir() for _, path in varying):
+        return [Sample(sorted(parts, key=lambda part: not is_image(part[1])))], False
+    if len({name for name, _ in varying}) > 1:
+        raise ArgumentError(
+            "only one input can come from a folder; save the inputs of each run in one .npz file, "
+            "and give the folder of those files"
+        )
+    found = [
+        (name, file, file.relative_to(path) if file is not path else Path(path.name))
+        for name, path in varying
+        for file in (_contents(path, expects_images) if path.is_dir() else [path])
+    ]
+    protection.protect_found(lambda: (file for _, file, _ in found))
+    shared = [part for part in parts if part not in varying]
+    stems = {file.stem for _, file, _ in found if file.suffix != ".npz"}
+    if len(parts) == 1 and 1 < len(found) == len(stems) and {*input_names} <= stems <= {*known}:
+        return [Sample([(file.stem, file) for _, file, _ in found])], False
+    uses = Counter(place.with_suffix("") for _, _, place in found)
+    samples = []
+    for name, file, place in found:
+        # cat.jpg and cat.png must not share their results.
+        stem = place.with_suffix("")
+        result = place if uses[stem] > 1 and is_image(file) else stem
+        samples.append(Sample([(name, file), *shared], str(result)))
+    return samples, True
+
+
+def read_one_sample(arguments: Sequence[str], input_names: Sequence[str]) -> dict[str, Array]:
+    samples, _ = find_samples(arguments, input_names)
+    if len(samples) > 1:
+        raise ArgumentError(
+            f"this command takes the inputs of one run, got {len(samples)} files; name one"
+        )
+    return samples[0].read(input_names)

@@ -1,0 +1,1 @@
+"""Valid inputs for a model when the user gives none."""

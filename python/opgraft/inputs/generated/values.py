@@ -1,0 +1,228 @@
+"""Makes up each input's values, from the most specific thing that is known about it."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from opgraft.errors import ArgumentError
+from opgraft.inputs.generated import operands, ranges
+from opgraft.inputs.generated.ranges import Between
+from opgraft.inputs.generated.sketch import Sketch, Use
+from opgraft.onnx_model.metadata import detector
+from opgraft.onnx_model.tensors import UNKNOWN, Shape, TensorSpec
+from opgraft.operators.base import nodes
+from opgraft.operators.base.arrays import Array, is_float
+
+_WORDS = ["the", "quick brown", "Fox", "jumps over it", "élan", "a", "dog 42"]
+
+
+def _unpadded(rng: np.random.Generator, shape: Shape, axes: int) -> Array:
+    """True but for some padding at the end of the last axes. The first sample has none."""
+    kept = np.ones(shape, bool)
+    for sample in kept[1:] if len(shape) > axes else ():
+        for axis in range(-axes, 0):
+            padding = rng.integers(shape[axis] // 8, shape[axis] // 4, endpoint=True)
+            np.moveaxis(sample, axis, 0)[shape[axis] - padding :] = False
+    return kept
+
+
+def _mask(rng: np.random.Generator, name: str, spec: TensorSpec, shape: Shape) -> Array | None:
+    if "pixel" in name and len(shape) > 2:
+        return _unpadded(rng, shape, 2)
+    if "padding" in name:  # PyTorch's, which marks what to ignore
+        ignored = ~_unpadded(rng, shape, 1)
+        return ignored * -1e4 if is_float(spec.dtype) else ignored
+    if re.search("attention|attn|input|encoder|token", name) and len(shape) > 2:
+        kept = _unpadded(rng, shape, 1)
+        return ~kept * -1e4 if is_float(spec.dtype) else kept  # a float one is added to the scores
+    if len(shape) == 2 and (re.search("attention|input", name) or spec.dtype.kind in "bi"):
+        return _unpadded(rng, shape, 1)
+    return None
+
+
+def by_name(
+    rng: np.random.Generator, spec: TensorSpec, shape: Shape, between: Between, longest: int
+) -> Array | None:
+    """`longest` is the length of the longest sequence among the model's inputs."""
+    name = spec.name.lower()
+    if not shape or 0 in shape:
+        return None
+    if "mask" in name:
+        return _mask(rng, name, spec, shape)
+    if spec.dtype.kind != "i" or spec.dtype.itemsize == 1:
+        return None
+    steps = np.broadcast_to(np.arange(shape[-1]), shape)
+    if re.search("position_?ids|cache_position|positions", name):
+        return np.minimum(steps, between.high)
+    if re.search("token_?type|segment_?ids", name):
+        return np.minimum(steps >= (shape[-1] + 1) // 2, between.high)
+    if "len" in name and len(shape) == 1:
+        longest = int(min(longest, between.high))
+        lengths = rng.integers((longest + 1) // 2, longest, shape, endpoint=True)
+        lengths[0] = longest
+        return lengths
+    return None
+
+
+def vocabulary(uses: Iterable[Use], dtype: np.dtype[Any]) -> list[Any]:
+    """Return strings or keys that mean something to the nodes, and a few that do not."""
+    found: list[Any] = []
+    for use in uses:
+        for attribute in use.node.attribute:
+            if dtype.kind == "O" and attribute.type == onnx.AttributeProto.STRINGS:
+                found += [word.decode(errors="replace") for word in attribute.strings]
+            elif dtype.kind != "O" and re.search("vocabulary|keys|cats|pool_int", attribute.name):
+                found += attribute.ints
+    return found + (_WORDS[: 1 if found else None] if dtype.kind == "O" else [0, 1])
+
+
+def text(rng: np.random.Generator, uses: list[Use], shape: Shape, as_numbers: bool) -> Array:
+    words = list(map(str, range(10))) if as_numbers else vocabulary(uses, np.dtype(object))
+    return np.asarray(np.array(words, object)[rng.integers(0, len(words), shape)], object)
+
+
+MAX_ELEMENTS = 2**31
+
+_SPREADS = (1, 1, 16, 1000)
+_ONLY_POSITIVE = 1
+ATTEMPTS = len(_SPREADS)
+
+_ITEMS_IN_A_SEQUENCE = 3
+_MOST_KEYS = 32
+_LARGEST_DIVISOR = 7
+
+
+def _longest_sequence(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> int:
+    """An axis of any size is more likely to be time than a fixed one is."""
+    open_sizes = [
+        size
+        for spec in specs
+        for extent, size in list(zip(spec.shape or (), shapes[spec.name], strict=False))[1:]
+        if not isinstance(extent, int)
+    ]
+    return max(open_sizes or [s[-1] for s in shapes.values() if len(s) > 1], default=1)
+
+
+class _Maker:
+    def __init__(
+        self,
+        sketch: Sketch | None,
+        seed: int,
+        attempt: int,
+        longest: int,
+        ends: Mapping[str, ranges.Ends],
+        other_uses: Mapping[str, Sequence[Use]],
+    ) -> None:
+        self._sketch, self._attempt, self._longest = sketch, attempt, longest
+        self._ends, self._other_uses = ends, other_uses
+        # The same in every attempt, so that no check takes such an input for one it may scale.
+        self._ranged_rng = np.random.default_rng([seed, ATTEMPTS])
+        self._rng = np.random.default_rng([seed, attempt] if attempt else seed)
+
+    def _floats(self, shape: Shape, between: Between) -> Array:
+        if math.isfinite(between.high):
+            return self._rng.uniform(between.low, between.high, shape)
+        if self._attempt == _ONLY_POSITIVE:
+            values = 1 - self._rng.random(shape, np.float32)
+        else:
+            values = self._rng.standard_normal(shape, np.float32) * _SPREADS[self._attempt]
+        return np.abs(values) + between.low if math.isfinite(between.low) else values
+
+    def _integers(self, dtype: np.dtype[Any], shape: Shape, between: Between) -> Array:
+        most = (
+            math.inf if is_float(dtype) else 1 if dtype.kind == "b" else ml_dtypes.iinfo(dtype).max
+        )
+        if between != ranges.ANYTHING:
+            low = math.ceil(max(between.low, 0))
+            high = min(between.high if math.isfinite(between.high) else _LARGEST_DIVISOR, most)
+            return self._rng.integers(low, max(int(high), low), shape, endpoint=True)
+        if dtype == np.uint8:
+            return self._rng.integers(0, 256, shape, np.uint8)
+        # Valid as a flag, a mask and an index into nearly anything.
+        return self._rng.integers(0, 2, shape)
+
+    def _numbers(self, spec: TensorSpec, shape: Shape, uses: list[Use]) -> Array:
+        rng, between = self._rng, ranges.accepted(uses)
+        for use in sorted(uses, key=lambda use: use.node.domain != nodes.DOMAIN):
+            maker = ranges.maker(use)
+            if (values := maker(rng, shape) if maker else operands.operand(use, shape)) is not None:
+                return values
+        if (values := by_name(rng, spec, shape, between, self._longest)) is not None:
+            return values
+        if is_float(spec.dtype) and not between.whole:
+            floats = self._floats(shape, between)
+            if spec.dtype.itemsize > 1:
+                return floats
+            largest = float(ml_dtypes.finfo(spec.dtype).max)
+            return np.asarray(np.clip(floats, -largest, largest))
+        if spec.dtype.kind == "i" and between == ranges.ANYTHING:
+            known = vocabulary(uses, spec.dtype)
+            if len(known) > 2:
+                return np.asarray(rng.choice(known, shape))
+        return self._integers(spec.dtype, shape, between)
+
+    def value(self, spec: TensorSpec, shape: Shape) -> Any:
+        if spec.sequence:
+            item = replace(spec, sequence=False)
+            return [self.value(item, shape) for _ in range(_ITEMS_IN_A_SEQUENCE)]
+        uses = list(self._sketch.uses(spec.name)) if self._sketch else []
+        uses += self._other_uses.get(spec.name, ())
+        if spec.key_dtype is not None:
+            keys = vocabulary(uses, spec.key_dtype)[:_MOST_KEYS]
+            values = self.value(replace(spec, key_dtype=None), (len(keys),))
+            return dict(zip(keys, values.tolist(), strict=True))
+        if spec.name in self._ends:
+            return ranges.draw(self._ranged_rng, spec, shape, self._ends[spec.name])
+        if spec.dtype.kind == "O":
+            readers = self._sketch.readers(spec.name) if self._sketch else ()
+            return text(self._rng, uses, shape, any(r.node.op_type == "Cast" for r in readers))
+        return np.asarray(self._numbers(spec, shape, uses)).astype(spec.dtype)
+
+
+def stored_images(model: onnx.ModelProto, but: Collection[str] = ()) -> dict[str, list[Array]]:
+    """Return a detector's example images, by input. It would find nothing in noise."""
+    stored = detector.read_images({entry.key: entry.value for entry in model.metadata_props})
+    return {name: images for name, images in stored.items() if name not in but}
+
+
+def make_inputs(
+    specs: Sequence[TensorSpec],
+    shapes: Mapping[str, Shape],
+    model: onnx.ModelProto | None,
+    seed: int = 0,
+    *,
+    attempt: int = 0,
+    ranges: Mapping[str, ranges.Ends] | None = None,
+    other_uses: Mapping[str, Sequence[Use]] | None = None,
+) -> dict[str, Any]:
+    """Return a value for each input.
+
+    Args:
+        attempt: floats that may be anything are normal at 0, positive at 1, and about 16 and 1000
+            times larger at 2 and 3.
+        ranges: the lowest and highest value of some inputs, which replace all else.
+        other_uses: the nodes of other models that will get these inputs too.
+    """
+    for spec in specs:
+        if spec.dtype == UNKNOWN or math.prod(shapes[spec.name]) > MAX_ELEMENTS:
+            raise ArgumentError(
+                f"cannot make up {spec.type_text} {shapes[spec.name]} for input {spec.name!r}; "
+                "pass --inputs"
+            )
+    sketch = Sketch(model, shapes) if model else None
+    longest = _longest_sequence(specs, shapes)
+    maker = _Maker(sketch, seed, attempt, longest, ranges or {}, other_uses or {})
+    images = stored_images(model, but=ranges or ()) if model else {}
+
+    def value(spec: TensorSpec, shape: Shape) -> Any:
+        if spec.name in images and len(shape) == 4:
+            return detector.as_batch(images[spec.name], shape, attempt).astype(spec.dtype)
+        return maker.value(spec, shape)
+
+    return {spec.name: value(spec, shapes[spec.name]) for spec in specs}

@@ -1,0 +1,1 @@
+"""ONNX graphs: reading, writing, analysing and changing them."""

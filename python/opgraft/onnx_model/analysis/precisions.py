@@ -1,0 +1,114 @@
+"""Names the precision of a model, and of each of its values."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.analysis.dataflow import Flow
+from opgraft.operators.base import nodes
+
+
+@dataclass(frozen=True)
+class Half:
+    type: ir.DataType
+    opset: int  # the first in which Conv takes it
+    refused: tuple[str, ...] = ()  # operators that ONNX allows it in, and TensorRT does not
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.type.numpy()
+
+    @property
+    def name(self) -> str:
+        return self.dtype.name
+
+    @property
+    def largest(self) -> float:
+        return float(ml_dtypes.finfo(self.dtype).max)
+
+    @property
+    def whole_up_to(self) -> int:
+        """Beyond this it skips whole numbers."""
+        return int(2 << ml_dtypes.finfo(self.dtype).nmant)
+
+    @property
+    def has_short_range(self) -> bool:
+        """Whether values that are ordinary in float32 can overflow or underflow it."""
+        return self.type == ir.DataType.FLOAT16
+
+
+FLOAT16 = Half(ir.DataType.FLOAT16, 1)
+BFLOAT16 = Half(
+    ir.DataType.BFLOAT16, 22, ("ConvTranspose", "GRU", "LSTM", "LpNormalization", "RNN")
+)
+BY_PRECISION = {"fp16": FLOAT16, "bf16": BFLOAT16}
+
+
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+FINEST_FIRST: tuple[Precision, ...] = get_args(Precision)
+
+_OF_TYPE: dict[int, Precision] = {
+    onnx.TensorProto.FLOAT16: "fp16",
+    onnx.TensorProto.BFLOAT16: "bf16",
+    **{
+        code: "fp8"
+        for name, code in onnx.TensorProto.DataType.items()
+        if re.match(r"FLOAT\dE", name)
+    },
+}
+_QUANTISED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+
+
+def is_quantised(op_type: str) -> bool:
+    return op_type.startswith(_QUANTISED) or "Integer" in op_type or op_type.endswith("NBits")
+
+
+def precision(model: onnx.ModelProto) -> Precision:
+    """Name the narrowest number format that the model's weights, tensors or casts have."""
+    types = {v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)}
+    found: set[Precision] = {"fp32"}
+    bodies = [
+        onnx.GraphProto(node=function.node)
+        for function in model.functions
+        if function.domain != nodes.DOMAIN
+    ]
+    for graph in (inner for body in (model.graph, *bodies) for inner in nodes.graphs(body)):
+        types |= {weight.data_type for weight in graph.initializer}
+        for node in graph.node:
+            types |= {a.i for a in node.attribute if a.name in ("to", "output_dtype")}
+            types |= {a.t.data_type for a in node.attribute}
+            if is_quantised(node.op_type):
+                found.add("int8")
+    found |= {_OF_TYPE[code] for code in types if code in _OF_TYPE}
+    return max(found, key=FINEST_FIRST.index)
+
+
+def _own(value: ir.Value) -> Precision:
+    producer = value.producer()
+    # An input is exact: it has no other value than the one that it is given.
+    if value.is_graph_input():
+        return "fp32"
+    if value.dtype is not None and value.dtype in _OF_TYPE:
+        return _OF_TYPE[value.dtype]
+    if producer is not None and is_quantised(producer.op_type):
+        return (
+            "fp8"
+            if any(_OF_TYPE.get(v.dtype or 0) == "fp8" for v in editing.inputs(producer))
+            else "int8"
+        )
+    return "fp32"
+
+
+def of_values(model: ir.Model, flow: Flow) -> dict[ir.Value, Precision]:
+    """Give each value the lowest precision on the way to it."""
+    own = {value: _own(value) for value in editing.all_values(model)}
+    lowest = dict(own)
+    for level in FINEST_FIRST[1:]:
+        lowest |= dict.fromkeys(flow.downstream(v for v in own if own[v] == level), level)
+    return lowest

@@ -1,0 +1,1 @@
+"""The versioned records that opgraft stores in a model."""

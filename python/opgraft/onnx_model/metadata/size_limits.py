@@ -1,0 +1,299 @@
+"""The input sizes at which a model is right, where its declared shapes allow more than that."""
+
+import json
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from opgraft.errors import ArgumentError, FileError
+
+# A number, the name of a size, or (operator, term, term, ...).
+Term = int | str | tuple[Any, ...]
+
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+CONDITIONS = (*COMPARISONS, "and", "or")
+
+_OF_TWO: dict[str, Callable[..., int]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "-": operator.sub,
+    "//": operator.floordiv,
+    "%": operator.mod,
+}
+_OF_MANY: dict[str, Callable[[list[int]], int]] = {
+    "+": sum,
+    "*": math.prod,
+    "min": min,
+    "max": max,
+    "and": all,
+    "or": any,
+}
+_BINDING = {"or": 0, "and": 1, "+": 3, "-": 3, "*": 4, "//": 4, "%": 4} | dict.fromkeys(
+    COMPARISONS, 2
+)
+_DEEPEST = 64
+_MOST_OPERANDS = 1024
+
+
+def parse(data: Any, depth: int = 0) -> Term:
+    """Check a term that came from a file. Raises ValueError."""
+    if isinstance(data, str) or (type(data) is int and abs(data) < 2**63):
+        return data
+    if not (isinstance(data, list | tuple) and data and isinstance(data[0], str)):
+        raise ValueError("a term is no number, size or operation")
+    if depth > _DEEPEST:
+        raise ValueError(f"terms are nested more than {_DEEPEST} deep")
+    name, *operands = data
+    most = 2 if name in _OF_TWO else _MOST_OPERANDS if name in _OF_MANY else 0
+    if not 2 <= len(operands) <= most:
+        raise ValueError(f"there is no operation {name[:20]!r} of {len(operands)} terms")
+    return (name, *(parse(operand, depth + 1) for operand in operands))
+
+
+def parts(term: Term) -> Iterator[Term]:
+    """Yield the term and every term inside it."""
+    yield term
+    if isinstance(term, tuple):
+        for operand in term[1:]:
+            yield from parts(operand)
+
+
+def names(term: Term) -> list[str]:
+    return list(dict.fromkeys(part for part in parts(term) if isinstance(part, str)))
+
+
+def value(term: Term, sizes: Mapping[str, int]) -> int:
+    """Raises KeyError for a size that is not given, and ZeroDivisionError."""
+    if isinstance(term, str):
+        return sizes[term]
+    if isinstance(term, int):
+        return term
+    if function := _OF_TWO.get(term[0]):
+        return function(value(term[1], sizes), value(term[2], sizes))
+    return _OF_MANY[term[0]]([value(operand, sizes) for operand in term[1:]])
+
+
+def holds(condition: Term, sizes: Mapping[str, int]) -> bool:
+    """A condition on a size that is not given holds, as nothing speaks against it."""
+    try:
+        return bool(value(condition, sizes))
+    except KeyError:
+        return True
+    except ZeroDivisionError:
+        return False
+
+
+def text(term: Term, outer: int = 0) -> str:
+    if not isinstance(term, tuple):
+        # A size may be named after a formula, such as 2*n.
+        return f"[{term}]" if isinstance(term, str) and not term.isidentifier() else str(term)
+    name, first, *others = term
+    if name not in _BINDING:
+        return f"{name}({', '.join(map(text, term[1:]))})"
+    binding = _BINDING[name]
+    joined = f" {name} ".join([text(first, binding), *(text(o, binding + 1) for o in others)])
+    return f"({joined})" if binding < outer else joined
+
+
+def nearby_values(condition: Term, name: str, sizes: Mapping[str, int]) -> list[int]:
+    """Return values of one size at which a condition may turn, the nearest first."""
+    now = sizes[name]
+    found = set(range(now - 32, now + 33))
+    for part in parts(condition):
+        if isinstance(part, int) and (step := abs(part)):
+            below = now // step * step
+            found |= {edge + n for edge in (step, below, below + step) for n in (-1, 0, 1)}
+        elif isinstance(part, tuple) and part[0] in COMPARISONS:
+            found |= _crossing(("-", *part[1:]), name, sizes)
+        elif isinstance(part, str) and (other := sizes.get(part)):
+            found |= {now // other * other, (now // other + 1) * other}
+    return sorted((n for n in found if n > 0 and n != now), key=lambda n: (abs(n - now), -n))
+
+
+def _crossing(gap: Term, name: str, sizes: Mapping[str, int]) -> set[int]:
+    """Find by bisection where `gap` changes its sign, which it does once in most conditions."""
+
+    def sign(size: int) -> int:
+        difference = value(gap, {**sizes, name: size})
+        return (difference > 0) - (difference < 0)
+
+    try:
+        low, high = 1, 2**40
+        start = sign(low)
+        if start == sign(high):
+            return set()
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if sign(middle) == start else (low, middle)
+    except (KeyError, ZeroDivisionError):
+        return set()
+    return {low, high, high + 1}
+
+
+KEY = "opgraft.size_limits"
+VERSION = 1
+
+_MOST_TERMS = 10_000
+
+Axis = tuple[str, int]  # an input's name, and one of its axes
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Conditions on named sizes, such as `(">=", "batch", 2)`. Empty limits are false."""
+
+    axes: Mapping[str, tuple[Axis, ...]] = field(default_factory=dict)  # where each size occurs
+    rules: tuple[Term, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        """Read the named sizes. Those of inputs that are not given are left out."""
+        return {
+            name: int(shapes[tensor][axis])
+            for name, places in self.axes.items()
+            for tensor, axis in reversed(places)
+            if axis < len(shapes.get(tensor, ()))
+        }
+
+    def _broken(self, sizes: Mapping[str, int]) -> list[Term]:
+        return [rule for rule in self.rules if not holds(rule, sizes)]
+
+    def allows(self, shapes: Shapes) -> bool:
+        return not self._broken(self.sizes(shapes))
+
+    def check(self, shapes: Shapes) -> None:
+        sizes = self.sizes(shapes)
+        if broken := self._broken(sizes):
+            given = " and ".join(
+                f"{name} is {sizes[name]} (axis {axis} of {tensor!r})"
+                for name in names(broken[0])
+                if name in sizes
+                for tensor, axis in self.axes[name][:1]
+            )
+            raise ArgumentError(
+                f"{given}, but the model was exported only for {text(broken[0])}; give "
+                "sizes within that limit, or export the module again with an example of this size"
+            )
+
+    def describe(self) -> list[str]:
+        return [text(rule) for rule in self.rules]
+
+    def nearest(self, shapes: Shapes, keep: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
+        """Move made-up shapes to allowed ones nearby, without changing the inputs in `keep`.
+
+        Shapes for which none are found come back as they were, for `check` to refuse.
+        """
+        fixed = [n for n, places in self.axes.items() if any(t in keep for t, _ in places)]
+        before = self.sizes(shapes)
+        moved = {name: list(shape) for name, shape in shapes.items()}
+        for name, size in (self.nearest_sizes(before, fixed) or {}).items():
+            for tensor, axis in self.axes[name] if size != before[name] else ():
+                if axis < len(moved.get(tensor, ())):
+                    moved[tensor][axis] = size
+        return {name: tuple(shape) for name, shape in moved.items()}
+
+    def nearest_sizes(
+        self, sizes: Mapping[str, int], fixed: Collection[str] = ()
+    ) -> dict[str, int] | None:
+        """Change one size at a time. A move may break another rule, which the next one mends."""
+        current, seen = dict(sizes), [dict(sizes)]
+        for _ in range(min(4 * len(self.rules), 64) + 1):
+            if not (broken := self._broken(current)):
+                return current
+            rule = broken[0]
+            moves = [
+                (len(self._broken(move)), name != names(rule)[0], order, move)
+                for name in names(rule)
+                if name in current and name not in fixed
+                for order, size in enumerate(self._values(name, current))
+                if holds(rule, move := current | {name: size}) and move not in seen
+            ]
+            if not moves:
+                break
+            current = min(moves, key=lambda move: move[:3])[3]
+            seen.append(current)
+        return None
+
+    def _values(self, name: str, sizes: Mapping[str, int]) -> list[int]:
+        rules = ("and", *(rule for rule in self.rules if name in names(rule)))
+        values = nearby_values(rules, name, sizes)
+        # A far bound and a multiple are met together only by a value near that bound.
+        for start in [n for n in values if abs(n - sizes[name]) > 32][:8]:
+            values += nearby_values(rules, name, {**sizes, name: start})
+        return sorted(set(values), key=lambda n: (abs(n - sizes[name]), -n))
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {"version": VERSION, "sizes": dict(self.axes), "rules": self.rules}
+        return dict(json.loads(json.dumps(stored)))
+
+    @classmethod
+    def from_json(cls, data: Any, source: str = "the model") -> "Limits":
+        """Read what `to_json` wrote. None stands for no limits."""
+        if data is None:
+            return cls()
+        version = data.get("version") if isinstance(data, dict) else None
+        if type(version) is int and version > VERSION:
+            raise FileError(
+                f"{source} stores its size limits in version {version} of their format, and this "
+                f"release reads version {VERSION}; upgrade opgraft"
+            )
+        try:
+            if version != VERSION:
+                raise ValueError("they have no version")
+            return _parse(data.get("sizes"), data.get("rules"))
+        except ValueError as error:
+            raise _damaged(source, str(error)) from None
+
+
+def _damaged(source: str, cause: str) -> FileError:
+    return FileError(f"the size limits in {source} are damaged ({cause}); export it again")
+
+
+def _is_axis(place: Any) -> bool:
+    return isinstance(place, list) and list(map(type, place)) == [str, int] and place[1] >= 0
+
+
+def _parse(sizes: Any, rules: Any) -> Limits:
+    if not isinstance(sizes, dict) or not isinstance(rules, list):
+        raise ValueError("they lack the sizes or the rules")
+    for name, places in sizes.items():
+        if not (isinstance(places, list) and places and all(map(_is_axis, places))):
+            raise ValueError(f"{name[:40]!r} is no axis of an input")
+    parsed = tuple(map(parse, rules))
+    if sum(1 for rule in parsed for _ in parts(rule)) > _MOST_TERMS:
+        raise ValueError(f"they have more than {_MOST_TERMS} terms")
+    for rule in parsed:
+        if not isinstance(rule, tuple) or rule[0] not in CONDITIONS:
+            raise ValueError("a rule is no condition")
+        if not (used := names(rule)) or not sizes.keys() >= set(used):
+            raise ValueError("a rule is not about the listed sizes")
+    axes = {name: tuple((tensor, axis) for tensor, axis in at) for name, at in sizes.items()}
+    return Limits(axes, parsed)
+
+
+def read_limits(model: onnx.ModelProto, source: str = "the model") -> Limits:
+    stored = next((entry.value for entry in model.metadata_props if entry.key == KEY), "null")
+    try:
+        data = json.loads(stored)
+    except (ValueError, RecursionError):
+        raise _damaged(source, "they are not JSON") from None
+    return Limits.from_json(data, source)
+
+
+def record_limits(model: onnx.ModelProto, limits: Limits) -> None:
+    """Store the limits in the model, in place of any earlier ones."""
+    for entry in [entry for entry in model.metadata_props if entry.key == KEY]:
+        model.metadata_props.remove(entry)
+    if limits:
+        model.metadata_props.add(key=KEY, value=json.dumps(limits.to_json()))

@@ -1,0 +1,225 @@
+"""The names, types and shapes of a model's tensors."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from opgraft.errors import OpgraftError
+from opgraft.operators.base import nodes
+
+# What converters write for a dimension of any size. Two of them need not be equal.
+PLACEHOLDERS = frozenset({"", "?", "*", "-1", "None", "null", "unk", "unknown"})
+# The type of a value that declares none, and for which ONNX can infer none.
+UNKNOWN = np.dtype("V0")
+
+_EXAMPLE_SHAPES = "opgraft.example_shapes"
+_LARGE_TENSOR = 1024
+
+Extent = int | str | None  # fixed, named or unknown
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. For a sequence or a map, the type and shape are those of its items."""
+
+    name: str  # as in the graph
+    dtype: np.dtype[Any]  # of its elements
+    shape: tuple[Extent, ...] | None  # None: any rank
+    sequence: bool = False  # a list
+    key_dtype: np.dtype[Any] | None = None  # a dict with such keys
+    optional: bool = False  # it may be None
+
+    @property
+    def kind(self) -> Literal["tensor", "sequence", "map"]:
+        return "sequence" if self.sequence else "tensor" if self.key_dtype is None else "map"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is always one tensor, of a known type."""
+        return self.kind == "tensor" and not self.optional and self.dtype != UNKNOWN
+
+    @property
+    def type_text(self) -> str:
+        text = _type_name(self.dtype)
+        if self.key_dtype is not None:
+            text = f"map from {_type_name(self.key_dtype)} to {text}"
+        return f"{'optional ' * self.optional}{'sequence of ' * self.sequence}{text}"
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.shape is None or not all(isinstance(extent, int) for extent in self.shape)
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        if len(shape) != len(self.shape):
+            return False
+        for declared, extent in zip(self.shape, shape, strict=True):
+            if declared != extent and type(declared) is int:
+                return False
+        return True
+
+    def nbytes(self, shape: Shape) -> int:
+        return math.prod(shape) * self.dtype.itemsize
+
+    @property
+    def shape_text(self) -> str:
+        return describe_shape(self.shape)
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return "unknown" if dtype == UNKNOWN else "string" if dtype.kind == "O" else dtype.name
+
+
+def describe_shape(shape: Sequence[Extent] | None) -> str:
+    if shape is None:
+        return nodes.ANY_RANK
+    return f"({', '.join('?' if extent is None else str(extent) for extent in shape)})"
+
+
+def _extent(dimension: onnx.TensorShapeProto.Dimension) -> Extent:
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return int(dimension.dim_value)
+    return None if dimension.dim_param in PLACEHOLDERS else dimension.dim_param
+
+
+def _dtype(code: int) -> np.dtype[Any]:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        return UNKNOWN
+
+
+def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
+    kind, key = value.type, None
+    if optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if sequence := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    if kind.HasField("map_type"):
+        kind, key = kind.map_type.value_type, _dtype(kind.map_type.key_type)
+    tensor = kind.tensor_type
+    ranked = tensor.HasField("shape") and value.doc_string != nodes.ANY_RANK
+    shape = tuple(map(_extent, tensor.shape.dim)) if ranked else None
+    return TensorSpec(
+        value.name, _dtype(tensor.elem_type), shape if key is None else (), sequence, key, optional
+    )
+
+
+def _weight_names(graph: onnx.GraphProto) -> set[str]:
+    return {w.name for w in graph.initializer} | {w.values.name for w in graph.sparse_initializer}
+
+
+def input_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+    """Return the inputs for which the model holds no value."""
+    weights = _weight_names(model.graph)
+    return tuple(_spec(value) for value in model.graph.input if value.name not in weights)
+
+
+def default_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+    """Return the inputs that have a default. Before IR version 4, every weight had to be listed."""
+    weights = _weight_names(model.graph) if model.ir_version >= 4 else set()
+    return tuple(_spec(value) for value in model.graph.input if value.name in weights)
+
+
+def output_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+    return tuple(map(_spec, model.graph.output))
+
+
+def any_rank_values(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    return [v for v in (*model.graph.input, *model.graph.output) if v.doc_string == nodes.ANY_RANK]
+
+
+def outline(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a copy of the model in which the large weights are inputs, and so take no memory."""
+    graph = model.graph
+    inputs = {value.name: value for value in graph.input}
+    small = []
+    for weight in graph.initializer:
+        if np.prod(weight.dims) < _LARGE_TENSOR and not weight.external_data:
+            small.append(weight)
+        else:
+            inputs[weight.name] = helper.make_tensor_value_info(
+                weight.name, weight.data_type, weight.dims
+            )
+    return helper.make_model(
+        helper.make_graph(
+            graph.node,
+            "outline",
+            list(inputs.values()),
+            graph.output,
+            small,
+            value_info=graph.value_info,
+            sparse_initializer=graph.sparse_initializer,
+        ),
+        opset_imports=model.opset_import,
+        functions=model.functions,
+        ir_version=max(model.ir_version, 4),
+    )
+
+
+def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """Infer the type of every value that ONNX can, without copying the weights."""
+    try:
+        inferred = onnx.shape_inference.infer_shapes(outline(model)).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise OpgraftError(f"the model's graph is invalid: {error}; export it again") from error
+    types: dict[str, onnx.TypeProto] = {}
+    for scope in nodes.graphs(inferred):
+        types |= {
+            w.name: helper.make_tensor_type_proto(w.data_type, w.dims) for w in scope.initializer
+        }
+        types |= {v.name: v.type for v in (*scope.input, *scope.value_info, *scope.output)}
+    return types
+
+
+def element_types(model: onnx.ModelProto) -> dict[str, int]:
+    """Return the ONNX element type of every value known to be a tensor."""
+    types = {name: kind.tensor_type.elem_type for name, kind in value_types(model).items()}
+    return {name: element for name, element in types.items() if element}
+
+
+def record_example_shapes(model: onnx.ModelProto, shapes: Mapping[str, Iterable[int]]) -> None:
+    """Note input shapes that are known to work, for commands that must make up inputs."""
+    text = json.dumps({name: list(shape) for name, shape in shapes.items()})
+    model.metadata_props.add(key=_EXAMPLE_SHAPES, value=text)
+
+
+def example_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
+    text = next((p.value for p in model.metadata_props if p.key == _EXAMPLE_SHAPES), "{}")
+    try:
+        return {name: tuple(map(int, shape)) for name, shape in json.loads(text).items()}
+    except (ValueError, TypeError, AttributeError):
+        return {}
+
+
+def guess_shapes(specs: Sequence[TensorSpec], *sources: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Give every input a shape that agrees with the sources, of which earlier ones win."""
+    named: dict[Extent, int] = {}
+    for source in reversed(sources):
+        for spec in specs:
+            if spec.name in source and spec.accepts(source[spec.name]):
+                named |= zip(spec.shape or (), source[spec.name], strict=False)
+
+    def guess(spec: TensorSpec) -> Shape:
+        known = next(
+            (s[spec.name] for s in sources if spec.name in s and spec.accepts(s[spec.name])), None
+        )
+        if spec.shape is None:
+            return (1024,) if known is None else known
+        extents = []
+        for axis, extent in enumerate(spec.shape):
+            default = known[axis] if known else 2 if axis == 0 and len(spec.shape) > 1 else 32
+            if isinstance(extent, str):
+                extent = named.setdefault(extent, default)
+            extents.append(default if extent is None else extent)
+        return tuple(extents)
+
+    return {spec.name: guess(spec) for spec in specs}

@@ -1,0 +1,1 @@
+"""What every operator is built from: its description, its node and its PyTorch registration."""

@@ -1,0 +1,356 @@
+"""The TensorRT objects behind one loaded engine, and their execution."""
+
+import json
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from opgraft.engine.backend import Backend, numpy_dtype, quote
+from opgraft.engine.file.plan import PlanFile
+from opgraft.engine.profiles import Profile, Range, shape_text
+from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.onnx_model.tensors import Shape, TensorSpec
+from opgraft.operators.base.arrays import Array
+from opgraft.runtime.cuda.arrays import OnDevice
+from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer
+from opgraft.runtime.cuda.driver import Device, Graph, Stream, cannot_capture
+from opgraft.runtime.cuda.runner import FinalPlace, Tensors
+from opgraft.runtime.tensorrt.loading import explain_refusal
+
+
+def check_shared_dimensions(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> None:
+    seen: dict[str, tuple[str, int]] = {}
+    for spec in specs:
+        for name, extent in zip(spec.shape or (), shapes[spec.name], strict=False):
+            if isinstance(name, str) and seen.setdefault(name, (spec.name, extent))[1] != extent:
+                raise ArgumentError(
+                    f"dimension {name!r} is {seen[name][1]} in {seen[name][0]!r} but {extent} in "
+                    f"{spec.name!r}; they must be equal"
+                )
+
+
+def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
+    """Of the profiles that hold the shapes, return the one tuned for the nearest size."""
+
+    def misfits(profile: Profile) -> list[str]:
+        return [name for name, shape in shapes.items() if not profile[name].holds(shape)]
+
+    def distance(index: int) -> float:
+        return sum(
+            abs(math.log1p(extent) - math.log1p(best))
+            for name, shape in shapes.items()
+            for extent, best in zip(shape, profiles[index][name].opt, strict=True)
+        )
+
+    fitting = [index for index, profile in enumerate(profiles) if not misfits(profile)]
+    if fitting:
+        return fitting[0] if len(fitting) == 1 else min(fitting, key=distance)
+    lines = [
+        f"profile {index} takes {name!r} from {shape_text(profile[name].min)} to "
+        f"{shape_text(profile[name].max)}, got {shape_text(shapes[name])}"
+        for index, profile in enumerate(profiles)
+        for name in misfits(profile)[:1]
+    ]
+    raise ArgumentError(
+        f"the inputs are outside every profile of the engine: {'; '.join(lines)}. Resize the "
+        "inputs, or rebuild with a wider --shape"
+    )
+
+
+# Raises unless a call succeeded: TensorRT reports failure by returning False.
+Require = Callable[[bool, str], None]
+
+
+def _make_allocator(trt: Any, buffer: Buffer) -> Any:
+    """For an output whose size depends on the data, which TensorRT asks for in mid-run."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        shape: Shape | None = None
+        failure: Exception | None = None
+        address = capacity = 0
+
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            try:
+                block = buffer.on_device(size, max(alignment, ALIGNMENT))
+            except Exception as error:  # TensorRT would print it and carry on
+                self.failure, self.address, self.capacity = error, 0, 0
+            else:
+                self.address, self.capacity = block.address, block.size
+            return self.address
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+    return Allocator()
+
+
+class Binding:
+    """Holds the context, and sets only what differs from the last run."""
+
+    def __init__(
+        self, trt: Any, context: Any, buffers: dict[str, Buffer], on_host: Collection[str]
+    ) -> None:
+        self.context = context
+        self.changes = 0  # a captured graph is good only while this stays the same
+        self._trt, self._buffers, self._on_host = trt, buffers, on_host
+        self._allocators: dict[str, Any] = {}
+        self._profile = 0
+        self._state: dict[tuple[str, str], object] = {}
+
+    def _set(self, kind: str, name: str, value: object, setter: Callable[[], object]) -> None:
+        if self._state.get((kind, name)) != value:
+            self.changes += 1
+            self._state.pop((kind, name), None)
+            setter()
+            self._state[kind, name] = value
+
+    def _set_address(self, name: str, address: int, require: Require) -> None:
+        def setter() -> None:
+            require(self.context.set_tensor_address(name, address), f"the address of {name!r}")
+
+        self._set("address", name, address, setter)
+
+    def select(self, profile: int, stream: int, require: Require) -> None:
+        if profile != self._profile:
+            self.changes += 1
+            try:
+                self.context.set_optimization_profile_async(profile, stream)
+            except RuntimeError:  # this one call raises rather than return False
+                require(False, f"profile {profile}")
+            self._profile, self._state = profile, {}
+
+    def bind_input(
+        self, name: str, value: OnDevice | Array, stream: Stream, require: Require
+    ) -> None:
+        def set_shape() -> None:
+            accepted = self.context.set_input_shape(name, value.shape)
+            require(accepted, f"the shape {value.shape} of {name!r}")
+
+        self._set("shape", name, value.shape, set_shape)
+        if isinstance(value, OnDevice):
+            return self._set_address(name, value.address, require)
+        address = self._buffers[name].stage(value)
+        if name not in self._on_host:
+            staged, address = address, self._buffers[name].on_device(value.nbytes).address
+            stream.upload(address, staged, value.nbytes)
+        # New values may give new shapes, although the address is the same.
+        self._set("values", name, value.tobytes(), lambda: self._state.pop(("address", name), None))
+        self._set_address(name, address, require)
+
+    def bind_output(
+        self, spec: TensorSpec, final_place: FinalPlace | None, require: Require
+    ) -> OnDevice | Array | None:
+        """Return where the output will be, or None where only the run will tell."""
+        name, buffer = spec.name, self._buffers[spec.name]
+        dims = self.context.get_tensor_shape(name)
+        # Inputs that contradict each other give dimensions of rank -1, on which len() raises.
+        require(dims.__len__() >= 0, f"these input shapes, which give {name!r} no shape")
+        shape = tuple(dims)
+        if min(shape, default=0) < 0:
+            self._reset_allocator(name, require)
+            return None
+        size = spec.nbytes(shape)
+        if name in self._on_host:
+            self._set_address(name, buffer.pinned(size).address, require)
+            return buffer.pinned(size).view(shape, spec.dtype)
+        place = final_place(spec, shape) if final_place else None
+        place = place or OnDevice(buffer.on_device(size).address, shape, size)
+        self._set_address(name, place.address, require)
+        return place
+
+    def _reset_allocator(self, name: str, require: Require) -> None:
+        if name not in self._allocators:
+            allocator = _make_allocator(self._trt, self._buffers[name])
+            require(
+                self.context.set_output_allocator(name, allocator), f"an allocator for {name!r}"
+            )
+            self._allocators[name] = allocator
+        self._allocators[name].shape = self._allocators[name].failure = None
+        # With no address, TensorRT asks the allocator every time.
+        self._state.pop(("address", name), None)
+        self._set_address(name, 0, require)
+
+    def raise_allocation_failure(self) -> None:
+        for allocator in self._allocators.values():
+            if allocator.failure:
+                raise allocator.failure
+
+    def allocated(self, spec: TensorSpec, require: Require) -> OnDevice:
+        """Return an output whose size the finished run has decided."""
+        allocator = self._allocators[spec.name]
+        require(allocator.shape is not None, f"to give {spec.name!r} a shape")
+        if spec.nbytes(allocator.shape) > allocator.capacity:
+            raise OpgraftError(
+                "TensorRT reported an output larger than it allocated; rebuild the engine"
+            )
+        return OnDevice(allocator.address, allocator.shape, spec.nbytes(allocator.shape))
+
+    def close(self) -> None:
+        self.context = None
+        self._allocators.clear()
+        self._buffers.clear()
+
+
+OnLayer = Callable[[str, float], None]
+
+
+def _make_profiler(trt: Any, on_layer: OnLayer) -> Any:
+    class Profiler(trt.IProfiler):  # type: ignore[misc]
+        def report_layer_time(self, layer_name: str, ms: float) -> None:
+            on_layer(layer_name, ms)
+
+    return Profiler()
+
+
+class EngineSession:
+    """Every method needs the device's context to be current.
+
+    No TensorRT object is put in a local variable, where a traceback would keep it past `close`.
+    """
+
+    def __init__(self, device: Device, stream: Stream, backend: Backend, cuda_graph: bool) -> None:
+        self._device, self._stream, self._backend = device, stream, backend
+        self._cuda_graph = cuda_graph
+        self._runtime: Any = None
+        self._engine: Any = None
+        self._binding = Binding(backend.trt, None, {}, ())
+        self._profiler: Any = None  # which must outlive the context
+        self._profile = 0
+        self._graph: Graph | None = None
+        self._changes_at_capture = -1
+
+    def open(self, plan: PlanFile, allow_host_code: bool, on_layer: OnLayer | None = None) -> None:
+        self._runtime = self._backend.trt.Runtime(self._backend.logger)
+        self._runtime.engine_host_code_allowed = allow_host_code
+        with self._backend.errors() as errors:
+            self._engine = self._runtime.deserialize_cuda_engine(plan.data)
+        if self._engine is None:
+            raise explain_refusal(plan, self._backend, errors, allow_host_code)
+        self._read_tensors(plan)
+        with self._backend.errors() as errors:
+            self._binding.context = self._engine.create_execution_context()
+        if self._binding.context is None:
+            raise OpgraftError(
+                f"TensorRT cannot prepare {plan.path}{quote(errors)}; free some GPU memory, or "
+                "rebuild with smaller maximum shapes"
+            )
+        if on_layer:
+            self._profiler = _make_profiler(self._backend.trt, on_layer)
+            self._binding.context.profiler = self._profiler
+
+    def describe_layers(self) -> list[dict[str, Any]]:
+        """Return what TensorRT tells of each layer. Unless it kept details, that is its "Name"."""
+        form = self._backend.trt.LayerInformationFormat.JSON
+        text = self._engine.create_engine_inspector().get_engine_information(form)
+        try:
+            layers = json.loads(text, strict=False)["Layers"]  # it has bare control characters
+        except ValueError:  # nor does TensorRT escape the quotes in a name
+            return []
+        return [layer if isinstance(layer, dict) else {"Name": layer} for layer in layers]
+
+    def _spec(self, name: str, plan: PlanFile) -> TensorSpec:
+        if (layout := self._engine.get_tensor_format(name).name) != "LINEAR":
+            raise OpgraftError(
+                f"{name!r} has the layout {layout}; rebuild with linear inputs and outputs"
+            )
+        shape = tuple(None if n < 0 else n for n in self._engine.get_tensor_shape(name))
+        # The engine has the last word on types. The manifest adds the names of dimensions.
+        recorded = (*plan.manifest.inputs, *plan.manifest.outputs) if plan.manifest else ()
+        named = next((tensor.spec().shape for tensor in recorded if tensor.name == name), shape)
+        return TensorSpec(name, numpy_dtype(name, self._engine.get_tensor_dtype(name)), named)
+
+    def _read_tensors(self, plan: PlanFile) -> None:
+        names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
+        inputs = [name for name in names if self._engine.get_tensor_mode(name).name == "INPUT"]
+        self.inputs = tuple(self._spec(name, plan) for name in inputs)
+        self.outputs = tuple(self._spec(name, plan) for name in names if name not in inputs)
+        on_host = {n for n in names if self._engine.get_tensor_location(n).name == "HOST"}
+        self.value_inputs = set(filter(self._engine.is_shape_inference_io, inputs))
+        self.host_inputs = frozenset(self.value_inputs | on_host.intersection(inputs))
+        buffers = {name: Buffer(self._device) for name in names}
+        self._binding = Binding(self._backend.trt, None, buffers, on_host)
+        self.profiles: list[Profile] = [
+            {name: self._range(name, index) for name in inputs}
+            for index in range(self._engine.num_optimization_profiles)
+        ]
+
+    def _range(self, name: str, profile: int) -> Range:
+        if name in self.value_inputs:
+            # The profile comes first here, although the binding's keyword names say otherwise.
+            return Range(*map(tuple, self._engine.get_tensor_profile_values(profile, name)))
+        return Range(*map(tuple, self._engine.get_tensor_profile_shape(name, profile)))
+
+    def accept(self, inputs: Tensors) -> None:
+        extents = {name: value.shape for name, value in inputs.items()}
+        check_shared_dimensions(self.inputs, extents)
+        for name, value in inputs.items():
+            if name in self.value_inputs and not isinstance(value, OnDevice):
+                extents[name] = tuple(value.ravel().tolist())
+        self._profile = choose_profile(self.profiles, extents)
+
+    def _enqueue(self, require: Require) -> None:
+        started = self._binding.context.execute_async_v3(self._stream.handle)
+        self._binding.raise_allocation_failure()
+        require(started, "to run with these inputs")
+
+    def _capture(self, errors: Any) -> Graph:
+        def require(succeeded: bool, _: str) -> None:
+            if not succeeded:
+                raise OpgraftError
+
+        try:
+            return self._stream.capture(lambda: self._enqueue(require))
+        except OpgraftError as error:
+            reason = f"one of its layers waits for the GPU, as loops do{quote(errors)}"
+            raise cannot_capture(reason) from error
+
+    def _replay(self, errors: Any, require: Require) -> None:
+        if self._graph and self._changes_at_capture == self._binding.changes:
+            return self._stream.replay(self._graph)
+        # After any change, TensorRT's first run does work that must not be captured.
+        self._graph = None
+        self._enqueue(require)
+        self._graph, self._changes_at_capture = self._capture(errors), self._binding.changes
+
+    def execute(self, inputs: Tensors, final_place: FinalPlace) -> Tensors:
+        with self._backend.errors() as errors:
+
+            def require(succeeded: bool, what: str) -> None:
+                if not succeeded:
+                    raise OpgraftError(
+                        f"TensorRT refused {what}{quote(errors)}; check the inputs against "
+                        "`opgraft inspect`"
+                    )
+
+            binding, direct = self._binding, None if self._cuda_graph else final_place
+            binding.select(self._profile, self._stream.handle, require)
+            for name, value in inputs.items():
+                binding.bind_input(name, value, self._stream, require)
+            places = {s.name: binding.bind_output(s, direct, require) for s in self.outputs}
+            open_ended = [name for name, place in places.items() if place is None]
+            if not self._cuda_graph:
+                self._enqueue(require)
+            elif open_ended:
+                raise cannot_capture(f"the size of {open_ended[0]!r} depends on the data")
+            else:
+                self._replay(errors, require)
+            if open_ended:
+                self._stream.synchronize()
+            return {
+                s.name: binding.allocated(s, require)
+                if (place := places[s.name]) is None
+                else place
+                for s in self.outputs
+            }
+
+    def close(self) -> None:
+        # TensorRT needs this order.
+        self._graph = None
+        self._binding.close()
+        self._engine = None
+        self._runtime = None

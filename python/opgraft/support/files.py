@@ -1,0 +1,274 @@
+"""Reading files with clear errors, and writing them whole or not at all."""
+
+import contextlib
+import contextvars
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import stat
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from opgraft.errors import ArgumentError, FileError, MissingFileError
+from opgraft.support import protection
+from opgraft.support.protection import identity, note_written, protect
+
+LOCK_PATIENCE_SECONDS = 600
+
+_held: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("held", default=())
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(parent for parent in path.parents if parent.exists())
+
+
+def _wait_for_lock(descriptor: int, folder: Path) -> None:
+    deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.01)
+    raise FileError(f"another program keeps {folder} locked; end it, or choose another folder")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Take turns with other commands. The lock is on the folder itself, so it leaves no file."""
+    with contextlib.ExitStack() as stack:
+        if (key := identity(folder)) not in _held.get():
+            # Some cluster file systems have no locks, and must still be written to.
+            with contextlib.suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, descriptor)
+                _wait_for_lock(descriptor, folder)
+                # Closing is not enough if a forked child has the descriptor too.
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            stack.callback(_held.reset, _held.set((*_held.get(), key)))
+        yield
+
+
+class Draft:
+    """A file that takes its name, and makes its folder, only when it is complete."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._temporary = nearest_folder(path) / f".opgraft-{secrets.token_hex(8)}.tmp"
+        try:
+            # A file with no name leaves nothing behind if the process is killed.
+            descriptor = os.open(self._temporary.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+        except OSError:
+            descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
+        self.file = os.fdopen(descriptor, "w+b")
+
+    def finish(self) -> None:
+        if not self.file.closed:
+            self.file.flush()
+            with contextlib.suppress(OSError):
+                os.fchmod(self.file.fileno(), stat.S_IMODE(self.path.stat().st_mode))
+            os.fsync(self.file.fileno())
+
+    def set_aside(self) -> None:
+        """Give the finished file a hidden name, which frees its descriptor."""
+        if not self.file.closed:
+            if not self._temporary.exists():
+                # Passing a directory descriptor is what makes Python follow the link in /proc.
+                number = self.file.fileno()
+                os.link(f"/proc/self/fd/{number}", self._temporary, src_dir_fd=number)
+            self.file.close()
+
+    def take_name(self) -> None:
+        if self._temporary.exists():
+            self._temporary.replace(self.path)
+        note_written(self.path)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self.file.close()
+        self._temporary.unlink(missing_ok=True)
+
+
+def publish(drafts: Sequence[Draft]) -> None:
+    """Name the drafts in order. All that can fail for want of space is done before the first."""
+    for draft in drafts:
+        draft.finish()
+    for draft in drafts:
+        draft.path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(drafts[-1].path.parent) if len(drafts) > 1 else contextlib.nullcontext():
+        for draft in drafts:
+            draft.set_aside()
+        try:
+            for draft in drafts:
+                draft.take_name()
+        except (KeyboardInterrupt, SystemExit):
+            for draft in drafts:
+                draft.take_name()
+            raise
+
+
+PathLike = str | os.PathLike[str]
+
+_LFS_POINTER = b"version https://git-lfs"
+_MOST_OPEN_DRAFTS = 32
+
+
+def as_path(path: object, what: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"the {what} must be given as a path, got {type(path).__name__}")
+    return Path(path)
+
+
+def check_readable(path: PathLike, what: str) -> Path:
+    """Return the path of a regular file that is neither empty nor a Git LFS pointer.
+
+    From then on it is an input of the current job, which may not replace it.
+    """
+    path = as_path(path, what)
+    try:
+        # Checked before opening, since opening a pipe would wait for a writer.
+        if not stat.S_ISREG(path.stat().st_mode):
+            kind = "a folder" if path.is_dir() else "not a regular file"
+            raise FileError(f"{path} is {kind}; give the path of the {what} itself")
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        raise MissingFileError(f"the {what} {path} does not exist; check the path") from None
+    except OSError as error:
+        raise FileError(f"cannot read the {what} {path}: {error.strerror}") from error
+    if not start:
+        raise FileError(f"the {what} {path} is empty; write or copy it again")
+    if start == _LFS_POINTER:
+        raise FileError(f"{path} is a Git LFS pointer, not the {what}; run `git lfs pull`")
+    protect(path)
+    return path
+
+
+def check_all_readable(paths: PathLike | Iterable[PathLike], what: str) -> list[Path]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [check_readable(path, what) for path in listed]
+
+
+@contextlib.contextmanager
+def explaining_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "free some space" if full else "choose a place that you can write to"
+        raise FileError(f"cannot write {path}: {error.strerror or error}; {remedy}") from error
+
+
+def is_write_protected(path: Path) -> bool:
+    """Root may write to anything, but a file that nobody may write to was meant to stay."""
+    return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+
+
+def check_place(path: Path) -> None:
+    """Refuse a destination that cannot be written, whether or not it is an input."""
+    with explaining_write_errors(path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise FileError(
+                    f"cannot write {path}: it is a folder or a device; give a file name"
+                )
+            if is_write_protected(path):
+                raise FileError(
+                    f"cannot write {path}: it is write-protected; choose another output, or allow "
+                    "it with `chmod u+w`"
+                )
+        folder = nearest_folder(protection.real_path(path))
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, f"{folder} is not a writable folder")
+
+
+def check_writable(path: PathLike, *sources: PathLike) -> None:
+    """Refuse a destination before the long job that would end by writing it.
+
+    It may be none of the current job's inputs, and none of `sources`.
+    """
+    path = as_path(path, "output")
+    # Resolved, since a path through a missing folder and back out of it still names a file.
+    real = protection.real_path(path)
+    named = (Path(source) for source in sources if protection.same_file(real, Path(source)))
+    if source := next(named, None) or protection.input_at(real):
+        raise protection.would_replace(path, source)
+    check_place(path if os.path.lexists(path) or not real.exists() else real)
+
+
+def check_outputs(*paths: PathLike) -> None:
+    """Check the destinations of one job, which must also differ from each other."""
+    seen: dict[Path, PathLike] = {}
+    for path in paths:
+        check_writable(path)
+        if (real := protection.real_path(Path(path))) in seen:
+            raise ArgumentError(
+                f"the outputs {seen[real]} and {path} are the same file; give each its own name"
+            )
+        seen[real] = path
+
+
+@contextlib.contextmanager
+def writing(*paths: PathLike) -> Iterator[list[BinaryIO]]:
+    """Open files that replace `paths`, in order, once all of them are safely on disk."""
+    check_outputs(*paths)
+    with explaining_write_errors(Path(paths[0])), contextlib.ExitStack() as stack:
+        opened = [_draft(stack, protection.real_path(Path(path))) for path in paths]
+        yield [draft.file for draft in opened]
+        publish(opened)
+
+
+def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
+    with writing(path) as (file,):
+        file.write(data)
+
+
+def write_together(contents: Mapping[Path, bytes | Path]) -> None:
+    """Write any number of files as `writing` does, each from bytes or as a copy of another."""
+    check_outputs(*contents)
+    _write_all({protection.real_path(path): content for path, content in contents.items()})
+
+
+def replace_input(path: Path, data: bytes, kept: Path) -> None:
+    """The one way to write over an input: its bytes go to the new file `kept` first.
+
+    If `path` is a symbolic link, the link is replaced and its target stays as it is.
+    """
+    check_place(path)
+    check_writable(kept)
+    with locked(path.parent):
+        if os.path.lexists(kept):
+            raise FileError(f"another command has just written {kept}; run this one again")
+        entry = protection.real_path(path.parent) / path.name
+        _write_all({protection.real_path(kept): path, entry: data}, like=path)
+
+
+def _draft(stack: contextlib.ExitStack, path: Path) -> Draft:
+    draft = Draft(path)
+    stack.callback(draft.discard)
+    return draft
+
+
+def _write_all(contents: Mapping[Path, bytes | Path], like: Path | None = None) -> None:
+    """New files take the permissions of `like`."""
+    opened: list[Draft] = []
+    with contextlib.ExitStack() as stack:
+        for path, content in contents.items():
+            with explaining_write_errors(path):
+                opened.append(draft := _draft(stack, path))
+                if like:
+                    os.fchmod(draft.file.fileno(), stat.S_IMODE(like.stat().st_mode))
+                if isinstance(content, bytes):
+                    draft.file.write(content)
+                else:
+                    with content.open("rb") as original:
+                        shutil.copyfileobj(original, draft.file)
+                if len(opened) > _MOST_OPEN_DRAFTS:
+                    draft.finish()
+                    draft.set_aside()
+        if opened:
+            with explaining_write_errors(opened[-1].path):
+                publish(opened)

@@ -1,0 +1,161 @@
+"""Other people's libraries, as `plugins=` and `--plugin` name them.
+
+A check or a conversion opens many sessions, on many rewrites of one model. So the libraries for
+ONNX Runtime belong to the job, and every session that is opened inside `using_plugins` has them.
+Only the caller names a library. Nothing in a model or a manifest ever does.
+"""
+
+import contextlib
+import contextvars
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from opgraft.errors import ArgumentError, FileError
+from opgraft.support import files
+from opgraft.support.libraries import ORT_LIBRARY_NAME, import_ort
+
+Plugins = files.PathLike | Iterable[files.PathLike] | None
+
+# ONNX Runtime's words for a node that neither it, a library nor a local function implements.
+UNREGISTERED = "is not a registered function/op"
+FATAL_ONLY = 4  # a level of ONNX Runtime's log
+
+_ORT_ENTRY = "RegisterCustomOps"
+_TENSORRT_ENTRIES = ("getCreators", "getPluginCreators")
+_current: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("plugins", default=())
+
+
+def _entry_points(library: Path) -> set[str]:
+    """Read which of them a library exports. Opening it would already run its code."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        with library.open("rb") as file:
+            elf = ELFFile(file)
+            # The system's loader maps what the headers promise, and would crash on a short file.
+            if any(s["p_offset"] + s["p_filesz"] > elf.stream_len for s in elf.iter_segments()):
+                raise ELFError("it is truncated")
+            if elf["e_type"] != "ET_DYN":
+                raise ELFError("it was not linked with -shared")
+            return {
+                symbol.name
+                for table in elf.iter_sections("SHT_DYNSYM")
+                for symbol in table.iter_symbols()  # type: ignore[attr-defined]
+                if symbol["st_shndx"] != "SHN_UNDEF"
+            } & {_ORT_ENTRY, *_TENSORRT_ENTRIES}
+    except ELFError as error:
+        raise FileError(
+            f"{library} is not a shared library for Linux ({error}); give the .so file that holds "
+            "the kernel or the plugin"
+        ) from error
+
+
+def _by_kind(plugins: Plugins) -> tuple[list[Path], list[Path]]:
+    """Return the libraries for ONNX Runtime, and those for TensorRT. One may be for both."""
+    named = files.check_all_readable(plugins or (), "plugin library")
+    found = {library: _entry_points(library) for library in named}
+    # Some of TensorRT's have no entry point, and register their plugins as they are opened.
+    return (
+        [library for library, entries in found.items() if _ORT_ENTRY in entries],
+        [library for library, entries in found.items() if entries != {_ORT_ENTRY}],
+    )
+
+
+@contextlib.contextmanager
+def using_plugins(plugins: Plugins) -> Iterator[list[Path]]:
+    """Give ONNX Runtime's libraries to every session opened inside, and yield TensorRT's."""
+    for_ort, for_tensorrt = _by_kind(plugins)
+    # Absolute, since the system would search its own path for a bare name. Ours loads by itself.
+    added = [path.resolve() for path in for_ort if path.name != ORT_LIBRARY_NAME]
+    token = _current.set(tuple(dict.fromkeys([*_current.get(), *added])))
+    try:
+        yield for_tensorrt
+    finally:
+        _current.reset(token)
+
+
+@contextlib.contextmanager
+def using_ort_plugins(plugins: Plugins) -> Iterator[None]:
+    """Like `using_plugins`, for a job with no engine. A list for both kinds of job is accepted."""
+    with using_plugins(plugins) as others:
+        if others and not ort_libraries():
+            raise ArgumentError(
+                f"{others[0]} is not a library for ONNX Runtime, as it does not export "
+                f'{_ORT_ENTRY}; declare that function extern "C". If it holds TensorRT plugins, '
+                "it is for engines; build one with `opgraft build --plugin`"
+            )
+        yield
+
+
+def tensorrt_plugins(plugins: Plugins) -> list[Path]:
+    """Return the libraries for a job with only an engine. A list of both kinds is accepted."""
+    for_ort, for_tensorrt = _by_kind(plugins)
+    if for_ort and not for_tensorrt:
+        raise ArgumentError(
+            f"{for_ort[0]} is a library for ONNX Runtime, which an engine cannot use; leave it "
+            "out. An engine computes the node with its standard form, or with a TensorRT plugin"
+        )
+    return for_tensorrt
+
+
+def ort_libraries() -> tuple[Path, ...]:
+    return _current.get()
+
+
+def register(options: Any, library: Path) -> None:
+    """Add a library to ONNX Runtime's `SessionOptions`."""
+    try:
+        options.register_custom_ops_library(os.fsencode(library))  # which need not be UTF-8
+    except Exception as error:
+        said = os.fsdecode(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
+        raise FileError(
+            f"ONNX Runtime cannot load {library}: {' '.join(said.split(' : ', 3)[-1].split())}; "
+            "build it for this machine, on headers that are no newer than ONNX Runtime "
+            f"{import_ort().__version__}"
+        ) from error
+
+
+@functools.cache
+def _is_registered(
+    library: Path | None, built: int, domain: str, op_type: str, version: int
+) -> bool:
+    """ONNX Runtime lists no library's operators, but it refuses an unknown one in its own way.
+
+    `built` is the file's time, so that the answer for an earlier build is not used again.
+    """
+    from onnx import helper
+
+    ort = import_ort()
+    options = ort.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    if library:
+        register(options, library)
+    node = helper.make_node(op_type, [], ["y"], domain=domain)
+    graph = helper.make_graph([node], "probe", [], [helper.make_empty_tensor_value_info("y")])
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(domain, version)], ir_version=8
+    )
+    try:
+        ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception as error:
+        return UNREGISTERED not in str(error)
+    return True
+
+
+def is_built_in(domain: str, op_type: str, version: int) -> bool:
+    """Say whether ONNX Runtime knows an operator with no library."""
+    return _is_registered(None, 0, domain, op_type, version)
+
+
+def library_of(domain: str, op_type: str, version: int) -> Path | None:
+    """Return the library of the current job that has a kernel for an operator, if one has."""
+    if not ort_libraries() or is_built_in(domain, op_type, version):
+        return None
+    for library in ort_libraries():
+        if _is_registered(library, library.stat().st_mtime_ns, domain, op_type, version):
+            return library
+    return None

@@ -1,1 +1,0 @@
-"""`opgraft bench`: the same inputs for every model, sweeps, and the time per layer."""

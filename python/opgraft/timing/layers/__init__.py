@@ -1,1 +1,0 @@
-"""Where the time of a run goes, as a runtime's own profiler tells it."""

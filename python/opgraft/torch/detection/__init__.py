@@ -1,1 +1,0 @@
-"""torchvision's two-stage detectors, with no tensor whose shape depends on the data."""

@@ -1,0 +1,1 @@
+"""Writing a model repository for NVIDIA Triton."""

@@ -1,0 +1,199 @@
+"""The inputs on which a model is verified or timed when the user gives none."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraft.engine import profiles
+from opgraft.engine.file.manifest import Manifest
+from opgraft.errors import ArgumentError, FileError, MissingFileError, OpgraftError, reworded
+from opgraft.inputs.generated.ranges import Ranges, read_ranges
+from opgraft.inputs.generated.shapes import default_shapes
+from opgraft.inputs.generated.values import make_inputs, stored_images
+from opgraft.inputs.samples import Inputs, Samples, Signature
+from opgraft.onnx_model.io.loading import Source, read_model
+from opgraft.onnx_model.metadata.size_limits import Limits
+from opgraft.onnx_model.tensors import Shape, TensorSpec
+from opgraft.operators.base.arrays import Array
+from opgraft.runtime.model import Model, check_input_names
+from opgraft.runtime.tensorrt import session
+from opgraft.runtime.tensorrt.model import EngineModel
+from opgraft.support import files
+
+_LEVELS = ("min", "opt", "max")
+_GENERATED = "generated inputs"
+MADE_UP = "The inputs were made up; pass real ones with --inputs"
+
+
+def source_of(
+    engine: files.PathLike, manifest: Manifest | None, given: files.PathLike | None
+) -> Source:
+    """Find the ONNX model that an engine was built from."""
+    if given is None and manifest and manifest.source.path:
+        recorded = files.as_path(engine, "engine").resolve().parent / manifest.source.path
+        given = recorded if recorded.is_file() else None
+    if given is None:
+        raise MissingFileError(
+            f"cannot find the ONNX model that {engine} was built from; name it with --onnx"
+        )
+    source = read_model(given)
+    if manifest and source.digest() != manifest.source.sha256:
+        raise FileError(
+            f"{given} is not the model that {engine} was built from; name that one with --onnx, or "
+            "rebuild the engine"
+        )
+    return source
+
+
+def _point(profile: profiles.Profile, level: str, limits: Limits) -> dict[str, Shape]:
+    """Return a profile's min, opt or max, or the nearest shapes in it that the model allows."""
+    wanted: dict[str, Shape] = {name: getattr(span, level) for name, span in profile.items()}
+    # The nearest allowed size may lie just outside the profile, so start further and further in.
+    for step in (0, *(sign * 2**power for power in range(12) for sign in (-1, 1))):
+        start = {
+            name: np.clip(np.add(wanted[name], step), span.min, span.max).astype(int).tolist()
+            for name, span in profile.items()
+        }
+        moved = limits.nearest(start, keep=[n for n, s in profile.items() if s.min == s.max])
+        if limits.allows(moved) and all(profile[name].holds(moved[name]) for name in moved):
+            return moved
+    return wanted
+
+
+def check_shapes(specs: Iterable[TensorSpec], shapes: Mapping[str, Shape]) -> None:
+    for spec in specs:
+        if spec.name in shapes and not spec.accepts(shapes[spec.name]):
+            raise ArgumentError(
+                f"input {spec.name!r} must have shape {spec.shape_text}, got {shapes[spec.name]}; "
+                "with --shape, give every axis, and change only the dynamic ones"
+            )
+
+
+def made_of_values(
+    specs: Sequence[TensorSpec], extents: Mapping[str, Shape], ranges: Collection[str]
+) -> dict[str, Array]:
+    """Make the inputs that decide an engine's shapes. Their "shape" in a profile is their value."""
+    for spec in specs:
+        if spec.name in ranges:
+            raise ArgumentError(
+                f"the values of {spec.name!r} decide a shape, so set them with --shape, not --range"
+            )
+    return {
+        spec.name: np.array(extents[spec.name], spec.dtype).reshape(() if spec.shape == () else -1)
+        for spec in specs
+    }
+
+
+def _inputs(
+    model: Signature,
+    source: Source | None,
+    extents: dict[str, Shape],
+    attempt: int,
+    ranges: Ranges,
+) -> dict[str, Array]:
+    by_value = model.value_inputs if isinstance(model, EngineModel) else set()
+    specs = [spec for spec in model.inputs if spec.name not in by_value]
+    proto, ends = source.model if source else None, read_ranges(ranges)
+    profiles.check_names(ends, model.inputs)
+    shapes = default_shapes(proto, extents) if proto else {}
+    check_shapes(specs, extents)
+    inputs = make_inputs(specs, shapes | extents, proto, attempt=attempt, ranges=ends)
+    return inputs | made_of_values([s for s in model.inputs if s.name in by_value], extents, ends)
+
+
+def points(
+    wanted: Sequence[profiles.Profile], limits: Limits, levels: Sequence[str] = _LEVELS
+) -> Iterator[tuple[str, dict[str, Shape]]]:
+    """Yield (label, shapes) at each distinct point of the profiles."""
+    seen = []
+    for number, profile in enumerate(wanted):
+        for level in levels:
+            if (extents := _point(profile, level, limits)) not in seen:
+                seen.append(extents)
+                ranged = any(span.min != span.max for span in profile.values())
+                label = level if ranged else _GENERATED
+                yield f"profile {number} {label}" if len(wanted) > 1 else label, extents
+
+
+def generate(
+    model: Signature,
+    source: Source | None,
+    shapes: profiles.Shapes,
+    levels: tuple[str, ...] = _LEVELS,
+    *,
+    attempt: int = 0,
+    ranges: Ranges = None,
+) -> Iterator[tuple[str, dict[str, Array]]]:
+    """Yield (label, inputs) at each distinct point of the given profiles, or the engine's own."""
+    wanted = profiles.read_profiles(shapes)
+    if isinstance(model, EngineModel):
+        wanted = [model.profiles[0] | p for p in wanted] if shapes else model.profiles
+    profiles.check_names({name for profile in wanted for name in profile}, model.inputs)
+    pictured = source and stored_images(source.model, read_ranges(ranges))
+    for label, extents in points(wanted, model.limits, levels):
+        yield (
+            label.replace(_GENERATED, "example images") if pictured else label,
+            _inputs(model, source, extents, attempt, ranges),
+        )
+
+
+def given(inputs: Inputs, model: Signature) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield (label, inputs) for each of the user's samples. Files are read one at a time."""
+    return iter(Samples(inputs, model))
+
+
+def refuse_both(inputs: object, shapes: profiles.Shapes, ranges: Ranges = None) -> None:
+    if inputs is not None and shapes:
+        raise ArgumentError("--shape sizes generated inputs; give either it or --inputs")
+    if inputs is not None and ranges:
+        raise ArgumentError(
+            "--range sets the values of generated inputs; give either it or --inputs"
+        )
+
+
+@contextlib.contextmanager
+def blaming_made_up_inputs(made_up: bool) -> Iterator[None]:
+    """Add to an error that the inputs may be its cause."""
+    try:
+        yield
+    except OpgraftError as error:
+        if made_up and "--inputs" not in str(error):
+            advice = f"{MADE_UP}, or change them with --shape and --range"
+            raise reworded(error, f"{error}\n{advice}") from error
+        raise
+
+
+def check_fit(model: Signature, extents: Mapping[str, Shape]) -> None:
+    """Refuse shapes for all of a model's inputs, if it is known not to take them."""
+    by_value = model.value_inputs if isinstance(model, EngineModel) else set()
+    specs = [spec for spec in check_input_names(model.inputs, extents) if spec.name not in by_value]
+    check_shapes(specs, extents)
+    model.limits.check({spec.name: extents[spec.name] for spec in specs})
+    if isinstance(model, EngineModel):
+        session.check_shared_dimensions(specs, extents)
+        session.choose_profile(model.profiles, extents)
+
+
+def findable_source(model: Signature, path: files.PathLike) -> Source | None:
+    """Return the ONNX model. An engine's only adds to what is known, so it may be missing."""
+    if not isinstance(model, EngineModel):
+        return read_model(path)
+    with contextlib.suppress(FileError):
+        return source_of(path, model.manifest, None)
+    return None
+
+
+def typical_inputs(
+    model: Model,
+    path: files.PathLike,
+    shapes: profiles.Shapes,
+    like: Mapping[str, Shape] | None = None,
+) -> dict[str, Array]:
+    """Make up inputs at the first profile's optimum, or `like` these if the model takes them."""
+    if like and all(spec.is_plain for spec in model.inputs):
+        with contextlib.suppress(ArgumentError):
+            check_fit(model, like)
+            shapes = profiles.read_profiles(like)
+    return next(generate(model, findable_source(model, path), shapes, ("opt",)))[1]

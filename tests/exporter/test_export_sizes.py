@@ -1,0 +1,195 @@
+"""An export is right at each size that it takes."""
+
+import math
+import runpy
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn.functional import pad
+
+import opgraft
+from opgraft.engine import backend
+from opgraft.exporter.dynamic_shapes.probing import Outcome, Search
+from opgraft.onnx_model.metadata import size_limits
+from opgraft.onnx_model.metadata.size_limits import read_limits
+from tests.helpers.export_zoo import Lambda, Pair
+from tests.helpers.processes import ROOT
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+ROWS = [{0: "n"}]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.stress)
+
+
+def export(module, example, axes, **options):
+    """Return the limits, and our warnings."""
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        result = opgraft.export(module, example, "m.onnx", dynamic_shapes=axes, **options)
+    return result.limits, [str(w.message) for w in seen if w.category is opgraft.OpgraftWarning]
+
+
+@pytest.mark.parametrize(
+    ("function", "limits", "warned_at"),
+    [
+        (lambda x: x * 1 if x.shape[0] == 1 else x - x.mean(0), ["n != 1"], 1),
+        (lambda x: pad(x, (0, 0, 0, 1)) if x.shape[0] % 8 else x, ["n % 8 != 0"], 8),
+        (lambda x: x[:300] * 2, [], None),
+        slow(lambda x: x[:300] * 2 if x.shape[0] > 300 else x * 2, ["n <= 300"], 301),
+        slow(lambda x: x * 2 if x.shape[0] > 3 else -x, ["n >= 4"], 3),
+        slow(lambda x: x * 2 if x.shape[0] == 70 else -x, ["n != 70"], 70),
+        slow(lambda x: -x if math.sqrt(x.shape[0]) > 10 else x * 2, ["n <= 100"], 101),
+        slow(lambda x: x.new_ones(8) if x.shape[0] == 0 else x.sum(0), ["n >= 1"], 0),
+        slow(lambda x: x + x if x.shape[0] > 10 else x * 2, [], None),
+        slow(
+            lambda x: x * 2 if x.shape[0] < 10 or x.shape[0] != 99 else -x,
+            ["n != 99"],
+            99,
+        ),
+        slow(lambda x: x + torch.ones(20, 8)[: x.shape[0]], ["n <= 20"], None),
+        slow(lambda x: x.view(-1, 2, 8).sum(1), ["n % 2 == 0"], None),
+        slow(lambda x: -x if x.shape[0] > 10**9 else x * 2, ["n <= 1000000000"], None),
+    ],
+)
+def test_every_size_is_right_or_refused(function, limits, warned_at):
+    found, notes = export(Lambda(function), X, ROWS)
+    assert found == limits
+    assert [note.split(" the ")[0] for note in notes] == [f"at n = {warned_at}"] * (
+        warned_at is not None
+    )
+    stored = read_limits(onnx.load("m.onnx"))
+    with opgraft.load("m.onnx") as model:
+        for size in range(1, 320):
+            x = torch.randn(size, 8)
+            if stored.allows({"x": x.shape}):
+                np.testing.assert_allclose(
+                    model.run({"x": x.numpy()})["output"], function(x), atol=1e-4
+                )
+            else:
+                with pytest.raises(opgraft.ArgumentError, match=f"n is {size} "):
+                    model.run({"x": x.numpy()})
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize(
+    ("function", "limit"),
+    [
+        (lambda x: -x if x.numel() > 1000 else x * 2, "b * t <= 1000"),
+        (lambda x: -x if x.shape[0] / x.shape[1] > 2.5 else x * 2, "2 * b <= 5 * t"),
+        (lambda x: -x if x.shape[0] == 1 and x.shape[1] > 99 else x * 2, "b != 1 or t <= 99"),
+    ],
+)
+def test_a_branch_on_two_sizes(function, limit):
+    limits, notes = export(Lambda(function), X, [{0: "b", 1: "t"}])
+    assert limits == [limit] and len(notes) == 1
+
+
+@pytest.mark.stress
+def test_sizes_that_must_be_equal_may_still_broadcast():
+    found = export(Pair(torch.add), (X, X), [{0: "n"}, {0: "m"}])
+    assert found == (["m == n or m == 1 or n == 1"], [])
+
+
+def test_a_blank_example_hides_no_branch_and_a_declared_bound_is_no_surprise():
+    module = Lambda(lambda x: x * 2 if x.shape[0] > 3 else -x)
+    assert export(module, X * 0, [{0: Dim("n", min=4, max=64)}]) == (["n >= 4"], [])
+
+
+@pytest.mark.stress
+def test_an_example_on_a_path_of_its_own_cannot_be_dynamic():
+    module = Lambda(lambda x: x * 1 if x.shape[0] == 1 else x - x.mean(0))
+    with pytest.raises(opgraft.OpgraftError, match=r"n \(axis 0 of 'x'\).*fixes it to 1"):
+        export(module, X[:1], ROWS)
+
+
+def test_check_inputs_catch_what_the_example_does_not():
+    module = Lambda(lambda x: x.clamp(max=9) if torch.compiler.is_exporting() else x * 1)
+    with pytest.raises(opgraft.OpgraftError, match=r"differs.*check_inputs\[1\]"):
+        export(module, X, None, check_inputs=[X * 2, X * 99])
+
+
+def search(outcome, sizes, traced):
+    found = Search({name: ((name, 0),) for name in sizes}, outcome, lambda _: [])
+    found.run(sizes, traced, [])
+    return found.limits().describe()
+
+
+def test_a_bound_moves_to_where_the_module_stops_working():
+    def outcome(sizes):
+        return Outcome.RIGHT if sizes["n"] >= 400 else Outcome.REFUSED
+
+    assert search(outcome, {"n": 16000}, [(">=", "n", 10), (">=", "n", 720)]) == ["n >= 400"]
+
+
+def test_a_bound_stays_where_sizes_beyond_it_may_agree_by_chance():
+    def outcome(sizes):
+        return Outcome.RIGHT if sizes["n"] < 337 else Outcome.WRONG
+
+    assert search(outcome, {"n": 4}, [("<=", "n", 300)]) == ["n <= 300"]
+
+
+@pytest.mark.parametrize("term", [(">=", ("max", "h", "w"), 32), ("<=", ("min", "h", "w"), 999)])
+def test_an_assumption_that_breaks_only_where_two_sizes_move(term):
+    def outcome(sizes):
+        return Outcome.RIGHT if size_limits.holds(term, sizes) else Outcome.WRONG
+
+    assert search(outcome, {"h": 200, "w": 300}, [term]) == [size_limits.text(term)]
+
+
+def test_other_sizes_are_tried_within_a_relation():
+    tried = []
+
+    def outcome(sizes):
+        tried.append(sizes)
+        return Outcome.RIGHT if sizes["total"] == sizes["a"] + sizes["b"] else Outcome.REFUSED
+
+    relation = ("==", "total", ("+", "a", "b"))
+    found = search(outcome, {"total": 8, "a": 5, "b": 3}, [(">=", "b", 2), relation])
+    assert found == ["total == a + b"] and {"total": 6, "a": 5, "b": 1} in tried
+
+
+@pytest.mark.stress
+def test_a_stock_decoder_takes_and_returns_its_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50)
+    net, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(50, (2, 6))
+    with torch.no_grad():
+        cache = net(ids[:, :5]).past_key_values
+    example = {
+        "input_ids": ids[:, 5:],
+        "attention_mask": torch.ones_like(ids),
+        "past_key_values": cache,
+    }
+    axes = {"input_ids": {1: "new"}, "attention_mask": {1: "total"}, "past_key_values": {2: "past"}}
+    assert export(net, example, axes) == (["total == new + past"], [])
+    assert cache.get_seq_length() == 5 and opgraft.verify("m.onnx").passed
+
+
+@pytest.mark.stress
+def test_distilgpt2_generates_as_pytorch_does_and_builds():
+    pytest.importorskip("transformers")
+    recipe = runpy.run_path(str(ROOT / "export/distilgpt2.py"))
+    try:
+        step, example, axes, checks = recipe["make"]()
+    except OSError as error:
+        pytest.skip(f"the model hub cannot be reached: {type(error).__name__}")
+    assert export(step, example, axes, check_inputs=checks) == (["total == new + past"], [])
+    prompt = [464, 2068, 7586, 21831]
+    expected = step.model.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
+    assert recipe["generate"]("m.onnx", prompt, 20) == expected[0, len(prompt) :].tolist()
+
+    if not backend.is_installed("rtx"):
+        pytest.skip("exported and run; TensorRT-RTX is not installed to build it")
+    ends = (1, 1, 0), (1, 1, 64), (4, 128, 512)
+    shapes = {
+        "input_ids": [(batch, new) for batch, new, _ in ends],
+        "attention_mask": [(batch, new + past) for batch, new, past in ends],
+        "past": [(6, 2, batch, 12, past, 64) for batch, _, past in ends],
+    }
+    assert opgraft.build("m.onnx", "m.engine", shapes=shapes, backend="rtx").precision == "fp32"

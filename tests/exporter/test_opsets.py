@@ -1,0 +1,116 @@
+"""Exports at a chosen opset, and models that are raised to a later one."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import opgraft
+from opgraft import ArgumentError
+from opgraft.operators import records
+from opgraft.operators.base import nodes
+from opgraft.operators.base import standard_forms as functions
+from opgraft.operators.base import standard_forms as models
+from opgraft.torch import thresholded_relu
+from tests.helpers.export_zoo import Lambda
+from tests.helpers.sessions import session
+
+X = torch.randn(2, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+
+
+def changed_in_opset_18(x, conv):
+    y = functional.interpolate(conv(functional.pad(x, (1, 1, 1, 1), "reflect")), scale_factor=2)
+    a, b = y.chunk(2, 1)
+    pooled = torch.cat([a.mean((2, 3)), b.amax((2, 3)), b.sum((2, 3))], 1)
+    return pooled.unsqueeze(1).softmax(-1).reshape(x.shape[0], -1)
+
+
+def export(module, opset, x=X, **options):
+    opgraft.export(module, x, "m.onnx", opset=opset, **options)
+    model = onnx.load("m.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert {functions.opset_version(body) for body in (model, *model.functions)} == {opset}
+    return model
+
+
+@pytest.mark.parametrize("opset", [11, 17, pytest.param(23, marks=pytest.mark.stress)])
+def test_the_file_has_the_opset(opset):
+    module = Lambda(changed_in_opset_18, conv=nn.Conv2d(3, 5, 3))
+    model = export(module, opset, dynamic_shapes={"x": {0: "batch"}})
+    assert model.ir_version == {11: 6, 17: 8, 23: 11}[opset]
+
+
+@pytest.mark.parametrize(
+    ("module", "opset", "message"),
+    [
+        (
+            Lambda(lambda x, norm: norm(x), norm=nn.LayerNorm(6)),
+            13,
+            r"LayerNormalization, in the module layers.norm\).*opset 17 or later",
+        ),
+        (Lambda(lambda x: x.softmax(1)), 12, "Softmax.*an inner axis; choose opset 13"),
+        (Lambda(thresholded_relu), 15, "standard form of node.*ThresholdedReluEx.*opset 16"),
+        pytest.param(
+            Lambda(lambda x: torch.onnx.ops.attention(x, x, x)[0]),
+            20,
+            r"\(Attention\).*opset 23 or later",
+            marks=pytest.mark.stress,
+        ),
+    ],
+)
+def test_the_node_that_prevents_it_is_named(module, opset, message, workdir):
+    with pytest.raises(ArgumentError, match=f"opset {opset} cannot hold .*{message}"):
+        export(module, opset)
+    assert not list(workdir.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_script_goes_past_its_exporters_last_opset():
+    export(torch.jit.script(nn.Conv2d(3, 2, 1)), 22)
+
+
+def test_bfloat16_does_not_raise_a_chosen_opset():
+    with pytest.raises(ArgumentError, match="opset 17 cannot hold a model in bfloat16"):
+        export(nn.Conv2d(3, 2, 1), 17, precision="bf16")
+
+
+@pytest.mark.parametrize("opset", [10, 1000, 17.0, "17", True])
+def test_what_is_no_opset(opset):
+    with pytest.raises(ArgumentError, match="opset must be a whole number from 11 to"):
+        export(nn.ReLU(), opset)
+
+
+@pytest.mark.parametrize("opset", [16, 23])
+@pytest.mark.parametrize("op_type", records())
+def test_each_standard_form_holds_at_other_opsets(op_type, opset):
+    record = records()[op_type]
+    example = record.examples[0]
+    inputs = record.make_inputs(example)
+    model = models.example_model(record, example.attributes, inputs)
+    feed = dict(zip(record.description.input_names, inputs, strict=True))
+    expected = session(model, library=False).run(None, feed)
+    model.opset_import[0].version, model.ir_version = opset, 11
+    onnx.checker.check_model(functions.add_standard_forms(model), full_check=True)
+    for actual, wanted in zip(session(model, library=False).run(None, feed), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.stress
+def test_raising_keeps_functions_weights_and_module_names():
+    def net(x, conv):
+        y = thresholded_relu(conv(x), 0.1).mean(1, keepdim=True)
+        return torch.onnx.ops.symbolic("own::Top", [y], {"gain": 2.0}, dtype=y.dtype, shape=[2, 1])
+
+    forms = {"own::Top": lambda y, gain: gain * y.amax((2, 3))}
+    model = export(Lambda(net, conv=nn.Conv2d(3, 64, 3)), 16, standard_forms=forms)
+    (expected,) = session(model, library=False).run(None, {"x": X.numpy()})
+    functions.raise_opset(model, 22)
+    onnx.checker.check_model(model, full_check=True)
+    assert [functions.opset_version(body) for body in (model, *model.functions)] == [22] * 3
+    assert [(e.key, e.value) for e in model.graph.node[0].metadata_props] == [
+        (nodes.MODULE_KEY, "layers.conv")
+    ]
+    (actual,) = session(model, library=False).run(None, {"x": X.numpy()})
+    np.testing.assert_array_equal(actual, expected)

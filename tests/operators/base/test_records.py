@@ -1,0 +1,97 @@
+"""Every operator's examples, on every backend. A new operator needs no line here."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import opgraft
+from opgraft.operators import records
+from opgraft.operators.base import calling
+from opgraft.operators.base.standard_forms import example_model
+from tests.helpers.backends import BACKENDS, described_in_torch
+from tests.helpers.sessions import session
+
+each_example = pytest.mark.parametrize(
+    ("record", "example"),
+    [
+        pytest.param(record, example, id=f"{op_type}-{number}")
+        for op_type, record in records().items()
+        for number, example in enumerate(record.examples)
+    ],
+)
+
+
+def check(record, example, inputs, outputs):
+    expected = record.reference(inputs, record.options(example.attributes))
+    for actual, wanted in zip(outputs, expected, strict=True):
+        assert actual.shape == wanted.shape
+        assert wanted.dtype in (actual.dtype, np.float64)
+        np.testing.assert_allclose(actual.astype(float), wanted.astype(float), 0, record.tolerance)
+
+
+@each_example
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_backend_gives_the_reference(backend, record, example):
+    inputs = record.make_inputs(example)
+    check(record, example, inputs, backend.call(record, inputs, example.attributes))
+
+
+@each_example
+def test_pytorch_exports_the_node(tmp_path, record, example):
+    torch = pytest.importorskip("torch")
+    function, inputs = described_in_torch(record), record.make_inputs(example)
+    sizes = [inputs[i].tolist() for i in record.description.size_inputs]
+    tensors = tuple(map(torch.from_numpy, inputs[: len(inputs) - len(sizes)]))
+
+    class Module(torch.nn.Module):
+        def forward(self, *given):
+            return function([*given, *sizes], **example.attributes)
+
+    assert opgraft.export(Module(), tensors, tmp_path / "m.onnx").custom_nodes == 1
+    with opgraft.load(tmp_path / "m.onnx", device="cpu") as model:
+        feed = {spec.name: array for spec, array in zip(model.inputs, inputs, strict=False)}
+        check(record, example, inputs, list(model.run(feed).values()))
+
+
+@each_example
+def test_pytorch_keeps_sizes_symbolic(record, example):
+    torch = pytest.importorskip("torch")
+    function, inputs = described_in_torch(record), record.make_inputs(example)
+    given = [
+        array.tolist() if rule.sizes else torch.from_numpy(array)
+        for array, rule in zip(inputs, record.description.inputs, strict=True)
+    ]
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda *given: function(given, **example.attributes),
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=True,
+    )
+    check(record, example, inputs, [tensor.numpy() for tensor in compiled(*given)])
+
+
+@each_example
+def test_the_standard_form_builds_on_tensorrt_rtx(tmp_path, record, example):
+    pytest.importorskip("tensorrt_rtx")
+    inputs = record.make_inputs(example)
+    shapes = {
+        rule.name: tuple(array.tolist()) if rule.sizes else array.shape
+        for rule, array in zip(record.description.inputs, inputs, strict=True)
+    }
+    model = example_model(record, example.attributes, inputs)
+    manifest = opgraft.build(model, tmp_path / "m.engine", shapes=shapes, backend="rtx")
+    outputs = calling.call(record.description, inputs, example.attributes)
+    assert [t.dtype for t in manifest.outputs] == [array.dtype.name for array in outputs]
+
+
+@each_example
+def test_a_node_inside_a_graph_gives_onnx_runtime_its_types(record, example):
+    inputs = record.make_inputs(example)
+    model = example_model(record, example.attributes, inputs)
+    (node,) = model.graph.node
+    for slot, name in enumerate(list(node.output)):
+        node.output[slot] = f"inner_{name}"
+        model.graph.node.append(helper.make_node("Identity", [f"inner_{name}"], [name]))
+    feed = dict(zip(record.description.input_names, inputs, strict=True))
+    check(record, example, inputs, session(model, library=True).run(None, feed))
