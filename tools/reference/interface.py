@@ -12,22 +12,22 @@ from tools.reference.markdown import Page, link
 _SOURCE = Path(__file__).parents[2] / "python"
 _MODULES = "opgraft", "opgraft.graph", "opgraft.torch"
 _RESULTS = (
-    "conversion.exported.Export",
-    "api.convert.ConvertedModel",
-    "conversion.kept.KeptNode",
-    "conversion.int8.converter.Calibration",
-    "engine.file.manifest.Manifest",
-    "verification.reports.Report",
-    "verification.reports.Case",
-    "verification.comparison.Difference",
-    "verification.reports.Layer",
-    "verification.reports.Unchecked",
-    "onnx_model.tensors.TensorSpec",
-    "onnx_model.metadata.detector.Detections",
-    "runtime.model.InputConversion",
-    "runtime.model.Timing",
-    "runtime.cuda.arrays.DeviceArray",
-    "detection.models.cuda_graph.Replay",
+    "Export",
+    "ConvertedModel",
+    "KeptNode",
+    "Calibration",
+    "Manifest",
+    "Report",
+    "Case",
+    "Difference",
+    "Layer",
+    "Unchecked",
+    "TensorSpec",
+    "Detections",
+    "InputConversion",
+    "Timing",
+    "DeviceArray",
+    "Replay",
 )
 _WIDTH = 100
 _INTRODUCTION = """\
@@ -133,6 +133,14 @@ def _add_class(page: Page, name: str, item: griffe.Class, *, is_result: bool) ->
             _add_callable(page, f"{item.name}.{method.name}", method)
 
 
+def _classes(module: griffe.Object) -> Iterator[griffe.Class]:
+    for member in module.members.values():
+        if isinstance(member, griffe.Class):
+            yield member
+        elif isinstance(member, griffe.Module):
+            yield from _classes(member)
+
+
 def _is_exception(item: griffe.Object) -> bool:
     return item.is_class and item.module.path == "opgraft.errors"
 
@@ -178,8 +186,9 @@ def page(source: Path = _SOURCE) -> Page:
                 assert isinstance(item, griffe.Function), name
                 _add_callable(result, name, item)
     result.add("## Results", "The functions above return these. You do not make them yourself.")
-    for path in _RESULTS:
-        item = modules[f"opgraft.{path}"]
+    classes = list(_classes(package))
+    for name in _RESULTS:
+        (item,) = (found for found in classes if found.name == name)
         result.add(f"### {item.name}")
         _add_class(result, item.name, item, is_result=True)
     _add_exceptions(result, exceptions)

@@ -22,7 +22,7 @@ from opgraft.cli.commands import (
     triton,
     verify,
 )
-from opgraft.cli.output import json_document
+from opgraft.cli.output import flags, json_document
 from opgraft.cli.output.display import note
 from opgraft.runtime import interruption
 from opgraft.support import protection
@@ -60,6 +60,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     debug: Annotated[
         bool, typer.Option("--debug", help="Show tracebacks and TensorRT's log.")
     ] = False,
@@ -68,7 +69,8 @@ def _options(
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    pass
+    group: Any = context.command
+    flags.use(group.commands[context.invoked_subcommand].params)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from opgraft.cli.output.flags import with_flags
+
 # Every control character but the newline, and bytes of file names that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]")
 
@@ -15,12 +17,12 @@ def plain(value: object) -> str:
 
 
 def say(text: object) -> None:
-    print(plain(text))
+    print(with_flags(plain(text)))
 
 
 def note(text: object) -> None:
     """Write to standard error, which keeps standard output for the result."""
-    print(plain(text), file=sys.stderr)
+    print(with_flags(plain(text)), file=sys.stderr)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opgraft.cli.output.flags import with_flags
 from opgraft.errors import DependencyError, FileError, MissingFileError, OpgraftError
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -63,7 +64,7 @@ def of_error(error: BaseException) -> Failure:
     if isinstance(error, KeyboardInterrupt):
         return Failure("interrupted", "the command was interrupted")
     if isinstance(error, OpgraftError):
-        message = str(error)
+        message = with_flags(str(error))
     elif isinstance(error, MemoryError):
         message = "out of memory; use smaller inputs or shapes"
     elif isinstance(error, OSError):
