@@ -66,6 +66,23 @@ def test_the_node_that_prevents_it_is_named(module, opset, message, workdir):
     assert not list(workdir.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("function", "opset"),
+    [
+        (lambda x: functional.gelu(functional.interpolate(x, scale_factor=2)), 18),
+        (lambda x: functional.pad(x, (1, 1, 1, 1), "circular"), 20),
+        (lambda x: (x > 0).amax(1), 20),
+        pytest.param(lambda x: torch.onnx.ops.attention(x, x, x)[0], 23, marks=pytest.mark.stress),
+    ],
+    ids=["usual", "newer mode", "newer type", "newer operator"],
+)
+def test_the_default_is_18_unless_the_model_needs_more(function, opset):
+    opgraft.export(Lambda(function), X, "m.onnx", dynamic_shapes={"x": {0: "batch"}})
+    model = onnx.load("m.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert [entry.version for entry in model.opset_import if not entry.domain] == [opset]
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_script_goes_past_its_exporters_last_opset():
     export(torch.jit.script(nn.Conv2d(3, 2, 1)), 22)

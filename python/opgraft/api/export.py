@@ -101,8 +101,8 @@ def export(
         check_inputs: a list of further inputs to compare at, each in the form of the example.
         keep_fp32: patterns of the names, types or PyTorch modules of nodes to leave in float32.
         progress: called with a label, the steps done and their total.
-        opset: the version of ONNX's operators: by default 20, or 22 with bfloat16. If it cannot
-            hold a node, the error names that node.
+        opset: the version of ONNX's operators: by default 18, or a later one if the model needs
+            it. If it cannot hold a node, the error names that node.
         translations: for operators of your own. Each becomes the node that you name, as in
             `{torch.ops.acme.snake: "com.acme::Snake"}`, or what an ONNX Script function writes.
         standard_forms: such as `{"com.acme::Snake": snake}`: a plain PyTorch function of the node's

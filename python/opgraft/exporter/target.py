@@ -44,6 +44,20 @@ def _at_opset(model: ir.Model, opset: int) -> ir.Model:
     return model
 
 
+def _fits(model: ir.Model) -> bool:
+    """PyTorch's exporter writes newer operators, types and modes into any opset."""
+    opset = translation.OPSET
+    for node in model.graph.all_nodes():
+        is_newer = node.domain in nodes.STANDARD_DOMAINS and (node.version or 0) > opset
+        if is_newer or (node.op_type == "Pad" and node.attributes.get_string("mode") == "wrap"):
+            return False
+    try:
+        opsets.lower(model.graph, opset, opset)
+    except ArgumentError:
+        return False
+    return True
+
+
 class Target:
     """`notes` are for the user."""
 
@@ -85,6 +99,9 @@ class Target:
                 raise
             return self.to_onnx(module, tensors, dynamic_shapes, program, int(later[1]))
         assert exported is not None
+        if not (opset or self.opset) and wanted == translation.OPSET and not _fits(exported.model):
+            program = exported.exported_program
+            return self.to_onnx(module, tensors, None, program, translation.LATER_OPSET)
         return exported.model, exported.exported_program
 
     def finish(self, model: ir.Model, sizes: Mapping[str, int]) -> onnx.ModelProto:

@@ -15,7 +15,9 @@ from opgraft.operators.base import nodes
 from opgraft.operators.base.record import Use
 from opgraft.operators.base.torch_dispatch import EXPORTS, Function
 
-OPSET = 20
+# From opset 19, Resize, Pad and Equal have no CUDA kernels in the ONNX Runtime of Triton 26.04.
+OPSET = 18
+LATER_OPSET = 20  # for a model that does not fit OPSET
 BFLOAT16_OPSET = 22  # the first in which Conv and the pools take that type
 _ATTRIBUTE_TYPES = {
     getattr(onnx.AttributeProto, name): getattr(OpSchema.AttrType, name)

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor, nn
 
 from opgraft.errors import OpgraftError
-from opgraft.exporter.custom_ops.translations import OPSET
+from opgraft.exporter.custom_ops.translations import LATER_OPSET, OPSET
 from opgraft.exporter.dynamic_shapes.dimensions import Request
 
 
@@ -59,7 +59,7 @@ def script_to_onnx(
             tuple(tensors),
             str(path),
             dynamo=False,
-            opset_version=min(opset or OPSET, OPSET),
+            opset_version=min(opset or OPSET, LATER_OPSET),
             input_names=names,
             dynamic_axes=axes,
         )
