@@ -9,7 +9,7 @@ require("torch", install_extra("torch"))
 
 from opgraft.detection.models.detector import Detector
 from opgraft.exporter.custom_ops.other_exporters import add_standard_forms, legacy_translations
-from opgraft.exporter.custom_ops.translations import translations
+from opgraft.exporter.translation import translations
 from opgraft.operators import FOLDERS
 from opgraft.operators.fixed_nms.torch import fixed_nms
 from opgraft.operators.mask_target.torch import MaskTarget, mask_target, project_masks_on_boxes

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 import opgraft
 from opgraft.engine import backend
-from opgraft.exporter.dynamic_shapes.probing import Outcome, Search
+from opgraft.exporter.dynamic_shapes.search import Outcome, Search
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from tests.helpers.export_zoo import Lambda, Pair

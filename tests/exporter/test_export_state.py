@@ -14,8 +14,8 @@ from torch import nn
 
 import opgraft
 from opgraft.exporter.module.example import Example
+from opgraft.exporter.module.isolation import evaluating
 from opgraft.exporter.module.reference import Reference
-from opgraft.exporter.module.state import evaluating
 
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
@@ -133,7 +133,7 @@ def test_exports_in_threads_leave_the_process_alone(capsys):
 
 
 def test_a_custom_operator_may_be_an_attribute():
-    from opgraft.exporter.module.state import Snapshot
+    from opgraft.exporter.module.isolation import Snapshot
 
     @torch.library.custom_op("state_test::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:

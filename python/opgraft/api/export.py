@@ -18,19 +18,16 @@ from opgraft.errors import (
     FileError,
     OpgraftError,
     OpgraftWarning,
-    install_extra,
-    require,
 )
-from opgraft.exporter.custom_ops import checks
+from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
 from opgraft.exporter.draft import make_draft
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
-from opgraft.exporter.dynamic_shapes.size_check import Progress
 from opgraft.exporter.module.example import Example, unwrapped
+from opgraft.exporter.module.isolation import evaluating, exclusive
 from opgraft.exporter.module.reference import shape_lazy_layers
-from opgraft.exporter.module.state import evaluating
-from opgraft.exporter.target import Target
-from opgraft.exporter.tracing.isolation import exclusive
+from opgraft.exporter.size_check import Progress
 from opgraft.exporter.tracing.trace import Tracer
+from opgraft.exporter.translation import check_opset
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.io.loading import Source
 from opgraft.onnx_model.metadata.size_limits import record_limits
@@ -114,10 +111,7 @@ def export(
     check_precision(precision)
     check_tolerance(tolerance)
     files.check_writable(path)
-    require("onnxscript", install_extra("torch"))
-    target = Target(opset, translations, standard_forms)
-    target.check_precision(precision)
-    symbolic = checks.SymbolicNodes(target.own.forms)
+    opset, operators = check_opset(opset, precision), UserOperators(translations, standard_forms)
     module, given = unwrapped(module), () if check_inputs is None else check_inputs
     detector = detectors.plan(module, example_inputs, dynamic_shapes, given)
     example = detector.example if detector else Example(module, example_inputs)
@@ -126,14 +120,14 @@ def export(
     tf32 = any(tensor.is_cuda for tensor in example.tensors)
 
     def make_judge(model: onnx.ModelProto) -> Judge | None:
-        return Judge(Source(checks.implemented(model)), tolerance, tf32) if verify else None
+        return Judge(Source(implemented(model)), tolerance, tf32) if verify else None
 
     with using_ort_plugins(plugins), contextlib.ExitStack() as stack:
         with exclusive(), detectors.refusing_unwrapped(example.module):
             shape_lazy_layers(example)
             with evaluating(example.module) as state:
-                reference = (detector or symbolic).reference(example, state)
-                tracer = Tracer(example, dimensions, reference, target)
+                reference = (detector or operators).reference(example, state)
+                tracer = Tracer(example, dimensions, reference, opset, operators)
                 stack.enter_context(_naming_unusual_types(example, tracer.types))
                 draft = (
                     detector.draft(reference, tracer, verify, store_images)
@@ -143,8 +137,8 @@ def export(
                     )
                 )
         if verify:
-            checks.check_own_nodes(draft.model, draft.trials, symbolic, make_judge)
-        notes, evaluate = [*reference.notes, *target.notes, *draft.notes], reference.detached()
+            operators.check(draft.model, draft.trials, make_judge)
+        notes, evaluate = [*reference.notes, *operators.notes, *draft.notes], reference.detached()
         del state, reference, tracer  # which hold a copy of the weights
         shapes = {name: array.shape for name, array in draft.trials[0].inputs.items()}
         tensors.record_example_shapes(draft.model, shapes)

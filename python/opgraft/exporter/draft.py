@@ -10,12 +10,12 @@ import onnx
 from torch import Tensor
 
 from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.exporter import errors
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes
-from opgraft.exporter.dynamic_shapes.probing import is_relation
-from opgraft.exporter.dynamic_shapes.size_check import Progress, SizeCheck, resized
+from opgraft.exporter.dynamic_shapes.search import is_relation
 from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.reference import Reference
-from opgraft.exporter.tracing import errors
+from opgraft.exporter.size_check import Progress, SizeCheck, resized
 from opgraft.exporter.tracing.trace import Traced, Tracer
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits

@@ -17,8 +17,8 @@ from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.exporter.draft import Draft, user_checks
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
 from opgraft.exporter.module.example import Example
+from opgraft.exporter.module.isolation import Snapshot
 from opgraft.exporter.module.reference import Reference
-from opgraft.exporter.module.state import Snapshot
 from opgraft.exporter.tracing.trace import Tracer
 from opgraft.onnx_model.metadata import detector as detections
 from opgraft.onnx_model.metadata import detector as example_images

@@ -11,7 +11,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
 from opgraft.errors import ArgumentError
-from opgraft.exporter.tracing import errors
+from opgraft.exporter import errors
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

@@ -17,9 +17,9 @@ from torch.onnx import ONNXProgram, symbolic_helper
 from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_symbolic
 
 from opgraft.errors import OpgraftWarning
-from opgraft.exporter.custom_ops.translations import node_attributes
-from opgraft.exporter.target import Target
-from opgraft.exporter.tracing.isolation import exclusive, quiet
+from opgraft.exporter.custom_ops.user_operators import UserOperators
+from opgraft.exporter.module.isolation import exclusive, quiet
+from opgraft.exporter.translation import node_attributes
 from opgraft.onnx_model.io.loading import parse_model
 from opgraft.operators import records
 from opgraft.operators.base import nodes, standard_forms, torch_dispatch
@@ -130,11 +130,11 @@ def legacy_translations() -> Iterator[None]:
         yield
 
 
-def _complete(model: onnx.ModelProto, target: Target) -> onnx.ModelProto:
-    if target.own.forms:
+def _complete(model: onnx.ModelProto, operators: UserOperators) -> onnx.ModelProto:
+    if operators.forms:
         graph = ShapeInferencePass(check_type=False, strict_mode=False)(ir.from_proto(model)).model
         with exclusive(), quiet():
-            target.add_own_forms(graph, {})
+            operators.add_standard_forms(graph, {})
         model.CopyFrom(ir.to_proto(graph))
     return standard_forms.add_standard_forms(model)
 
@@ -151,16 +151,16 @@ def add_standard_forms(
         standard_forms: those of your own nodes, as for `opgraft.export`. Nothing checks them here;
             `opgraft verify --plugin` compares them with your kernels.
     """
-    target = Target(standard_forms=standard_forms)
+    operators = UserOperators(standard_forms=standard_forms)
     if isinstance(model, onnx.ModelProto):
-        result = _complete(model, target)
+        result = _complete(model, operators)
     elif isinstance(model, ONNXProgram):
-        result = _complete(model.model_proto, target)
+        result = _complete(model.model_proto, operators)
         model.model = ir.from_proto(result)
     else:
         path = files.check_readable(model, "model")
-        result = _complete(parse_model(path), target)
+        result = _complete(parse_model(path), operators)
         files.write_bytes(path, result.SerializeToString())
-    for note in target.notes:
+    for note in operators.notes:
         warnings.warn(note, OpgraftWarning, stacklevel=2)
     return result

@@ -1,23 +1,36 @@
-"""Reads what a user says of their own operators: `translations=` and `standard_forms=`."""
+"""The user's own operators in an export: their translations, standard forms and checks."""
 
 import contextlib
+import copy
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
+from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.onnx.ops._symbolic_impl import EncodedAttrs
 
-from opgraft.errors import ArgumentError
-from opgraft.exporter.custom_ops.translations import record_node
-from opgraft.exporter.tracing import errors
-from opgraft.operators.base import nodes
+from opgraft.errors import ArgumentError, MismatchError
+from opgraft.exporter import errors
+from opgraft.exporter.custom_ops.standard_forms import call_form, export_form
+from opgraft.exporter.module.example import Example
+from opgraft.exporter.module.isolation import Snapshot
+from opgraft.exporter.module.reference import Mode, Reference
+from opgraft.exporter.translation import OPSET, record_node
+from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model.io.loading import inline_functions
+from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.torch_dispatch import Function
+from opgraft.verification.trials import Judge, Trial
 
+_UNCHECKED = ". Pass `verify=False` to write the file without a check"
 _NODE_NAME = re.compile(r"([\w.-]+)::([A-Za-z_]\w*)", re.ASCII)
 _EXAMPLES = {
     "translations": '{torch.ops.acme.snake: "com.acme::Snake"}',
@@ -119,13 +132,52 @@ def _explaining(operator: OpOverload, translation: Function) -> Function:
     return translate
 
 
-class OwnOperators:
-    """`table` is for PyTorch's exporter, and `forms` has the plain function of each node type."""
+class _SymbolicNodes(Mode):
+    """Computes `torch.onnx.ops.symbolic`, for which PyTorch returns zeros, with its standard form.
+
+    `zeroed` has the types of node that were called and have no form.
+    """
+
+    def __init__(self, forms: Mapping[NodeType, Function]) -> None:
+        super().__init__()
+        self._forms = forms
+        self.zeroed: list[NodeType] = []
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(function, "namespace", None) != "onnx_symbolic":
+            return function(*args, **kwargs)
+        if (kind := NodeType(kwargs["domain"], args[1])) not in self._forms:
+            self.zeroed.append(kind)
+            return function(*args, **kwargs)
+        encoded = EncodedAttrs(**{k: v for k, v in kwargs.items() if k.startswith("attr_")})
+        attributes = {
+            name: value
+            for name, value in encoded.to_dict().items()
+            if name not in custom_nodes.PLUGIN_ATTRIBUTES
+        }
+        return call_form(self._forms[kind], args[0], attributes)
+
+
+def implemented(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model, if ONNX Runtime has something to run for each of its nodes."""
+    if error := custom_nodes.unimplemented(model, _UNCHECKED):
+        raise error
+    return model
+
+
+class UserOperators:
+    """`table` is for PyTorch's exporter, and `forms` has the plain function of each node type.
+
+    `notes` collects warnings for the user.
+    """
 
     def __init__(self, translations: Any = None, standard_forms: Any = None) -> None:
         self.table: dict[Any, Function] = {}
         self.forms: dict[NodeType, Function] = {}
+        self.notes: list[str] = []
         self._node_types: dict[Any, NodeType] = {}
+        self._functions: dict[tuple[str, ...], onnx.FunctionProto] = {}
+        self._symbolic = _SymbolicNodes(self.forms)
         for key, value in _entries(translations, "translations"):
             for operator in _overloads(key, "translations"):
                 if isinstance(value, str):
@@ -160,3 +212,84 @@ class OwnOperators:
                     f"as in standard_forms={_EXAMPLES['standard_forms']}"
                 )
             yield self._node_types[operator]
+
+    def reference(self, example: Example, state: Snapshot) -> Reference:
+        """Return the module's results, with its symbolic nodes computed by their forms."""
+        plain = Reference(example, state)
+        if not any(step.startswith("_symbolic") for step in plain.example_steps):
+            return plain
+
+        def call(tensors: Sequence[Tensor]) -> dict[str, Array]:
+            with contextlib.nullcontext() if torch.onnx.is_in_onnx_export() else self._symbolic:
+                return example.call(tensors)
+
+        computing = copy.copy(example)
+        computing.call = call  # type: ignore[method-assign]
+        return Reference(computing, state)
+
+    def add_standard_forms(self, model: ir.Model, sizes: Mapping[str, int]) -> None:
+        opset = model.opset_imports.setdefault("", OPSET)
+        calls: dict[NodeType, list[tuple[ir.Node, onnx.FunctionProto]]] = {}
+        others = set()
+        for node in model.graph.all_nodes():
+            if (kind := NodeType(node.domain, node.op_type)) in self.forms:
+                calls.setdefault(kind, []).append((node, self._function(kind, node, sizes, opset)))
+            elif custom_nodes.is_foreign(node.domain):
+                others.add(str(kind))
+        if unused := [str(kind) for kind in self.forms if kind not in calls]:
+            instead = f"; it has {', '.join(sorted(others))}" if others else ""
+            self._note(
+                f"the model has no {unused[0]} node, so that standard form is unused{instead}"
+            )
+        for kind, found in calls.items():
+            if standard_forms.attach(model, found) > 1:
+                self._note(
+                    f"the standard form of {kind} takes other steps for different nodes, so the "
+                    "file has several functions of that name. TensorRT's parser would use one for "
+                    "all; build with `opgraft build`, or give each kind of node its own name"
+                )
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def _function(
+        self, kind: NodeType, node: ir.Node, sizes: Mapping[str, int], opset: int
+    ) -> onnx.FunctionProto:
+        inputs = (f"{value and (value.dtype, value.shape)}" for value in node.inputs)
+        attributes = (str(ir.to_proto(attribute)) for attribute in node.attributes.values())
+        if (key := (str(kind), *inputs, *attributes)) not in self._functions:
+            self._functions[key] = export_form(self.forms[kind], node, sizes, self.table, opset)
+        return self._functions[key]
+
+    def check(
+        self,
+        model: onnx.ModelProto,
+        trials: Sequence[Trial],
+        make_judge: Callable[[onnx.ModelProto], Judge | None],
+    ) -> None:
+        """Say which of a form and a kernel is at fault. The export's own check runs only one."""
+        own = custom_nodes.own_operators(implemented(model))
+        if self._symbolic.zeroed and (judge := make_judge(model)) and judge.fault(trials[0]):
+            raise ArgumentError(
+                "torch.onnx.ops.symbolic returns zeros, so the module has no results for "
+                f"{self._symbolic.zeroed[0]} to compare with; give it a standard form, or call it "
+                f"only if torch.onnx.is_in_onnx_export() and compute the result otherwise"
+                f"{_UNCHECKED}"
+            )
+        suspects = {}
+        kernels = [f"{op} in {op.library.name}" for op in own if op.library]
+        if forms := [str(op) for op in own if op.is_marked]:
+            unaided = inline_functions(model) if kernels else model
+            suspects[f"the standard form of {' and '.join(forms)}"] = unaided
+        if kernels:
+            suspects[f"the kernel of {' and '.join(kernels)}"] = model
+        for suspect, running in suspects.items():
+            judge = make_judge(running)
+            for trial in trials:
+                if judge and (fault := judge.fault(trial)):
+                    raise MismatchError(
+                        f"with {suspect}, the exported model differs from the module "
+                        f"({trial.label}), so it was not written:\n  {fault}\nMake it compute what "
+                        "the operator does, in the same types, or raise `tolerance`"
+                    )

@@ -18,7 +18,7 @@ from typing import Any
 import pydantic
 
 from opgraft.errors import ArgumentError, FileError, OpgraftError, choices
-from opgraft.exporter.tracing import errors
+from opgraft.exporter import errors
 from opgraft.support import files, protection
 
 

@@ -4,20 +4,56 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+from torch.overrides import TorchFunctionMode
 
 from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.exporter import errors
 from opgraft.exporter.module.example import Example
-from opgraft.exporter.module.state import Snapshot, same_random_numbers
-from opgraft.exporter.tracing import errors
-from opgraft.exporter.tracing.isolation import Steps, as_when_exported, quiet
+from opgraft.exporter.module.isolation import Snapshot, as_when_exported, quiet, same_random_numbers
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.comparison import TOLERANCES
 from opgraft.verification.trials import Trial
+
+Outputs = dict[str, Array]
+
+_MOST_NAMED = 4
+
+
+class Mode(TorchFunctionMode):
+    """Intercepts the torch functions that this thread calls. Subclasses override `call`."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return self.call(func, *args, **(kwargs or {}))
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+def function_name(function: Any) -> str:
+    name = str(getattr(function, "__name__", ""))
+    return f"{function.__self__.__name__}.{name}" if name in ("__get__", "__set__") else name
+
+
+class CallRecorder(Mode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.names.append(function_name(function))
+        return function(*args, **kwargs)
 
 
 def differs_by_rounding(value: Array, other: Array, share: float) -> bool:
@@ -47,11 +83,6 @@ def exact_results(
         and value.dtype == np.float32
         and differs_by_rounding(value, found[name], TOLERANCES["fp32"])
     }
-
-
-Outputs = dict[str, Array]
-
-_MOST_NAMED = 4
 
 
 def shape_lazy_layers(example: Example) -> None:
@@ -110,7 +141,7 @@ class Reference:
 
     def steps(self, tensors: Sequence[Tensor]) -> list[str] | None:
         """List the torch functions that the module calls, if it runs."""
-        steps = Steps()
+        steps = CallRecorder()
         with contextlib.suppress(Exception), self.undoing(), quiet(), steps:
             self._call(tensors)
             return steps.names
@@ -165,7 +196,7 @@ class Reference:
     def _look_for_state(self) -> list[str]:
         tensors = self._example.tensors
         with self.undoing(), quiet():
-            with (steps := Steps()):
+            with (steps := CallRecorder()):
                 self._call(tensors)
             changed = self._state.changes()
         if changed and self._matters(changed):

@@ -13,8 +13,8 @@ from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor, nn
 
 from opgraft.errors import OpgraftError
-from opgraft.exporter.custom_ops.translations import LATER_OPSET, OPSET
 from opgraft.exporter.dynamic_shapes.dimensions import Request
+from opgraft.exporter.translation import LATER_OPSET, OPSET
 
 
 def has_script(module: nn.Module) -> bool:

@@ -2,7 +2,9 @@
 
 import ast
 import contextlib
+import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +17,17 @@ from torch.export import ExportedProgram
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 
 from opgraft.errors import OpgraftError
+from opgraft.exporter import errors, translation
+from opgraft.exporter.custom_ops.user_operators import UserOperators
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Request
 from opgraft.exporter.dynamic_shapes.guards import Guards
 from opgraft.exporter.module.example import Example, own_copy
-from opgraft.exporter.module.reference import Reference
-from opgraft.exporter.target import Target
-from opgraft.exporter.tracing import errors, torchscript
-from opgraft.exporter.tracing.isolation import DATA_ACCESS, FixingLine, Mode, WithoutData, quiet
-from opgraft.exporter.tracing.recurrent import AsOnnxLayers
+from opgraft.exporter.module.isolation import quiet
+from opgraft.exporter.module.reference import Mode, Reference
+from opgraft.exporter.tracing import torchscript
+from opgraft.exporter.tracing.substitutes import DATA_ACCESS, AsOnnxLayers, WithoutData
 from opgraft.onnx_model.metadata.size_limits import Term
+from opgraft.operators.base import standard_forms
 from opgraft.operators.base.nodes import MODULE_KEY
 
 # The attribute under which the user's module is traced.
@@ -150,12 +154,35 @@ class _Flat(nn.Module):
             return tuple(tensor for _, tensor in self._invoke(tensors))
 
 
+class _SizeWatcher(Mode):
+    """Records the lines of the module that start while a size is still dynamic."""
+
+    def __init__(self, size: Any, places: list[str]) -> None:
+        super().__init__()
+        self._size, self._places = size, places
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self._size, torch.SymInt) and not self._size.node.expr.is_number:
+            frames: list[errors.Frame] = []
+            for frame, line in traceback.walk_stack(inspect.currentframe()):
+                if frame.f_code is _Flat.forward.__code__:
+                    break
+                frames.insert(0, (frame.f_code.co_filename, line))
+            self._places += filter(None, [errors.place(frames)])
+        return function(*args, **kwargs)
+
+
 class Tracer:
     def __init__(
-        self, example: Example, dimensions: Dimensions, reference: Reference, target: Target
+        self,
+        example: Example,
+        dimensions: Dimensions,
+        reference: Reference,
+        opset: int | None,
+        operators: UserOperators,
     ) -> None:
         self._example, self._dimensions, self._reference = example, dimensions, reference
-        self._target = target
+        self._opset, self._operators = opset, operators
         self.types: set[str] = set()  # of the values that were traced
         self._modes: list[ModeMaker] = []
         if any(step.startswith(("lstm", "gru", "rnn_")) for step in reference.example_steps):
@@ -185,14 +212,18 @@ class Tracer:
             name_dimensions(model, dimensions.requests, shapes, symbols)
             name_nodes(model)
             sizes = dimensions.sizes(tensors)
-            return Traced(self._target.finish(model, sizes), sizes, guards)
+            model = translation.at_opset(model, self._opset) if self._opset else model
+            self._operators.add_standard_forms(model, sizes)
+            return Traced(standard_forms.add_standard_forms(ir.to_proto(model)), sizes, guards)
 
     def _eager(
         self, tensors: Sequence[Tensor], flat: nn.Module | None = None
     ) -> tuple[ir.Model, ExportedProgram | None]:
         flat = flat or _Flat(self._example, self._modes)
+        opset = self._opset or translation.opset_for_types(flat, tensors)
+        table = self._operators.table
         try:
-            return self._target.to_onnx(flat, tensors, self._dimensions.for_torch())
+            return translation.to_onnx(flat, tensors, self._dimensions.for_torch(), table, opset)
         except Exception as error:
             # torch.export alone decides more about sizes than PyTorch's exporter lets it.
             if program := self._program(tensors, oblivious=False):
@@ -201,7 +232,7 @@ class Tracer:
                     # These checks fail on a forward that takes *args. `Guards` does not read them.
                     program._guards_code = []
                 with contextlib.suppress(Exception):
-                    return self._target.to_onnx(flat, tensors, None, program)
+                    return translation.to_onnx(program, tensors, None, table, opset)
             if type(error).__name__ != "TorchExportError":
                 raise errors.translation_error(error, program) from error
             raise errors.tracing_error(error) from error
@@ -215,7 +246,7 @@ class Tracer:
         try:
             script = torchscript.as_script(_Flat(self._example), tensors)
             try:
-                requests, opset = self._dimensions.requests, self._target.opset
+                requests, opset = self._dimensions.requests, self._opset
                 return torchscript.script_to_onnx(script, tensors, requests, opset), None
             except Exception:
                 # The newer exporter knows more operators, ours among them, but no script's loops.
@@ -266,7 +297,7 @@ class Tracer:
 
         def watch(traced: Sequence[Tensor]) -> Mode:
             size = traced[request.tensor].shape[request.axis]
-            return FixingLine(size, _Flat.forward.__code__, places)
+            return _SizeWatcher(size, places)
 
         self._program(tensors, [watch])
         size = self._example.tensors[request.tensor].shape[request.axis]

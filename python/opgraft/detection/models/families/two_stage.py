@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from opgraft.detection.models.boxes import as_weights, in_eval_mode
 from opgraft.detection.models.preprocessing import Sizing
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.exporter.tracing import errors
+from opgraft.exporter import errors
 from opgraft.operators.pyramid_roi_align.torch import pyramid_roi_align
 
 _MOST_LEVELS = 5

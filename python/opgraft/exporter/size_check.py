@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes, describe
-from opgraft.exporter.dynamic_shapes.probing import Outcome, Search, is_relation
+from opgraft.exporter.dynamic_shapes.search import Outcome, Search, is_relation
 from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.reference import Reference
 from opgraft.exporter.tracing.trace import Traced, Tracer

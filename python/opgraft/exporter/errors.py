@@ -16,7 +16,7 @@ Frame = tuple[str, int | None]  # a file and a line
 _TOOLS = ("torch", "sympy", "numpy", "onnxscript", "onnx_ir")
 _NOT_THE_MODEL = (
     *(f"{Path(torch.__file__).parents[1] / tool}{os.sep}" for tool in _TOOLS),
-    f"{Path(__file__).parents[2]}{os.sep}",
+    f"{Path(__file__).parents[1]}{os.sep}",
     "<",
 )
 _PRINTED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -14,15 +14,12 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.exporter.custom_ops.user_operators import NodeType
+from opgraft.exporter import errors, translation
 from opgraft.exporter.dynamic_shapes.guards import LARGEST_SIZE
-from opgraft.exporter.tracing import errors
 from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model.passes import rewrites
 from opgraft.operators.base import nodes
 from opgraft.operators.base.torch_dispatch import Function
-
-# Exports a module, with its example and its dynamic shapes, to standard operators.
-Exporter = Callable[[nn.Module, Sequence[Tensor], Any], tuple[ir.Model, ExportedProgram | None]]
 
 _SOME_SIZE = 24  # for an axis whose size depends on the data
 
@@ -89,7 +86,11 @@ def _largest(formal: ir.Value, axis: int, program: ExportedProgram | None) -> in
 
 
 def _trace(
-    form: Function, node: ir.Node, sizes: Mapping[str, int], export: Exporter
+    form: Function,
+    node: ir.Node,
+    sizes: Mapping[str, int],
+    table: Mapping[Any, Function],
+    opset: int,
 ) -> tuple[ir.Model, list[str]]:
     """Return the most general body that can be had, and the attributes that are its last inputs."""
     given = [value for value in node.inputs if value is not None]
@@ -102,7 +103,9 @@ def _trace(
             dict.fromkeys(free, torch.export.Dim.AUTO) for free in (*axes, *[()] * len(traced))
         ]
         call = _Call(form, node, traced)
-        body, program = export(call, [*examples, *numbers], (tuple(shapes),))
+        body, program = translation.to_onnx(
+            call, [*examples, *numbers], (tuple(shapes),), table, opset
+        )
         for value, formal, free in zip(given, body.graph.inputs, varying, strict=False):
             for axis in free:
                 if (largest := _largest(formal, axis, program)) is not None:
@@ -110,7 +113,8 @@ def _trace(
                         f"it holds only up to the size {largest} of axis {axis} of {value.name!r}, "
                         "which is dynamic; rewrite the Python code that depends on that size"
                     )
-        return body, traced
+        rewrites.inline_standard_forms(proto := ir.to_proto(body))
+        return translation.at_opset(ir.from_proto(proto), opset), traced
 
     floats = [name for name, a in node.attributes.items() if a.type == ir.AttributeType.FLOAT]
     every_axis = [range(example.ndim) for example in examples]
@@ -178,12 +182,16 @@ def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> onnx.F
 
 
 def export_form(
-    form: Function, node: ir.Node, sizes: Mapping[str, int], export: Exporter
+    form: Function,
+    node: ir.Node,
+    sizes: Mapping[str, int],
+    table: Mapping[Any, Function],
+    opset: int,
 ) -> onnx.FunctionProto:
     """Return the form as this node calls it. `sizes` has those of the named dimensions."""
-    what = f"the standard form of {NodeType(node.domain, node.op_type)}"
+    what = f"the standard form of {node.domain}::{node.op_type}"
     try:
-        body, traced = _trace(form, node, sizes, export)
+        body, traced = _trace(form, node, sizes, table, opset)
         _check(body, node)
     except OpgraftError as error:
         raise type(error)(f"{what} cannot be exported: {error}") from error

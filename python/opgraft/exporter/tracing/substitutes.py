@@ -1,8 +1,4 @@
-"""torch's recurrent layers as ONNX's own, for any number of steps.
-
-torch unrolls them to learn their shapes. That fixes the time axis of the outputs, and of the
-inputs too once a process has traced one.
-"""
+"""Substitutes for the torch functions that torch.export traces wrongly."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +7,9 @@ import torch
 from torch import Tensor
 from torch._decomp.decompositions import lstm_impl
 
-from opgraft.exporter.tracing.isolation import Mode
+from opgraft.exporter.module.reference import Mode, function_name
+
+DATA_ACCESS = ("data.__get__", "data.__set__")
 
 # ONNX's operator, where each of its gates lies in torch's weights, and its activation.
 _KINDS: dict[Any, tuple[str, tuple[int, ...], str | None]] = {
@@ -71,7 +69,10 @@ def _layers(
 
 
 class AsOnnxLayers(Mode):
-    """For use while tracing only: the nodes that it makes compute nothing in PyTorch."""
+    """Writes recurrent layers as ONNX's own. Only for tracing: the nodes compute nothing here.
+
+    torch would unroll these layers to learn their shapes, which fixes the number of time steps.
+    """
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A packed sequence has other arguments.
@@ -80,3 +81,15 @@ class AsOnnxLayers(Mode):
             projected = function is torch.lstm and args[1][0].shape[2] != args[1][1].shape[2]
             return lstm_impl(*args) if projected else _layers(function, *args)
         return function(*args, **kwargs)
+
+
+class WithoutData(Mode):
+    """Reads `x.data` as `x`. torch cannot trace a write to it, and may even crash on one."""
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if function_name(function) not in DATA_ACCESS:
+            return function(*args, **kwargs)
+        if args[1:]:
+            args[0].copy_(args[1])
+            return None
+        return args[0]

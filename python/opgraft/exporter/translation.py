@@ -1,0 +1,169 @@
+"""Runs PyTorch's ONNX exporter with the translations of our operators, at the right opset."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxscript
+import torch
+from onnx.defs import OpSchema
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from opgraft.errors import ArgumentError
+from opgraft.exporter import errors
+from opgraft.operators import records
+from opgraft.operators.base import nodes, opsets, standard_forms, upgrading
+from opgraft.operators.base.record import Use
+from opgraft.operators.base.torch_dispatch import EXPORTS, Function
+
+# From opset 19, Resize, Pad and Equal have no CUDA kernels in the ONNX Runtime of Triton 26.04.
+OPSET = 18
+LATER_OPSET = 20  # for a model that does not fit OPSET
+BFLOAT16_OPSET = 22  # the first in which Conv and the pools take that type
+_OLDEST_IN_TORCH = 18  # asked for less, its exporter may keep 18 and say nothing
+_ATTRIBUTE_TYPES = {
+    getattr(onnx.AttributeProto, name): getattr(OpSchema.AttrType, name)
+    for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS", "TENSOR")
+}
+
+
+def record_node(
+    domain: str, op_type: str, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int
+) -> Any:
+    """Add a node that ONNX does not know to the graph that the exporter is recording."""
+    declared = [onnx.helper.make_attribute(name, value) for name, value in attributes.items()]
+    any_type = sorted(onnx.defs.get_schema("Shape").inputs[0].types)
+    names = [f"tensor_{slot}" for slot in range(len(inputs) + outputs)]
+    formals = [OpSchema.FormalParameter(name, f"T_{name}") for name in names]
+    schema = OpSchema(
+        op_type,
+        domain,
+        nodes.VERSION,
+        inputs=formals[: len(inputs)],
+        outputs=formals[len(inputs) :],
+        type_constraints=[(f"T_{name}", any_type, "") for name in names],
+        attributes=[OpSchema.Attribute(a.name, _ATTRIBUTE_TYPES[a.type], "") for a in declared],
+    )
+    add_node = onnxscript.values.Op(onnxscript.values.Opset(domain, nodes.VERSION), op_type, schema)
+    return add_node(*inputs, **{a.name: ir.from_proto(a).value for a in declared})
+
+
+def node_attributes(op_type: str, use: Use) -> dict[str, Any]:
+    return records()[op_type].attributes(use) | nodes.plugin_attributes(op_type)
+
+
+def _as_tensor(sizes: Sequence[Any]) -> Any:
+    """Join a list of sizes, each a number or a traced scalar."""
+    op: Any = onnxscript.opset18
+    parts = [
+        op.Constant(value_ints=[size])
+        if isinstance(size, int)
+        else op.Reshape(size, op.Constant(value_ints=[1]))
+        for size in sizes
+    ]
+    return op.Concat(*parts, axis=0)
+
+
+def _emit(op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    description = records()[op_type].description
+    inputs = [
+        _as_tensor(v) if rule.sizes and isinstance(v, Sequence) else v
+        for v, rule in zip(inputs, description.inputs, strict=True)
+    ]
+    use = Use(options, lambda: inputs[description.typed_by or 0].dtype.numpy())
+    attributes = node_attributes(op_type, use)
+    return record_node(nodes.DOMAIN, op_type, inputs, attributes, len(description.outputs))
+
+
+def _translation(export: Function) -> Function:
+    return lambda *arguments: export(_emit, *arguments)
+
+
+def translations() -> dict[Any, Function]:
+    """Return the `custom_translation_table` with which `torch.onnx.export` writes our nodes.
+
+    Call `add_standard_forms` on the result, so that the file also runs without our library.
+    """
+    return {target: _translation(export) for target, export in EXPORTS.items()}
+
+
+def check_opset(opset: Any, precision: str) -> int | None:
+    """Return the opset that the user asked for, if any."""
+    if opset is None:
+        return None
+    if not (hasattr(opset, "__index__") and opsets.OLDEST <= opset <= opsets.NEWEST):
+        raise ArgumentError(
+            f"opset must be a whole number from {opsets.OLDEST} to {opsets.NEWEST}, got {opset!r}"
+        )
+    if precision == "bf16" and opset < BFLOAT16_OPSET:
+        raise opsets.too_old("a model in bfloat16", opset, BFLOAT16_OPSET)
+    return operator.index(opset)
+
+
+def opset_for_types(module: nn.Module, tensors: Sequence[Tensor]) -> int | None:
+    """Return the opset that a module in bfloat16 needs, and None for any other module."""
+    types = {tensor.dtype for tensor in (*tensors, *module.parameters())}
+    return BFLOAT16_OPSET if torch.bfloat16 in types or torch.is_autocast_enabled("cpu") else None
+
+
+def _fits_default_opset(model: ir.Model) -> bool:
+    """PyTorch's exporter writes newer operators, types and modes into any opset."""
+    for node in model.graph.all_nodes():
+        is_newer = node.domain in nodes.STANDARD_DOMAINS and (node.version or 0) > OPSET
+        if is_newer or (node.op_type == "Pad" and node.attributes.get_string("mode") == "wrap"):
+            return False
+    try:
+        opsets.lower(model.graph, OPSET, OPSET)
+    except ArgumentError:
+        return False
+    return True
+
+
+def to_onnx(
+    module: nn.Module | ExportedProgram,
+    tensors: Sequence[Tensor],
+    dynamic_shapes: Any,
+    table: Mapping[Any, Function],
+    opset: int | None,
+) -> tuple[ir.Model, ExportedProgram | None]:
+    """Export at this opset, or at a later one if a node needs it. `table` adds translations."""
+    try:
+        exported = torch.onnx.export(
+            module,
+            tuple(tensors),
+            dynamo=True,
+            dynamic_shapes=dynamic_shapes,
+            opset_version=max(opset or OPSET, _OLDEST_IN_TORCH),
+            custom_translation_table={**translations(), **table},
+            verbose=False,
+        )
+    except Exception as error:
+        # PyTorch stops at a node of a later opset without naming it. `at_opset` names it.
+        later = re.search(r"less than node version: (\d+)", errors.first_line(error))
+        if not later or int(later[1]) <= (opset or OPSET):
+            raise
+        return to_onnx(module, tensors, dynamic_shapes, table, int(later[1]))
+    assert exported is not None
+    if opset is None and not _fits_default_opset(exported.model):
+        assert exported.exported_program is not None
+        return to_onnx(exported.exported_program, tensors, None, table, LATER_OPSET)
+    return exported.model, exported.exported_program
+
+
+def at_opset(model: ir.Model, opset: int) -> ir.Model:
+    """Return the model at exactly this opset, or name the node that prevents it."""
+    if (reached := model.opset_imports.get("", opset)) < opset:
+        upgrading.upgrade(proto := ir.to_proto(model), opset)
+        model, reached = ir.from_proto(proto), opset
+    opsets.lower(model.graph, reached, opset)
+    # A runtime that needs an old opset refuses a new IR version too.
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    ours = (node for node in model.graph.all_nodes() if node.domain == nodes.DOMAIN)
+    if opset < standard_forms.MIN_OPSET and (node := next(ours, None)):
+        what = f"the standard form of {opsets.describe(node)}"
+        raise opsets.too_old(what, opset, standard_forms.MIN_OPSET)
+    return model
