@@ -94,7 +94,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words  # accepted anywhere on the line
     as_json = "--json" in words and not {"-h", "--help", "--version"} & set(words)
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, as ONNX Runtime starts
     logger = logging.getLogger("opgraft")
     level = logger.level
     if debug:

@@ -1,14 +1,11 @@
 """`opgraft doctor`: what is installed, what it can do, and the fix for each mismatch."""
 
 import contextlib
-import io
 import os
 import platform
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import charset_normalizer
-from dotenv.parser import parse_stream
 
 from opgraft import _native
 from opgraft.doctor.onnxruntime import check_onnxruntime
@@ -40,15 +37,14 @@ PINNED = {
 
 def read_pins(path: files.PathLike) -> dict[str, str]:
     """Return the pins that can be checked. Other names are the image build's own."""
-    text = str(charset_normalizer.from_path(files.check_readable(path, "pins file")).best())
     pins = {}
-    for key, value, original, error in parse_stream(io.StringIO(text)):
-        if error or (key and value is None):
-            raise FileError(
-                f"cannot read {original.string.strip()[:80]!r} in {path}; write NAME=VERSION"
-            )
-        if key in PINNED and value is not None:
-            pins[key] = value
+    for line in files.read_text(path, "pins file").splitlines():
+        if not (setting := line.partition("#")[0].strip()):
+            continue
+        if not (found := re.fullmatch(r"(?:export\s+)?(\w+)\s*=\s*(['\"]?)([^'\"]*)\2", setting)):
+            raise FileError(f"cannot read {setting[:80]!r} in {path}; write NAME=VERSION")
+        if found[1] in PINNED:
+            pins[found[1]] = found[3]
     if not pins:
         raise FileError(f"{path} sets none of {', '.join(PINNED)}; write one NAME=VERSION per line")
     return pins

@@ -1,5 +1,6 @@
 """Reading files with clear errors, and writing them whole or not at all."""
 
+import codecs
 import contextlib
 import contextvars
 import errno
@@ -145,6 +146,17 @@ def check_readable(path: PathLike, what: str) -> Path:
         raise FileError(f"{path} is a Git LFS pointer, not the {what}; run `git lfs pull`")
     protect(path)
     return path
+
+
+def read_text(path: PathLike, what: str) -> str:
+    """Read a text file in UTF-8, or in UTF-16 with a byte-order mark, as Windows saves it."""
+    data = check_readable(path, what).read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    with contextlib.suppress(UnicodeDecodeError):
+        # UTF-16 without the mark, and UTF-32, can decode to text that is full of zeros.
+        if "\0" not in (text := data.decode("utf-16" if is_utf16 else "utf-8-sig")):
+            return text
+    raise FileError(f"the {what} {path} is not text in UTF-8; save it again in that encoding")
 
 
 def check_all_readable(paths: PathLike | Iterable[PathLike], what: str) -> list[Path]:

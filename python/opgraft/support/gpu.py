@@ -1,8 +1,9 @@
-"""What the NVIDIA driver reports, asked directly so that no GPU package is needed."""
+"""What the NVIDIA driver reports about this machine."""
 
-import ctypes
 import functools
 from dataclasses import dataclass
+
+NO_GPU_REMEDY = "use a machine with an NVIDIA GPU and driver, and give containers `--gpus all`"
 
 
 @dataclass(frozen=True)
@@ -18,32 +19,30 @@ class Driver:
     problem: str | None = None  # why there are no GPUs
 
 
-NO_GPU_REMEDY = "use a machine with an NVIDIA GPU and driver, and give containers `--gpus all`"
-
-_CAPABILITY_ATTRIBUTES = (75, 76)
-
-
-def _describe(library: ctypes.CDLL, ordinal: int) -> Gpu:
-    device, name, digits = ctypes.c_int(), ctypes.create_string_buffer(256), []
-    library.cuDeviceGet(ctypes.byref(device), ordinal)
-    library.cuDeviceGetName(name, len(name), device)
-    for attribute in _CAPABILITY_ATTRIBUTES:
-        value = ctypes.c_int()
-        library.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
-        digits.append(str(value.value))
-    return Gpu(name.value.decode(), ".".join(digits))
-
-
 @functools.cache
 def driver() -> Driver:
+    # Imported here because it takes time, and most work on a CPU never asks.
+    import cuda.bindings.driver as cuda
+
     try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+        _, number = cuda.cuDriverGetVersion()
+    except RuntimeError:
         return Driver(problem="the NVIDIA driver is not installed")
-    number, count = ctypes.c_int(), ctypes.c_int()
-    library.cuDriverGetVersion(ctypes.byref(number))
-    version = f"{number.value // 1000}.{number.value % 1000 // 10}" if number.value else None
-    status = library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count))
-    if status or not count.value:
-        return Driver(version, problem=f"the NVIDIA driver sees no GPU (CUDA status {status})")
-    return Driver(version, tuple(_describe(library, i) for i in range(count.value)))
+    version = f"{number // 1000}.{number % 1000 // 10}" if number else None
+    (status,) = cuda.cuInit(0)
+    if status or not (count := cuda.cuDeviceGetCount()[1]):
+        return Driver(version, problem=f"the NVIDIA driver sees no GPU ({status.name})")
+
+    def describe(ordinal: int) -> Gpu:
+        _, device = cuda.cuDeviceGet(ordinal)
+        _, name = cuda.cuDeviceGetName(256, device)
+        kinds = cuda.CUdevice_attribute
+        _, major = cuda.cuDeviceGetAttribute(
+            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+        )
+        _, minor = cuda.cuDeviceGetAttribute(
+            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
+        )
+        return Gpu(name.partition(b"\0")[0].decode(), f"{major}.{minor}")
+
+    return Driver(version, tuple(map(describe, range(count))))

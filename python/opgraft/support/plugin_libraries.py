@@ -8,7 +8,9 @@ Only the caller names a library. Nothing in a model or a manifest ever does.
 import contextlib
 import contextvars
 import functools
+import mmap
 import os
+import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,33 +27,30 @@ FATAL_ONLY = 4  # a level of ONNX Runtime's log
 
 _ORT_ENTRY = "RegisterCustomOps"
 _TENSORRT_ENTRIES = ("getCreators", "getPluginCreators")
+# The magic number, the kind of file, and the table of sections, which ends the file.
+_ELF_HEADER = struct.Struct("<4s12xH22xQ10xHH")
+_SHARED_OBJECT = 3
 _current: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("plugins", default=())
 
 
 def _entry_points(library: Path) -> set[str]:
-    """Read which of them a library exports. Opening it would already run its code."""
-    from elftools.common.exceptions import ELFError
-    from elftools.elf.elffile import ELFFile
-
-    try:
-        with library.open("rb") as file:
-            elf = ELFFile(file)
-            # The system's loader maps what the headers promise, and would crash on a short file.
-            if any(s["p_offset"] + s["p_filesz"] > elf.stream_len for s in elf.iter_segments()):
-                raise ELFError("it is truncated")
-            if elf["e_type"] != "ET_DYN":
-                raise ELFError("it was not linked with -shared")
-            return {
-                symbol.name
-                for table in elf.iter_sections("SHT_DYNSYM")
-                for symbol in table.iter_symbols()  # type: ignore[attr-defined]
-                if symbol["st_shndx"] != "SHN_UNDEF"
-            } & {_ORT_ENTRY, *_TENSORRT_ENTRIES}
-    except ELFError as error:
-        raise FileError(
-            f"{library} is not a shared library for Linux ({error}); give the .so file that holds "
-            "the kernel or the plugin"
-        ) from error
+    """Look for their names in the file. Loading the library would already run its code."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        header = content[: _ELF_HEADER.size].ljust(_ELF_HEADER.size, b"\0")
+        magic, kind, sections_start, section_size, sections = _ELF_HEADER.unpack(header)
+        if magic != b"\x7fELF":
+            fault = "it has another format"
+        elif max(sections_start + section_size * sections, _ELF_HEADER.size) > len(content):
+            fault = "it is truncated"  # the system's loader would crash on it
+        elif kind != _SHARED_OBJECT:
+            fault = "it was not linked with -shared"
+        else:
+            names = (_ORT_ENTRY, *_TENSORRT_ENTRIES)
+            return {name for name in names if content.find(f"{name}\0".encode()) >= 0}
+    raise FileError(
+        f"{library} is not a shared library for Linux ({fault}); give the .so file that holds the "
+        "kernel or the plugin"
+    )
 
 
 def _by_kind(plugins: Plugins) -> tuple[list[Path], list[Path]]:

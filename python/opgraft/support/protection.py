@@ -6,12 +6,9 @@ So a writer never lists its inputs, and cannot leave one out.
 
 import contextlib
 import contextvars
-import functools
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from opgraft.errors import ArgumentError
 
@@ -100,30 +97,3 @@ def would_replace(path: Path, source: Path) -> ArgumentError:
         f"this would replace an input, or a file that an input refers to: {path}{alias} is also "
         "an input and would be lost; choose another output"
     )
-
-
-_watchers: list[list[Path]] = []
-
-
-@functools.cache  # a hook cannot be removed, so there is only ever one
-def _watch_opens() -> None:
-    def hook(event: str, details: tuple[Any, ...]) -> None:
-        if _watchers and event == "open" and not isinstance(details[0], int):
-            path, _, flags = details
-            if flags & os.O_ACCMODE != os.O_WRONLY:
-                for opened in _watchers:
-                    opened.append(Path(os.fsdecode(path)).absolute())
-
-    sys.addaudithook(hook)
-
-
-@contextlib.contextmanager
-def protecting_what_is_opened() -> Iterator[None]:
-    """Count the files that other people's Python code reads among the job's inputs."""
-    _watch_opens()
-    _watchers.append(opened := list[Path]())
-    try:
-        yield
-    finally:
-        _watchers[:] = [other for other in _watchers if other is not opened]
-    protect_found(lambda: filter(identity, opened))

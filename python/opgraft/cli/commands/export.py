@@ -66,13 +66,12 @@ def export(
         )
     texts = _read_arguments(arguments or [])
     from opgraft.api import export as exporter
-    from opgraft.exporter.module.factory import call_factory
-    from opgraft.onnx_model.io import saving
+    from opgraft.exporter.module.factory import call_factory, check_replaceable
     from opgraft.support import protection
 
     with protection.job():
-        with saving.sparing_what_is_read(output):
-            made = call_factory(path, name, texts)
+        check_replaceable(output)
+        made = call_factory(path, name, texts)
         if opset is not None:
             made["opset"] = opset
         # What the module prints must not end up in a JSON report.

@@ -15,7 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import onnx
 import pydantic
+from google.protobuf.message import DecodeError
 
 from opgraft.errors import ArgumentError, FileError, OpgraftError, choices
 from opgraft.exporter import errors
@@ -214,6 +216,22 @@ def _keywords(result: Any, name: str) -> dict[str, Any]:
             advice = "name libraries with --plugin" if key == "plugins" else choices(key, _KEYS)
             raise ArgumentError(f"{name}() returns the unknown key {key!r}; {advice}")
     return dict(result)
+
+
+def check_replaceable(output: Path) -> None:
+    """A factory may read any file, so its export replaces only a model that opgraft wrote."""
+    files.check_writable(output)
+    existing = protection.real_path(output)
+    if not existing.exists() or not existing.stat().st_size:
+        return
+    with contextlib.suppress(DecodeError):
+        model = onnx.load(existing, "protobuf", load_external_data=False)
+        if any(os.fsdecode(entry.key).startswith("opgraft.") for entry in model.metadata_props):
+            return
+    raise ArgumentError(
+        f"{output} is not an earlier export of opgraft, so it may be an input, such as the "
+        "module's weights or code, and would be lost; choose another output, or delete it first"
+    )
 
 
 def call_factory(

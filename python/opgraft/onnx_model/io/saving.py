@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx
 from onnx import external_data_helper
 
-from opgraft.errors import ArgumentError, FileError, OpgraftError, OpgraftWarning
+from opgraft.errors import OpgraftError, OpgraftWarning
 from opgraft.onnx_model.io.external_data import stored_tensors
 from opgraft.onnx_model.io.loading import Source, parse_model
 from opgraft.onnx_model.metadata import conversion
@@ -162,29 +162,6 @@ def place_for_original(source: files.PathLike | None, path: files.PathLike) -> P
     kept = next(name for name in names if not os.path.lexists(name))
     files.check_writable(kept)
     return kept
-
-
-@contextlib.contextmanager
-def sparing_what_is_read(path: files.PathLike) -> Iterator[None]:
-    """Run the user's code, and refuse `path` as the model's destination if that code reads it."""
-    files.check_writable(path)
-    path = protection.real_path(Path(path))
-    if not path.exists():
-        yield
-        return
-    # Compiled readers, such as that of safetensors, cannot be watched.
-    if path.suffix.lower() != ".onnx" and path.stat().st_size:
-        try:
-            parse_model(path)
-        except FileError:
-            raise ArgumentError(
-                f"{path} is not an ONNX model and may be an input, such as the module's weights or "
-                "code, which would be lost; choose another output"
-            ) from None
-    with protection.job():
-        with protection.protecting_what_is_opened():
-            yield
-        files.check_writable(path)
 
 
 def save_model(

@@ -171,6 +171,7 @@ script_as_operator(mask_target, operators.FUNCTION_SIGNATURES)
 class MaskTarget(nn.Module):
     """A module that makes mask targets. Its options are those of `opgraft.torch.mask_target`."""
 
+    __module__ = "opgraft.torch"  # the path that a pickle holds
     opgraft_output_names = OUTPUT_NAMES
 
     def __init__(self, *, num_classes: int, check: bool = False, **options: Any) -> None:
@@ -190,6 +191,14 @@ class MaskTarget(nn.Module):
             return targets, weights
         else:
             return _apply((rois, gt_masks, matches, cls_targets), self.options, self.check)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"options": vars(self.options).copy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = state["options"]  # an object in a pickle of version 1
+        fields = options if isinstance(options, dict) else vars(options)
+        super().__setstate__(state | {"options": MaskTargetOptions(**fields)})
 
     def __prepare_scriptable__(self) -> Self:
         """TorchScript cannot read `options`, but it can unpack a tuple."""

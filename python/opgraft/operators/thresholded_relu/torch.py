@@ -33,6 +33,7 @@ script_as(thresholded_relu, _in_script)
 class ThresholdedRelu(nn.Module):
     """A module that gives `x` where it is above `threshold`, and `value` elsewhere."""
 
+    __module__ = "opgraft.torch"  # the path that a pickle holds
     opgraft_output_names = DESCRIPTION.output_names
 
     def __init__(self, threshold: float = 1.0, value: float = 0.0) -> None:
