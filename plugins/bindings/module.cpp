@@ -21,6 +21,7 @@
 #include "cpu/levels.h"
 #include "cpu/thread_pool.h"
 #include "operators/list.h"
+#include "operators/paste_masks/call.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -98,6 +99,13 @@ void run(const Node& node, Layouts inputs, const std::vector<Address>& outputs, 
   node.kernels().run_on_cpu(call, cpu::PoolExecutor(threads));
 }
 
+std::vector<std::string> run_lengths(const Node& paste_masks, Layouts inputs, int threads) {
+  const Call call = paste_masks.plan(to_tensors(inputs));
+  const nb::gil_scoped_release without_gil;
+  return cpu::run_lengths(unpack_paste_masks(paste_masks.kernels(), call),
+                          cpu::PoolExecutor(threads));
+}
+
 double round_to_type(double value, int32_t type) {
   return visit_float_type(static_cast<DataType>(type), [&](auto element) {
     return static_cast<double>(widen(round_to<decltype(element)>(value)));
@@ -166,6 +174,7 @@ NB_MODULE(_native, module) {
       .def("run", run, "inputs"_a, "outputs"_a, "workspace"_a, "check"_a, "threads"_a,
            "stream"_a.none(), "channels_last"_a = nb::tuple(), "zeroed"_a = false);
   module.def("describe", describe_operator);
+  module.def("run_lengths", run_lengths);
   bind_memory(module);
   module.def("round_to_type", round_to_type);
   module.def("cpu_level",

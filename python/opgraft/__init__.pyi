@@ -16,6 +16,7 @@ from .operators.base.calling import set_num_threads as set_num_threads
 from .operators.fixed_nms.function import fixed_nms as fixed_nms
 from .operators.mask_target.function import mask_target as mask_target
 from .operators.paste_masks.function import paste_masks as paste_masks
+from .operators.paste_masks.function import run_lengths as run_lengths
 from .operators.pyramid_roi_align.function import pyramid_roi_align as pyramid_roi_align
 from .operators.thresholded_relu.function import thresholded_relu as thresholded_relu
 from .operators.thresholded_relu.function import thresholded_relu_grad as thresholded_relu_grad

@@ -94,6 +94,7 @@ def test_no_shared_file_names_an_operator():
         *(ROOT / "tests/native").glob("*server.*"),
     ]
     naming = {str(path.relative_to(ROOT)) for path in sources if names.search(path.read_text())}
+    users += ("plugins/bindings/module.cpp",)  # run lengths, which are text and not a tensor
     assert {path for path in naming if not path.startswith(own + users)} == lists
 
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "core/half.h"
 #include "core/operator.h"
@@ -26,6 +28,9 @@ struct PasteMasksCall {
   void* pasted;
 };
 
+// What the kernels would get from `paste_masks`, which must be that operator.
+PasteMasksCall unpack_paste_masks(const Operator& paste_masks, const Call& call);
+
 namespace cpu {
 
 // How the pixels that no mask reaches are written.
@@ -45,6 +50,25 @@ size_t paste_masks_scratch_bytes(const PasteMasksCall& call);
 template <Level kLevel>
 void paste_masks_range(const PasteMasksCall& call, int64_t begin, int64_t end,
                        Background background, void* scratch);
+
+// The rows, in rising order, at which each column of a binary mask changes its value.
+struct ColumnEdges {
+  int32_t first_column;
+  int32_t columns;
+  int32_t room;  // for one column in `rows`
+  int32_t* counts;
+  int32_t* rows;
+};
+
+template <Level kLevel>
+size_t column_edges_scratch_bytes(const PasteMasksCall& call, int64_t index);
+
+// The result lies in `scratch`, which is aligned to a cache line.
+template <Level kLevel>
+ColumnEdges column_edges(const PasteMasksCall& call, int64_t index, void* scratch);
+
+// Each binary mask as COCO's compressed run lengths. `call.pasted` is not used.
+std::vector<std::string> run_lengths(const PasteMasksCall& call, const Executor& executor);
 
 }  // namespace cpu
 

@@ -52,7 +52,6 @@ class PasteMasks final : public Operator {
     cuda::check_launch(stream, [&](auto on) { return cuda::paste_masks(unpack(call), on); });
   }
 
- private:
   PasteMasksCall unpack(const Call& given) const {
     const TensorInfo &masks = given.inputs[0], &pasted = given.outputs[0];
     // Not in `shapes`, to which TensorRT does not show the size.
@@ -78,11 +77,16 @@ class PasteMasks final : public Operator {
     return call;
   }
 
+ private:
   bool whole_pixels_;
   float threshold_;
 };
 
 }  // namespace
+
+PasteMasksCall unpack_paste_masks(const Operator& paste_masks, const Call& call) {
+  return dynamic_cast<const PasteMasks&>(paste_masks).unpack(call);
+}
 
 Description describe_paste_masks() {
   using T = DataType;

@@ -1,4 +1,5 @@
 // PasteMasks over a range of the output's rows.
+#include "operators/paste_masks/cpu/edges.h"
 #include "operators/paste_masks/cpu/pixels.h"
 
 namespace opgraft::cpu::OPGRAFT_LEVEL {
@@ -108,6 +109,21 @@ void paste_masks_range(const PasteMasksCall& call, int64_t begin, int64_t end,
   if (background == Background::kStreamed) OPGRAFT_LEVEL::finish_streaming();
 }
 
+template <Level>
+size_t column_edges_scratch_bytes(const PasteMasksCall& call, int64_t index) {
+  ScratchParts measured(nullptr);
+  OPGRAFT_LEVEL::EdgeFinder(call, index, measured);
+  return measured.bytes();
+}
+
+template <Level>
+ColumnEdges column_edges(const PasteMasksCall& call, int64_t index, void* scratch) {
+  ScratchParts parts(scratch);
+  return OPGRAFT_LEVEL::EdgeFinder(call, index, parts).find();
+}
+
+template size_t column_edges_scratch_bytes<Level::OPGRAFT_LEVEL>(const PasteMasksCall&, int64_t);
+template ColumnEdges column_edges<Level::OPGRAFT_LEVEL>(const PasteMasksCall&, int64_t, void*);
 template size_t paste_masks_scratch_bytes<Level::OPGRAFT_LEVEL>(const PasteMasksCall&);
 template void paste_masks_range<Level::OPGRAFT_LEVEL>(const PasteMasksCall&, int64_t, int64_t,
                                                       Background, void*);

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from opgraft import _native
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators.base import arrays, calling
 from opgraft.operators.base.arrays import TYPE_CODES, Array
@@ -47,6 +48,11 @@ def _as_masks(value: ArrayLike) -> Array:
     return arrays.dense(masks.astype(np.float32))
 
 
+def _as_inputs(masks: ArrayLike, boxes: ArrayLike, size: Sequence[int] | Array) -> list[Array]:
+    sides = [whole_number("size", side) for side in two_sides(size)]
+    return [_as_masks(masks), arrays.as_boxes("boxes", boxes), np.array(sides, np.int64)]
+
+
 def paste_masks(
     masks: ArrayLike,
     boxes: ArrayLike,
@@ -69,8 +75,7 @@ def paste_masks(
         out: an array of the result's shape and type to write into.
     """
     node = DESCRIPTION.node(attributes(preset, binarize))
-    sides = [whole_number("size", side) for side in two_sides(size)]
-    inputs = [_as_masks(masks), arrays.as_boxes("boxes", boxes), np.array(sides, np.int64)]
+    inputs = _as_inputs(masks, boxes, size)
     given, fresh = calling.layouts(inputs), out is None
     # Most of the result is zeros, and fresh memory holds them already.
     outputs, workspace = calling.plan(
@@ -78,3 +83,26 @@ def paste_masks(
     )
     calling.run(node, given, outputs, workspace, avoiding=None if fresh else inputs, zeroed=fresh)
     return outputs[0]
+
+
+def run_lengths(
+    masks: ArrayLike,
+    boxes: ArrayLike,
+    size: Sequence[int] | Array,
+    *,
+    preset: str = "torchvision",
+    threshold: float = 0.5,
+) -> list[str]:
+    """Return COCO's compressed `counts` for one image's `masks` (N, h, w) in their `boxes` (N, 4).
+
+    They equal `paste_masks` with `binarize=threshold` and then pycocotools, but no pixel is made.
+    """
+    node = DESCRIPTION.node(attributes(preset, real_number("threshold", threshold)))
+    crops, corners, sides = _as_inputs(masks, boxes, size)
+    if crops.ndim != 3 or corners.shape != (len(crops), 4):
+        raise ArgumentError(
+            "`masks` and `boxes` must have the shapes (N, h, w) and (N, 4), "
+            f"got {crops.shape} and {corners.shape}"
+        )
+    given = calling.layouts([crops[None], corners[None], sides])
+    return _native.run_lengths(node, given, calling.limit())
