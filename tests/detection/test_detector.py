@@ -14,8 +14,7 @@ from opgraft.torch import Detector
 
 detection = pytest.importorskip("torchvision.models.detection")
 
-from opgraft.torch.detection.replay import deployed  # noqa: E402
-
+from opgraft.detection.models.cuda_graph import deployed  # noqa: E402
 from tests.helpers.detectors import CLASSES, WIDTH, assert_torchvisions, livened, photos, tiny  # noqa: E402
 
 KINDS = {

@@ -10,9 +10,10 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from opgraft.detection.models.detector import Detector, check_images
-from opgraft.detection.models.families.two_stage import detection_classes, layout_of
+from opgraft.detection.models.detector import OUTPUTS, Detector
+from opgraft.detection.models.families import family_name, family_of
 from opgraft.detection.models.folding import eval_copy
+from opgraft.detection.models.preprocessing import check_images, to_float
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.exporter.draft import Draft, user_checks
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
@@ -27,55 +28,46 @@ from opgraft.operators.base.nodes import MODULE_KEY
 
 
 class Original(nn.Module):
+    """The library's own implementation, with the input and the outputs of a `Detector`."""
+
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         # A copy, since torchvision keeps what it infers in its first call.
         self.model: Any = eval_copy(detector.model).to("cpu", torch.float32)
-        self._masks = detector.masks
+        self._family, self._masks = detector.family, detector.masks
 
+    @torch.no_grad()
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        crops: list[Tensor] = []
-
-        def keep_crops(_: nn.Module, __: Any, output: Any) -> None:
-            crops.extend(found["masks"] for found in output[0] if "masks" in found)
-
-        with torch.no_grad(), self.model.roi_heads.register_forward_hook(keep_crops):
-            results = self.model(list(images))
-        for found, unpasted in zip(results, crops, strict=False):
-            masks = (unpasted if self._masks == "crops" else found["masks"])[:, 0]
-            found["masks"] = masks >= 0.5 if self._masks == "binary" else masks
-
-        def padded(name: str) -> Tensor:
-            first, most = results[0][name], self.model.roi_heads.detections_per_img
-            rows: Tensor = first.new_zeros(len(results), most, *first.shape[1:])
-            for image, found in zip(rows, results, strict=True):
-                image[: len(found[name])] = found[name]
-            return rows
-
-        names = ["boxes", "scores", "labels", *["masks"] * bool(crops)]
-        counts = torch.tensor([len(found["boxes"]) for found in results])
-        return {name: padded(name) for name in names} | {"counts": counts}
+        results = self._family.run_original(self.model, images, paste=self._masks != "crops")
+        most, outputs = self._family.max_detections(self.model), {}
+        for name in filter(results[0].__contains__, OUTPUTS):
+            first = results[0][name]
+            outputs[name] = first.new_zeros(len(results), most, *first.shape[1:])
+            for rows, found in zip(outputs[name], results, strict=True):
+                rows[: len(found[name])] = found[name]
+        if "masks" in outputs and self._masks == "binary":
+            outputs["masks"] = outputs["masks"] >= 0.5
+        return outputs | {"counts": torch.tensor([len(found["boxes"]) for found in results])}
 
 
 _INPUT = "images"
-_AXES = {0: "batch", 2: "height", 3: "width"}
 
 
-def _batches(given: Any, channels: int) -> list[Tensor]:
+def _batches(given: Any, detector: Detector) -> list[Tensor]:
     """Take images as a `Detector` does, or listed as for torchvision. Each size is a batch."""
     if isinstance(given, Mapping) and given.keys() == {_INPUT}:
         given = given[_INPUT]
     if isinstance(given, list | tuple) and given:
         if not all(getattr(image, "ndim", None) == 3 for image in given):
-            return [batch for part in given for batch in _batches(part, channels)]
-        images = [_batches(image[None], channels)[0] for image in given]
+            return [batch for part in given for batch in _batches(part, detector)]
+        images = [_batches(image[None], detector)[0] for image in given]
         sizes = dict.fromkeys(image.shape for image in images)
         return [torch.cat([image for image in images if image.shape == size]) for size in sizes]
     batch = torch.as_tensor(given.copy()) if isinstance(given, np.ndarray) else given
-    check_images(batch, channels)
+    check_images(batch, detector.family.channels, detector.pixels)
     if not len(batch):
         raise ArgumentError("the batch has no images; give one in which the model finds objects")
-    return [batch.detach().to("cpu", torch.float32)]
+    return [batch.detach().to("cpu", torch.float32 if detector.pixels == "float" else None)]
 
 
 class DetectorPlan:
@@ -84,12 +76,16 @@ class DetectorPlan:
     def __init__(self, detector: Detector, images: Any, dynamic_shapes: Any, checks: Any) -> None:
         from opgraft.detection.models.folding import folded_copy  # which needs torchvision
 
-        self._detector, channels = detector, detector.layout.channels
+        self._detector = detector
+        self._input = (
+            detections.UINT8_INPUT if detector.pixels == "uint8" else detections.FLOAT_INPUT
+        )
         checks = list(checks) if isinstance(checks, Iterator) else checks
         none = isinstance(checks, list | tuple) and not checks
-        self._batches = _batches(images, channels) + ([] if none else _batches(checks, channels))
+        self._batches = _batches(images, detector) + ([] if none else _batches(checks, detector))
         self.example = Example(folded_copy(detector).to("cpu", torch.float32), self._batches[0])
-        wanted = {_INPUT: _AXES} if dynamic_shapes is None else dynamic_shapes
+        axes = dict(zip((0, *self._input.size_axes), ("batch", "height", "width"), strict=True))
+        wanted = {_INPUT: axes} if dynamic_shapes is None else dynamic_shapes
         self.dimensions = Dimensions(self.example, wanted)
 
     def reference(self, example: Example, state: Snapshot) -> Reference:
@@ -100,6 +96,8 @@ class DetectorPlan:
     def _second_shape(self, limits: Limits) -> Tensor | None:
         """Crop an example, since a detector finds nothing in made-up images."""
         first = self._batches[0]
+        if self._input.channels_last:
+            return None
         wanted = (1 if len(first) > 1 else 2, 0, first.shape[2] * 7 // 8, first.shape[3] * 3 // 4)
         sizes = {r.name: max(wanted[r.axis], 1) for r in self.dimensions.requests if r.axis != 1}
         allowed = limits.nearest_sizes(self.dimensions.sizes([first]) | sizes)
@@ -109,12 +107,15 @@ class DetectorPlan:
         return torch.from_numpy(example_images.as_batch([crop], shape))
 
     def _declare(self, model: onnx.ModelProto) -> None:
-        detector, mask_size = self._detector, self._detector.layout.mask_size
+        detector, mask_size = self._detector, self._detector.family.mask_size
         declared = detections.Detections(
             masks="masks" if mask_size else None,
             mask_kind=detector.masks,
             mask_size=mask_size or 1,
-            score_threshold=max(detector.model.roi_heads.score_thresh, 0),
+            score_threshold=max(detector.family.score_threshold(detector.model), 0),
+            input=self._input,
+            classes=detector.family.classes,
+            background=detector.family.background,
             class_names=detector.class_names,
         )
         model.metadata_props.add(key=detections.KEY, value=declared.model_dump_json())
@@ -137,7 +138,7 @@ class DetectorPlan:
                 trials.append(reference.trial("second shape", [second]))
             others = user_checks(self.example, dimensions, reference, self._batches[1:])
             trials += [trial for trial, _ in others]
-        images = [image.numpy() for batch in self._batches for image in batch]
+        images = [image.numpy() for batch in self._batches for image in to_float(batch)]
         if images := images[: example_images.MOST_IMAGES * store]:
             stored = example_images.describe_images(_INPUT, images)
             traced.model.metadata_props.add(key=example_images.IMAGES_KEY, value=stored)
@@ -146,14 +147,16 @@ class DetectorPlan:
 
 def _is_torchvisions(module: nn.Module) -> bool:
     forward = getattr(getattr(module, "forward", None), "__func__", None)
-    return any(forward is usual.forward for usual in detection_classes())
+    return bool(family_name(module) and forward and forward.__module__.startswith("torchvision."))
 
 
 def plan(module: nn.Module, images: Any, dynamic_shapes: Any, checks: Any) -> DetectorPlan | None:
     """A module with a `forward` of the user's own is exported like any other."""
     if isinstance(module, Detector) and type(module).forward is Detector.forward:
         # The model may have been changed since it was wrapped.
-        again = Detector(module.model, masks=module.masks, class_names=module.class_names)
+        again = Detector(
+            module.model, masks=module.masks, class_names=module.class_names, pixels=module.pixels
+        )
         return DetectorPlan(again, images, dynamic_shapes, checks)
     if _is_torchvisions(module):
         return DetectorPlan(Detector(module), images, dynamic_shapes, checks)
@@ -175,7 +178,7 @@ def refusing_unwrapped(module: nn.Module) -> Iterator[None]:
     try:
         with contextlib.ExitStack() as hooks:
             for name, model in module.named_modules():
-                if isinstance(model, detection_classes()) and model not in wrapped:
+                if family_name(model) and model not in wrapped:
                     # A forward of the user's own may well call nothing but the layers.
                     part = model if _is_torchvisions(model) else getattr(model, "rpn", None)
                     if part is not None:
@@ -186,7 +189,7 @@ def refusing_unwrapped(module: nn.Module) -> Iterator[None]:
         name, model = found.args
     else:
         return
-    layout_of(model)
+    family_of(model)
     raise ArgumentError(
         f"the module calls torchvision's {type(model).__name__} as {name!r}, which cannot be "
         "traced; wrap that in opgraft.torch.Detector, or export it alone"

@@ -38,9 +38,9 @@ class Replay:
         # The graph holds addresses, so all of these must live as long as it does.
         with torch.inference_mode(False), torch.cuda.device(images.device):
             self._detector = deployed(detector, precision).to(images.device)
-            self._images = images.detach().to(
-                torch.float32, memory_format=torch.channels_last, copy=True
-            )
+            self._images = images.detach().clone(memory_format=torch.contiguous_format)
+            if images.is_floating_point():  # uint8 frames have their channels last already
+                self._images = self._images.to(torch.float32, memory_format=torch.channels_last)
             self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
             self._outputs = self._record()
         self._lock = threading.Lock()
@@ -63,15 +63,18 @@ class Replay:
 
     def __call__(self, images: Tensor, *, copy: bool = True) -> dict[str, Tensor]:
         shape = tuple(self._images.shape)
+        floats = self._images.is_floating_point()
         if not (
-            isinstance(images, Tensor) and images.is_floating_point() and images.shape == shape
+            isinstance(images, Tensor)
+            and images.shape == shape
+            and (images.is_floating_point() if floats else images.dtype == torch.uint8)
         ):
             given = type(images).__name__
             if isinstance(images, Tensor):
                 given = f"{images.dtype} {tuple(images.shape)}"
             raise ArgumentError(
-                f"the graph was captured for floats of the shape {shape}, got {given}; capture "
-                "one for each shape"
+                f"the graph was captured for {'floats' if floats else 'uint8'} of the shape "
+                f"{shape}, got {given}; capture one for each shape"
             )
         with self._lock, torch.no_grad(), torch.cuda.device(self._images.device):
             self._done.wait()  # on the device: the last call may have been on another stream

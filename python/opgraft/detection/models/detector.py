@@ -1,15 +1,15 @@
 """`opgraft.torch.Detector`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
-from opgraft.detection.models import boxes
-from opgraft.detection.models.boxes import as_weights, corners, in_eval_mode
-from opgraft.detection.models.families.two_stage import features_of, layout_of, pool
-from opgraft.detection.models.preprocessing import prepare
+from opgraft.detection.models.families import family_of
+from opgraft.detection.models.family import Family
+from opgraft.detection.models.folding import eval_view
+from opgraft.detection.models.preprocessing import check_images, image_size
 from opgraft.errors import ArgumentError, choices
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.operators.paste_masks.torch import paste_masks
@@ -17,102 +17,92 @@ from opgraft.operators.paste_masks.torch import paste_masks
 if TYPE_CHECKING:
     from opgraft.detection.models.cuda_graph import Replay
 
+PixelKind = Literal["float", "uint8"]
 
-def check_images(images: Any, channels: int) -> None:
-    wanted = f"images must be one tensor of the shape (batch, {channels}, height, width)"
-    if not isinstance(images, Tensor):
-        listed = isinstance(images, list | tuple)
-        remedy = "torch.stack images of one size" if listed else "convert it with torch.as_tensor"
-        raise ArgumentError(f"{wanted}, got {type(images).__name__}; {remedy}")
-    if images.ndim != 4 or images.shape[1] != channels:
-        remedy = (
-            "add the batch axis with images[None]"
-            if images.ndim == 3 and images.shape[0] == channels
-            else "move the channels with images.permute(0, 3, 1, 2)"
-            if images.ndim == 4 and images.shape[3] == channels
-            else "convert them to that form"
-        )
-        raise ArgumentError(f"{wanted}, got {tuple(images.shape)}; {remedy}")
-    if not images.is_floating_point():
-        raise ArgumentError(
-            f"images must be floats from 0 to 1, got {images.dtype}; pass images.float() / 255"
-        )
-    if not torch.compiler.is_exporting() and (images.shape[2] == 0 or images.shape[3] == 0):
-        raise ArgumentError(f"the images have no pixels: their shape is {tuple(images.shape)}")
+OUTPUTS = "boxes", "scores", "labels", "masks", "keypoints", "keypoints_scores", "counts"
+BACKGROUND = "__background__"  # torchvision's name for label 0
+
+
+def _name_each_label(names: Sequence[str], family: Family) -> tuple[str, ...]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"`class_names` must be a list of strings, got {names!r}")
+    if len(names) in (0, family.classes):
+        return tuple(names)
+    # A list that starts with the background and is still short lacks one of its classes.
+    has_background = names[0].strip("_ ").lower() in ("background", "bg")
+    if family.background and len(names) == family.classes - 1 and not has_background:
+        return (BACKGROUND, *names)
+    wanted = f"{family.classes} classes"
+    if family.background:
+        wanted = f"{family.classes - 1} classes and the background"
+    raise ArgumentError(
+        f"there are {len(names)} class names, but the model has {wanted}; give one name for "
+        "each, in the order of its labels"
+    )
 
 
 class Detector(nn.Module):
-    """torchvision's MaskRCNN or FasterRCNN, with no tensor whose shape depends on the data.
+    """One of torchvision's detectors, with no output whose shape depends on the data.
 
     It shares the model's weights and thresholds, changes nothing in it, and never waits for the
     GPU. It always computes as in eval mode, with no gradients. In a float16 model or under
-    autocast, the boxes, scores and masks are still float32.
+    autocast, its results are still float32.
 
     Args:
-        model: an instance of either class, v1 or v2.
+        model: a MaskRCNN, FasterRCNN, KeypointRCNN, RetinaNet, FCOS or SSD.
         masks: "soft" gives probabilities of the image's size, "binary" those at or above 0.5, and
             "crops" the probabilities within each box, before they are pasted.
-        class_names: a name for each label, from the background on. An exported file keeps them.
+        class_names: a name for each label. The background's may be left out.
+        pixels: "float" takes (B, 3, H, W) from 0 to 1, and "uint8" RGB frames (B, H, W, 3).
     """
 
+    __module__ = "opgraft.torch"  # for pickles
+
     def __init__(
-        self, model: Any, *, masks: MaskKind = "soft", class_names: Sequence[str] = ()
+        self,
+        model: Any,
+        *,
+        masks: MaskKind = "soft",
+        class_names: Sequence[str] = (),
+        pixels: PixelKind = "float",
     ) -> None:
         super().__init__()
-        if masks not in get_args(MaskKind):
-            raise ArgumentError(f"unknown masks {masks!r}; {choices(masks, get_args(MaskKind))}")
-        if isinstance(class_names, str) or not all(isinstance(n, str) for n in class_names):
-            raise ArgumentError(f"class_names must be a list of strings, got {class_names!r}")
-        self.layout = layout_of(model)
-        self.model = model
-        self.masks, self.class_names, self.training = masks, tuple(class_names), model.training
-        cells = self.model.rpn.anchor_generator.cell_anchors
-        self._cells = [tuple(map(tuple, cell.tolist())) for cell in cells]
+        for name, value, kinds in (("masks", masks, MaskKind), ("pixels", pixels, PixelKind)):
+            if value not in get_args(kinds):
+                raise ArgumentError(f"unknown {name} {value!r}; {choices(value, get_args(kinds))}")
+        self.family = family_of(model)
+        self.model, self.training = model, model.training
+        self.masks, self.pixels = masks, pixels
+        self.class_names = _name_each_label(class_names, self.family)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle names no inner class, so the model is measured again when it is loaded."""
+        return {name: value for name, value in vars(self).items() if name != "family"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 stored its measurements, and had only float pixels.
+        state = {name: value for name, value in state.items() if name not in ("layout", "_cells")}
+        super().__setstate__({"pixels": "float"} | state)  # type: ignore[no-untyped-call]
+        self.family = family_of(self.model)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        """Detect objects in `images` (B, 3, H, W), whose values run from 0 to 1.
+        """Detect objects in a batch of images.
 
         Returns:
             `boxes` (B, K, 4) as x1, y1, x2, y2 in the images' pixels, `scores` (B, K), `labels`
-            (B, K), `masks` (B, K, H, W) if the model has them, and `counts` (B,). K is the model's
-            `detections_per_img`. The rows are in falling score, and those past the count are 0.
+            (B, K) and `counts` (B,). Some models add `masks` (B, K, H, W), or `keypoints`
+            (B, K, k, 3) and `keypoints_scores` (B, K, k). K is the model's `detections_per_img`.
+            The rows are in falling score, and those past the count are 0.
         """
-        check_images(images, self.layout.channels)
-        with torch.no_grad(), in_eval_mode(self.model):
-            return self._detect(images)
-
-    def _detect(self, images: Tensor) -> dict[str, Tensor]:
-        model, heads, scales = self.model, self.model.roi_heads, self.layout.scales
-        prepared, ends = prepare(images, model.transform)
-        features = features_of(model, prepared)
-        proposals, real = boxes.propose(
-            model.rpn, self._cells, list(features.values()), prepared.shape[2:], ends
-        )
-        crops = as_weights(pool(heads.box_roi_pool, features, scales, proposals), heads.box_head)
-        logits, deltas = heads.box_predictor(heads.box_head(crops))
-        found = boxes.select(heads, logits, deltas, proposals, real, ends)
-        height, width = images.shape[2:]
-        result = {
-            "boxes": found["boxes"] * (corners(height, width, images) / ends),
-            "scores": found["scores"],
-            "labels": found["labels"],
-        }
-        if self.layout.mask_size:
-            masks = self._mask_crops(features, found["boxes"], found["labels"])
-            if self.masks != "crops":
+        check_images(images, self.family.channels, self.pixels)
+        with torch.no_grad():
+            found = self.family.detect(eval_view(self.model), images)
+            if "masks" in found and self.masks != "crops":
                 threshold = 0.5 if self.masks == "binary" else None
-                masks = paste_masks(masks, result["boxes"], (height, width), binarize=threshold)
-            result["masks"] = masks
-        return result | {"counts": found["counts"]}
-
-    def _mask_crops(self, features: dict[str, Tensor], places: Tensor, labels: Tensor) -> Tensor:
-        heads = self.model.roi_heads
-        crops = pool(heads.mask_roi_pool, features, self.layout.scales, places)
-        logits = heads.mask_predictor(heads.mask_head(as_weights(crops, heads.mask_head)))
-        side = logits.shape[-1]
-        own = logits.gather(1, labels.reshape(-1, 1, 1, 1).expand(-1, 1, side, side))
-        masks: Tensor = own.float().sigmoid().reshape(*labels.shape, side, side)
-        return masks.masked_fill((labels == 0)[..., None, None], 0)
+                found["masks"] = paste_masks(
+                    found["masks"], found["boxes"], image_size(images), binarize=threshold
+                )
+        return {name: found[name] for name in OUTPUTS if name in found}
 
     def capture(self, images: Tensor, *, precision: str = "fp16") -> "Replay":
         """Record the detector as one CUDA graph, and return a function that replays it.
@@ -126,5 +116,5 @@ class Detector(nn.Module):
         """
         from opgraft.detection.models.cuda_graph import Replay
 
-        check_images(images, self.layout.channels)
+        check_images(images, self.family.channels, self.pixels)
         return Replay(self, images, precision)

@@ -163,13 +163,58 @@ def _export_fit(_: Emit, *arguments: Any) -> Any:
 EXPORTS[torch.ops.opgraft_detector.fit.default] = _export_fit
 
 
+def check_images(images: Any, channels: int, pixels: str) -> None:
+    """`pixels` is "float" or "uint8", as for `Detector`."""
+    axis, other = (3, 1) if pixels == "uint8" else (1, 3)
+    shape = f"height, width, {channels}" if pixels == "uint8" else f"{channels}, height, width"
+    wanted = f"images must be one tensor of the shape (batch, {shape})"
+    if not isinstance(images, Tensor):
+        listed = isinstance(images, list | tuple)
+        remedy = "torch.stack images of one size" if listed else "convert it with torch.as_tensor"
+        raise ArgumentError(f"{wanted}, got {type(images).__name__}; {remedy}")
+    if pixels == "float" and not images.is_floating_point():
+        raise ArgumentError(
+            f"images must be floats from 0 to 1, got {images.dtype}; pass images.float() / 255, "
+            'or make the Detector with pixels="uint8"'
+        )
+    if pixels == "uint8" and images.dtype != torch.uint8:
+        raise ArgumentError(
+            f"images must be uint8, got {images.dtype}; pass RGB frames as they are"
+        )
+    if images.ndim != 4 or images.shape[axis] != channels:
+        remedy = "convert them to that form"
+        if images.ndim == 3 and images.shape[axis - 1] == channels:
+            remedy = "add the batch axis with images[None]"
+        elif images.ndim == 4 and images.shape[other] == channels:
+            order = (0, 2, 3, 1) if pixels == "uint8" else (0, 3, 1, 2)
+            remedy = f"move the channels with images.permute{order}"
+        raise ArgumentError(f"{wanted}, got {tuple(images.shape)}; {remedy}")
+    height, width = image_size(images)
+    if not torch.compiler.is_exporting() and (height == 0 or width == 0):
+        raise ArgumentError(f"the images have no pixels: their shape is {tuple(images.shape)}")
+
+
+def image_size(images: Tensor) -> tuple[int, int]:
+    """Return the height and width of uint8 images (B, H, W, C) or of floats (B, C, H, W)."""
+    first = 1 if images.dtype == torch.uint8 else 2
+    return images.shape[first], images.shape[first + 1]
+
+
+def to_float(images: Tensor) -> Tensor:
+    """Return either kind of images as float32 (B, C, H, W), from 0 to 1."""
+    if images.dtype != torch.uint8:
+        return images.float()
+    # TensorRT can do nothing with uint8 but cast it, so that comes first.
+    return images.float().permute(0, 3, 1, 2) / 255
+
+
 def prepare(images: Tensor, transform: Any) -> tuple[Tensor, Tensor]:
     """Return the backbone's input, and the `corners` of the images in it."""
     mean, deviation = (
         constant(tuple(map(float, values)), images).view(-1, 1, 1)
         for values in (transform.image_mean, transform.image_std)
     )
-    images, sizing = (images.float() - mean) / deviation, Sizing.of(transform)
+    images, sizing = (to_float(images) - mean) / deviation, Sizing.of(transform)
     varies = not sizing.fixed and any(isinstance(n, torch.SymInt) for n in images.shape[2:])
     if torch.compiler.is_exporting() and varies:
         padded, ends = fit(images, sizing.shortest, sizing.longest, sizing.multiple)

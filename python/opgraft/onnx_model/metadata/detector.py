@@ -1,4 +1,4 @@
-"""Copies of a detector's example images, kept in its file. On noise it would find nothing."""
+"""What a detector's file says about itself: its input, its outputs and its example images."""
 
 import io
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,42 +16,86 @@ KEY = "opgraft.detections"
 MaskKind = Literal["soft", "binary", "crops"]
 
 
+class ImageInput(BaseModel):
+    """How a detector takes its images."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str = "images"  # the input's name
+    dtype: Literal["float32", "uint8"] = "float32"  # its type
+    channels_last: bool = False  # (B, H, W, 3), and not (B, 3, H, W)
+    white: Literal[1, 255] = 1  # the value of a white pixel
+    bgr: bool = False  # whether blue comes first
+
+    @property
+    def size_axes(self) -> tuple[int, int]:
+        """The axes of the height and the width."""
+        return (1, 2) if self.channels_last else (2, 3)
+
+    def from_rgb(self, frames: Array) -> Array:
+        """Turn RGB frames (B, H, W, 3), from 0 to 255, into this input."""
+        frames = frames[..., ::-1] if self.bgr else frames
+        frames = frames if self.channels_last else frames.transpose(0, 3, 1, 2)
+        if self.dtype == "uint8" and frames.dtype != np.uint8:
+            frames = np.rint(frames).clip(0, 255)
+        if self.white == 1:
+            return np.asarray(np.divide(frames, 255, dtype=np.float32, order="C"))
+        return np.ascontiguousarray(frames, self.dtype)
+
+    def to_rgb(self, batch: Array) -> Array:
+        """Undo `from_rgb`. Floats are not rounded."""
+        frames = batch if self.channels_last else batch.transpose(0, 2, 3, 1)
+        frames = frames[..., ::-1] if self.bgr else frames
+        return frames * 255 if self.white == 1 else frames
+
+
+FLOAT_INPUT = ImageInput()
+UINT8_INPUT = ImageInput(dtype="uint8", channels_last=True, white=255)
+
+
 class Detections(BaseModel):
     """Which outputs of a detector are which. Each image has `counts` rows, and then zeros."""
 
     model_config = ConfigDict(frozen=True)
 
-    format_version: Literal[1] = 1  # the version of this note
+    # The defaults are what every file of version 1 means.
+    format_version: Literal[1, 2] = 2  # the version of this record
+    input: ImageInput | None = FLOAT_INPUT  # None if a module around it changes the images
     boxes: str = "boxes"  # the name of the output with the boxes
     scores: str = "scores"  # that of the scores, by which the rows are sorted
     labels: str = "labels"  # that of the labels
     counts: str = "counts"  # that of each image's number of detections
-    masks: str | None = None  # that of the masks, if there are any
+    masks: str | None = None  # that of the masks, if any
+    keypoints: str | None = None  # that of the keypoints (B, K, k, 3), if any
+    keypoints_scores: str | None = None  # that of their scores (B, K, k)
     mask_kind: MaskKind = "soft"  # "soft", "binary" or "crops", as for `Detector`
     mask_size: Annotated[int, Field(ge=1)] = 28  # the side of a mask before it is pasted
     score_threshold: float = 0.0  # the score that a detection must exceed
-    class_names: tuple[str, ...] = ()  # a name for each label, where they are known
+    class_names: tuple[str, ...] = ()  # a name for each label from 0, if known
+    classes: int | None = None  # the number of labels from 0, if known
+    background: bool = True  # whether label 0 is the background
 
     @property
     def outputs(self) -> list[str]:
-        named = self.boxes, self.scores, self.labels, self.masks, self.counts
-        return [name for name in named if name is not None]
+        optional = self.masks, self.keypoints, self.keypoints_scores
+        return [self.boxes, self.scores, self.labels, *filter(None, optional), self.counts]
 
 
 def read_detections(metadata: Mapping[str, str], outputs: Collection[str]) -> Detections | None:
-    """A model that was cut at other values keeps the note, but is no longer a detector."""
+    """A model that was cut at other values keeps the record, but is no longer a detector."""
     if KEY not in metadata:
         return None
     try:
-        declared = Detections.model_validate_json(metadata[KEY])
+        record = Detections.model_validate_json(metadata[KEY])
     except ValidationError:
         raise FileError(
-            "the model's note of its detections is damaged, or from a newer release of opgraft; "
+            "the model's record of its detections is damaged, or from a newer release of opgraft; "
             "upgrade opgraft, or export the model again"
         ) from None
-    if declared.masks not in outputs:
-        declared = declared.model_copy(update={"masks": None})
-    return declared if set(declared.outputs) <= set(outputs) else None
+    optional = "masks", "keypoints", "keypoints_scores"
+    missing = {role: None for role in optional if getattr(record, role) not in outputs}
+    record = record.model_copy(update=missing)
+    return record if set(record.outputs) <= set(outputs) else None
 
 
 IMAGES_KEY = "opgraft.example_images"
@@ -98,7 +142,10 @@ class _Stored(BaseModel):
 
 
 def describe_images(name: str, images: Iterable[Array]) -> str:
-    """Return the metadata's value for the input `name`. Each image is (channels, height, width)."""
+    """Return the metadata's value for the input `name`. Each image is (channels, height, width).
+
+    The images of a uint8 input are stored in the same way, as floats from 0 to 1.
+    """
     return _Stored(input=name, pictures=list(map(_Picture.of, images))).model_dump_json()
 
 
@@ -112,7 +159,7 @@ def read_images(metadata: Mapping[str, str]) -> dict[str, list[Array]]:
     except (ValueError, OSError, Image.DecompressionBombError):
         raise FileError(
             "the model's example images are damaged, or from a newer release of opgraft; pass "
-            "--inputs, or export the model again"
+            "`inputs`, or export the model again"
         ) from None
 
 

@@ -1,0 +1,191 @@
+"""torchvision's two-stage detectors: Faster R-CNN, Mask R-CNN and Keypoint R-CNN."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import _utils, anchor_utils, generalized_rcnn, roi_heads, rpn
+from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
+
+from opgraft.detection.models import boxes
+from opgraft.detection.models.boxes import constant, in_type_of, rows_at
+from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
+from opgraft.detection.models.roi_heads import for_real_rows, mask_probabilities, pool
+from opgraft.errors import ArgumentError
+from opgraft.operators.fixed_nms.torch import fixed_nms
+
+_SMALLEST_DETECTION = 1e-2  # pixels, as in torchvision's RoIHeads
+_PROBE_ROWS = 3
+
+
+def _head_kinds(heads: Any) -> list[str]:
+    present = {"box": True, "mask": heads.has_mask(), "keypoint": heads.has_keypoint()}
+    return [kind for kind, there in present.items() if there]
+
+
+def _try_row_by_row(head: nn.Module, predictor: nn.Module, crops: Tensor) -> list[tuple[int, ...]]:
+    """Return the shapes of one box's results, which the rows of padding must not change."""
+    rows = torch.linspace(-1, 1, crops.numel(), device=crops.device).mul(997).sin().view_as(crops)
+    others = torch.cat([rows[:1], 3 * rows[1:].flip(-1) + 1])
+    results = [predictor(head(in_type_of(given, head))) for given in (rows, others)]
+    first, second = ((one,) if isinstance(one, Tensor) else tuple(one) for one in results)
+    for a, b in zip(first, second, strict=True):
+        if len(a) != len(rows) or (a[0] - b[0]).abs().max() > 1e-3 * a[0].abs().max():
+            raise ValueError("its result for one box depends on the other boxes, or on chance")
+    return [tuple(result.shape[1:]) for result in first]
+
+
+class RCNN(TorchvisionFamily):
+    def check_parts(self, model: Any) -> None:
+        usual = generalized_rcnn.GeneralizedRCNN
+        require_unchanged("the model", model, usual, "forward eager_outputs")
+        steps = "forward filter_proposals _get_top_n_idx pre_nms_top_n post_nms_top_n"
+        require_unchanged("rpn", model.rpn, rpn.RegionProposalNetwork, steps)
+        anchors, heads = model.rpn.anchor_generator, model.roi_heads
+        steps = "forward grid_anchors"
+        require_unchanged("rpn.anchor_generator", anchors, anchor_utils.AnchorGenerator, steps)
+        require_unchanged("roi_heads", heads, roi_heads.RoIHeads, "forward postprocess_detections")
+        for name, coder in (("rpn", model.rpn.box_coder), ("roi_heads", heads.box_coder)):
+            require_unchanged(f"{name}.box_coder", coder, _utils.BoxCoder, "decode decode_single")
+        for name in (f"{kind}_roi_pool" for kind in _head_kinds(heads)):
+            pooler = getattr(heads, name)
+            require_unchanged(f"roi_heads.{name}", pooler, MultiScaleRoIAlign, "forward")
+        if heads.has_keypoint():
+            raise ArgumentError(f"{type(model).__name__} predicts keypoints")
+
+    def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
+        self._cells = boxes.cell_anchors(model.rpn.anchor_generator)
+        self._scales = {
+            name: 2.0 ** round(math.log2(level.shape[2] / size[0]))
+            for name, level in features.items()
+        }
+        with probing(model, "rpn.head"):
+            logits, deltas = model.rpn.head(list(features.values()))
+            anchors = [len(cell) for cell in self._cells]
+            grids = zip(anchors, (level.shape[2:] for level in features.values()), strict=True)
+            given = [(a.shape[1:], b.shape[1:]) for a, b in zip(logits, deltas, strict=True)]
+            if given != [((n, *grid), (4 * n, *grid)) for n, grid in grids]:
+                raise ValueError(
+                    f"it does not give a score and a box for each of {anchors} anchors"
+                )
+        for kind in _head_kinds(model.roi_heads):
+            parts = [f"roi_heads.{kind}_{part}" for part in ("roi_pool", "head", "predictor")]
+            pooler, head, predictor = map(model.get_submodule, parts)
+            with probing(model, parts[0]):
+                rois = torch.zeros(1, _PROBE_ROWS, 4, device=logits[0].device)
+                crops = pool(pooler, features, self._scales, rois)
+            with probing(model, parts[1]):
+                shapes = _try_row_by_row(head, predictor, crops)
+            with probing(model, parts[2]):
+                self._read_shapes(kind, shapes)
+
+    def _read_shapes(self, kind: str, shapes: list[tuple[int, ...]]) -> None:
+        count, *sides = shapes[0]
+        if kind == "box":
+            self.classes, wanted = count, "scores and four offsets for each class"
+            fits = len(shapes) == 2 and math.prod(shapes[1]) == 4 * count and count > 1
+        elif kind == "mask":
+            self.mask_size, wanted = shapes[0][-1], "one square mask for each class"
+            fits = len(shapes) == 1 and sides == [self.mask_size] * 2 and count >= self.classes
+        else:
+            fits, wanted = len(shapes) == 1 and len(sides) == 2, "one heat map for each keypoint"
+        if not fits:
+            raise ValueError(f"it gives {shapes} for a box, not {wanted}")
+
+    def max_detections(self, model: Any) -> int:
+        return int(model.roi_heads.detections_per_img)
+
+    def score_threshold(self, model: Any) -> float:
+        return float(model.roi_heads.score_thresh)
+
+    def find(self, model: Any, features: Outputs, size: tuple[int, int], ends: Tensor) -> Outputs:
+        heads = model.roi_heads
+        proposals, real = self._propose(model.rpn, list(features.values()), size, ends)
+        found = self._classify(heads, features, proposals, real, ends)
+        real = found["labels"] > 0
+        if heads.has_mask():
+            crops = pool(heads.mask_roi_pool, features, self._scales, found["boxes"])
+            step = functools.partial(mask_probabilities, heads)
+            found["masks"] = for_real_rows(step, real, crops, found["labels"].flatten())
+        return found
+
+    def _propose(
+        self, network: Any, features: list[Tensor], size: tuple[int, int], ends: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the proposals, and which of them are real."""
+        count, levels = network._pre_nms_top_n["testing"], []
+        for level, (logits, deltas) in enumerate(zip(*network.head(features), strict=True)):
+            cell = constant(self._cells[level], ends)
+            scores, indices = boxes.top_scores(logits.permute(0, 2, 3, 1).flatten(1), count)
+            deltas = deltas.permute(0, 2, 3, 1).unflatten(3, (len(cell), 4)).flatten(1, 3)
+            anchors = boxes.anchors_at(indices, cell, logits.shape[2:], size)
+            groups = torch.full_like(indices, level)
+            levels.append((scores, rows_at(deltas, indices), anchors, groups))
+        scores, deltas, anchors, groups = (torch.cat(part, 1) for part in zip(*levels, strict=True))
+        proposals, scores = boxes.decode(network.box_coder, deltas, anchors, ends), scores.float()
+        usable = boxes.at_least(proposals, network.min_size)
+        if network.score_thresh > 0:
+            usable &= scores.sigmoid() >= network.score_thresh
+        # Logits are in the order of their probabilities, and do not round to equal ones.
+        kept, _ = fixed_nms(
+            proposals,
+            scores.masked_fill(~usable, -math.inf),
+            groups,
+            iou_threshold=network.nms_thresh,
+            max_outputs=network._post_nms_top_n["testing"],
+        )
+        return rows_at(proposals, kept.clamp(min=0)), kept >= 0
+
+    def _classify(
+        self, heads: Any, features: Outputs, proposals: Tensor, real: Tensor, ends: Tensor
+    ) -> Outputs:
+        """Score and refine the proposals for every class but the background, and keep the best."""
+
+        def predict(crops: Tensor) -> Tensor:
+            logits, deltas = heads.box_predictor(heads.box_head(in_type_of(crops, heads.box_head)))
+            return torch.cat([logits, deltas.flatten(1)], 1)
+
+        crops = pool(heads.box_roi_pool, features, self._scales, proposals)
+        predicted = for_real_rows(predict, real, crops)
+        logits, deltas = predicted.split([self.classes, 4 * self.classes], 2)
+        scores = logits.float().softmax(-1)[..., 1:]
+        deltas = deltas.unflatten(2, (self.classes, 4))[:, :, 1:]
+        refined = boxes.decode(heads.box_coder, deltas, proposals[:, :, None], ends)
+        usable = boxes.at_least(refined, _SMALLEST_DETECTION) & real[..., None]
+        labels = torch.arange(1, self.classes, device=real.device).expand(*real.shape, -1)
+        return boxes.suppress(
+            refined.flatten(1, 2),
+            scores.masked_fill(~usable, -math.inf).flatten(1),
+            labels.flatten(1),
+            heads.nms_thresh,
+            heads.detections_per_img,
+            heads.score_thresh,
+        )
+
+    def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
+        heads, crops = model.roi_heads, []
+        for kind in _head_kinds(heads):
+            self._fix_scales(getattr(heads, f"{kind}_roi_pool"))
+
+        def take_crops(_: nn.Module, __: Any, output: Any) -> None:
+            """torchvision does not paste what it no longer has."""
+            crops.extend(
+                found.pop("masks") for found in output[0] if "masks" in found and not paste
+            )
+
+        with heads.register_forward_hook(take_crops):
+            results = super().run_original(model, images, paste)
+        for index, found in enumerate(results if heads.has_mask() else []):
+            found["masks"] = (found["masks"] if paste else crops[index])[:, 0]
+        return results
+
+    def _fix_scales(self, pooler: Any) -> None:
+        """torchvision infers them in its first call, and wrongly if that image is a thin strip."""
+        if pooler.scales is None:
+            pooler.scales = [s for name, s in self._scales.items() if name in pooler.featmap_names]
+            first, last = (round(-math.log2(pooler.scales[end])) for end in (0, -1))
+            pooler.map_levels = LevelMapper(
+                first, last, pooler.canonical_scale, pooler.canonical_level
+            )

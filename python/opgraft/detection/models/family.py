@@ -1,0 +1,156 @@
+"""What `Detector` and `export` need to know about a kind of detector."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opgraft.detection.models.boxes import corners, in_type_of
+from opgraft.detection.models.folding import eval_view
+from opgraft.detection.models.preprocessing import Sizing, image_size, prepare, to_float
+from opgraft.errors import ArgumentError
+from opgraft.exporter import errors
+
+Outputs = dict[str, Tensor]
+
+
+class Family(abc.ABC):
+    """Made from a model, which it refuses with an `ArgumentError` or measures.
+
+    It keeps no layers. Each method gets the model again, or a copy of it, in eval mode.
+    `images` are RGB, either uint8 (B, H, W, C) or floats (B, C, H, W): see `to_float`.
+    """
+
+    classes: int  # the number of labels, counted from 0
+    background = True  # whether label 0 is the background
+    channels = 3
+    mask_size: int | None = None
+
+    @abc.abstractmethod
+    def __init__(self, model: Any) -> None: ...
+
+    @abc.abstractmethod
+    def max_detections(self, model: Any) -> int:
+        """Return K, the number of rows for each image."""
+
+    @abc.abstractmethod
+    def score_threshold(self, model: Any) -> float:
+        """Return the score that a detection must exceed."""
+
+    @abc.abstractmethod
+    def detect(self, model: Any, images: Tensor) -> Outputs:
+        """Preprocess and detect, with no shape that depends on the data. This is what is traced.
+
+        It returns the outputs of `Detector.forward`, with `masks` as crops.
+        """
+
+    @abc.abstractmethod
+    def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
+        """Run the library's own code, which the exported file is compared with.
+
+        Each image gets its real rows, in falling score, and no `counts`. `paste` asks for masks
+        (n, H, W) in place of crops.
+        """
+
+    def resized_size(self, model: Any, height: int, width: int) -> tuple[int, int] | None:
+        """If the model starts with a plain bilinear resize, return the size that it makes."""
+        return None
+
+
+def cannot_follow(part: str, owner: Any, why: str, remedy: str) -> ArgumentError:
+    return ArgumentError(f"cannot follow {part} ({type(owner).__name__}): {why}; {remedy}")
+
+
+def require_unchanged(part: str, owner: Any, usual: type, methods: str) -> None:
+    """Refuse a part whose work `Detector` does itself, unless it is torchvision's own."""
+    remedy = f"use torchvision's own {usual.__name__}, or do that step outside the model"
+    if not isinstance(owner, usual):
+        raise cannot_follow(part, owner, "it is not torchvision's", remedy)
+    for method in methods.split():
+        if getattr(getattr(owner, method), "__func__", None) is not getattr(usual, method):
+            raise cannot_follow(part, owner, f"it has a {method} of its own", remedy)
+    if isinstance(owner, nn.Module) and (owner._forward_hooks or owner._forward_pre_hooks):
+        raise cannot_follow(part, owner, "it has a hook, which would not run", "remove it")
+
+
+@contextlib.contextmanager
+def probing(model: nn.Module, part: str) -> Iterator[None]:
+    """Name this part of the model in any error."""
+    try:
+        yield
+    except Exception as error:
+        why = errors.first_line(error).partition(";")[0].removeprefix("ValueError: ")
+        remedy = "make it work as torchvision's own does"
+        raise cannot_follow(part, model.get_submodule(part), why, remedy) from error
+
+
+_PROBE_SIDE = 256
+
+
+class TorchvisionFamily(Family):
+    """The steps that all of torchvision's detectors share: the transform and the backbone."""
+
+    def __init__(self, model: Any) -> None:
+        from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+        self.check_parts(model)
+        steps = "forward normalize resize batch_images max_by_axis postprocess"
+        require_unchanged("transform", model.transform, GeneralizedRCNNTransform, steps)
+        self.channels = _input_channels(model)
+        model, sizing = eval_view(model), Sizing.of(model.transform)
+        size = sizing.padded(sizing.fixed or (_PROBE_SIDE, _PROBE_SIDE))
+        device = next((weight.device for weight in model.parameters()), None)
+        with torch.no_grad():
+            with probing(model, "backbone"):
+                features = _features(model, torch.zeros(1, self.channels, *size, device=device))
+            self.measure(model, features, size)
+
+    @abc.abstractmethod
+    def check_parts(self, model: Any) -> None:
+        """Call `require_unchanged` for each part that `find` replaces."""
+
+    @abc.abstractmethod
+    def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
+        """Try the heads on the features of a blank image of this size, and set `classes`."""
+
+    @abc.abstractmethod
+    def find(self, model: Any, features: Outputs, size: tuple[int, int], ends: Tensor) -> Outputs:
+        """Detect in the resized image. `size` includes its padding, and `ends` does not."""
+
+    def max_detections(self, model: Any) -> int:
+        return int(model.detections_per_img)
+
+    def score_threshold(self, model: Any) -> float:
+        return float(model.score_thresh)
+
+    def resized_size(self, model: Any, height: int, width: int) -> tuple[int, int]:
+        return Sizing.of(model.transform).resized(height, width)
+
+    def detect(self, model: Any, images: Tensor) -> Outputs:
+        prepared, ends = prepare(images, model.transform)
+        found = self.find(model, _features(model, prepared), image_size(prepared), ends)
+        ratios = corners(*image_size(images), ends) / ends
+        found["boxes"] = found["boxes"] * ratios
+        if (points := found.get("keypoints")) is not None:
+            found["keypoints"] = torch.cat([points[..., :2] * ratios[:2], points[..., 2:]], -1)
+        return found
+
+    def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
+        if images.dtype == torch.uint8:
+            images = to_float(images)
+        return list(model(list(images)))
+
+
+def _features(model: Any, images: Tensor) -> Outputs:
+    found = model.backbone(in_type_of(images, model.backbone))
+    return {"0": found} if isinstance(found, Tensor) else dict(found)
+
+
+def _input_channels(model: Any) -> int:
+    if (listed := len(model.transform.image_mean)) > 1:
+        return listed
+    layers = (layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d))
+    return next((layer.in_channels for layer in layers), 1)

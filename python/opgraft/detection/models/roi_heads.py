@@ -1,0 +1,98 @@
+"""The steps of a two-stage detector that run once for each box."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from opgraft.detection.models.boxes import in_type_of
+from opgraft.detection.models.folding import is_plain
+from opgraft.operators.pyramid_roi_align.torch import pyramid_roi_align
+
+_MOST_LEVELS = 5
+
+
+def pool(
+    pooler: Any, features: Mapping[str, Tensor], scales: Mapping[str, float], boxes: Tensor
+) -> Tensor:
+    """Return (images * boxes, channels, height, width) for boxes (images, boxes, 4)."""
+    names = [name for name in features if name in pooler.featmap_names]
+    if not names:
+        raise ValueError(f"it reads {pooler.featmap_names}, and the backbone has {[*features]}")
+    # torchvision keeps the scales that it inferred in its first call.
+    own = list(pooler.scales or [scales[name] for name in names])
+    first, last = (round(-math.log2(scale)) for scale in (own[0], own[-1]))
+    # It counts levels by their scales, so it never reads the second of two that have one scale.
+    own = own[: last - first + 1]
+    levels = [features[name] for name in names[: len(own)]]
+    levels = [f if f.dtype == torch.float16 else f.float() for f in levels]
+
+    def crops(some: list[Tensor], their_scales: list[float]) -> Tensor:
+        return pyramid_roi_align(
+            some,
+            boxes,
+            scales=their_scales,
+            output_size=tuple(pooler.output_size),
+            sample_ratio=pooler.sampling_ratio,
+            canonical_size=pooler.canonical_scale,
+            canonical_level=pooler.canonical_level,
+        ).flatten(0, 1)
+
+    if own == [2.0**-level for level in range(first, last + 1)] and len(own) <= _MOST_LEVELS:
+        return crops(levels, own)
+    # A pyramid with gaps, or a very tall one: each box takes its crop from those of every level.
+    sides = (boxes[..., 2:] - boxes[..., :2]).flatten(0, 1)
+    size = (sides[:, 0] * sides[:, 1]).sqrt() / pooler.canonical_scale
+    chosen = (pooler.canonical_level + size.log2() + 1e-6).floor().clamp(first, last) - first
+    parts = [
+        crops([level], [scale]).masked_fill((chosen != index)[:, None, None, None], 0)
+        for index, (level, scale) in enumerate(zip(levels, own, strict=True))
+    ]
+    return sum(parts[1:], parts[0])
+
+
+def for_real_rows(step: Callable[..., Tensor], real: Tensor, *inputs: Tensor) -> Tensor:
+    """Run `step` on tensors with a row for each of `real` (images, boxes). Other rows give 0.
+
+    A CPU skips the other rows. A GPU and a traced graph compute them, to keep every shape fixed;
+    `onnx_model.passes.real_rows` finds the final masking, and skips them in ONNX Runtime.
+    """
+    keep = real.flatten()
+    if keep.device.type == "cpu" and type(keep) is Tensor and not torch.compiler.is_compiling():
+        some = step(*(tensor[keep] for tensor in inputs))
+        result = some.new_zeros(len(keep), *some.shape[1:]).index_put_((keep,), some)
+    else:
+        result = step(*inputs)
+        result = torch.where(keep.view(-1, *[1] * (result.ndim - 1)), result, 0)
+    return result.unflatten(0, real.shape)
+
+
+def mask_probabilities(heads: Any, crops: Tensor, labels: Tensor) -> Tensor:
+    """Return each crop's mask (rows, side, side) for its own class."""
+    from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
+
+    hidden, predictor = heads.mask_head(in_type_of(crops, heads.mask_head)), heads.mask_predictor
+    if is_plain(predictor, MaskRCNNPredictor, nn.Sequential) and _is_pointwise(predictor):
+        *layers, last = predictor
+        for layer in layers:
+            hidden = layer(hidden)
+        # The last layer has a filter for each class, and only one of them is needed.
+        filters = functional.embedding(labels, last.weight.flatten(1))[:, None]
+        bias = functional.embedding(labels, last.bias[:, None])[:, None]
+        logits = (filters @ hidden.flatten(2) + bias).view(-1, *hidden.shape[2:])
+    else:
+        every = predictor(hidden)
+        logits = every.gather(1, labels.view(-1, 1, 1, 1).expand(-1, 1, *every.shape[2:]))[:, 0]
+    probabilities: Tensor = logits.float().sigmoid()
+    return probabilities
+
+
+def _is_pointwise(predictor: Any) -> bool:
+    """Say whether the predictor ends with an ordinary 1x1 convolution."""
+    if not len(predictor) or not is_plain(last := list(predictor)[-1], nn.Conv2d):
+        return False
+    settings = last.kernel_size, last.stride, last.padding, last.groups
+    return settings == ((1, 1), (1, 1), (0, 0), 1) and last.bias is not None
