@@ -55,17 +55,17 @@ if(OPGRAFT_ORT_HEADERS_VERSION)
   endif()
 endif()
 
-if(OPGRAFT_TENSORRT_HEADERS_VERSION)
-  opgraft_add_plugins(opgraft_plugins ${TENSORRT_INCLUDE_DIR})
-  string(REGEX MATCH "^[0-9]+" major ${OPGRAFT_TENSORRT_HEADERS_VERSION})
+foreach(version headers IN ZIP_LISTS OPGRAFT_TENSORRT_VERSIONS OPGRAFT_TENSORRT_FOLDERS)
+  string(REGEX MATCH "^[0-9]+" major ${version})
+  opgraft_add_plugins(opgraft_plugins${major} ${headers})
   # Each holds all of the code, so that either can be copied or embedded in an engine alone.
   opgraft_add_shipped_library(opgraft_trt${major} tensorrt/exports_loadable.map
                               plugins/tensorrt/entry_loadable.cpp)
   opgraft_add_shipped_library(opgraft_trt${major}_autoload tensorrt/exports_autoload.map
                               plugins/tensorrt/entry_autoload.cpp)
-  target_link_libraries(opgraft_trt${major} PRIVATE opgraft_plugins)
-  target_link_libraries(opgraft_trt${major}_autoload PRIVATE opgraft_plugins)
-endif()
+  target_link_libraries(opgraft_trt${major} PRIVATE opgraft_plugins${major})
+  target_link_libraries(opgraft_trt${major}_autoload PRIVATE opgraft_plugins${major})
+endforeach()
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -10,7 +10,7 @@ ARG CPU_BASE=docker.io/library/debian:trixie-slim
 
 FROM ${CPU_BASE} AS cpu-dependencies
 COPY docker/steps.sh docker/pins.env docker/requirements.lock pyproject.toml /opt/setup/
-COPY cmake/OnnxRuntimeHeaders.cmake cmake/fetch_headers.py /opt/setup/
+COPY cmake/OnnxRuntimeHeaders.cmake cmake/FetchHeaders.cmake cmake/fetch_headers.py /opt/setup/
 RUN bash /opt/setup/steps.sh build_tools
 ARG WITH_TORCH=1
 # PyPI's PyTorch brings several GB of CUDA libraries that this image has no use for.
@@ -46,7 +46,7 @@ CMD ["--help"]
 
 FROM ${GPU_BUILD_BASE} AS gpu-dependencies
 COPY docker/steps.sh docker/pins.env docker/requirements.lock pyproject.toml /opt/setup/
-COPY cmake/OnnxRuntimeHeaders.cmake cmake/fetch_headers.py /opt/setup/
+COPY cmake/OnnxRuntimeHeaders.cmake cmake/FetchHeaders.cmake cmake/fetch_headers.py /opt/setup/
 RUN bash /opt/setup/steps.sh build_tools
 RUN bash /opt/setup/steps.sh tensorrt libnvinfer-headers-dev
 ARG WITH_TORCH=1

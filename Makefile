@@ -79,6 +79,8 @@ comma := ,
 	@$(PYTHON) -m venv $* || { echo "Python's venv module is missing: apt-get install python3-venv" >&2; exit 1; }
 	@$*/bin/python -m pip install --quiet "pip>=25.1"
 	@$*/bin/python -m pip install --quiet --group build
+	@# The script names nvcc where there is a GPU and no toolkit.
+	@$*/bin/python cmake/build_backend.py | xargs -r $*/bin/python -m pip install --quiet
 	@touch $@
 
 prerequisites:

@@ -10,7 +10,8 @@ endif()
 include(CheckLanguage)
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
-  opgraft_skip(OPGRAFT_CUDA "no working nvcc was found. Put it on PATH or set CUDACXX.")
+  opgraft_skip(OPGRAFT_CUDA "no working nvcc was found. Put it on PATH or set CUDACXX. With \
+OPGRAFT_CUDA=ON in the environment, pip fetches one, whose code needs driver 580 or newer.")
   return()
 endif()
 
@@ -35,6 +36,9 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # Static, so that the libraries load on a machine with no CUDA at all.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+# PyPI's packages lack the link libcudart.so, without which CMake does not accept a toolkit.
+find_library(CUDA_CUDART NAMES cudart libcudart.so.13 NO_DEFAULT_PATH
+             PATHS ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES} ENV LIBRARY_PATH)
 find_package(CUDAToolkit REQUIRED)
 
 set(OPGRAFT_CUDA_VERSION ${CMAKE_CUDA_COMPILER_VERSION})

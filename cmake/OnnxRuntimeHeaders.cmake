@@ -2,24 +2,12 @@
 if(NOT OPGRAFT_ORT)
   return()
 endif()
+include(${CMAKE_CURRENT_LIST_DIR}/FetchHeaders.cmake)
 
 # No wheel has the headers. These are the oldest supported, so the library loads in every later ORT.
 set(package "onnxruntime-cpp ==1.20.1 *cpu")
 set(prefix "${CMAKE_BINARY_DIR}/onnxruntime-headers")
 set(suffixes onnxruntime onnxruntime/core/session)
-
-function(opgraft_fetch_ort_headers)
-  message(STATUS "opgraft: fetching the ONNX Runtime headers from conda-forge")
-  find_package(Python 3.9 QUIET COMPONENTS Interpreter)
-  find_program(conda NAMES micromamba mamba conda NO_CACHE)
-  if(Python_FOUND AND (SKBUILD OR NOT conda))
-    execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/fetch_headers.py
-                            ${package} ${prefix} TIMEOUT 600)
-  elseif(conda)
-    execute_process(COMMAND ${conda} create --yes --quiet --no-deps --prefix ${prefix}
-                            --override-channels --channel conda-forge ${package} TIMEOUT 600)
-  endif()
-endfunction()
 
 if(NOT "$ENV{ONNXRUNTIME_INCLUDE_DIR}" STREQUAL "")
   set(ONNXRUNTIME_INCLUDE_DIR "$ENV{ONNXRUNTIME_INCLUDE_DIR}")
@@ -30,7 +18,7 @@ macro(opgraft_find_ort_headers)
 endmacro()
 opgraft_find_ort_headers()
 if(NOT ONNXRUNTIME_INCLUDE_DIR)
-  opgraft_fetch_ort_headers()
+  opgraft_fetch_headers(${package} ${prefix})
   opgraft_find_ort_headers()
 endif()
 

@@ -7,7 +7,7 @@ _Layouts = Sequence[tuple[int, Sequence[int], int]]
 CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
 ORT_HEADERS_VERSION: str
-TENSORRT_HEADERS_VERSION: str
+TENSORRT_HEADERS_VERSION: str  # several are joined by commas, the oldest first
 
 class Node:
     def __init__(self, op_type: str, attributes: _Attributes, /) -> None: ...
