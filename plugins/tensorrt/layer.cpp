@@ -56,7 +56,10 @@ Layer::Layer(Node node) : node_(std::move(node)) {
 
 void Layer::check_counts(const void* inputs, int32_t given_inputs, const void* outputs,
                          int32_t given_outputs) const {
-  if (given_inputs != input_count() || given_outputs != output_count() || !inputs || !outputs) {
+  // TensorRT does not document whether it counts the size inputs.
+  const bool inputs_fit = given_inputs == input_count() ||
+                          given_inputs == static_cast<int32_t>(node_.description().inputs.size());
+  if (!inputs_fit || given_outputs != output_count() || !inputs || !outputs) {
     refuse("the layer must have ", input_count(), " input(s) and ", output_count(),
            " output(s), got ", given_inputs, " and ", given_outputs);
   }
@@ -74,8 +77,31 @@ Tensors Layer::read(const Desc* inputs) const {
   Tensors known;
   for (int32_t i = 0; i < input_count_; ++i) {
     known.push_back({from_tensorrt(inputs[i].type), from_tensorrt(inputs[i].dims)});
+    known.back().channels_last = is_channels_last(i, inputs[i]);
   }
   return with_sizes(std::move(known));
+}
+
+// kHWC8 pads the channels to a multiple of 8. Without padding, it is the kernels' channels-last.
+bool Layer::is_channels_last(int32_t input, const Desc& tensor) const {
+  return node_.description().inputs[input].may_be_channels_last &&
+         tensor.format == nvinfer1::TensorFormat::kHWC8 && tensor.type == From::kHALF &&
+         tensor.dims.nbDims == 4 && tensor.dims.d[1] > 0 && tensor.dims.d[1] % 8 == 0;
+}
+
+bool Layer::takes_format(int32_t input, const Desc& tensor) const {
+  return tensor.format == nvinfer1::TensorFormat::kLINEAR || is_channels_last(input, tensor);
+}
+
+bool Layer::supports_input(int32_t input, const nvinfer1::DynamicPluginTensorDesc* tensors) const {
+  const Desc& tensor = tensors[input].desc;
+  if (input < input_count_) check_input_type(input, tensor.type);
+  // One layout for all that have a choice, or TensorRT would time every mixture.
+  const std::vector<InputRule>& rules = node_.description().inputs;
+  const bool follows =
+      input > 0 && rules[input].may_be_channels_last && rules[input - 1].may_be_channels_last;
+  return takes_format(input, tensor) &&
+         (!follows || tensor.format == tensors[input - 1].desc.format);
 }
 
 void Layer::check_input_type(int32_t input, nvinfer1::DataType type) const {
@@ -138,6 +164,9 @@ void Layer::enqueue(const Desc* inputs, const Desc* outputs, const void* const* 
   for (int32_t i = 0; i < input_count_; ++i) {
     call.inputs[i].data = const_cast<void*>(input_data[i]);
     check_address(call.inputs[i]);
+    if (!takes_format(i, inputs[i])) {
+      refuse(node_.description().inputs[i].name, " has a format that the plugin did not offer");
+    }
   }
   for (int32_t i = 0; i < output_count(); ++i) {
     const TensorInfo given{from_tensorrt(outputs[i].type), from_tensorrt(outputs[i].dims),
@@ -152,8 +181,10 @@ void Layer::enqueue(const Desc* inputs, const Desc* outputs, const void* const* 
       refuse("an output must be ", describe(carried(planned.type)), " ", describe(planned.shape),
              ", got ", describe(given.type), " ", describe(given.shape));
     }
-    check_address(call.outputs[i] = given);
+    call.outputs[i] = given;
   }
+  // The kernels skip a later output that has no address, as one that nothing reads may have.
+  check_address(call.outputs[0]);
   if (!workspace && node_.kernels().workspace_bytes(call) > 0) refuse("enqueue got no workspace");
   call.workspace = workspace;
   node_.kernels().run_on_cuda(call, stream);

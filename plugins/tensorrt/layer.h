@@ -22,7 +22,8 @@ class Layer {
 
   void check_counts(const void* inputs, int32_t given_inputs, const void* outputs,
                     int32_t given_outputs) const;
-  void check_input_type(int32_t input, nvinfer1::DataType type) const;
+  // Reads no entry past `input`. A wrong type is thrown.
+  bool supports_input(int32_t input, const nvinfer1::DynamicPluginTensorDesc* tensors) const;
   nvinfer1::DataType output_type(int32_t output, const nvinfer1::DataType* inputs) const;
   void output_shapes(const nvinfer1::DimsExprs* inputs, const nvinfer1::DimsExprs* sizes,
                      int32_t size_count, nvinfer1::DimsExprs* outputs,
@@ -33,6 +34,9 @@ class Layer {
                void* const* output_data, void* workspace, cudaStream_t stream) const;
 
  private:
+  void check_input_type(int32_t input, nvinfer1::DataType type) const;
+  bool is_channels_last(int32_t input, const Desc& tensor) const;
+  bool takes_format(int32_t input, const Desc& tensor) const;
   Tensors with_sizes(Tensors inputs) const;
   Tensors read(const Desc* inputs) const;
 

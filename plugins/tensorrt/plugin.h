@@ -71,12 +71,9 @@ class Plugin final : public nvinfer1::IPluginV3,
     try {
       layer_.check_counts(tensors, input_count, tensors, output_count);
       if (position < 0 || position >= input_count + output_count) return false;
+      if (position < input_count) return layer_.supports_input(position, tensors);
       const Tensor& tensor = tensors[position].desc;
       if (tensor.format != nvinfer1::TensorFormat::kLINEAR) return false;
-      if (position < input_count) {
-        layer_.check_input_type(position, tensor.type);
-        return true;
-      }
       std::vector<nvinfer1::DataType> types;
       for (int32_t i = 0; i < input_count; ++i) types.push_back(tensors[i].desc.type);
       return tensor.type == layer_.output_type(position - input_count, types.data());

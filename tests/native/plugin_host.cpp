@@ -73,8 +73,11 @@ std::vector<Buffer> negotiate_outputs(const PluginPtr& plugin, const std::vector
     const PluginTensorDesc desc = describe_tensor(input.info);
     input_types.push_back(desc.type);
     shapes.push_back(input.info.shape);
-    tensors.push_back({describe_tensor({input.info.type, Shape(shapes.back().size(), -1)}),
-                       desc.dims, desc.dims, desc.dims});
+    tensors.push_back({desc, desc.dims, desc.dims, desc.dims});
+    // A format that packs the channels needs their number.
+    for (int32_t axis = 0; axis < desc.dims.nbDims; ++axis) {
+      if (axis != 1 || !input.info.channels_last) tensors.back().desc.dims.d[axis] = -1;
+    }
   }
   EXPECT(build.getOutputDataTypes(output_types.data(), output_count, input_types.data(),
                                   input_count) == 0);
@@ -99,6 +102,19 @@ std::vector<Buffer> negotiate_outputs(const PluginPtr& plugin, const std::vector
     EXPECT(!build.supportsFormatCombination(position, visible.data(), input_count, output_count));
   }
   EXPECT(build.configurePlugin(tensors.data(), input_count, &tensors[input_count], output_count) ==
+         0);
+  // The same, if TensorRT counts the size inputs among the others.
+  std::vector<DynamicPluginTensorDesc> counted = tensors;
+  for (const Shape& size : sizes) {
+    const auto desc =
+        describe_tensor({opgraft::DataType::kInt64, {static_cast<int64_t>(size.size())}});
+    counted.insert(counted.end() - output_count, {desc, desc.dims, desc.dims, desc.dims});
+  }
+  const auto all_inputs = static_cast<int32_t>(counted.size()) - output_count;
+  for (int32_t position = 0; position < all_inputs + output_count; ++position) {
+    EXPECT(build.supportsFormatCombination(position, counted.data(), all_inputs, output_count));
+  }
+  EXPECT(build.configurePlugin(counted.data(), all_inputs, &counted[all_inputs], output_count) ==
          0);
   const size_t workspace =
       build.getWorkspaceSize(tensors.data(), input_count, &tensors[input_count], output_count);
@@ -167,7 +183,7 @@ IPluginV3OneRuntime& runtime_side(const PluginPtr& plugin) {
 
 PluginTensorDesc describe_tensor(const opgraft::TensorInfo& info) {
   PluginTensorDesc desc{};
-  desc.format = TensorFormat::kLINEAR;
+  desc.format = info.channels_last ? TensorFormat::kHWC8 : TensorFormat::kLINEAR;
   desc.type = DataType::kFP8;
   for (const auto& [ours, theirs] : kTypes) {
     if (ours == info.type) desc.type = theirs;
@@ -235,13 +251,14 @@ std::vector<Buffer> live_whole_life(const char* name, opgraft::Attributes attrib
   for (const Buffer& output : outputs) out.push_back(describe_tensor(output.info));
   IPluginV3OneRuntime& runtime = runtime_side(plugin);
   const auto run = [&](const std::vector<PluginTensorDesc>& from,
-                       const std::vector<PluginTensorDesc>& to) {
+                       const std::vector<PluginTensorDesc>& to, size_t outputs_read) {
     EXPECT(runtime.onShapeChange(from.data(), static_cast<int32_t>(from.size()), to.data(),
                                  static_cast<int32_t>(to.size())) == 0);
     return run_on_card(inputs, outputs, workspace, [&](void* const* data, cudaStream_t stream) {
       void* const scratch = data[from.size() + to.size()];
-      EXPECT(runtime.enqueue(from.data(), to.data(), data, data + from.size(), scratch, stream) ==
-             0);
+      std::vector<void*> results(to.size());
+      std::copy_n(data + from.size(), outputs_read, results.begin());
+      EXPECT(runtime.enqueue(from.data(), to.data(), data, results.data(), scratch, stream) == 0);
     });
   };
   // An empty batch first, so that the real run follows a change of shape.
@@ -250,9 +267,15 @@ std::vector<Buffer> live_whole_life(const char* name, opgraft::Attributes attrib
     for (auto* side : {&empty_in, &empty_out}) {
       for (PluginTensorDesc& desc : *side) desc.dims.d[0] = 0;
     }
-    EXPECT(run(empty_in, empty_out) == 0);
+    EXPECT(run(empty_in, empty_out, out.size()) == 0);
   }
-  const size_t launches = run(in, out);
+  // An output that nothing reads may have no address.
+  const Buffer& first = outputs[0];
+  if (out.size() > 1) run(in, out, 1);
+  const std::string alone(first.data, first.bytes);
+  std::memset(first.data, 0xff, first.bytes);
+  const size_t launches = run(in, out, out.size());
+  EXPECT(out.size() == 1 || alone == std::string(first.data, first.bytes));
   const auto has_elements = [](const Buffer& output) { return output.bytes > 0; };
   EXPECT((launches > 0) == std::any_of(outputs.begin(), outputs.end(), has_elements));
   EXPECT(take_errors().empty());

@@ -121,6 +121,36 @@ void test_bad_enqueue() {
   EXPECT(enqueue(right, right, x.data) == 0);
 }
 
+void test_formats() {
+  constexpr char kPyramid[] = "PyramidRoiAlign";
+  const PluginPtr plugin = Fields({{"scales", Reals{0.25}}}).create(kPyramid);
+  const auto level = [](Type type, int64_t channels, bool last) {
+    return describe_tensor({type, {1, channels, 5, 5}, nullptr, last});
+  };
+  const PluginTensorDesc rois = describe_tensor({Type::kFloat32, {1, 3, 4}});
+  const auto supports = [&](std::vector<PluginTensorDesc> levels) {
+    std::vector<DynamicPluginTensorDesc> tensors{{rois, {}, {}, {}}};
+    for (const PluginTensorDesc& desc : levels) tensors.push_back({desc, {}, {}, {}});
+    return build_side(plugin).supportsFormatCombination(static_cast<int32_t>(levels.size()),
+                                                        tensors.data(), 6, 1);
+  };
+  const PluginTensorDesc last = level(Type::kFloat16, 16, true),
+                         first = level(Type::kFloat16, 16, false);
+  EXPECT(supports({last}) && supports({last, last}) && supports({first, first}));
+  EXPECT(!supports({last, first}) && !supports({first, last}));
+  EXPECT(!supports({level(Type::kFloat32, 16, true)}) &&
+         !supports({level(Type::kFloat16, -1, true)}));
+
+  const PluginTensorDesc padded = level(Type::kFloat16, 12, true);
+  const PluginTensorDesc in[] = {rois, padded, padded, padded, padded, padded};
+  const PluginTensorDesc out = describe_tensor({Type::kFloat16, {1, 3, 12, 7, 7}});
+  char byte = 0;
+  const std::vector<void*> data(6, &byte);
+  EXPECT(!supports({padded}));
+  EXPECT(runtime_side(plugin).enqueue(in, &out, data.data(), data.data(), nullptr, nullptr) != 0 &&
+         logged(kPyramid, "features_0 has a format that the plugin did not offer"));
+}
+
 }  // namespace
 
 int main() {
@@ -129,5 +159,6 @@ int main() {
   test_bad_fields();
   test_bad_tensors();
   test_bad_enqueue();
+  test_formats();
   std::printf("TensorRT %d.%d\n", NV_TENSORRT_MAJOR, NV_TENSORRT_MINOR);
 }

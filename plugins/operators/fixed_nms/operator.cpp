@@ -7,6 +7,7 @@ namespace opgraft {
 namespace {
 
 constexpr const char* kInputNames[] = {"boxes", "scores", "groups"};
+constexpr int32_t kAllBoxes = -1;  // as max_outputs
 
 class FixedNms final : public Operator {
  public:
@@ -24,18 +25,19 @@ class FixedNms final : public Operator {
     check_rank(kInputNames[1], inputs[1].shape, 2, "(B, N)");
     check_rank(kInputNames[2], inputs[2].shape, 2, "(B, N)");
     const Extent batch = shared_extent(kInputNames, inputs, {0, 1, 2}, 0, "B");
-    shared_extent(kInputNames, inputs, {0, 1, 2}, 1, "N");
+    const Extent boxes = shared_extent(kInputNames, inputs, {0, 1, 2}, 1, "N");
     if (inputs[0].shape[1] > kMaxNmsBoxes) {
       refuse("boxes must have N of at most ", kMaxNmsBoxes, ", got shape ",
              describe(inputs[0].shape), "; drop the lowest scores first");
     }
-    return {{batch, Extent::constant(max_outputs_)}, {batch}};
+    return {{batch, max_outputs_ == kAllBoxes ? boxes : Extent::constant(max_outputs_)}, {batch}};
   }
 
   size_t workspace_bytes(const Call& call) const override {
     const size_t batch = call.inputs[0].shape[0], boxes = call.inputs[0].shape[1];
-    const size_t kept = smaller<size_t>(boxes, max_outputs_);
-    return batch * (kept * (4 * sizeof(float) + sizeof(int64_t)) + 2 * boxes * sizeof(SortKey));
+    const size_t kept = smaller<size_t>(boxes, max_outputs(call));
+    return batch * (kept * (4 * sizeof(float) + sizeof(int64_t)) + 2 * boxes * sizeof(SortKey) +
+                    sizeof(int64_t));
   }
 
   void run_on_cpu(const Call& call, const cpu::Executor& executor) const override {
@@ -47,13 +49,17 @@ class FixedNms final : public Operator {
   }
 
  private:
+  int32_t max_outputs(const Call& call) const {
+    return max_outputs_ == kAllBoxes ? static_cast<int32_t>(call.inputs[0].shape[1]) : max_outputs_;
+  }
+
   FixedNmsCall unpack(const Call& given) const {
     const Tensors &in = given.inputs, &out = given.outputs;
     FixedNmsCall call{};
     call.batch = in[0].shape[0];
     call.boxes_per_image = static_cast<int32_t>(in[0].shape[1]);
-    call.max_outputs = max_outputs_;
-    call.most_kept = smaller(call.boxes_per_image, max_outputs_);
+    call.max_outputs = max_outputs(given);
+    call.most_kept = smaller(call.boxes_per_image, call.max_outputs);
     call.iou_threshold = iou_threshold_;
     call.rank_limit = nms::rank_of_score(score_threshold_);
     call.group_type = in[2].type;
@@ -61,12 +67,13 @@ class FixedNms final : public Operator {
     call.scores = in[1].as<const float>();
     call.groups = in[2].data;
     call.indices = out[0].as<int64_t>();
-    call.counts = out[1].as<int64_t>();
 
     const int64_t kept = call.batch * call.most_kept;
     call.kept_boxes = static_cast<float*>(given.workspace);
     call.kept_groups = reinterpret_cast<int64_t*>(call.kept_boxes + 4 * kept);
-    call.keys = reinterpret_cast<SortKey*>(call.kept_groups + kept);
+    int64_t* const spare_counts = call.kept_groups + kept;
+    call.counts = out[1].data ? out[1].as<int64_t>() : spare_counts;
+    call.keys = reinterpret_cast<SortKey*>(spare_counts + call.batch);
     call.spare_keys = call.keys + call.batch * call.boxes_per_image;
     return call;
   }
@@ -89,7 +96,8 @@ Description describe_fixed_nms() {
       {{"indices", T::kInt64}, {"counts", T::kInt64}},
       {
           Rule::real("iou_threshold", Rule::kFinite, 0).required("0.5 is usual"),
-          Rule::integer("max_outputs", 0, kMaxNmsBoxes, 0).required("it is the width of indices"),
+          Rule::integer("max_outputs", kAllBoxes, kMaxNmsBoxes, 0)
+              .required("it is the width of indices"),
           Rule::real("score_threshold", Rule::kNumber, -INFINITY),
       },
       make_operator<FixedNms>};

@@ -50,7 +50,7 @@ def test_options_may_be_numpy_numbers():
         ({"iou_threshold": np.nan}, "iou_threshold must be finite"),
         ({"score_threshold": np.nan}, "score_threshold must be a number"),
         ({"score_threshold": None}, "score_threshold must be a number"),
-        ({"max_outputs": -1}, "max_outputs must be from 0 to"),
+        ({"max_outputs": -2}, "max_outputs must be from -1 to"),
         ({"max_outputs": 2.5}, "max_outputs must be a whole number"),
     ],
 )

@@ -141,6 +141,17 @@ def test_many_channels_in_place(backend, dtype):
     pyramids.assert_matches_reference(pooled, levels, rois, **options)
 
 
+@pytest.mark.parametrize("backend", [p for p in BACKENDS if "plugin" in p.id])
+@pytest.mark.parametrize("channels", [8, 152])
+def test_the_plugin_reads_tensorrts_channels_last_format(backend, channels):
+    rng = np.random.default_rng(0)
+    levels = pyramids.make_levels(rng, (2, channels, 9, 11), 2, "float16")
+    rois = pyramids.make_rois(rng, 2, 3, (36, 44))
+    options = {"scales": SCALES[:2], "canonical_size": 20}
+    pooled = pool_in_layout(backend, levels, rois, "channels-last", **options)
+    pyramids.assert_matches_reference(pooled, levels, rois, **options)
+
+
 @each_kernel
 def test_float16_results_are_rounded_once(backend):
     # Each result is the mean of two neighbouring numbers, and so a tie.
