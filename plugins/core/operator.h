@@ -45,7 +45,7 @@ struct Extent {
 
   Source source;
   size_t input;
-  int64_t number;  // the constant, the axis, or the position among the sizes
+  int64_t number;  // the constant (-1 if not known yet), the axis, or the place among the sizes
 };
 
 using ShapeRule = std::vector<Extent>;
@@ -77,8 +77,8 @@ class Operator {
 };
 
 struct Description {
-  // kCpuSessions: no file holds it. It enters a graph as ONNX Runtime opens that on the CPU.
-  enum Use { kEverywhere, kPythonOnly, kCpuSessions };
+  // kCpuOnly: a GPU has faster kernels of its own, so it gets the standard form.
+  enum Use { kEverywhere, kPythonOnly, kCpuOnly };
 
   const char* op_type;
   std::vector<InputRule> inputs;

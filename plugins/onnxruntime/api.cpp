@@ -96,13 +96,13 @@ SymbolicShape read_input_shape(const OrtShapeInferContext* context, size_t index
 }
 
 void write_output_shape(const OrtShapeInferContext* context, size_t index, SymbolicShape shape,
-                        bool for_its_type) {
+                        bool always) {
   const OrtApi& api = Ort::GetApi();
   // ORT would record an unnamed unknown extent as the size -1, so such a shape is left open.
   std::vector<std::string> made_up(shape.extents.size());
   for (size_t i = 0; i < shape.extents.size(); ++i) {
     if (shape.extents[i] >= 0 || *shape.names[i]) continue;
-    if (!for_its_type) return;
+    if (!always) return;
     // ORT takes extents of one name to be equal.
     static std::atomic<uint64_t> names_given{0};
     made_up[i] = "opgraft_extent_" + to_text(names_given++);

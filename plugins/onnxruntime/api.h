@@ -50,9 +50,10 @@ struct SymbolicShape {
 };
 
 SymbolicShape read_input_shape(const OrtShapeInferContext* context, size_t index);
-// ORT takes a type only with a shape. With `for_its_type`, unknown extents get names of their own.
+// ORT takes a type and a rank only with a shape. With `always`, unknown extents get names of their
+// own.
 void write_output_shape(const OrtShapeInferContext* context, size_t index, SymbolicShape shape,
-                        bool for_its_type);
+                        bool always);
 Attributes read_attributes(const OrtShapeInferContext* context,
                            const std::vector<OptionRule>& rules);
 

@@ -55,14 +55,16 @@ void infer_shapes(const Description& description, const OrtShapeInferContext* co
   const std::vector<ShapeRule> rules = node.shape_rules(known);
   for (size_t i = 0; i < rules.size(); ++i) {
     SymbolicShape shape{node.output_type(i, known), {}, {}};
+    bool computed = false;
     for (const auto& [source, input, number] : rules[i]) {
+      computed |= source == Extent::kConstant && number < 0;
       const bool copied = source == Extent::kAxis;
       shape.extents.push_back(copied                    ? inputs[input].extents[number]
                               : source == Extent::kSize ? -1
                                                         : number);
       shape.names.push_back(copied ? inputs[input].names[number] : "");
     }
-    write_output_shape(context, i, shape, !type_is_guessed_right(description, i));
+    write_output_shape(context, i, shape, computed || !type_is_guessed_right(description, i));
   }
 }
 

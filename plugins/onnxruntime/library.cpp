@@ -16,7 +16,7 @@ OrtCustomOpDomain* domain() {
       if (description.use == Description::kPythonOnly) continue;
       created.Add(&kernels.emplace_back(description, true));
 #ifdef OPGRAFT_WITH_CUDA
-      if (description.use == Description::kCpuSessions) continue;
+      if (description.use == Description::kCpuOnly) continue;
       created.Add(&kernels.emplace_back(description, false));
 #endif
     }

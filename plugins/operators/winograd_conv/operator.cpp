@@ -1,6 +1,6 @@
-// WinogradConv, which `opgraft.load` puts in place of a Conv in a session on the CPU.
+// WinogradConv: its tensors, options and shapes.
 #include "core/error.h"
-#include "core/shapes.h"
+#include "operators/gemm_conv/call.h"
 #include "operators/winograd_conv/call.h"
 
 namespace opgraft {
@@ -11,24 +11,17 @@ enum Input { kX, kWeights, kBias };
 // Far above any network's, and low enough that the workspace's size cannot overflow.
 constexpr int64_t kMaxChannels = 1 << 16;
 
-bool differ(int64_t extent, int64_t other) { return extent >= 0 && other >= 0 && extent != other; }
+bool may_be_three(int64_t extent) { return extent < 0 || extent == 3; }
 
 class WinogradConv final : public Operator {
  public:
   explicit WinogradConv(const Options& options) : relu_(options.integer("relu")) {}
 
   std::vector<ShapeRule> shapes(const Tensors& inputs) const override {
-    const Shape &x = inputs[kX].shape, &weights = inputs[kWeights].shape;
-    const Shape& bias = inputs[kBias].shape;
-    check_rank("x", x, 4, "(B, C, H, W)");
-    if (weights.size() != 4 || differ(weights[1], x[1]) || differ(weights[2], 3) ||
-        differ(weights[3], 3)) {
-      refuse("weights must have shape (K, C, 3, 3) for x of shape ", describe(x), ", got ",
-             describe(weights));
-    }
-    if (bias.size() != 1 || differ(bias[0], weights[0])) {
-      refuse("bias must have shape (K,) for weights of shape ", describe(weights), ", got ",
-             describe(bias));
+    const Shape& weights = inputs[kWeights].shape;
+    check_convolution(inputs[kX].shape, weights, inputs[kBias].shape);
+    if (!may_be_three(weights[2]) || !may_be_three(weights[3])) {
+      refuse("weights must have shape (K, C, 3, 3), got ", describe(weights));
     }
     if (const int64_t channels = larger(weights[0], weights[1]); channels > kMaxChannels) {
       refuse("it takes at most ", kMaxChannels, " channels, got ", channels);
@@ -77,7 +70,7 @@ Description describe_winograd_conv() {
                           {{"y", kFloat}},
                           {OptionRule::flag("relu")},
                           make_operator<WinogradConv>};
-  description.use = Description::kCpuSessions;
+  description.use = Description::kCpuOnly;
   return description;
 }
 

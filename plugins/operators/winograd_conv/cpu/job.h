@@ -38,9 +38,9 @@ void transform_filters(const WinogradCall& call, int64_t band, int64_t group, fl
 template <Level kLevel>
 size_t tile_scratch_bytes(const WinogradCall& call);
 
-// `scratch` is aligned to a cache line.
+// `scratch` is aligned to a cache line. Sets `not_finite` of each image with such an output.
 template <Level kLevel>
-void run_tile_job(const WinogradCall& call, const TileJob& job, const float* filters,
-                  void* scratch);
+void run_tile_job(const WinogradCall& call, const TileJob& job, const float* filters, void* scratch,
+                  uint8_t* not_finite);
 
 }  // namespace opgraft::cpu

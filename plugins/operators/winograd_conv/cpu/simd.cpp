@@ -45,7 +45,7 @@ class Tiles {
 
   size_t scratch_bytes() const { return parts_.bytes(); }
 
-  void compute(const TileJob& job, const Floats* filters) {
+  void compute(const TileJob& job, const Floats* filters, uint8_t* not_finite) {
     find_runs(job);
     memset(strip_, 0, kPatchSide * kStripRow * sizeof(Floats));
     for (int vector = 0; vector < vectors_; ++vector) {
@@ -64,7 +64,10 @@ class Tiles {
       for (int vector = 0; vector < kBandVectors; ++vector) {
         const int64_t channel = band * kBandChannels + vector * kLanes;
         if (channel >= call_.out_channels) break;
-        for (int i = 0; i < run_count_; ++i) write(runs_[i], sums_ + vector * kSumsStep, channel);
+        for (int i = 0; i < run_count_; ++i) {
+          const bool finite = write(runs_[i], sums_ + vector * kSumsStep, channel);
+          if (!finite) __atomic_store_n(not_finite + runs_[i].image, 1, __ATOMIC_RELAXED);
+        }
       }
     }
   }
@@ -114,10 +117,12 @@ class Tiles {
     }
   }
 
-  void write(const Run& run, const Floats* sums, int64_t channel) const {
+  // Returns whether every output was finite before the Relu.
+  bool write(const Run& run, const Floats* sums, int64_t channel) const {
     const int planes = lanes_in_use(call_.out_channels, channel);
     const Floats bias = load_first(call_.bias + channel, planes);
     const Floats least = splat<Floats>(call_.relu ? 0 : -INFINITY);
+    Floats zeros[kTileSide] = {};  // or NaN, after a value that is not finite
     for (int tile = 0; tile < run.tiles; ++tile) {
       Floats pixels[kTileSide * kTileSide];
       transform_square<points_to_pixels, kPatchSide, kTileSide>(
@@ -125,6 +130,7 @@ class Tiles {
 #pragma GCC unroll 16
       for (int i = 0; i < kTileSide * kTileSide; ++i) {
         const Floats value = pixels[i] + bias;
+        zeros[i % kTileSide] += value * 0;
         strip_[i / kTileSide * kStripRow + tile * kTileSide + i % kTileSide] =
             value < least ? least : value;  // which keeps NaN
       }
@@ -136,6 +142,7 @@ class Tiles {
       write_planes(strip_ + i * kStripRow, inside, start + (run.top + i) * call_.width, plane_,
                    planes);
     }
+    return !true_lanes(zeros[0] + zeros[1] + zeros[2] + zeros[3] != 0);
   }
 
   const WinogradCall& call_;
@@ -187,16 +194,16 @@ size_t tile_scratch_bytes(const WinogradCall& call) {
 }
 
 template <Level>
-void run_tile_job(const WinogradCall& call, const TileJob& job, const float* filters,
-                  void* scratch) {
+void run_tile_job(const WinogradCall& call, const TileJob& job, const float* filters, void* scratch,
+                  uint8_t* not_finite) {
   using namespace OPGRAFT_LEVEL;
-  Tiles(call, scratch).compute(job, reinterpret_cast<const Floats*>(filters));
+  Tiles(call, scratch).compute(job, reinterpret_cast<const Floats*>(filters), not_finite);
 }
 
 template void transform_filters<Level::OPGRAFT_LEVEL>(const WinogradCall&, int64_t, int64_t,
                                                       float*);
 template size_t tile_scratch_bytes<Level::OPGRAFT_LEVEL>(const WinogradCall&);
 template void run_tile_job<Level::OPGRAFT_LEVEL>(const WinogradCall&, const TileJob&, const float*,
-                                                 void*);
+                                                 void*, uint8_t*);
 
 }  // namespace opgraft::cpu
