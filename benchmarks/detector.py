@@ -16,7 +16,7 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn
 import opgraft.torch
 from benchmarks.measuring import Result, Workload, duration, faster, race
 from opgraft.benchmark.layers.ort_profile import read_events
-from opgraft.inputs.images.decoding import read_image
+from opgraft.inputs.images.decoding import read_photograph
 from opgraft.onnx_model.io.loading import read_model
 from opgraft.onnx_model.metadata.detector import as_batch
 from opgraft.operators import records
@@ -28,7 +28,8 @@ _ROUNDS = 7
 
 
 def photograph() -> Tensor:
-    pixels = read_image(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    pixels = read_photograph(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    pixels = pixels / 255
     return torch.from_numpy(as_batch([pixels.transpose(2, 0, 1)], _SHAPE))
 
 

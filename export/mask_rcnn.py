@@ -18,7 +18,7 @@ from matplotlib import cbook
 from PIL import Image
 
 import opgraft
-from opgraft.inputs.images.decoding import read_image
+from opgraft.inputs.images.decoding import read_photograph
 from opgraft.support import files, protection
 
 _PHOTO_TYPES = (".jpg", ".jpeg", ".png")
@@ -89,7 +89,9 @@ def make(
     """
     import torch
 
-    photos = [torch.from_numpy(read_image(path)).permute(2, 0, 1) for path in _photos(images)]
+    photos = [
+        torch.tensor(read_photograph(path)).permute(2, 0, 1) / 255 for path in _photos(images)
+    ]
     built, names = _trained(checkpoint, settings) if checkpoint else _pretrained(model, settings)
     return opgraft.torch.Detector(built, masks=masks, class_names=names), photos
 
@@ -117,7 +119,7 @@ def _arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
 @protection.job()
 def main(arguments: Sequence[str] | None = None) -> None:
     given = _arguments(arguments)
-    photo, to_file = read_image(given.photo), given.json not in (None, "-")
+    photo, to_file = read_photograph(given.photo) / 255, given.json not in (None, "-")
     targets = [*[given.output] * bool(given.output), *[given.json] * to_file]
     with opgraft.load(given.model) as model:
         files.check_outputs(*targets)

@@ -4,6 +4,9 @@ from . import torch as torch
 from .api.convert import convert as convert
 from .api.export import export as export
 from .api.verify import verify as verify
+from .detection.evaluation import evaluate as evaluate
+from .detection.inference import predict as predict
+from .detection.prediction import Prediction as Prediction
 from .engine.building.builder import build as build
 from .errors import ArgumentError as ArgumentError
 from .errors import DependencyError as DependencyError

@@ -1,4 +1,4 @@
-"""Each kind of JPEG and PNG file gives the picture that a viewer shows."""
+"""Each kind of image file gives the picture that a viewer shows."""
 
 import random
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from opgraft.errors import FileError
-from opgraft.inputs.images.decoding import read_image, read_pixels
+from opgraft.inputs.images.decoding import read_photograph, read_pixels
 from tests.helpers.images import photograph, pixels, png
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -38,13 +38,35 @@ def test_colour_modes_are_converted_as_pillow_does(mode, name, options, channels
 def test_sixteen_bits_are_all_kept(colour_type, channels):
     deep = pixels(6, 8, channels, dtype=np.uint16)
     png("a.png", 8, 6, 16, colour_type, [row.astype(">u2").tobytes() for row in deep])
-    expected = np.broadcast_to(deep[..., : 3 if channels > 2 else 1], (6, 8, 3)) / 65535
-    np.testing.assert_allclose(read_image("a.png"), expected, atol=1e-7)
+    expected = np.broadcast_to(deep[..., : 3 if channels > 2 else 1], (6, 8, 3))
+    np.testing.assert_array_equal(read_pixels("a.png")[0], expected, strict=True)
+    np.testing.assert_allclose(read_photograph("a.png"), expected / 257, atol=1)
     plane = Image.fromarray(deep[..., 0].astype(np.float32)).resize((4, 3), Image.BILINEAR)
     np.testing.assert_allclose(read_pixels("a.png", 3, (3, 4))[0][..., 0], plane, atol=1)
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("name", ["a.tif", "a.pgm"])
+def test_deep_grey_is_scaled_and_not_clipped(name):
+    Image.fromarray(deep := pixels(6, 8, dtype=np.uint16)).save(name)
+    np.testing.assert_array_equal(read_photograph(name)[..., 1], np.rint(deep / 257))
+
+
+def test_floats_are_read_only_where_white_is_known():
+    Image.fromarray(pixels(6, 8) / np.float32(255)).save("a.tif")
+    np.testing.assert_array_equal(read_photograph("a.tif")[..., 0], pixels(6, 8))
+    Image.fromarray(pixels(6, 8).astype(np.float32)).save("a.tif")
+    with pytest.raises(FileError, match="a.tif has values outside 0 to 1"):
+        read_photograph("a.tif")
+
+
+def test_a_tiff_file_is_turned_once():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(pixels(6, 8, 3)).save("a.tif", exif=exif)
+    np.testing.assert_array_equal(read_photograph("a.tif"), np.rot90(pixels(6, 8, 3), -1))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.avif"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_a_turned_photograph_is_upright(name, orientation):
     exif = Image.Exif()
@@ -64,10 +86,10 @@ def test_damaged_tags_do_not_cost_the_picture():
 def test_a_huge_image_is_refused_before_it_is_decoded():
     png("a.png", 60_000, 60_000, 8, 0, [])
     with pytest.raises(FileError, match=r"a\.png has more than [\d,]+ pixels"):
-        read_image("a.png")
+        read_pixels("a.png")
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif"])
 def test_any_damage_gives_a_picture_or_names_the_file(name):
     photograph(name, 16, 16)
     whole, rng, refused = Path(name).read_bytes(), random.Random(0), []

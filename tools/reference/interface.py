@@ -24,6 +24,8 @@ _RESULTS = (
     "Unchecked",
     "TensorSpec",
     "Detections",
+    "Evaluation",
+    "AveragePrecision",
     "InputConversion",
     "Timing",
     "DeviceArray",

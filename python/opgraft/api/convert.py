@@ -124,6 +124,7 @@ def convert(
         samples = None
         if inputs is not None:
             samples = Samples(inputs, reference, normalize=normalize, resize=resize)
+            samples.check()
         graph = cleanup.fold(graph) if fold else graph
         removed = max(len(whole.graph) - len(graph.graph), 0)
         adopted, checked, kept, notes = 0, list[Case](), list[KeptNode](), list[str]()

@@ -139,6 +139,7 @@ class Job:
             readers = [Samples(inputs, e, normalize=normalize, resize=resize) for e in entrants]
             most = min(self.runs or _MOST_SAMPLES, _MOST_SAMPLES)
             for entrant, reader in zip(entrants, readers, strict=True):
+                reader.check()
                 feeds = list(_held(reader, most))
                 if len(feeds) + len(reader.broken) < len(reader):
                     most = len(feeds)

@@ -13,6 +13,7 @@ from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.sketch import Sketch, weightless
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.io.loading import read_model
+from opgraft.onnx_model.metadata.detector import read_detections
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base import nodes
@@ -56,6 +57,10 @@ class Entrant:
             self.limits = read_limits(source.model, source.name)
         # An engine's ONNX model may be gone.
         self.graph = _without_weights(source.model) if source else None
+        self.detections = self.engine.detections if self.engine else None
+        if self.graph:
+            metadata = {entry.key: entry.value for entry in self.graph.metadata_props}
+            self.detections = read_detections(metadata, [v.name for v in self.graph.graph.output])
 
     @property
     def input_names(self) -> InputNames:

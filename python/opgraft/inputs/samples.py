@@ -1,7 +1,6 @@
 """The one reader of the inputs that users give: arrays, images, and folders of any size."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opgraft.errors import ArgumentError, FileError, OpgraftError, OpgraftWarning, about, reworded
+from opgraft.errors import ArgumentError, OpgraftError, about, reworded
 from opgraft.inputs.files.paths import Sample, find_samples, is_image
 from opgraft.inputs.images.options import Normalize, Resize
 from opgraft.inputs.images.preprocessing import ImageReader
@@ -56,11 +55,11 @@ class Run:
 class Samples:
     """The runs that a user's inputs stand for. Files are read one run at a time, on every pass.
 
-    Iterating gives (label, inputs by name). A broken file is left out, with one warning, unless
-    nothing else can be read. A file that does not suit the model is an error.
+    Iterating gives (label, inputs by name). A file that is broken, or does not suit the model, is
+    an error.
 
     Args:
-        inputs: arrays by name, a list of those, or files and folders as for `--inputs`.
+        inputs: arrays by name, a list of those, or the paths of files and folders.
         normalize: for images, "imagenet", "MEAN:STD" or (mean, std).
         resize: for images, the (height, width) to use where the model leaves them open.
         outputs: the model's, if each image's results must be told apart. Images share a fixed
@@ -77,6 +76,7 @@ class Samples:
         outputs: Sequence[TensorSpec] = (),
     ) -> None:
         self._model, self._names = model, model.input_names
+        self._detections = getattr(model, "detections", None)
         self.images = ImageReader(
             model.inputs,
             model.defaults,
@@ -84,6 +84,7 @@ class Samples:
             getattr(model, "profiles", ()),
             normalize,
             resize,
+            self._detections and self._detections.input,
         )
         self.broken: dict[Path, OpgraftError] = {}
         self.files: list[Sample] = []
@@ -126,22 +127,18 @@ class Samples:
 
     def take(self, numbers: Iterable[int]) -> Iterator[tuple[str, Feed]]:
         """Read only the runs with these numbers, in this order."""
-        errors, readable = list[OpgraftError](), False
+        return ((run.label, run.feed) for run in self.runs(self._raise, numbers))
 
-        def leave_out(sample: Sample, error: OpgraftError) -> None:
-            # Such as the labels beside a folder's photographs.
-            is_stray = self.images.recipes and not is_image(sample.path)
-            if not (isinstance(error, FileError) or is_stray) or len(self.files) == 1:
-                raise self._naming(sample, error)
-            errors.append(error)
-            if self.broken.setdefault(sample.path, error) is error:
-                warnings.warn(_left_out(error), OpgraftWarning, stacklevel=2)
+    def check(self) -> None:
+        """Read every file once, and raise one error that names all the bad ones."""
+        errors: list[OpgraftError] = []
+        for _ in self.runs(lambda sample, error: errors.append(self._naming(sample, error))):
+            pass
+        if errors:
+            raise reworded(errors[0], "\n".join(map(str, errors)))
 
-        for run in self.runs(leave_out, numbers):
-            readable = True
-            yield run.label, run.feed
-        if errors and not readable:
-            raise errors[0]
+    def _raise(self, sample: Sample, error: OpgraftError) -> None:
+        raise self._naming(sample, error)
 
     def runs(self, on_error: OnError, numbers: Iterable[int] | None = None) -> Iterator[Run]:
         """Like `take`, for callers that need each run's files and deal with bad ones themselves."""
@@ -172,6 +169,8 @@ class Samples:
     def _run(self, number: int, members: list[Sample], feeds: list[Feed]) -> Run:
         first, model = members[0].path, self._model
         feed = self.images.batch(feeds) if is_image(first) else feeds[0]
+        if self._detections:
+            self._detections.check_pixels(feed)
         for spec in check_input_names(model.inputs, feed, model.defaults):
             prepare_value(spec, feed[spec.name])
         label = first.name if self._distinct else str(first)
@@ -190,12 +189,7 @@ class Samples:
 
     @property
     def warnings(self) -> list[str]:
-        """The warnings that iterating has given."""
-        return [_left_out(error) for error in self.broken.values()]
-
-
-def _left_out(error: OpgraftError) -> str:
-    return f"a file was left out: {error}"
+        return []
 
 
 def _bare(error: OpgraftError) -> OpgraftError:

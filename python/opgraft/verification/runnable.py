@@ -14,6 +14,7 @@ from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.analysis.precisions import is_quantised
 from opgraft.onnx_model.io.loading import Source
 from opgraft.onnx_model.io.saving import EXTERNAL_FROM_BYTES
+from opgraft.onnx_model.metadata.detector import Detections, read_detections
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.passes import rounding
 from opgraft.operators.base import standard_forms
@@ -191,6 +192,12 @@ class Runnable:
     @cached_property
     def defaults(self) -> tuple[tensors.TensorSpec, ...]:
         return tensors.default_specs(self.outline)
+
+    @property
+    def detections(self) -> Detections | None:
+        return read_detections(
+            self.graph.metadata_props, [v.name or "" for v in self.graph.graph.outputs]
+        )
 
     @property
     def input_names(self) -> InputNames:

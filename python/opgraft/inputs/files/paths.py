@@ -1,33 +1,28 @@
-"""Which files the values of `--inputs` name, and which of them belong to one run."""
+"""Finds the input files that a user names, and groups them into runs."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from opgraft.errors import ArgumentError, FileError, choices
 from opgraft.inputs.files import arrays as array_layout
 from opgraft.inputs.files.arrays import read_arrays
+from opgraft.inputs.images import decoding
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import InputNames
 from opgraft.support import protection
+from opgraft.support.files import PathLike
 
 Part = tuple[str | None, Path]  # a file, and the input that the user gave it to
 ReadImage = Callable[[str | None, Path], dict[str, Array]]
 
 _ARRAY_SUFFIXES = (".npz", ".npy")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png")
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 def is_image(path: Path) -> bool:
-    if (suffix := path.suffix.lower()) in _IMAGE_SUFFIXES + _ARRAY_SUFFIXES:
-        return suffix in _IMAGE_SUFFIXES
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        return False
-    with path.open("rb") as file:
-        return file.read(4).startswith(_IMAGE_STARTS)
+    return path.suffix.lower() not in _ARRAY_SUFFIXES and decoding.is_image(path)
 
 
 def _all_names(input_names: Sequence[str]) -> list[str]:
@@ -91,7 +86,7 @@ def _named(
     if unknown := [key for key in found if not owners[key]]:
         raise ArgumentError(
             f"the model has no input {unknown[0]!r}; {choices(unknown[0], known)}. Save only such "
-            "arrays, each under its input's name, or give each as --inputs NAME=FILE.npy"
+            "arrays, each under its input's name, or give each to `inputs` as NAME=FILE.npy"
         )
     return found
 
@@ -105,27 +100,55 @@ def _split(argument: str) -> Part:
     return next((reading for reading in readings if reading[1].exists()), readings[-1])
 
 
-def _listed(folder: Path, suffixes: Sequence[str], *, below: bool = False) -> list[Path]:
-    found = []
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "__MACOSX":
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def _raise(error: OSError) -> None:
+    raise FileError(f"cannot read the folder {error.filename}: {error.strerror}") from error
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    """List a folder and its subfolders in order. Each is entered once, since links may loop."""
+    entered: set[str] = set()
+    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in entered:
+            folders.clear()
             continue
-        if path.suffix.lower() in suffixes and not path.is_dir():
-            found.append(path)
-        elif below and path.is_dir():
-            # A link is not followed further, since it may lead back here.
-            found += _listed(path, suffixes, below=not path.is_symlink())
-    return found
+        entered.add(real)
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        yield from (Path(parent, name) for name in sorted(names) if not _is_hidden(name))
+
+
+def images_below(folder: Path, also: Collection[str] = ()) -> list[Path]:
+    """List the images in a folder and its subfolders, and the files with the suffixes `also`."""
+    suffixes = decoding.image_suffixes().union(also)
+    return [
+        path
+        for path in _files_below(folder)
+        if path.suffix.lower() in suffixes or (not path.suffix and is_image(path))
+    ]
+
+
+def find_images(path: PathLike) -> list[Path]:
+    """Return the file itself, or all the images in a folder and its subfolders."""
+    path = Path(path)
+    if found := images_below(path) if path.is_dir() else [path]:
+        return found
+    raise FileError(f"{path} holds no images; check the path")
 
 
 def _contents(folder: Path, expects_images: bool) -> list[Path]:
-    arrays = _listed(folder, _ARRAY_SUFFIXES)
-    # Pictures beside the arrays of another kind of model are somebody's plots.
-    images = _listed(folder, _IMAGE_SUFFIXES) if expects_images or not arrays else []
-    # Data sets keep a folder for each class.
-    if found := arrays + images or _listed(folder, _IMAGE_SUFFIXES, below=True):
+    arrays = [
+        path
+        for path in sorted(folder.iterdir())
+        if path.suffix.lower() in _ARRAY_SUFFIXES and not (path.is_dir() or _is_hidden(path.name))
+    ]
+    # If the model takes no images, pictures beside its arrays are probably plots.
+    images = images_below(folder) if expects_images or not arrays else []
+    if found := arrays + images:
         return found
-    raise FileError(f"{folder} holds no .npz or .npy files and no JPEG or PNG ones; check the path")
+    raise FileError(f"{folder} holds no .npz or .npy files and no images; check the path")
 
 
 def _varying(parts: Sequence[Part], known: Sequence[str]) -> list[Part]:
@@ -143,7 +166,7 @@ def _varying(parts: Sequence[Part], known: Sequence[str]) -> list[Part]:
 def find_samples(
     arguments: Sequence[str], input_names: Sequence[str], expects_images: bool = False
 ) -> tuple[list[Sample], bool]:
-    """Read `--inputs` values. Returns the runs, and whether their outputs go into a folder."""
+    """Read each PATH or NAME=PATH. Returns the runs, and whether their results need a folder."""
     parts, known = [_split(argument) for argument in arguments], _all_names(input_names)
     protection.protect(*(path for _, path in parts))
     varying = _varying(parts, known)
@@ -172,12 +195,3 @@ def find_samples(
         result = place if uses[stem] > 1 and is_image(file) else stem
         samples.append(Sample([(name, file), *shared], str(result)))
     return samples, True
-
-
-def read_one_sample(arguments: Sequence[str], input_names: Sequence[str]) -> dict[str, Array]:
-    samples, _ = find_samples(arguments, input_names)
-    if len(samples) > 1:
-        raise ArgumentError(
-            f"this command takes the inputs of one run, got {len(samples)} files; name one"
-        )
-    return samples[0].read(input_names)

@@ -1,4 +1,4 @@
-"""What `--normalize` and `--resize` mean. The command line reads them before NumPy is imported."""
+"""What `normalize` and `resize` mean. The command line reads them before NumPy is imported."""
 
 import math
 import re
@@ -73,7 +73,5 @@ def read_resize(given: Resize) -> tuple[int, int] | None:
 
 def refuse_without_images(normalize: object, resize: object) -> None:
     if normalize is not None or resize is not None:
-        flag = "--resize" if normalize is None else "--normalize"
-        raise ArgumentError(
-            f"{flag} is for JPEG and PNG files, and --inputs names none; leave it out"
-        )
+        name = "`resize`" if normalize is None else "`normalize`"
+        raise ArgumentError(f"{name} is for image files, and `inputs` names none; leave it out")

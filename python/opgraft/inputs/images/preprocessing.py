@@ -18,6 +18,7 @@ from opgraft.inputs.images.options import (
     read_resize,
     refuse_without_images,
 )
+from opgraft.onnx_model.metadata.detector import ImageInput
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Extent, TensorSpec
 from opgraft.operators.base.arrays import Array, is_float
@@ -58,7 +59,7 @@ def _declared(spec: TensorSpec, profiles: Sequence[Profile]) -> list[Extent]:
     return shape
 
 
-def likeness(spec: TensorSpec) -> int:
+def _image_score(spec: TensorSpec) -> int:
     """2 if the input declares an image's channels, 1 if it could take an image, and else 0."""
     holds_pixels = is_float(spec.dtype) or (spec.dtype.kind in "iu" and spec.dtype != np.int8)
     shape = _declared(spec, ())
@@ -71,7 +72,7 @@ def likeness(spec: TensorSpec) -> int:
 
 
 @dataclass(frozen=True)
-class ImageInput:
+class Preprocessing:
     """How images reach one input."""
 
     spec: TensorSpec
@@ -80,16 +81,20 @@ class ImageInput:
     size: Size
     rows: int  # the smallest batch that the model takes
     normalization: Normalization | None
+    stated: ImageInput | None  # what the model's file says about this input
 
     def __str__(self) -> str:
         sides = "x".join(str(side or "?") for side in self.size)
         size = f" at {sides}" if any(self.size) else " at their own size"
         values = self.normalization or f"from 0 to {self._white}"
         form = f"{self.spec.dtype.name} {self.axes}"
-        return f"{COLOURS[self.channels]} images{size}, {values}, as {form}"
+        colours = "BGR" if self.stated and self.stated.bgr else COLOURS[self.channels]
+        return f"{colours} images{size}, {values}, as {form}"
 
     @property
     def _white(self) -> int:
+        if self.stated:
+            return self.stated.white
         if is_float(self.spec.dtype):
             return self.normalization.white if self.normalization else 1
         return 65535 if self.spec.dtype == np.uint16 else 255
@@ -104,6 +109,8 @@ class ImageInput:
             levels = (levels - self.normalization.mean) / self.normalization.std
         table = (levels if is_float(self.spec.dtype) else levels.round()).astype(self.spec.dtype)
         planes = [table[:, c % table.shape[1]][pixels[..., c]] for c in range(self.channels)]
+        if self.stated and self.stated.bgr:
+            planes.reverse()
         tensor = np.stack(planes, -1 if self.axes.endswith("C") else 0)
         tensor = tensor if "C" in self.axes else tensor[0]
         return tensor[None] if "N" in self.axes else tensor, steps
@@ -113,24 +120,25 @@ def _check_normalization(spec: TensorSpec, channels: int, given: Normalization) 
     if not is_float(spec.dtype):
         raise ArgumentError(
             f"input {spec.name!r} is {spec.dtype}, which takes pixels as they are; leave out "
-            "--normalize"
+            "`normalize`"
         )
     if wrong := {len(given.mean), len(given.std)} - {1, channels}:
         raise ArgumentError(
-            f"--normalize has numbers for {max(wrong)} channels, and input {spec.name!r} is "
+            f"`normalize` has numbers for {max(wrong)} channels, and input {spec.name!r} is "
             f"{COLOURS[channels]}; give one for each of its channels or one for all, as in 0.5:0.5"
         )
 
 
-def image_input(
+def _plan_preprocessing(
     spec: TensorSpec,
     limits: Limits,
     profiles: Sequence[Profile],
     normalization: Normalization | None,
     resize: tuple[int, int] | None,
-) -> ImageInput:
+    stated: ImageInput | None,
+) -> Preprocessing:
     shape = _declared(spec, profiles)
-    if not likeness(spec) or not (axes := _axes_of(shape)):
+    if not _image_score(spec) or not (axes := _axes_of(shape)):
         raise ArgumentError(
             f"input {spec.name!r} is {spec.type_text} {spec.shape_text}, which does not hold an "
             "image of 1, 3 or 4 channels; save an array of that type and shape with np.save, and "
@@ -138,19 +146,24 @@ def image_input(
         )
     fixed = {axis: n for axis, n in zip(axes, shape, strict=True) if isinstance(n, int)}
     channels, size = fixed.get("C", 3 if "C" in axes else 1), (fixed.get("H"), fixed.get("W"))
+    if normalization and stated:
+        raise ArgumentError(
+            "a detector normalises its images itself, so `normalize` would do it twice; leave it "
+            "out. `opgraft predict` is the easiest way to run a detector on photographs"
+        )
     if normalization:
         _check_normalization(spec, channels, normalization)
     if resize and any(own not in (None, asked) for own, asked in zip(size, resize, strict=True)):
         raise ArgumentError(
             f"input {spec.name!r} has shape {spec.shape_text}, which fixes another size than "
-            f"{resize[0]}x{resize[1]}; leave out --resize"
+            f"{resize[0]}x{resize[1]}; leave out `resize`"
         )
     rows = fixed.get("N", 1)
     if "N" in axes and "N" not in fixed:
         least = max(min((profile[spec.name].min[0] for profile in profiles), default=1), 1)
         counts = range(least, least + _MOST_ROWS_FOR_A_LIMIT)
         rows = next((n for n in counts if limits.allows({spec.name: (n,)})), least)
-    return ImageInput(spec, axes, channels, resize or size, rows, normalization)
+    return Preprocessing(spec, axes, channels, resize or size, rows, normalization, stated)
 
 
 class ImageReader:
@@ -162,17 +175,19 @@ class ImageReader:
         profiles: Sequence[Profile],
         normalize: Normalize,
         resize: Resize,
+        stated: ImageInput | None,
     ) -> None:
+        self._stated = stated
         self._specs, self._limits, self._profiles = [*inputs, *defaults], limits, profiles
         self._needed = [spec for spec in inputs if not spec.optional] or self._specs
         self._normalization, self._size = read_normalize(normalize), read_resize(resize)
-        self._inputs: dict[str | None, ImageInput] = {}  # by the name that the user gave, if any
+        self._inputs: dict[str | None, Preprocessing] = {}  # by the name that the user gave, if any
         self.steps: dict[Path, list[str]] = {}  # what single files needed
 
     @property
     def are_expected(self) -> bool:
         """Whether the options or the model's shapes speak of images."""
-        return bool(self._normalization or self._size) or 2 in map(likeness, self._needed)
+        return bool(self._normalization or self._size) or 2 in map(_image_score, self._needed)
 
     def plan(self, names: Iterable[str | None]) -> None:
         """Settle how images reach these inputs, before any is read. None is the likeliest one."""
@@ -183,20 +198,21 @@ class ImageReader:
         for name in given:
             named = (spec for spec in self._specs if spec.name == name)
             spec = next(named) if name else self._likeliest(given)
-            self._inputs[name] = image_input(
-                spec, self._limits, self._profiles, self._normalization, self._size
+            stated = self._stated if self._stated and self._stated.name == spec.name else None
+            self._inputs[name] = _plan_preprocessing(
+                spec, self._limits, self._profiles, self._normalization, self._size, stated
             )
 
     def _likeliest(self, taken: Iterable[str | None]) -> TensorSpec:
         free = [spec for spec in self._needed if spec.name not in taken] or self._needed
         if not free:
             raise ArgumentError("the model has no inputs; give an empty file from np.savez(path)")
-        best = max(map(likeness, free))
-        first, *others = (spec for spec in free if likeness(spec) == best)
+        best = max(map(_image_score, free))
+        first, *others = (spec for spec in free if _image_score(spec) == best)
         if best and others:
             raise ArgumentError(
                 f"both {first.name!r} and {others[0].name!r} could take an image; say which gets "
-                f"which, as in --inputs {first.name}=FILE --inputs {others[0].name}=FILE"
+                f"which, by giving `inputs` both {first.name}=FILE and {others[0].name}=FILE"
             )
         return first
 
@@ -226,7 +242,7 @@ class ImageReader:
         own_size = self._inputs and not any(any(t.size) for t in self._inputs.values())
         if not own_size or isinstance(error, FileError | MismatchError):
             return error
-        advice = "The image kept its size; if the model needs another, add --resize HEIGHTxWIDTH"
+        advice = "The image kept its size; if the model needs another, pass `resize`"
         error.args = (f"{error}\n{advice}",)
         return error
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 
-from opgraft.errors import FileError
+from opgraft.errors import ArgumentError, FileError
 from opgraft.operators.base.arrays import Array
 
 KEY = "opgraft.detections"
@@ -79,6 +79,16 @@ class Detections(BaseModel):
     def outputs(self) -> list[str]:
         optional = self.masks, self.keypoints, self.keypoints_scores
         return [self.boxes, self.scores, self.labels, *filter(None, optional), self.counts]
+
+    def check_pixels(self, inputs: Mapping[str, object]) -> None:
+        """Refuse integer pixels where white is 1. The detector would find nonsense in them."""
+        if self.input and self.input.white == 1 and isinstance(inputs, Mapping):
+            dtype = str(getattr(inputs.get(self.input.name), "dtype", ""))
+            if "int" in dtype:
+                raise ArgumentError(
+                    f"input {self.input.name!r} takes floats from 0 to 1, got {dtype} pixels; "
+                    "divide them by 255, or use `opgraft.predict`, which takes photographs"
+                )
 
 
 def read_detections(metadata: Mapping[str, str], outputs: Collection[str]) -> Detections | None:

@@ -290,6 +290,8 @@ class OrtModel(Model):
         out: Mapping[str, Any] | None = None,
         stream: object = None,
     ) -> dict[str, Any]:
+        if self.detections:
+            self.detections.check_pixels(inputs)
         if not self._host_only:
             return interruption.call(
                 self._on_gpu().run, inputs, on_conversion, device_outputs, out, stream

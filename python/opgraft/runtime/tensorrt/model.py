@@ -74,6 +74,8 @@ class EngineModel(Model):
         out: Mapping[str, Any] | None = None,
         stream: object = None,
     ) -> dict[str, Any]:
+        if self.detections:
+            self.detections.check_pixels(inputs)
         return self._runner.run(inputs, on_conversion, device_outputs, out, stream)
 
     def time(self, inputs: Mapping[str, Any]) -> Timing:

@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 import opgraft
-from opgraft.inputs.samples import Samples
 from tests.helpers import models
 from tests.helpers.images import echo, photograph, pixels, planar
 from tests.helpers.memory import peak_bytes
@@ -154,28 +153,43 @@ def test_no_result_replaces_a_photograph(cli):
     cli("run", echo(), "-i", "a.png", "-o", "a.png").fails("would replace an input")
 
 
-@pytest.mark.filterwarnings("default::opgraft.OpgraftWarning")
 @pytest.mark.parametrize(
-    "command", ["bench m.onnx --runs 2 --seconds 0", "convert m.onnx -o h.onnx --precision fp16"]
+    "command", ["bench m.onnx --runs 1 --seconds 0", "convert m.onnx -o h.onnx --precision fp16"]
 )
-def test_other_commands_take_images_and_go_on_past_a_broken_one(cli, command):
-    Path("in").mkdir()
-    Path("in/a.jpg").write_text("<html>")
-    photograph("in/b.png")
+def test_other_commands_take_images_and_fail_on_broken_ones(cli, command):
+    photograph("in/a.png")
     echo()
     ran = cli(*command.split(), "-i", "in", "--normalize", "imagenet", "--resize", 4)
-    assert ran.code == 0 and ran.err.count("in/a.jpg is not a JPEG or PNG file") == 1
-    assert "at 4x4, from 0 to 1, minus the mean (0.485" in ran.out
-    Path("in/b.png").write_text("<html>")
-    cli(*command.split(), "-i", "in").fails("in/a.jpg is not a JPEG")
+    assert ran.code == 0 and "at 4x4, from 0 to 1, minus the mean (0.485" in ran.out
+    Path("h.onnx").unlink(missing_ok=True)
+    for name in ("in/b.jpg", "in/c.png"):
+        Path(name).write_text("<html>")
+    cli(*command.split(), "-i", "in").fails("in/b.jpg is not an image", "in/c.png is not an image")
+    assert not Path("h.onnx").exists()
 
 
-def test_a_folder_is_read_one_run_at_a_time():
-    for number in range(40):
+def test_every_image_in_a_folder_and_its_subfolders_is_read(cli):
+    names = "cover.png", "a.webp", "b.BMP", "cats/c.tif", "cats/young/d.ppm", "dogs/e.tga"
+    images = [photograph(f"in/{name}", seed=seed) for seed, name in enumerate(names)]
+    photograph("in/.thumbnails/f.png")
+    Path("in/download").write_bytes(Path("in/cover.png").read_bytes())
+    Path("in/LICENSE").write_text("All rights reserved")
+    assert "wrote 7 of 7" in cli("run", echo("uint8[h, w, 3]"), "-i", "in", "-o", "out").out
+    for name, image in zip((*names, "download"), (*images, images[0]), strict=True):
+        np.testing.assert_array_equal(np.load(Path("out", name).with_suffix(".npz"))["y"], image)
+    Path("in/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    cli("run", "m.onnx", "-i", "in", "-o", "out").fails("phone.HEIC is not an image that Pillow")
+
+
+def test_a_folder_is_read_one_run_at_a_time(cli):
+    for number in range(30):
         photograph(f"in/{number:02}.png", seed=number)
-    with opgraft.load(echo("float[1, 3, 128, 128]")) as model:
-        samples = Samples("in", model, normalize=([0.5] * 3, 0.5))
-        assert [label for label, _ in samples.take([7, 2])] == ["07.png", "02.png"]
-        sizes = [feed["x"].nbytes for _, feed in samples]
-        peak = peak_bytes(lambda: sum(1 for _ in Samples("in", model, normalize=([0.5] * 3, 0.5))))
-    assert len(sizes) == len(samples) == 40 and peak < 8 * sizes[0]
+    command = "run", echo("float[1, 3, 256, 256]"), "-i", "in", "-o", "out"
+    assert peak_bytes(lambda: cli(*command)) < 8 * (3 * 256 * 256 * 4)
+    assert len(list(Path("out").iterdir())) == 30
+
+
+def test_normalize_takes_numbers_in_python():
+    photograph("a.png")
+    report = opgraft.verify(echo(), "a.png", normalize=([0.5] * 3, 0.25))
+    assert "mean (0.5, 0.5, 0.5), divided by the std (0.25)" in report.preparation[0]

@@ -1,0 +1,103 @@
+"""`opgraft evaluate`."""
+
+import functools
+import math
+from json import dumps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from opgraft.cli import options
+from opgraft.cli.output.display import note, progress_bar, say, table
+from opgraft.cli.output.json_document import Failure, print_json
+from opgraft.errors import MismatchError
+
+_TITLES = {"box_ap": "box AP", "mask_ap": "mask AP", "keypoint_ap": "keypoint AP"}
+
+
+def _show(models: list[Path], found: list[Any]) -> None:
+    def figure(scores: Any, metric: str) -> str:
+        return "" if (value := getattr(scores, metric)) is None else f"{value:.4f}"
+
+    metrics = [metric for metric in _TITLES if any(figure(one, metric) for one in found)]
+    columns = [(number, metric) for metric in metrics for number in range(len(found))]
+    table(
+        ["class", *(_TITLES[m] + (f" {n + 1}" if len(found) > 1 else "") for n, m in columns)],
+        (
+            [name, *(figure(found[n].per_class[name], m) for n, m in columns)]
+            for name in found[0].per_class
+        ),
+    )
+    say("")
+    table(
+        ["", "model", *(_TITLES[metric] for metric in metrics), "ms per image"],
+        (
+            [number, path, *(figure(one, metric) for metric in metrics), f"{one.ms_per_image:.1f}"]
+            for number, (path, one) in enumerate(zip(models, found, strict=True), 1)
+        ),
+    )
+
+
+def evaluate(
+    models: Annotated[
+        list[Path], typer.Argument(metavar="MODEL...", help="Detectors: ONNX files or engines.")
+    ],
+    annotations: Annotated[Path, typer.Option(metavar="FILE", help="A COCO annotation file.")],
+    images: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder of its images.")],
+    max_drop: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            max=1,
+            metavar="AP",
+            help="Fail if a later model has this much less than the first.",
+        ),
+    ] = None,
+    results: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Save COCO's result file. Later models add -2, -3 to its name."
+        ),
+    ] = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    plugin: options.Plugins = None,
+    allow_host_code: options.HostCode = False,
+    json: options.Json = False,
+) -> None:
+    """Measure the average precision of detectors on annotated images."""
+    if max_drop is not None and (len(models) < 2 or math.isnan(max_drop)):
+        raise typer.BadParameter("it needs a number, and two models", param_hint="--max-drop")
+    from opgraft.detection.evaluation import Dataset
+    from opgraft.support import files
+
+    files.check_all_readable(models, "model")
+    dataset, found, paths = Dataset(annotations, images), [], []
+    if results:
+        later = (results.with_stem(f"{results.stem}-{n + 1}") for n in range(1, len(models)))
+        files.check_outputs(*(paths := [results, *later]))
+    loading = {"device": device, "threads": threads, "allow_host_code": allow_host_code}
+    with progress_bar() as progress:
+        for number, model in enumerate(models):
+            step = functools.partial(progress, f"evaluating {model}")
+            found.append(dataset.evaluate(model, step, plugins=plugin or (), **loading))
+            if paths:
+                files.write_bytes(paths[number], dumps(found[-1].results).encode())
+    drops = [found[0].drop_to(one) for one in found]
+    losses = [
+        f"{model} loses {drop:.4f} of AP against {models[0]}, and --max-drop is {max_drop:g}"
+        for model, drop in zip(models, drops, strict=True)
+        if max_drop is not None and drop > max_drop
+    ]
+    if json:
+        rows = [
+            {"model": model, "drop": drop} | {k: v for k, v in vars(one).items() if k != "results"}
+            for model, drop, one in zip(models, drops, found, strict=True)
+        ]
+        print_json({"models": rows}, Failure(MismatchError.kind, losses[0]) if losses else None)
+    else:
+        _show(models, found)
+    for loss in losses:
+        note(f"error: {loss}")
+    raise typer.Exit(1 if losses else 0)

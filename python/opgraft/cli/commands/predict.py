@@ -1,0 +1,68 @@
+"""`opgraft predict`."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from opgraft.cli import options
+from opgraft.cli.output.display import note, progress_bar, say
+from opgraft.cli.output.json_document import Failure, of_error, print_json
+
+
+def predict(
+    model: options.Model,
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="SOURCE...", help="Images, videos or folders of them.")
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="FOLDER", help="Where to write results.jsonl and the copies."
+        ),
+    ],
+    min_score: Annotated[float, typer.Option(min=0, max=1, help="The lowest score to keep.")] = 0.5,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    plugin: options.Plugins = None,
+    allow_host_code: options.HostCode = False,
+    json: options.Json = False,
+) -> None:
+    """Find objects in images and videos, and draw them on a copy of each."""
+    from opgraft.detection import saving
+    from opgraft.detection.frames import FailedSource, read_frames
+    from opgraft.detection.inference import open_predictor
+
+    loading = {"device": device, "threads": threads, "allow_host_code": allow_host_code}
+    frames, objects, failures = Counter[Path | None](), Counter[str](), list[Failure]()
+
+    def reported(stream: Iterator[Any]) -> Iterator[Any]:
+        for item in stream:
+            if isinstance(item, FailedSource):
+                failures.append(of_error(item.error))
+                note(f"error: {failures[-1].message}")
+                continue
+            found = item[1]
+            frames[found.source] += 1
+            objects.update(found.names)
+            place = "" if found.frame is None else f", frame {found.frame}"
+            progress(f"{found.source.name}{place}", len(frames) + len(failures), len(copies))
+            yield item
+
+    with contextlib.ExitStack() as stack:
+        predictor = open_predictor(stack, model, min_score, plugins=plugin or (), **loading)
+        copies = saving.plan_copies(sources, output)
+        progress = stack.enter_context(progress_bar())
+        saving.save_all(reported(predictor.stream(read_frames(copies))), copies, output)
+    results = output / saving.RESULTS if frames else None
+    if json:
+        report = {"results": results, "sources": len(frames), "frames": frames.total()}
+        print_json(report | {"objects": objects, "failures": failures}, next(iter(failures), None))
+    elif frames:
+        counts = ", ".join(f"{count} {name}" for name, count in objects.most_common())
+        say(f"found with a score of at least {min_score:g}: {counts or 'nothing'}")
+        say(f"wrote {results} and drawn copies of {len(frames)} of {len(copies)} files")
+    raise typer.Exit(1 if failures else 0)

@@ -1,0 +1,181 @@
+"""Turns files, folders, videos and images in memory into one stream of RGB frames."""
+
+import itertools
+import os
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL import Image, ImageSequence
+
+from opgraft.errors import (
+    ArgumentError,
+    FileError,
+    OpgraftError,
+    about,
+    install_extra,
+    require,
+    reworded,
+)
+from opgraft.inputs.files.paths import images_below
+from opgraft.inputs.images import decoding
+from opgraft.operators.base.arrays import Array
+from opgraft.support import files
+
+Source = files.PathLike | Image.Image | Array
+Sources = Source | Iterable[Source]
+
+VIDEO_SUFFIXES = (
+    *(".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mjpeg"),
+    *(".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"),
+)
+_USUAL_FRAME_RATE = 25
+# A whole video may end this many frames before the time that its header states.
+_FRAMES_OF_SLACK = 3
+
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Frame:
+    pixels: Array  # uint8 RGB (height, width, 3)
+    source: Path | None = None
+    number: int | None = None  # None for a still image
+    start: float = 0  # in seconds
+    duration: float = 0
+
+
+@dataclass(frozen=True)
+class FailedSource:
+    """Stands in the stream for a file that could not be used, so that the others go on."""
+
+    source: Path
+    error: OpgraftError
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def import_av() -> Any:
+    return require("av", f"video needs PyAV: {install_extra('video')}")
+
+
+def as_pixels(image: object, bgr: bool = False) -> Array:
+    """Return uint8 RGB pixels. An array is copied, since a camera may fill it again."""
+    if isinstance(image, str | os.PathLike):
+        return decoding.read_photograph(image)
+    if isinstance(image, Image.Image):
+        return decoding.rgb_pixels(image)
+    shape, dtype = getattr(image, "shape", ()), getattr(image, "dtype", None)
+    if not isinstance(image, np.ndarray) or dtype != np.uint8 or shape[2:] != (3,) or 0 in shape:
+        given = f"{type(image).__name__} of {dtype} {tuple(shape)}" if shape else repr(image)
+        raise ArgumentError(
+            "an image must be a path, a PIL image or a NumPy array of uint8 (height, width, 3), "
+            f"got {given:.80}; convert it to one of these"
+        )
+    return np.array(image[..., ::-1] if bgr else image, order="C")
+
+
+def list_files(path: files.PathLike) -> list[Path]:
+    """Return the file itself, or the images and videos in a folder and its subfolders."""
+    if not (path := Path(path)).is_dir():
+        return [path]
+    if found := images_below(path, also=VIDEO_SUFFIXES):
+        return found
+    raise FileError(f"{path} holds no images or videos; check the path")
+
+
+def _image_frames(path: Path) -> Iterator[Frame]:
+    with decoding.open_image(path) as image:
+        if decoding.has_frames(image):
+            for number, page in enumerate(ImageSequence.Iterator(image)):
+                pixels = decoding.rgb_pixels(page)
+                yield Frame(pixels, path, number, duration=page.info.get("duration", 0) / 1000)
+            return
+        pixels = decoding.rgb_pixels(image)
+    del image  # Pillow's copy of a large photograph need not wait for the model
+    yield Frame(pixels, path)
+
+
+def _decode_video(container: Any, path: Path) -> Iterator[Frame]:
+    if (video := container.streams.best("video")) is None:
+        raise FileError(f"{path} holds no video; check the file")
+    step, end, numbers = 1 / float(video.guessed_rate or _USUAL_FRAME_RATE), 0.0, itertools.count()
+    for packet in container.demux():
+        if packet.is_corrupt:
+            raise EOFError("a part of it is missing")
+        if packet.pts is not None or packet.dts is not None:
+            last = max(packet.pts or 0, packet.dts or 0) + (packet.duration or 0)
+            end = max(end, float(last * packet.time_base))
+        for frame in packet.decode() if packet.stream.index == video.index else ():
+            # A phone stores its frames sideways, with the angle by which a player turns them.
+            pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+            number = next(numbers)
+            start = number * step if frame.time is None else frame.time
+            yield Frame(np.ascontiguousarray(pixels), path, number, start, step)
+    # FFmpeg reports no error for a file that is cut off between two frames.
+    stated = (container.duration or 0) / 1e6
+    if not next(numbers) or 0 < end < stated - _FRAMES_OF_SLACK * step:
+        raise EOFError(f"it ends after {end:.2f} of {stated:.2f} seconds")
+
+
+def _video_frames(path: Path) -> Iterator[Frame]:
+    av = import_av()
+    files.check_readable(path, "video")
+    try:
+        # FFmpeg would take the start of a relative name such as "12:30.mp4" for a protocol.
+        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+            yield from _decode_video(container, path)
+    except (av.FFmpegError, EOFError) as error:
+        cause = getattr(error, "strerror", error)
+        raise FileError(
+            f"{path} is a truncated or damaged video ({cause}); copy or save it again"
+        ) from error
+
+
+def is_one_source(sources: object) -> bool:
+    is_batch = isinstance(sources, np.ndarray) and sources.ndim == 4
+    is_array = hasattr(sources, "shape") and not is_batch
+    return is_array or isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
+
+
+def read_frames(sources: Any, bgr: bool = False) -> Iterator[Frame | FailedSource]:
+    """Decode one frame at a time."""
+    for source in [sources] if is_one_source(sources) else sources:
+        if not isinstance(source, str | os.PathLike):
+            yield Frame(as_pixels(source, bgr))
+            continue
+        for path in list_files(source):
+            try:
+                yield from _video_frames(path) if is_video(path) else _image_frames(path)
+            except OpgraftError as error:
+                yield FailedSource(path, reworded(error, about(path, error)))
+
+
+def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Make the next item in a thread while the caller works on this one. No item may be None."""
+    wanted, ready = queue.SimpleQueue[bool](), queue.SimpleQueue[Any]()
+
+    def work() -> None:
+        try:
+            while wanted.get():
+                ready.put(next(items, None))
+        except BaseException as error:
+            ready.put(error)
+
+    # A daemon, so that a camera that sends no more frames cannot keep the program alive.
+    threading.Thread(target=work, name="opgraft reader", daemon=True).start()
+    try:
+        wanted.put(True)
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            wanted.put(True)
+            yield item
+    finally:
+        wanted.put(False)

@@ -1,0 +1,138 @@
+"""Writes the folder of `opgraft predict`: results.jsonl, and a drawn copy of each source."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from PIL import Image
+
+from opgraft.detection.frames import Frame, import_av, is_video, list_files
+from opgraft.detection.prediction import Prediction
+from opgraft.errors import ArgumentError, MissingFileError
+from opgraft.support import files, protection
+
+FORMAT_VERSION = 1
+RESULTS = "results.jsonl"
+# The lines go here first, so that a job that is stopped loses neither them nor earlier results.
+UNFINISHED = "results.jsonl.partial"
+
+_KEPT_IMAGE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_CONTAINERS = {".mp4": "mp4", ".mov": "mov", ".mkv": "matroska"}
+_TICK = Fraction(1, 90_000)
+
+Drawn = Iterable[tuple[Frame, Image.Image]]
+
+
+def _list_sources(source: Path, folder: Path) -> list[Path]:
+    """List a source's files, without the copies that an earlier job drew inside it."""
+    listed, real = list_files(source), folder.resolve()
+    if not source.is_dir():
+        if not source.exists():
+            raise MissingFileError(f"the source {source} does not exist; check the path")
+        return listed
+    inside = {path for path in listed if path.parent.resolve().is_relative_to(real)}
+    if not inside or source.resolve() not in real.parents:
+        return listed
+    if not ((folder / RESULTS).exists() or (folder / UNFINISHED).exists()):
+        raise ArgumentError(f"{folder} holds images that are sources; give `output` a new folder")
+    return [path for path in listed if path not in inside]
+
+
+def _drawn_name(name: Path) -> Path:
+    kept = _CONTAINERS if is_video(name) else _KEPT_IMAGE_SUFFIXES
+    added = "" if name.suffix.lower() in kept else ".mp4" if is_video(name) else ".png"
+    return name.with_name(name.name + added)
+
+
+def plan_copies(sources: Sequence[Path], folder: Path) -> dict[Path, Path]:
+    """Map each file to its drawn copy, and refuse a copy that would replace an input."""
+    names = {
+        path: path.relative_to(source if source.is_dir() else source.parent)
+        for source in sources
+        for path in _list_sources(source, folder)
+    }
+    if len(set(names.values())) < len(names):
+        # Files of one name keep the folders that tell them apart.
+        root = os.path.commonpath([path.parent.resolve() for path in names])
+        names = {path: path.parent.resolve().relative_to(root) / path.name for path in names}
+    if any(map(is_video, names)):
+        import_av()
+    copies = {path: folder / _drawn_name(name) for path, name in names.items()}
+    protection.protect(*copies)
+    files.check_outputs(folder / RESULTS, folder / UNFINISHED, *copies.values())
+    return copies
+
+
+def _json_line(found: Prediction, copy: Path) -> str:
+    line: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "source": str(found.source),
+        "frame": found.frame,
+        "size": found.size,
+        "drawn": str(copy),
+        "boxes": found.boxes,
+        "scores": found.scores,
+        "labels": found.labels,
+        "names": found.names,
+        "masks": found.rle(),
+        "keypoints": found.keypoints,
+        "keypoints_scores": found.keypoints_scores,
+    }
+    return json.dumps(line, default=lambda array: array.tolist()) + "\n"
+
+
+def _write_image(file: BinaryIO, suffix: str, drawn: Drawn) -> None:
+    pages = [(picture, round(frame.duration * 1000)) for frame, picture in drawn]
+    (first, *others), durations = zip(*pages, strict=True)
+    animation = {"append_images": others, "duration": list(durations), "loop": 0} if others else {}
+    kind = Image.registered_extensions()[suffix]
+    quality = {"quality": 90} if kind in ("JPEG", "WEBP") else {"compress_level": 1}
+    first.save(file, kind, save_all=bool(others), **animation, **quality)
+
+
+def _write_video(file: BinaryIO, suffix: str, drawn: Drawn) -> None:
+    av, stream, tick = import_av(), None, -1
+    with av.open(file, "w", format=_CONTAINERS[suffix]) as container:
+        for frame, picture in drawn:
+            if stream is None:
+                rate, origin = Fraction(1 / frame.duration).limit_denominator(1001), frame.start
+                stream = container.add_stream("h264", rate, {"preset": "veryfast"})
+                stream.width, stream.height = picture.size
+                # The usual format halves the colour planes, so it needs even sides.
+                stream.pix_fmt = "yuv444p" if picture.width % 2 or picture.height % 2 else "yuv420p"
+                stream.codec_context.time_base = _TICK
+            encoded = av.VideoFrame.from_image(picture)
+            tick = max(round((frame.start - origin) / _TICK), tick + 1)
+            encoded.pts, encoded.time_base = tick, _TICK
+            container.mux(stream.encode(encoded))
+        if stream is not None:
+            container.mux(stream.encode())
+
+
+def _recorded(found: Iterable[Any], lines: TextIO, copy: Path) -> Drawn:
+    for frame, prediction in found:
+        lines.write(_json_line(prediction, copy))
+        yield frame, prediction.draw()
+
+
+def save_all(
+    found: Iterator[tuple[Frame, Prediction]], copies: dict[Path, Path], folder: Path
+) -> None:
+    """Write each frame as it comes. If there is none, the folder stays as it is."""
+    if (first := next(found, None)) is None:
+        return
+    by_source = itertools.groupby(itertools.chain([first], found), lambda pair: pair[0].source)
+    with files.explaining_write_errors(folder / RESULTS):
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / UNFINISHED).open("w", buffering=1, encoding="ascii") as lines:
+            for source, frames in by_source:
+                assert source is not None
+                copy, write = copies[source], _write_video if is_video(source) else _write_image
+                with files.writing(copy) as (file,):
+                    write(file, copy.suffix.lower(), _recorded(frames, lines, copy))
+            os.fsync(lines.fileno())
+        (folder / UNFINISHED).replace(folder / RESULTS)
