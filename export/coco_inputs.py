@@ -1,4 +1,4 @@
-"""A COCO annotation file to MaskTarget's inputs. Needs pycocotools.
+"""A COCO annotation file to MaskTarget's inputs.
 
 python export/coco_inputs.py instances_val2017.json -o batch.npz --images 139 285
 
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from pycocotools import mask as rle
 
 import opgraft
+from opgraft.detection.coco import encode_segmentation, normalize_id
 from opgraft.inputs.files.arrays import write_arrays
 from opgraft.support import files, protection
 
@@ -46,69 +47,14 @@ def _some(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:20])) + more
 
 
-def _key(identifier: object) -> int | str:
-    """Tables and scripts write one id as 7, 7.0 or "7"."""
-    whole, _, fraction = (text := str(identifier).strip()).partition(".")
-    return int(whole) if whole.removeprefix("-").isdecimal() and not fraction.strip("0") else text
-
-
-def _whole(number: object) -> int:
-    if isinstance(key := _key(number), str) or key < 0:
-        raise ValueError(f"{number!r:.40} is not a whole number of pixels")
-    return key
-
-
 def _is_crowd(annotation: Entry) -> bool:
-    return _key(str(annotation.get("iscrowd")).lower()) not in (0, "false", "none", "")
-
-
-def _from_runs(shape: Entry, height: int, width: int) -> Mask:
-    size, runs = [_whole(side) for side in shape["size"]], shape["counts"]
-    if size != [height, width]:
-        raise ValueError(f"it has size {size}, but its image is {[height, width]}")
-    if isinstance(runs, list):
-        if sum(runs := list(map(_whole, runs))) != height * width:
-            raise ValueError("its run lengths do not add up to the image's pixels")
-        shape = rle.frPyObjects({"size": size, "counts": runs}, height, width)
-    else:
-        shape = {"size": size, "counts": runs}
-    mask = np.asarray(rle.decode(shape), np.uint8)
-    # pycocotools leaves the pixels after the last run uninitialised.
-    if mask.sum() != rle.area(shape):
-        raise ValueError("its run lengths end before the image does")
-    return mask
-
-
-def _from_polygons(polygons: Sequence[Any], height: int, width: int) -> Mask:
-    outlines = [np.array(polygon, np.float64).ravel() for polygon in polygons]
-    for outline in outlines:
-        if outline.size % 2:
-            raise ValueError("a polygon has an odd number of coordinates")
-        # pycocotools walks every edge, however far outside the image.
-        if not (np.abs(outline) <= 16 * max(height, width)).all():
-            raise ValueError("a polygon has a point that is no number, or far outside the image")
-    if [outline.size for outline in outlines] == [4]:  # a rectangle, by two opposite corners
-        outlines = [outlines[0][[0, 1, 2, 1, 2, 3, 0, 3]]]
-    # Beside others, a part of one or two points is a speck with no area.
-    if not (drawable := [outline.tolist() for outline in outlines if outline.size >= 6]):
-        return np.zeros((height, width), np.uint8)
-    return np.asarray(rle.decode(rle.merge(rle.frPyObjects(drawable, height, width))), np.uint8)
+    return normalize_id(str(annotation.get("iscrowd")).lower()) not in (0, "false", "none", "")
 
 
 def decode(annotation: Entry, height: int, width: int) -> Mask:
     """Rasterise polygons, flat or as [x, y] pairs, and run lengths, as a list or compressed."""
     shape = annotation.get("segmentation") or []
-    if not isinstance(shape, list | dict):
-        raise ValueError(f"its segmentation {shape!r:.40} holds neither polygons nor run lengths")
-    parts = shape if isinstance(shape, list) else [shape]
-    polygons = [part for part in parts if not isinstance(part, dict)]
-    if all(not isinstance(p, list) or (len(p) == 2 and np.ndim(p) == 1) for p in polygons):
-        polygons = [polygons]  # the numbers or the points of one polygon
-    mask = _from_polygons(polygons, height, width)
-    for part in parts:
-        if isinstance(part, dict):
-            mask |= _from_runs(part, height, width)
-    return mask
+    return np.asarray(rle.decode(encode_segmentation(shape, height, width)), np.uint8)
 
 
 def corners(annotation: Entry) -> tuple[float, float, float, float]:
@@ -137,7 +83,7 @@ def _box(annotation: Entry, mask: Mask) -> tuple[float, float, float, float]:
 
 
 def _labels(dataset: Entry, keep_ids: bool) -> dict[int | str, int]:
-    categories = {_key(category["id"]): category for category in dataset["categories"]}
+    categories = {normalize_id(category["id"]): category for category in dataset["categories"]}
     if keep_ids:
         if named := [key for key in categories if isinstance(key, str)]:
             raise opgraft.ArgumentError(f"category id {named[0]!r} is no number; drop --keep-ids")
@@ -145,7 +91,10 @@ def _labels(dataset: Entry, keep_ids: bool) -> dict[int | str, int]:
     # Some tools list the background, or the parent of all categories, as an unused category 0.
     name = str(categories.get(0, {}).get("name"))
     parents = {category.get("supercategory") for key, category in categories.items() if key != 0}
-    used = {_key(annotation.get("category_id")) for annotation in dataset.get("annotations") or []}
+    used = {
+        normalize_id(annotation.get("category_id"))
+        for annotation in dataset.get("annotations") or []
+    }
     if 0 not in used and (name in parents or name.strip("_").lower() == "background"):
         categories.pop(0, None)
     ordered = sorted(categories, key=lambda key: (isinstance(key, str), key))
@@ -155,8 +104,8 @@ def _labels(dataset: Entry, keep_ids: bool) -> dict[int | str, int]:
 def _choose_images(dataset: Entry, image_ids: Sequence[Any]) -> list[Entry]:
     images: dict[int | str, list[Entry]] = defaultdict(list)
     for image in dataset["images"]:
-        images[_key(image["id"])].append(image)
-    chosen = list(map(_key, image_ids)) or list(images)[:DEFAULT_IMAGES]
+        images[normalize_id(image["id"])].append(image)
+    chosen = list(map(normalize_id, image_ids)) or list(images)[:DEFAULT_IMAGES]
     if not chosen:
         raise opgraft.ArgumentError("the file lists no images; export it again with some")
     for key in chosen:
@@ -165,7 +114,9 @@ def _choose_images(dataset: Entry, image_ids: Sequence[Any]) -> list[Entry]:
         if any(image != images[key][0] for image in images[key]):
             raise opgraft.ArgumentError(f"several images have the id {key}; give each its own")
     annotations = dataset.get("annotations") or []
-    if strays := [a.get("id") for a in annotations if _key(a.get("image_id")) not in images]:
+    if strays := [
+        a.get("id") for a in annotations if normalize_id(a.get("image_id")) not in images
+    ]:
         _report(
             f"left out, as the file has no image with their image_id: annotation {_some(strays)}"
         )
@@ -173,7 +124,7 @@ def _choose_images(dataset: Entry, image_ids: Sequence[Any]) -> list[Entry]:
 
 
 def _size(image: Entry) -> tuple[int, int]:
-    height, width = sides = [_key(image.get(side)) for side in ("height", "width")]
+    height, width = sides = [normalize_id(image.get(side)) for side in ("height", "width")]
     if isinstance(height, str) or isinstance(width, str) or min(height, width) < 1:
         raise opgraft.ArgumentError(f"image {image['id']} has the size {sides}; give its true one")
     return height, width
@@ -185,7 +136,7 @@ def _instances(
     instances, blank, size = [], [], _size(image)
     for annotation in annotations:
         try:
-            if (category := _key(annotation["category_id"])) not in labels:
+            if (category := normalize_id(annotation["category_id"])) not in labels:
                 raise ValueError(f"its category {category} is missing from the categories")
             if (mask := decode(annotation, *size)).any():
                 instances.append(Instance(_box(annotation, mask), mask, labels[category]))
@@ -214,8 +165,8 @@ def _annotations(dataset: Entry, images: Sequence[Entry], crowds: bool) -> list[
         )
     by_image = defaultdict(list)
     for annotation in everything:
-        by_image[_key(annotation.get("image_id"))].append(annotation)
-    chosen = [by_image[_key(image["id"])] for image in images]
+        by_image[normalize_id(annotation.get("image_id"))].append(annotation)
+    chosen = [by_image[normalize_id(image["id"])] for image in images]
     if not crowds and (ids := [a.get("id") for own in chosen for a in own if _is_crowd(a)]):
         _report(f"left out as crowd regions, which --crowds keeps: annotation {_some(ids)}")
     if not any(chosen):

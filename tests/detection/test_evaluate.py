@@ -24,8 +24,8 @@ def dataset():
     """Annotations that are a little off, by different amounts, so that no AP is 0 or 1."""
     rng, images, annotations = np.random.default_rng(0), [], []
     for shift, image_id in enumerate((50, 7, 1000, 8)):
-        colours.scene(f"val/{shift}.png", shift=shift)
-        images.append({"id": image_id, "file_name": f"{shift}.png", "height": 40, "width": 60})
+        colours.scene(f"val/é{shift}.png", shift=shift)
+        images.append({"id": image_id, "file_name": f"é{shift}.png", "height": 40, "width": 60})
         for name, box in colours.BOXES.items():
             x1, y1, x2, y2 = (np.add(box, [shift, 0] * 2) + rng.integers(-2, 3, 4)).tolist()
             annotations.append(
@@ -117,7 +117,7 @@ def test_the_command_compares_models_and_saves_results(cli, dataset):
     cli("evaluate", "m.onnx", boxes_only, *FLAGS, "--max-drop", 0.1).fails("boxes.onnx loses")
 
 
-@pytest.mark.parametrize("path", ["val.json", "m.onnx", "val/1.png"])
+@pytest.mark.parametrize("path", ["val.json", "m.onnx", "val/é1.png"])
 def test_results_never_replace_an_input(cli, dataset, path):
     cli("evaluate", "m.onnx", *FLAGS, "--results", path).fails("would replace an input")
 
@@ -147,6 +147,7 @@ SAME = {
     "no sizes": each("images", height=lambda i: None, width=lambda i: None),
     "windows folders": each("images", file_name=lambda i: "C:\\data\\" + i["file_name"]),
     "another folder": each("images", file_name=lambda i: "images/val/" + i["file_name"]),
+    "macOS accents": each("images", file_name=lambda i: i["file_name"].replace("é", "e\u0301")),
     "capitals": each("categories", name=lambda c: f" {c['name'].title()} "),
     "flat polygon": each("annotations", segmentation=lambda a: a["segmentation"][0]),
     "points": each(
@@ -182,6 +183,9 @@ WRONG = {
     "odd number of coordinates": each("annotations", segmentation=lambda a: [[1] * 7]),
     "far outside the image": each("annotations", segmentation=lambda a: [[1e12] * 6]),
     "do not add up": each("annotations", segmentation=lambda a: {"size": [40, 60], "counts": [1]}),
+    "lengths do not": each(
+        "annotations", segmentation=lambda a: {"size": [40, 60], "counts": "55"}
+    ),
     "size [60, 40]": each("annotations", segmentation=lambda a: {"size": [60, 40], "counts": "0"}),
     "category_id 9, which": each("annotations", category_id=lambda a: 9),
     "but crowd regions": each("annotations", iscrowd=lambda a: 1),
@@ -204,7 +208,7 @@ def test_a_wrong_file_is_refused_with_the_cause(cli, dataset, message):
 
 
 def test_a_broken_image_fails_the_evaluation(cli, dataset):
-    Path("val/2.png").write_text("<html>")
+    Path("val/é2.png").write_text("<html>")
     cli("evaluate", "m.onnx", *FLAGS).fails("2.png is not an image")
 
 
@@ -257,5 +261,5 @@ def test_the_listed_sizes_tell_whether_the_annotator_turned_the_images(dataset, 
         exif = Image.Exif()
         exif[0x0112] = orientation
         pixels = np.rot90(colours.scene(shift=shift), turns * annotated_upright)
-        Image.fromarray(pixels).save(f"val/{shift}.png", exif=exif)
+        Image.fromarray(pixels).save(f"val/é{shift}.png", exif=exif)
     assert figures(evaluate(dataset)) == figures(expected)

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from opgraft.errors import FileError
+from opgraft.operators.base.arrays import Array
 from opgraft.support import files
 
 Id = int | str
@@ -127,16 +128,29 @@ def read_annotations(path: files.PathLike) -> Annotations:
     return document
 
 
+def _decompress(text: str) -> Array:
+    """Read COCO's text form. pycocotools can hang on one that does not fit its image."""
+    # A character holds five bits of a number, and a sixth that says whether more follow.
+    codes = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - ord("0")
+    ends = np.flatnonzero((codes & 32) == 0)
+    lengths = np.diff(ends, prepend=-1)
+    starts = ends + 1 - lengths
+    shifts = 5 * (np.arange(len(codes)) - starts.repeat(lengths))
+    runs = np.add.reduceat((codes & 31) << shifts, starts)
+    runs -= (codes[ends] >> 4 & 1) << 5 * lengths  # the highest bit is the sign
+    # From the fourth on, a number is the difference from the last but one.
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
+
+
 def _from_runs(shape: dict[str, Any], height: int, width: int) -> Any:
-    size, runs = [normalize_id(side) for side in shape["size"]], shape["counts"]
+    size, counts = [normalize_id(side) for side in shape["size"]], shape["counts"]
     if size != [height, width]:
-        raise ValueError(f"its mask has the size {size}, but its image is {[height, width]}")
-    if isinstance(runs, str):
-        return {"size": size, "counts": runs}
-    runs = [int(float(run)) for run in runs]
-    if min(runs) < 0 or sum(runs) != height * width:
+        raise ValueError(f"its mask has size {size}, but its image is {[height, width]}")
+    runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, np.float64)
+    if (runs < 0).any() or (runs % 1).any() or runs.sum() != height * width:
         raise ValueError("its run lengths do not add up to the image's pixels")
-    return rle.frPyObjects({"size": size, "counts": runs}, height, width)
+    return rle.frPyObjects({"size": size, "counts": runs.astype(int).tolist()}, height, width)
 
 
 def _from_polygon(polygon: Any, height: int, width: int) -> Any:

@@ -39,15 +39,21 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
+def _find_file(folder: Path, name: PureWindowsPath, is_unique: bool) -> Path:
+    """A `file_name` often holds a folder of the machine on which it was annotated.
+
+    macOS also writes accented letters in another Unicode form than other systems do.
+    """
+    texts = [name.as_posix(), name.name] if is_unique else [name.as_posix()]
+    spelled = (unicodedata.normalize(form, text) for text in texts for form in ("NFC", "NFD"))
+    paths = (folder / text for text in itertools.chain(texts[:1], spelled))
+    return next((path for path in paths if path.is_file()), folder / texts[0])
+
+
 def _find_files(images: Sequence[ImageEntry], folder: Path) -> list[Path]:
-    """A `file_name` often holds a folder of the machine on which it was annotated."""
     names = [PureWindowsPath(image.file_name) for image in images]  # which reads both separators
     uses = Counter(name.name for name in set(names))
-    paths = [folder / name.as_posix() for name in names]
-    paths = [
-        folder / name.name if uses[name.name] == 1 and not path.is_file() else path
-        for name, path in zip(names, paths, strict=True)
-    ]
+    paths = [_find_file(folder, name, uses[name.name] == 1) for name in names]
     if missing := [str(path) for path in paths if not path.is_file()]:
         raise MissingFileError(
             f"{len(missing)} of {len(paths)} annotated images do not exist: {_some(missing)}; "
