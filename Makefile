@@ -46,10 +46,12 @@ stress: develop
 	$(BIN)/python -m pytest -m stress --durations 0 $(ARGS)
 
 gpu-check:
-	@$(PYTHON) tools/gpu_check.py --detect
+	@nvidia-smi -L 2>/dev/null | grep ^GPU || { echo "gpu-check needs a GPU, and nvidia-smi lists \
+	none. Use a machine with an NVIDIA GPU and driver, and give containers --gpus all." >&2; exit 1; }
 	@$(MAKE) --no-print-directory $(GPU_VENV)/ready
 	$(call install,$(GPU_VENV),gpu$(comma)$(RTX)$(comma)torch$(comma)triton,--group test)
-	@# It may be impossible to install here. The report then lists its stages as not run.
+	@# These may be impossible to install here. The report then lists their stages as not run.
+	-$(GPU_VENV)/bin/python -m pip install --quiet pycuda
 	-. docker/pins.env && $(GPU_VENV)/bin/python -m pip install --quiet "tensorrt-cu13==$$TENSORRT_VERSION"
 	$(GPU_VENV)/bin/python tools/gpu_check.py $(ARGS)
 

@@ -54,7 +54,7 @@ def the_pins_hold_and_a_wrong_one_is_caught(box: Container) -> None:
     pinned = {c["name"] for c in checks if c["name"].startswith("pin") and c["status"] == "ok"}
     assert pinned == {"pin: ONNX Runtime", "pin: TensorRT-RTX"}, checks
     (box.folder / "wrong.env").write_text("ONNXRUNTIME_VERSION=1.0.0\n")
-    assert "move ONNXRUNTIME_VERSION" in box.run("doctor", "--pins=wrong.env", status=1)
+    assert "change ONNXRUNTIME_VERSION" in box.run("doctor", "--pins=wrong.env", status=1)
 
 
 def the_demo_runs_and_its_files_are_the_callers(box: Container) -> None:

@@ -1,3 +1,4 @@
+import importlib.metadata
 import shutil
 import sys
 from pathlib import Path
@@ -9,16 +10,25 @@ import opgraft
 from opgraft import _native
 from opgraft.doctor import report as doctor
 from opgraft.doctor import versions as installed
-from opgraft.support import libraries
+from opgraft.support import gpu, libraries
 
 
 def check(name, **options):
     return next(c for c in doctor.diagnose(**options).checks if c.name == name)
 
 
-def installing(monkeypatch, **versions):
+def installing(monkeypatch, requirements=None, **versions):
+    """Pretend that exactly these packages are installed beside opgraft."""
     versions = {name.replace("_", "-"): version for name, version in versions.items()}
-    monkeypatch.setattr(doctor, "package_version", versions.get)
+    requirements = {"opgraft": importlib.metadata.requires("opgraft"), **(requirements or {})}
+
+    def version(name):
+        if name not in versions:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return versions[name]
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    monkeypatch.setattr(importlib.metadata, "requires", requirements.get)
 
 
 def test_this_installation_is_healthy(cli):
@@ -72,6 +82,25 @@ def test_plugin_headers_that_miss_the_pin(machine, monkeypatch):
 def test_a_driver_older_than_the_kernels(machine, monkeypatch):
     monkeypatch.setattr(_native, "CUDA_VERSION", "14.0.1")
     assert "upgrade the driver" in check("CUDA kernels").fix
+
+
+@pytest.mark.parametrize("driver", ["12.4", "13.0", "11.8"])
+def test_each_package_is_compared_with_the_driver(cli, machine, monkeypatch, driver):
+    monkeypatch.setattr(gpu, "driver", lambda: gpu.Driver(driver, (gpu.Gpu("Card", "8.6"),)))
+    needs = {"onnxruntime-gpu": ['nvidia-cudnn-cu13~=9.0; extra == "cudnn"']}
+    versions = {"tensorrt_cu13": "10.16.1.11", "torch": "2.9.0+cu128", "cuda_bindings": "13.0.3"}
+    installing(monkeypatch, needs, onnxruntime_gpu="1.32.0", **versions)
+    report = doctor.diagnose()
+    fixes = {c.name.split()[-1]: c.fix for c in report.checks if c.name.startswith("CUDA of")}
+    assert report.abilities["run engines"] == (driver == "13.0") == (not fixes)
+    if driver == "12.4":
+        assert fixes.keys() == {"cuda-bindings", "onnxruntime-gpu", "tensorrt-cu13"}
+        assert fixes["tensorrt-cu13"].endswith("pip install tensorrt-cu12")
+        assert "driver to 580 or later, or" in fixes["onnxruntime-gpu"]
+        assert '"onnxruntime-gpu[cuda,cudnn]<1.27"' in cli("doctor").out
+    if driver == "11.8":
+        assert fixes["torch"] == "upgrade the driver to 525 or later"
+        assert fixes["tensorrt-cu13"] == "upgrade the driver to 580 or later"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 import onnx
 
 from opgraft import _native
-from opgraft.doctor.versions import Check, load_failure, outdated
+from opgraft.doctor.versions import Check, load_failure, outdated, package_version
 from opgraft.errors import OpgraftError, install_extra
 from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.thresholded_relu.record import thresholded_relu_model
 from opgraft.runtime.loader import load
 from opgraft.runtime.ort import session
 from opgraft.runtime.ort.session import PROVIDERS
-from opgraft.support import gpu
 from opgraft.support.libraries import import_ort, ort_library
 
 _NAME = "ONNX Runtime"
@@ -57,7 +56,7 @@ def _provider(device: str, runtime_fix: str, library_fix: str) -> Check:
     if not (failure := _failure(thresholded_relu_model(rank=1), device)):
         built = f"ran our library, built on the {_native.ORT_HEADERS_VERSION} headers"
         return Check(name, "ok", detail=built)
-    # Our library is to blame only if a sound ONNX Runtime runs its own operator.
+    # Our library is the cause only if ONNX Runtime can run one of its own operators.
     node = onnx.helper.make_node("ThresholdedRelu", ["x"], ["y"])
     plain = make_model([node], [tensor("x", "float32", ["n"])], [tensor("y", "float32", ["n"])])
     if not runtime_fix and _failure(plain, device):
@@ -65,8 +64,8 @@ def _provider(device: str, runtime_fix: str, library_fix: str) -> Check:
     return Check(name, "problem", detail=failure, fix=runtime_fix or library_fix)
 
 
-def check_onnxruntime(cpu: str | None, cuda: str | None, library_fix: str) -> Iterator[Check]:
-    """`cpu` and `cuda` are the installed versions of the two packages."""
+def check_onnxruntime(library_fix: str, try_gpu: bool) -> Iterator[Check]:
+    cpu, cuda = package_version("onnxruntime"), package_version("onnxruntime-gpu")
     package = "onnxruntime-gpu" if cuda else "onnxruntime"
     try:
         ort = import_ort()
@@ -82,11 +81,11 @@ def check_onnxruntime(cpu: str | None, cuda: str | None, library_fix: str) -> It
         clash = "onnxruntime and onnxruntime-gpu have overwritten each other's files"
         runtime = Check(_NAME, "problem", version, clash, _REINSTALL)
     else:
-        sound = Check(_NAME, "ok", version, ", ".join(available))
-        runtime = outdated(_NAME, package, version) or sound
+        working = Check(_NAME, "ok", version, ", ".join(available))
+        runtime = outdated(_NAME, package, version) or working
     yield runtime
     yield _provider("cpu", runtime.fix, library_fix)
-    if gpu.driver().gpus and PROVIDERS["cuda"] in available:
+    if try_gpu and PROVIDERS["cuda"] in available:
         yield _provider("cuda", runtime.fix, library_fix)
         if _native.TENSORRT_HEADERS_VERSION.startswith(f"{session.PROVIDER_TENSORRT_MAJOR}."):
             yield _provider("tensorrt", runtime.fix, library_fix)

@@ -12,6 +12,7 @@ from opgraft.doctor.onnxruntime import check_onnxruntime
 from opgraft.doctor.versions import (
     REBUILD,
     Check,
+    cuda_major,
     import_failure,
     library_version,
     load_failure,
@@ -33,6 +34,19 @@ PINNED = {
     "TENSORRT_RTX_VERSION": ("TensorRT-RTX",),
     "ONNXRUNTIME_VERSION": ("ONNX Runtime",),
 }
+_REPLACE_TENSORRT = (
+    "pip uninstall -y {0}-cu13 {0}-cu13-libs {0}-cu13-bindings && pip install {0}-cu12"
+)
+# Each package that is built for one CUDA version, and how to install its build for CUDA 12.
+_FOR_CUDA_12 = {
+    "cuda-bindings": 'pip install "cuda-bindings<13"',
+    "onnxruntime-gpu": 'pip install "onnxruntime-gpu[cuda,cudnn]<1.27"',
+    "tensorrt-cu13": _REPLACE_TENSORRT.format("tensorrt"),
+    "tensorrt-rtx-cu13": _REPLACE_TENSORRT.format("tensorrt-rtx"),
+    "torch": "reinstall torch and torchvision from PyTorch's own cu126 index",
+}
+_FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
+_RTX_HERE = "TensorRT-RTX on this card"
 
 
 def read_pins(path: files.PathLike) -> dict[str, str]:
@@ -50,9 +64,6 @@ def read_pins(path: files.PathLike) -> dict[str, str]:
     return pins
 
 
-_RTX_HERE = "TensorRT-RTX on this card"
-
-
 @dataclass(frozen=True)
 class Diagnosis:
     healthy: bool
@@ -60,45 +71,50 @@ class Diagnosis:
     abilities: dict[str, bool]
 
 
-def _kernels() -> Iterator[Check]:
-    yield Check(
-        "opgraft",
-        "ok",
-        VERSION,
-        f"Python {platform.python_version()}, {platform.machine()}",
-    )
+def _cpu_kernels() -> Check:
     try:
-        yield Check(
-            "CPU kernels",
-            "ok",
-            detail=f"{_native.cpu_level()} (of {', '.join(_native.cpu_levels())})",
-        )
+        levels = f"{_native.cpu_level()} (of {', '.join(_native.cpu_levels())})"
     except OpgraftError as error:
-        yield Check("CPU kernels", "problem", detail=str(error), fix="unset OPGRAFT_CPU_LEVEL")
-    driver, built = gpu.driver(), _native.CUDA_VERSION
-    if driver.gpus:
-        cards = ", ".join(f"{card.name} (SM {card.capability})" for card in driver.gpus)
-        yield Check("NVIDIA driver", "ok", f"CUDA {driver.cuda_version}", cards)
-    else:
-        yield Check("NVIDIA driver", "absent", detail=driver.problem or "", fix=gpu.NO_GPU_REMEDY)
+        return Check("CPU kernels", "problem", detail=str(error), fix="unset OPGRAFT_CPU_LEVEL")
+    return Check("CPU kernels", "ok", detail=levels)
+
+
+def _driver() -> Check:
+    if not (driver := gpu.driver()).gpus:
+        return Check("NVIDIA driver", "absent", detail=driver.problem or "", fix=gpu.NO_GPU_REMEDY)
+    cards = ", ".join(f"{card.name} (SM {card.capability})" for card in driver.gpus)
+    return Check("NVIDIA driver", "ok", f"CUDA {driver.cuda_version}", cards)
+
+
+def _too_new_for_driver(name: str, version: str | None, major: int, other_fix: str) -> Check | None:
+    """A driver runs every minor version of its own major version of CUDA, and all older ones."""
+    supported = gpu.driver().cuda_version
+    if not supported or major <= int(supported.split(".")[0]):
+        return None
+    detail = f"it needs CUDA {major}, but the driver runs only CUDA {supported}"
+    first = f" to {_FIRST_DRIVERS[major]} or later" if major in _FIRST_DRIVERS else ""
+    fix = f"upgrade the driver{first}" + (f", or {other_fix}" if other_fix else "")
+    return Check(name, "problem", version, detail, fix)
+
+
+def _cuda_kernels() -> Check:
+    name, built = "CUDA kernels", _native.CUDA_VERSION
     if not built:
-        yield Check(
-            "CUDA kernels", "absent", detail="not built", fix=f"put nvcc on PATH and {REBUILD}"
-        )
-    elif (
-        driver.gpus
-        and backends.version_tuple(driver.cuda_version or "")[:1]
-        < backends.version_tuple(built)[:1]
-    ):
-        yield Check(
-            "CUDA kernels",
-            "problem",
-            built,
-            f"the driver runs only CUDA {driver.cuda_version}",
-            f"upgrade the driver, or use that CUDA's nvcc and {REBUILD}",
-        )
-    else:
-        yield Check("CUDA kernels", "ok", built, f"SM {_native.CUDA_ARCHITECTURES}")
+        return Check(name, "absent", detail="not built", fix=f"put nvcc on PATH and {REBUILD}")
+    rebuild = f"use the nvcc of the driver's CUDA and {REBUILD}"
+    too_new = _too_new_for_driver(name, built, int(built.split(".")[0]), rebuild)
+    return too_new or Check(name, "ok", built, f"SM {_native.CUDA_ARCHITECTURES}")
+
+
+def _packages_too_new_for_driver() -> dict[str, Check]:
+    has_cuda_12 = (gpu.driver().cuda_version or "").startswith("12.")
+    found = {}
+    for package in (*_FOR_CUDA_12, "tensorrt-cu12", "tensorrt-rtx-cu12"):
+        name, version = f"CUDA of {package}", package_version(package)
+        other_fix = _FOR_CUDA_12.get(package, "") if has_cuda_12 else ""
+        if check := _too_new_for_driver(name, version, cuda_major(package) or 0, other_fix):
+            found[package.removesuffix("-cu12").removesuffix("-cu13")] = check
+    return found
 
 
 def _builder(name: str) -> Check:
@@ -117,11 +133,10 @@ def _builder(name: str) -> Check:
 
 
 def _parser(tensorrt: str) -> Check:
-    """The classic failure: a library from another install wins the loader's search."""
-    versions = {}
+    """A common failure: the loader finds a library of another TensorRT installation first."""
     for stem in ("libnvinfer", "libnvonnxparser"):
         path = loaded_library(stem)
-        versions[stem] = version = library_version(path) if path else None
+        version = library_version(path) if path else None
         if version and not same_release(version, tensorrt):
             return Check(
                 "ONNX parser",
@@ -130,12 +145,7 @@ def _parser(tensorrt: str) -> Check:
                 f"{path} is {version}, but the Python package is {tensorrt}",
                 "remove the other TensorRT from LD_LIBRARY_PATH, or install one version throughout",
             )
-    return Check(
-        "ONNX parser",
-        "ok",
-        versions["libnvonnxparser"],
-        str(loaded_library("libnvonnxparser") or ""),
-    )
+    return Check("ONNX parser", "ok", version, str(path or ""))
 
 
 def _plugin_damage(major: int, with_tensorrt: bool) -> str | None:
@@ -158,22 +168,13 @@ def _plugins(tensorrt: Check) -> Check:
     if tensorrt.status != "ok":
         if built:
             return Check(name, "ok", built, "the libraries open; no TensorRT has tried them")
-        return Check(
-            name,
-            "absent",
-            detail="not built",
-            fix=f"install nvcc and the TensorRT headers, and {REBUILD}",
-        )
+        fix = f"install nvcc and the TensorRT headers, and {REBUILD}"
+        return Check(name, "absent", detail="not built", fix=fix)
     try:
         return Check(name, "ok", built, backends.get_backend("tensorrt").load_opgraft_plugins())
     except OpgraftError as error:
-        return Check(
-            name,
-            "problem",
-            built,
-            str(error),
-            f"install the headers of TensorRT {tensorrt.version} and {REBUILD}",
-        )
+        fix = f"install the headers of TensorRT {tensorrt.version} and {REBUILD}"
+        return Check(name, "problem", built, str(error), fix)
 
 
 def _bindings() -> Check:
@@ -216,19 +217,20 @@ def _pins(path: files.PathLike, found: dict[str, Check]) -> Iterator[Check]:
             if version and same_release(version, wanted):
                 yield Check(f"pin: {name}", "ok", wanted)
             else:
-                fix = f"install {wanted}, or move {key} and rebuild the image"
+                fix = f"install {wanted}, or change {key} and rebuild the image"
                 detail = f"{version or 'none'} is installed"
                 yield Check(f"pin: {name}", "problem", wanted, detail, fix)
 
 
 def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
     """Check the installation, and compare it with the file that `pins` or OPGRAFT_PINS names."""
-    tensorrt = _builder("tensorrt")
-    checks = [*_kernels()]
-    kernels_fix = next((check.fix for check in checks if check.name == "CPU kernels"), "")
-    checks += check_onnxruntime(
-        package_version("onnxruntime"), package_version("onnxruntime-gpu"), kernels_fix or REBUILD
-    )
+    tensorrt, cpu_kernels = _builder("tensorrt"), _cpu_kernels()
+    too_new = _packages_too_new_for_driver()
+    python = f"Python {platform.python_version()}, {platform.machine()}"
+    checks = [Check("opgraft", "ok", VERSION, python), cpu_kernels, _driver(), _cuda_kernels()]
+    checks += too_new.values()
+    try_gpu = bool(gpu.driver().gpus) and "onnxruntime-gpu" not in too_new
+    checks += check_onnxruntime(cpu_kernels.fix or REBUILD, try_gpu)
     checks.append(tensorrt)
     if tensorrt.version:
         checks.append(_parser(tensorrt.version))
@@ -245,16 +247,17 @@ def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
     def works(*names: str) -> bool:
         return all(name in found and found[name].status == "ok" for name in names)
 
+    has_tensorrt = works("NVIDIA driver", "TensorRT") and "tensorrt" not in too_new
+    rtx_runs = works("NVIDIA driver", "TensorRT-RTX") and "tensorrt-rtx" not in too_new
+    has_bindings = works("cuda-bindings") and "cuda-bindings" not in too_new
     abilities = {
         "export from PyTorch": works("PyTorch", "ORT cpu provider"),
         "run ONNX on the CPU": works("ORT cpu provider"),
         "run ONNX on the GPU": works("ORT cuda provider"),
         "build TensorRT-RTX engines": works("TensorRT-RTX"),
-        "build TensorRT engines with plugins": works(
-            "NVIDIA driver", "TensorRT", "ONNX parser", "TensorRT plugins"
-        ),
-        "run engines": works("NVIDIA driver", "cuda-bindings")
-        and (works("TensorRT") or (works("TensorRT-RTX") and _RTX_HERE not in found)),
+        "build TensorRT engines with plugins": has_tensorrt
+        and works("ONNX parser", "TensorRT plugins"),
+        "run engines": has_bindings and (has_tensorrt or (rtx_runs and _RTX_HERE not in found)),
         "write Triton repositories": works("Triton client"),
     }
     return Diagnosis(all(check.status != "problem" for check in checks), checks, abilities)

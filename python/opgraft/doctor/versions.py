@@ -1,4 +1,4 @@
-"""The versions that are really installed and loaded."""
+"""Finds the versions that are really installed and loaded, and whether they work."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from typing import Literal
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+_TIMEOUT_SECONDS = 120
 REBUILD = "reinstall opgraft with `pip install --force-reinstall --no-deps .`"
 
 
@@ -26,47 +27,47 @@ class Check:
     fix: str = ""
 
 
-def outdated(name: str, package: str, version: str | None) -> Check | None:
-    """Return the row for a package that is older than opgraft needs."""
-    if version is None or not (wanted := unmet_requirement(package, version)):
+def package_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
         return None
-    fix = f'upgrade it with `pip install --upgrade "{wanted}"`'
-    return Check(name, "problem", version, f"too old: opgraft needs {wanted}", fix)
 
 
-_PATIENCE_SECONDS = 120
-
-
-def package_version(*names: str) -> str | None:
-    """Return the version of the first of these distributions that is installed."""
-    for name in names:
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return None
-
-
-def unmet_requirement(package: str, version: str) -> str | None:
-    """Return what opgraft asks of a package, if this version falls short of it."""
+def outdated(name: str, package: str, version: str | None) -> Check | None:
+    """Return the failed check for a package that is older than opgraft needs."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError, InvalidVersion):
         # Without its suffix, since NVIDIA's builds of 2.9 call themselves 2.9.0a0.
-        release = Version(version).base_version
-        for wanted in map(Requirement, importlib.metadata.requires("opgraft") or ()):
-            if wanted.name == package and release not in wanted.specifier:
-                return f"{package}{wanted.specifier}"
+        release = Version(version or "").base_version
+        for requirement in map(Requirement, importlib.metadata.requires("opgraft") or ()):
+            if requirement.name == package and release not in requirement.specifier:
+                wanted = f"{package}{requirement.specifier}"
+                fix = f'upgrade it with `pip install --upgrade "{wanted}"`'
+                return Check(name, "problem", version, f"too old: opgraft needs {wanted}", fix)
     return None
+
+
+def cuda_major(package: str) -> int | None:
+    """Return the CUDA version that an installed package needs, if it needs one."""
+    if not (version := package_version(package)):
+        return None
+    if package == "cuda-bindings":
+        return Version(version).major
+    # It shows as in tensorrt-cu13, in 2.9.0+cu128, or in a requirement on nvidia-cudnn-cu13.
+    facts = " ".join([package, version, *(importlib.metadata.requires(package) or ())])
+    found = re.search(r"[-+]cu(1\d)", facts)
+    return int(found[1]) if found else None
 
 
 def _failure(program: str, *arguments: str) -> str | None:
-    """Try something in another process, since a damaged library ends the one that opens it."""
+    """Try something in another process, since a damaged library crashes the one that opens it."""
     command = [sys.executable, "-P", "-c", program, *arguments]
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+            command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return f"no answer in {_PATIENCE_SECONDS} s"
+        return f"no answer in {_TIMEOUT_SECONDS} s"
     if done.returncode < 0:
         return signal.strsignal(-done.returncode)
     return ["it failed", *done.stderr.strip().splitlines()][-1] if done.returncode else None
@@ -84,7 +85,7 @@ def import_failure(*modules: str) -> str | None:
 
 
 def loaded_library(stem: str) -> Path | None:
-    """Return the file that this process has loaded for a library, whichever copy won."""
+    """Return the copy of a library that this process has loaded."""
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
         path = Path(line.split(maxsplit=5)[-1])
         if path.name.startswith(f"{stem}.so"):
