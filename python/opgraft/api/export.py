@@ -139,6 +139,7 @@ def export(
         if verify:
             operators.check(draft.model, draft.trials, make_judge)
         notes, evaluate = [*reference.notes, *operators.notes, *draft.notes], reference.detached()
+        replaced = tracer.replaced
         del state, reference, tracer  # which hold a copy of the weights
         shapes = {name: array.shape for name, array in draft.trials[0].inputs.items()}
         tensors.record_example_shapes(draft.model, shapes)
@@ -157,4 +158,9 @@ def export(
         )
     for note in notes:
         warnings.warn(note, OpgraftWarning, stacklevel=3)
-    return replace(result, warnings=[*result.warnings, *notes], stored_images=draft.stored_images)
+    return replace(
+        result,
+        warnings=[*result.warnings, *notes],
+        stored_images=draft.stored_images,
+        replaced=replaced,
+    )

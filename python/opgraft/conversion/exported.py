@@ -45,6 +45,7 @@ class Export:
     warnings: list[str] = field(default_factory=list)  # such as what the check left out
     limits: list[str] = field(default_factory=list)  # on the sizes, as stored in the file
     stored_images: int = 0  # copies of the example images that a detector's file holds
+    replaced: list[str] = field(default_factory=list)  # torchvision's operators that became ours
 
 
 def _compare(

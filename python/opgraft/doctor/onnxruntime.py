@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import onnx
 
 from opgraft import _native
-from opgraft.doctor.versions import Check, load_failure, outdated, package_version
+from opgraft.doctor.versions import Check, load_failure, outdated, package_version, plugin_versions
 from opgraft.errors import OpgraftError, install_extra
 from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.thresholded_relu.record import thresholded_relu_model
@@ -87,5 +87,5 @@ def check_onnxruntime(library_fix: str, try_gpu: bool) -> Iterator[Check]:
     yield _provider("cpu", runtime.fix, library_fix)
     if try_gpu and PROVIDERS["cuda"] in available:
         yield _provider("cuda", runtime.fix, library_fix)
-        if _native.TENSORRT_HEADERS_VERSION.startswith(f"{session.PROVIDER_TENSORRT_MAJOR}."):
+        if str(session.PROVIDER_TENSORRT_MAJOR) in plugin_versions():
             yield _provider("tensorrt", runtime.fix, library_fix)

@@ -19,6 +19,7 @@ from opgraft.doctor.versions import (
     loaded_library,
     outdated,
     package_version,
+    plugin_versions,
     same_release,
 )
 from opgraft.engine import backend as backends
@@ -100,7 +101,7 @@ def _too_new_for_driver(name: str, version: str | None, major: int, other_fix: s
 def _cuda_kernels() -> Check:
     name, built = "CUDA kernels", _native.CUDA_VERSION
     if not built:
-        return Check(name, "absent", detail="not built", fix=f"put nvcc on PATH and {REBUILD}")
+        return Check(name, "absent", detail="not built", fix=f"set OPGRAFT_CUDA=ON and {REBUILD}")
     rebuild = f"use the nvcc of the driver's CUDA and {REBUILD}"
     too_new = _too_new_for_driver(name, built, int(built.split(".")[0]), rebuild)
     return too_new or Check(name, "ok", built, f"SM {_native.CUDA_ARCHITECTURES}")
@@ -162,19 +163,22 @@ def _plugin_damage(major: int, with_tensorrt: bool) -> str | None:
 
 
 def _plugins(tensorrt: Check) -> Check:
-    name, built = "TensorRT plugins", _native.TENSORRT_HEADERS_VERSION or None
-    if built and (damage := _plugin_damage(int(built.split(".")[0]), tensorrt.status == "ok")):
+    name, versions = "TensorRT plugins", plugin_versions()
+    # Of several builds, the one for the installed TensorRT counts.
+    built = versions.get((tensorrt.version or "").split(".")[0]) or ", ".join(versions.values())
+    damages = (_plugin_damage(int(major), tensorrt.status == "ok") for major in versions)
+    if damage := next(filter(None, damages), None):
         return Check(name, "problem", built, damage, REBUILD)
     if tensorrt.status != "ok":
         if built:
             return Check(name, "ok", built, "the libraries open; no TensorRT has tried them")
-        fix = f"install nvcc and the TensorRT headers, and {REBUILD}"
+        fix = f"install the TensorRT headers, set OPGRAFT_CUDA=ON and {REBUILD}"
         return Check(name, "absent", detail="not built", fix=fix)
     try:
         return Check(name, "ok", built, backends.get_backend("tensorrt").load_opgraft_plugins())
     except OpgraftError as error:
         fix = f"install the headers of TensorRT {tensorrt.version} and {REBUILD}"
-        return Check(name, "problem", built, str(error), fix)
+        return Check(name, "problem", built or None, str(error), fix)
 
 
 def _bindings() -> Check:

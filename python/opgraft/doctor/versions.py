@@ -14,6 +14,8 @@ from typing import Literal
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+from opgraft import _native
+
 _TIMEOUT_SECONDS = 120
 REBUILD = "reinstall opgraft with `pip install --force-reinstall --no-deps .`"
 
@@ -32,6 +34,12 @@ def package_version(name: str) -> str | None:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def plugin_versions() -> dict[str, str]:
+    """Return the TensorRT versions that our plugins were built for, by their major version."""
+    versions = filter(None, _native.TENSORRT_HEADERS_VERSION.split(","))
+    return {version.split(".")[0]: version for version in versions}
 
 
 def outdated(name: str, package: str, version: str | None) -> Check | None:

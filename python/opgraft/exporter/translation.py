@@ -68,7 +68,7 @@ def _as_tensor(sizes: Sequence[Any]) -> Any:
     return op.Concat(*parts, axis=0)
 
 
-def _emit(op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+def emit_node(op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     description = records()[op_type].description
     inputs = [
         _as_tensor(v) if rule.sizes and isinstance(v, Sequence) else v
@@ -80,7 +80,7 @@ def _emit(op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
 
 
 def _translation(export: Function) -> Function:
-    return lambda *arguments: export(_emit, *arguments)
+    return lambda *arguments: export(emit_node, *arguments)
 
 
 def translations() -> dict[Any, Function]:

@@ -95,6 +95,8 @@ def export(
         for s in specs
     ]
     table(("", "tensor", "type", "shape"), rows)
+    for replacement in result.replaced:
+        say(f"replaced: {replacement}")
     for limit in result.limits:
         say(f"limit: {limit}")
     if result.cases:

@@ -21,6 +21,7 @@ from opgraft.verification.comparison import TOLERANCES
 from opgraft.verification.trials import Trial
 
 Outputs = dict[str, Array]
+Call = Callable[[Sequence[Tensor]], Outputs]
 
 _MOST_NAMED = 4
 
@@ -54,6 +55,23 @@ class CallRecorder(Mode):
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.names.append(function_name(function))
         return function(*args, **kwargs)
+
+
+class _StableSorting(Mode):
+    """PyTorch may put equal values in any order. This chooses the order that ONNX defines."""
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if function in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
+            kwargs |= dict(zip(("dim", "descending"), args[1:], strict=False), stable=True)
+            args = args[:1]
+        return function(*args, **kwargs)
+
+    def around(self, call: Call) -> Call:
+        def stable_call(tensors: Sequence[Tensor]) -> Outputs:
+            with self:
+                return call(tensors)
+
+        return stable_call
 
 
 def differs_by_rounding(value: Array, other: Array, share: float) -> bool:
@@ -110,9 +128,10 @@ class Reference:
     def __init__(self, example: Example, state: Snapshot, *, is_plain: bool = False) -> None:
         """`is_plain`: it is known to have no state and no branch for ONNX, so one run will do."""
         self._example, self._state = example, state
-        self._call = example.call if is_plain else set_onnx_exporting_flag(example.call)
+        self._call: Call = example.call if is_plain else set_onnx_exporting_flag(example.call)
         self.notes: list[str] = []
         self.example_steps: list[str] = []
+        self._inferred: dict[nn.Module, dict[str, Any]] = {}
         self.example = self._first_trial(is_plain)
         if not self.example.expected:
             raise ArgumentError(
@@ -120,10 +139,16 @@ class Reference:
             )
         if not is_plain:
             self.example_steps = self._look_for_state()
+        # torchvision's batched_nms sorts too, once there are many boxes.
+        if {"sort", "argsort", "nms"} & set(self.example_steps):
+            self._call = _StableSorting().around(self._call)
+            self.example = self.trial("example", example.tensors)
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         try:
+            for layer, attributes in self._inferred.items():
+                vars(layer).update(attributes)
             with same_random_numbers(self._example.tensors):
                 yield
         finally:
@@ -199,6 +224,12 @@ class Reference:
             with (steps := CallRecorder()):
                 self._call(tensors)
             changed = self._state.changes()
+            # torchvision's MultiScaleRoIAlign infers these in its first call, and then keeps them.
+            self._inferred = {
+                layer: {"scales": layer.scales, "map_levels": layer.map_levels}
+                for layer in self._example.module.modules()
+                if vars(layer).keys() >= {"scales", "map_levels"}
+            }
         if changed and self._matters(changed):
             listed = ", ".join(changed[:_MOST_NAMED])
             more = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""

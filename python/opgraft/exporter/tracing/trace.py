@@ -4,6 +4,7 @@ import ast
 import contextlib
 import inspect
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 
 from opgraft.errors import OpgraftError
 from opgraft.exporter import errors, translation
+from opgraft.exporter.custom_ops.torchvision_ops import Replacements
 from opgraft.exporter.custom_ops.user_operators import UserOperators
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Request
 from opgraft.exporter.dynamic_shapes.guards import Guards
@@ -134,7 +136,7 @@ class Traced:
         return self.guards.conditions if self.guards else []
 
 
-ModeMaker = Callable[[Sequence[Tensor]], Mode]
+ModeMaker = Callable[[Sequence[Tensor]], contextlib.AbstractContextManager[Any]]
 
 
 class _Flat(nn.Module):
@@ -189,6 +191,13 @@ class Tracer:
             self._modes.append(lambda _: AsOnnxLayers())
         if any(step in DATA_ACCESS for step in reference.example_steps):
             self._modes.append(lambda _: WithoutData())
+        self._table = operators.table
+        self.replaced: list[str] = []  # torchvision's operators that became ours
+        holds_ours = (opset or translation.OPSET) >= standard_forms.MIN_OPSET
+        if reference.example_steps and holds_ours and "torchvision.ops" in sys.modules:
+            replacements = Replacements(self.replaced)
+            self._table = replacements.table() | operators.table
+            self._modes.append(lambda _: replacements.applied())
 
     def trace(self, tensors: Sequence[Tensor]) -> Traced:
         dimensions, outputs = self._dimensions, list(self._reference.example.expected)
@@ -221,9 +230,10 @@ class Tracer:
     ) -> tuple[ir.Model, ExportedProgram | None]:
         flat = flat or _Flat(self._example, self._modes)
         opset = self._opset or translation.opset_for_types(flat, tensors)
-        table = self._operators.table
         try:
-            return translation.to_onnx(flat, tensors, self._dimensions.for_torch(), table, opset)
+            return translation.to_onnx(
+                flat, tensors, self._dimensions.for_torch(), self._table, opset
+            )
         except Exception as error:
             # torch.export alone decides more about sizes than PyTorch's exporter lets it.
             if program := self._program(tensors, oblivious=False):
@@ -232,7 +242,7 @@ class Tracer:
                     # These checks fail on a forward that takes *args. `Guards` does not read them.
                     program._guards_code = []
                 with contextlib.suppress(Exception):
-                    return translation.to_onnx(program, tensors, None, table, opset)
+                    return translation.to_onnx(program, tensors, None, self._table, opset)
             if type(error).__name__ != "TorchExportError":
                 raise errors.translation_error(error, program) from error
             raise errors.tracing_error(error) from error

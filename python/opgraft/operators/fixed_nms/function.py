@@ -12,6 +12,7 @@ from opgraft.operators.base.description import Description
 from opgraft.support.numbers import real_number, whole_number
 
 DESCRIPTION = Description("FixedNms")
+ALL_BOXES = -1  # as `max_outputs`
 
 
 def nms_options(
@@ -44,7 +45,7 @@ def fixed_nms(
         scores: (B, N).
         groups: (B, N) integers, such as classes. Only boxes of one group suppress each other.
         iou_threshold: from 0 to 1. A box goes if its IoU with a kept box is above this.
-        max_outputs: the most boxes to keep for each image.
+        max_outputs: the most boxes to keep for each image, or -1 for N.
         score_threshold: only a score above this counts, and NaN never does.
     """
     options = nms_options(iou_threshold, max_outputs, score_threshold)

@@ -13,7 +13,7 @@ from opgraft.operators.base.record import Example, Maker, Options, Record, Shape
 from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Carried, Value, Writer
 from opgraft.operators.fixed_nms import reference
-from opgraft.operators.fixed_nms.function import DESCRIPTION, nms_options
+from opgraft.operators.fixed_nms.function import ALL_BOXES, DESCRIPTION, nms_options
 from opgraft.support.numbers import whole_number
 
 # FixedNms in standard ONNX operators.  NonMaxSuppression would give shapes that depend on the data,
@@ -107,6 +107,7 @@ def fixed_nms_form(
     """Write FixedNms, with its attributes given as tensors."""
     boxes, scores, groups = inputs
     images, most = _Images(op, boxes, groups, options["iou_threshold"]), options["max_outputs"]
+    most = op.Where(most < 0, images.nobody, most)
     scores = op.Where(scores > options["score_threshold"], scores, _GONE)
     scores = op.Pad(scores, [0, 0, 0, _BLOCK], _GONE)
     batch, padded = op.Shape(scores, end=1), op.Shape(scores)[1]
@@ -209,8 +210,9 @@ def fixed_nms_model(
         tensor("scores", "float32", ["B", "N"]),
         tensor("groups", group_type, ["B", "N"]),
     ]
+    width = whole_number("max_outputs", max_outputs)
     outputs = [
-        tensor("indices", "int64", ["B", whole_number("max_outputs", max_outputs)]),
+        tensor("indices", "int64", ["B", "N" if width == ALL_BOXES else width]),
         tensor("counts", "int64", ["B"]),
     ]
     return make_model([node], inputs, outputs)

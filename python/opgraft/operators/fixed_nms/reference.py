@@ -31,6 +31,7 @@ def fixed_nms(
     score_threshold: float = -math.inf,
 ) -> tuple[Array, Array]:
     """Return (indices, counts). See `opgraft.fixed_nms`."""
+    max_outputs = boxes.shape[1] if max_outputs < 0 else max_outputs
     indices = np.full((len(boxes), max_outputs), -1, np.int64)
     with np.errstate(all="ignore"):
         boxes, scores = boxes.astype(np.float32), scores.astype(np.float32)

@@ -1,5 +1,6 @@
 """PyramidRoiAlign for PyTorch."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -58,3 +59,43 @@ def pyramid_roi_align(
         levels = [level.float() for level in levels]
     pooled: Tensor = _pool([rois, *levels], **attributes)[0]
     return pooled if pooled.dtype == dtype else pooled.to(dtype)
+
+
+def multiscale_roi_align(
+    levels: Sequence[Tensor],
+    boxes: Tensor,
+    scales: Sequence[float],
+    output_size: Sequence[int],
+    sample_ratio: int,
+    canonical_size: int,
+    canonical_level: int,
+) -> Tensor:
+    """Return (B * N, C, h, w) as torchvision's MultiScaleRoIAlign does, for any pyramid."""
+    first, last = (round(-math.log2(scale)) for scale in (scales[0], scales[-1]))
+    # It counts levels by their scales, so it never reads the second of two that have one scale.
+    scales = list(scales[: last - first + 1])
+    levels = levels[: len(scales)]
+
+    def crops(some: Sequence[Tensor], their_scales: list[float]) -> Tensor:
+        return pyramid_roi_align(
+            some,
+            boxes,
+            scales=their_scales,
+            output_size=tuple(output_size),
+            sample_ratio=sample_ratio,
+            canonical_size=canonical_size,
+            canonical_level=canonical_level,
+        ).flatten(0, 1)
+
+    has_no_gap = scales == [2.0**-level for level in range(first, last + 1)]
+    if has_no_gap and len(levels) < len(DESCRIPTION.inputs):
+        return crops(levels, scales)
+    # A pyramid with gaps, or a very tall one: each box takes its crop from those of every level.
+    sides = (boxes[..., 2:] - boxes[..., :2]).flatten(0, 1)
+    size = (sides[:, 0] * sides[:, 1]).sqrt() / canonical_size
+    chosen = (canonical_level + size.log2() + 1e-6).floor().clamp(first, last) - first
+    parts = [
+        crops([level], [scale]).masked_fill((chosen != index)[:, None, None, None], 0)
+        for index, (level, scale) in enumerate(zip(levels, scales, strict=True))
+    ]
+    return sum(parts[1:], parts[0])
