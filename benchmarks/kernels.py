@@ -22,7 +22,7 @@ from opgraft.demo.steps import roi_align_model
 from opgraft.onnx_model.passes import rewrites
 from opgraft.operators import records
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.standard_forms import example_model
+from opgraft.operators.base.protobuf import example_model
 
 CLASSES = 80
 _SPARE_BYTES = 16e6

@@ -1,7 +1,7 @@
 """Our ONNX nodes, their standard forms, and conversions of whole models."""
 
 from opgraft.api.convert import convert
-from opgraft.operators.base.standard_forms import add_standard_forms
+from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto as add_standard_forms
 from opgraft.operators.fixed_nms.record import fixed_nms_model, fixed_nms_node
 from opgraft.operators.mask_target.record import mask_target_model, mask_target_node
 from opgraft.operators.paste_masks.record import paste_masks_model, paste_masks_node

@@ -13,7 +13,7 @@ import opgraft
 from opgraft import _native
 from opgraft.onnx_model.passes import rewrites
 from opgraft.operators.base import calling, nodes
-from opgraft.operators.base.standard_forms import example_model
+from opgraft.operators.base.protobuf import example_model
 from opgraft.operators.mask_target.function import INPUT_NAMES, MaskTargetOptions
 from opgraft.operators.thresholded_relu.record import relu_attributes
 from opgraft.runtime.ort.session import PROVIDERS

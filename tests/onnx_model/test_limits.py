@@ -71,7 +71,7 @@ def test_the_users_own_shapes_do_not_move():
     ],
 )
 def test_damaged_limits(change):
-    with pytest.raises(FileError, match=r"size limits in m\.onnx are damaged"):
+    with pytest.raises(FileError, match=r"size limits in m\.onnx is damaged"):
         read_limits(stored(json.dumps(json.loads(VERSION_1) | change)), "m.onnx")
 
 

@@ -10,7 +10,7 @@ import onnx
 from opgraft.engine.profiles import MAX_EXTENT, Profile
 from opgraft.errors import ArgumentError
 from opgraft.inputs.generated.shapes import default_shapes
-from opgraft.inputs.generated.sketch import Sketch, weightless
+from opgraft.inputs.generated.uses import InputUses, weightless
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.io.loading import read_model
 from opgraft.onnx_model.metadata.detector import read_detections
@@ -122,7 +122,7 @@ class Dependence:
     """Follows the inputs' values through the graph, to the nodes that turn values into sizes."""
 
     def __init__(self, model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> None:
-        self._sketch, specs = Sketch(model, shapes), tensors.input_specs(model)
+        self._sketch, specs = InputUses(model, shapes), tensors.input_specs(model)
         self._values = {spec.name for spec in specs}
         self._sizes: dict[str, onnx.NodeProto] = {}  # with the node at which that began
         self.loops: dict[str, None] = {}  # whose number of turns depends on the values

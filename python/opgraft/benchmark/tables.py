@@ -9,7 +9,7 @@ from opgraft.benchmark.signatures import Entrant, Extents
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, reworded
 from opgraft.inputs.generated.ranges import Ends
-from opgraft.inputs.generated.sketch import Sketch, Use
+from opgraft.inputs.generated.uses import InputUses, Use
 from opgraft.inputs.generated.values import make_inputs, stored_images
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import is_float, is_real
@@ -116,7 +116,7 @@ class Table:
         uses: dict[str, list[Use]] = {name: [] for name in extents}
         for member in others:
             if member.entrant.graph:
-                sketch = Sketch(member.entrant.graph, self.shapes(member, extents))
+                sketch = InputUses(member.entrant.graph, self.shapes(member, extents))
                 for name, own in member.names.items():
                     uses[name] += sketch.uses(own)
         specs = list(map(self._narrowest, self._first.inputs))

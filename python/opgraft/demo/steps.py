@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from opgraft.api.verify import verify
 from opgraft.benchmark import latency
@@ -18,7 +19,7 @@ from opgraft.inputs.files.arrays import read_arrays
 from opgraft.onnx_model.io import saving
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.standard_forms import add_standard_forms, remove_standard_forms, tensor
-from opgraft.operators.base.writer import FLOAT, Value, Writer
+from opgraft.operators.base.writer import FLOAT, Writer
 from opgraft.operators.mask_target.function import INPUT_NAMES, MASK_TYPES, OUTPUT_NAMES
 from opgraft.operators.mask_target.record import mask_target_model
 from opgraft.operators.thresholded_relu.record import thresholded_relu_node
@@ -30,7 +31,7 @@ from opgraft.support import files, protection
 def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28) -> onnx.ModelProto:
     """Return Cast + RoiAlign + Expand for the `gluoncv` preset. Only for ordinary boxes."""
     op = Writer("peer/")
-    rois, masks, matches, classes = (Value(op, name) for name in INPUT_NAMES)
+    rois, masks, matches, classes = (op.input(name) for name in INPUT_NAMES)
     shape = op.Shape(masks)
     planes = op.Reshape(masks.to(FLOAT), op.Concat([-1, 1], op.Shape(masks, start=2), axis=0))
     plane = op.Range(0, shape[0], 1).unsqueeze(1) * shape[1] + op.Max(matches, 0)
@@ -49,7 +50,8 @@ def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28)
 
     model = mask_target_model(mask_dtype=mask_dtype, num_classes=num_classes, mask_size=size)
     del model.graph.node[:]
-    model.graph.node.extend(op.finish([op.Expand(crops, full), op.Expand(hot, full)], OUTPUT_NAMES))
+    body = op.finish([op.Expand(crops, full), op.Expand(hot, full)], OUTPUT_NAMES)
+    model.graph.node.extend(map(ir.to_proto, body))
     remove_standard_forms(model)
     return model
 

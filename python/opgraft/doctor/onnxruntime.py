@@ -8,7 +8,7 @@ import onnx
 from opgraft import _native
 from opgraft.doctor.versions import Check, load_failure, outdated, package_version, plugin_versions
 from opgraft.errors import OpgraftError, install_extra
-from opgraft.operators.base.standard_forms import make_model, tensor
+from opgraft.operators.base.protobuf import make_model, tensor
 from opgraft.operators.thresholded_relu.record import thresholded_relu_model
 from opgraft.runtime.loader import load
 from opgraft.runtime.ort import session

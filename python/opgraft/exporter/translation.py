@@ -15,8 +15,9 @@ from torch.export import ExportedProgram
 
 from opgraft.errors import ArgumentError
 from opgraft.exporter import errors
+from opgraft.onnx_model.passes.opset import raise_opset
 from opgraft.operators import records
-from opgraft.operators.base import nodes, opsets, standard_forms, upgrading
+from opgraft.operators.base import nodes, opsets, standard_forms
 from opgraft.operators.base.record import Use
 from opgraft.operators.base.torch_dispatch import EXPORTS, Function
 
@@ -157,8 +158,7 @@ def to_onnx(
 def at_opset(model: ir.Model, opset: int) -> ir.Model:
     """Return the model at exactly this opset, or name the node that prevents it."""
     if (reached := model.opset_imports.get("", opset)) < opset:
-        upgrading.upgrade(proto := ir.to_proto(model), opset)
-        model, reached = ir.from_proto(proto), opset
+        raise_opset(model, reached := opset)
     opsets.lower(model.graph, reached, opset)
     # A runtime that needs an old opset refuses a new IR version too.
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])

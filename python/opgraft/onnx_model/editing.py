@@ -1,20 +1,16 @@
-"""A model as an onnx-ir graph, with every value typed and every name unique, and back again."""
+"""Helpers for editing a graph: unique names, known types, and adding or replacing nodes."""
 
-import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx import helper, numpy_helper
-from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from opgraft.errors import OpgraftError
-from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import custom_nodes
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.onnx_model.io import loading, serde
+from opgraft.operators.base import nodes, writer
 from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.writer import Value, Writer
 
 
 class NamePool:
@@ -34,19 +30,6 @@ class NamePool:
 
 MODULE_KEY = nodes.MODULE_KEY
 
-_LARGE_BYTES = 1 << 14
-_FUSED = (
-    "Attention",
-    "Conv",
-    "Embedding",
-    "Gelu",
-    "Gemm",
-    "MatMul",
-    "NBits",
-    "Norm",
-    "Normalization",
-)
-_MAPS = "opgraft.maps"
 _SHAPE = "opgraft.shape"
 
 
@@ -60,6 +43,23 @@ def inputs(node: ir.Node) -> list[ir.Value]:
 
 def outputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.name]
+
+
+def subgraphs(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
+    """Yield a node's branches or its body, each with the name of its attribute."""
+    for key, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield key, attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            yield from ((key, graph) for graph in attribute.as_graphs())
+
+
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """Return the tensor of a weight or of a Constant node. Other values have none."""
+    try:
+        return None if value is None else ir.convenience.get_const_tensor(value)
+    except ValueError:  # a malformed Constant, which the runtime will report
+        return None
 
 
 def given(graph: ir.Graph) -> list[ir.Value]:
@@ -107,9 +107,10 @@ class Editor(NamePool):
     """Adds nodes and values to a model, under names that it does not have yet."""
 
     def __init__(self, model: ir.Model) -> None:
-        super().__init__([*map(name, all_values(model)), *map(name, model.graph.all_nodes())])
-        if "" not in model.opset_imports:
-            model.opset_imports[""] = model.opset_imports.get("ai.onnx", 18)
+        taken = {*map(name, all_values(model)), *map(name, model.graph.all_nodes())}
+        # The nodes that replace one node share a prefix, which ends in a slash.
+        super().__init__(taken | {text.rpartition("/")[0] for text in taken})
+        self.opset = model.opset_imports.setdefault("", writer.OPSET)
 
     def apply(
         self,
@@ -138,6 +139,29 @@ class Editor(NamePool):
         return self.apply("Cast", value, dtype, inside, to=int(dtype))
 
 
+def replace_node(editor: Editor, node: ir.Node, write: Callable[..., Sequence[Value]]) -> None:
+    """Replace a node by what `write(op, *inputs)` writes, in the operators of opset 18.
+
+    An input that the node leaves out is None. The results take over the names of its outputs.
+    """
+    graph = node.graph
+    assert graph is not None
+    op = Writer(editor.fresh(f"{nodes.label(node)}_standard") + "/")
+    results = write(op, *(value and op.value(value) for value in node.inputs))
+    body = op.finish(results, [name(value) for value in node.outputs], editor.opset)
+    written, made = list(body), list(body.outputs)
+    body.outputs.clear()
+    body.remove(written)
+    for new in written:
+        if MODULE_KEY in node.metadata_props:
+            new.metadata_props[MODULE_KEY] = node.metadata_props[MODULE_KEY]
+    for old, value in zip(node.outputs, made, strict=True):
+        value.doc_string = old.doc_string
+        value.meta.update(old.meta)
+        value.metadata_props.update(old.metadata_props)
+    ir.convenience.replace_nodes_and_values(graph, node, [node], written, node.outputs, made)
+
+
 def take_over_output(old: ir.Value, new: ir.Value) -> None:
     """Make `new` the graph's output in place of `old`, under the same name."""
     graph = old.graph
@@ -156,50 +180,11 @@ def remove_unused(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, places = map(numpy_helper.to_array, (sparse.values, sparse.indices))
-    array = np.zeros(tuple(sparse.dims), values.dtype)
-    array[tuple(places.T) if places.ndim == 2 else np.unravel_index(places, array.shape)] = values
-    return numpy_helper.from_array(array, sparse.values.name)
-
-
-def _holds_map(kind: onnx.TypeProto) -> bool:
-    inner = kind.WhichOneof("value")
-    if inner in ("sequence_type", "optional_type"):
-        return _holds_map(getattr(kind, inner).elem_type)
-    return bool(inner == "map_type")
-
-
-def _deserialize(proto: onnx.ModelProto) -> ir.Model:
-    """onnx-ir has neither sparse tensors nor maps."""
-    maps: dict[str, onnx.TypeProto] = {}
-    for graph in nodes.graphs(proto.graph):
-        graph.initializer.extend(map(_dense, graph.sparse_initializer))
-        del graph.sparse_initializer[:]
-        for node in graph.node:
-            if node.op_type == "Constant" and [a.name for a in node.attribute] == ["sparse_value"]:
-                dense = _dense(node.attribute[0].sparse_tensor)
-                node.attribute[0].CopyFrom(helper.make_attribute("value", dense))
-    declared = [*proto.graph.input, *proto.graph.output, *proto.graph.value_info]
-    for value in declared:
-        if _holds_map(value.type):
-            maps[value.name] = onnx.TypeProto.FromString(value.type.SerializeToString())
-            value.ClearField("type")
-    try:
-        model = ir.serde.deserialize_model(proto)
-    finally:
-        for value in declared:
-            if value.name in maps:
-                value.type.CopyFrom(maps[value.name])
-    model.meta[_MAPS] = maps
-    return model
-
-
 def _make_names_unique(model: ir.Model) -> None:
     """ONNX lets sibling subgraphs share names, and nodes go without one."""
     editor = Editor(model)
     for node in model.graph.all_nodes():
-        node.name = node.name or f"{node.op_type}_{node.outputs[0].name if node.outputs else ''}"
+        node.name = nodes.label(node)
     for items in (list(all_values(model)), list(model.graph.all_nodes())):
         seen = set()
         for item in items:
@@ -208,109 +193,68 @@ def _make_names_unique(model: ir.Model) -> None:
             seen.add(item.name)
 
 
-def _stand_in_for_fused_nodes(outline: onnx.ModelProto) -> None:
-    """ONNX does not know ONNX Runtime's own operators. A Reshape passes on a type, and no shape."""
-    size = helper.make_tensor_value_info("opgraft.some_shape", onnx.TensorProto.INT64, [None])
-    outline.graph.input.append(size)
-    for node in nodes.all_nodes(outline):
-        if node.domain == "com.microsoft" and node.op_type.endswith(_FUSED):
-            like = node.input[2 if node.op_type.startswith("Embed") else 0]
-            if not node.op_type.startswith("Q"):
-                node.CopyFrom(helper.make_node("Reshape", [like, size.name], node.output[:1]))
+def infer_types(model: ir.Model) -> None:
+    """Give a type to each value for which ONNX can infer one. See also `inferred_shape`."""
+    for value, inferred in serde.inferred_types(model).items():
+        value.type = value.type or inferred.type
+        value.meta[_SHAPE] = inferred.shape
 
 
-def _infer_types(model: ir.Model) -> None:
-    outline, _ = without_weights(copy(model))
-    for declared in tensors.any_rank_values(outline):
-        declared.type.tensor_type.ClearField("shape")
-    _stand_in_for_fused_nodes(outline)
-    # ONNX Runtime runs some graphs that ONNX calls invalid. Their values stay untyped.
-    with contextlib.suppress(OpgraftError):
-        types = tensors.value_types(outline)
-        for value in all_values(model):
-            if (kind := types.get(name(value))) and not _holds_map(kind):
-                value.type = value.type or ir.serde.deserialize_type_proto_for_type(kind)
-                value.meta[_SHAPE] = ir.serde.deserialize_type_proto_for_shape(kind)
-
-
-def from_proto(proto: onnx.ModelProto, *, keep_plugins: bool = False) -> ir.Model:
-    """Other people's functions are inlined. `keep_plugins` spares those that name a plugin."""
-    try:
-        model = _deserialize(proto)
-        spared = {
-            node.op_identifier()
-            for node in model.graph.all_nodes()
-            if keep_plugins and "plugin_namespace" in node.attributes
-        }
-        forms = custom_nodes.with_standard_forms(proto)
-        spared |= {key for key in model.functions if key[0] == nodes.DOMAIN or key[:2] in forms}
-        if model.functions.keys() - spared:
-            InlinePass(lambda function: function.identifier() not in spared)(model)
-        model.graph.sort()
-    except (ir.serde.SerdeError, ir.passes.PassError, ValueError) as error:
-        raise OpgraftError(
-            f"the model's graph is invalid: {error.__cause__ or error}; export it again"
-        ) from error
-    if model.ir_version < 4:  # until then, every weight had to be an input too
+def weights_are_not_inputs(model: ir.Model) -> None:
+    """Before IR version 4, every weight had to be listed as an input too."""
+    if model.ir_version < 4:
         model.ir_version = 4
         for weight in [value for value in model.graph.inputs if value.is_initializer()]:
             model.graph.inputs.remove(weight)
+
+
+def _is_worth_unpacking(tensor: ir.TensorProtocol) -> bool:
+    """Protobuf copies a tensor each time that it is read."""
+    is_plain = tensor.dtype != ir.DataType.STRING and tensor.dtype.numpy().isbuiltin == 1
+    return isinstance(tensor, ir.TensorProtoTensor) and is_plain and tensor.nbytes >= 1 << 14
+
+
+def normalized(model: ir.Model, *, keep_plugins: bool = False) -> ir.Model:
+    """Return a copy with unique names, inferred types, and other people's functions inlined.
+
+    The functions of nodes that a kernel can compute stay. With `keep_plugins`, so do those of
+    nodes that name a TensorRT plugin.
+    """
+    model = serde.copy(model)
+    kept = custom_nodes.with_standard_forms(model) | {
+        (node.domain, node.op_type)
+        for node in model.graph.all_nodes()
+        if keep_plugins and "plugin_namespace" in node.attributes
+    }
+    loading.inline(model, lambda function: (function.domain, function.name) not in kept)
+    weights_are_not_inputs(model)
     for weight in model.graph.initializers.values():
-        # Protobuf copies a tensor each time that it is read.
-        held = weight.const_value
-        if isinstance(held, ir.TensorProtoTensor) and _can_be_fed(held):
+        if (held := weight.const_value) is not None and _is_worth_unpacking(held):
             weight.const_value = ir.Tensor(held.numpy(), held.dtype, name=held.name)
     _make_names_unique(model)
-    _infer_types(model)
+    infer_types(model)
     return model
 
 
-def copy(model: ir.Model) -> ir.Model:
-    """Return a model that can be edited apart. The two share their weights."""
-    clone = model.clone()
-    clone.meta.update(model.meta)
-    return clone
+# BRIDGE
+import importlib  # noqa
+import onnx  # noqa
+
+copy, to_proto = serde.copy, serde.to_proto
 
 
-def to_proto(model: ir.Model) -> onnx.ModelProto:
-    proto = ir.serde.serialize_model(model)
-    maps = model.meta.get(_MAPS, {})
-    for value in (*proto.graph.input, *proto.graph.output):
-        if value.name in maps:
-            value.type.CopyFrom(maps[value.name])
-    return proto
+def from_proto(proto: onnx.ModelProto, *, keep_plugins: bool = False) -> ir.Model:
+    return normalized(serde.from_proto(proto), keep_plugins=keep_plugins)
 
 
 def at_opset(model: ir.Model, version: int) -> ir.Model:
-    """Return the model itself if its opset is that new, and otherwise a raised copy."""
-    if model.opset_imports.get("", version) >= version:
-        return model
-    proto = to_proto(model)
-    standard_forms.raise_opset(proto, version)
-    return from_proto(proto, keep_plugins=True)
-
-
-def _can_be_fed(tensor: ir.TensorProtocol) -> bool:
-    return (
-        tensor.dtype != ir.DataType.STRING
-        and tensor.dtype.numpy().isbuiltin == 1
-        and not isinstance(tensor, ir.ExternalTensor)
-        and tensor.nbytes >= _LARGE_BYTES
-    )
+    return importlib.import_module("opgraft.onnx_model.passes.opset").at_opset(model, version)
 
 
 def without_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Turn the model's large weights into inputs, and return it with their values.
+    def keep(t):
+        fed = t.dtype != ir.DataType.STRING and t.dtype.numpy().isbuiltin == 1
+        return not fed or isinstance(t, ir.ExternalTensor) or t.nbytes < 1 << 14
 
-    A session then opens in milliseconds and copies no weight, whatever the model's size.
-    """
-    weights = {}
-    for value in list(model.graph.initializers.values()):
-        held = value.const_value
-        if held is not None and _can_be_fed(held):
-            weights[name(value)] = held.numpy()
-            del model.graph.initializers[name(value)]
-            value.const_value, value.shape = None, ir.Shape(held.shape.numpy())
-            if not value.is_graph_input():
-                model.graph.inputs.append(value)
-    return to_proto(model), weights
+    model, weights = serde.without_weights(model, keep)
+    return to_proto(model), {name: tensor.numpy() for name, tensor in weights.items()}

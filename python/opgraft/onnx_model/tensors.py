@@ -8,18 +8,17 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 from opgraft.errors import OpgraftError
-from opgraft.operators.base import nodes
+from opgraft.onnx_model.io import serde
+from opgraft.operators.base import bridge, nodes
 
-# What converters write for a dimension of any size. Two of them need not be equal.
-PLACEHOLDERS = frozenset({"", "?", "*", "-1", "None", "null", "unk", "unknown"})
 # The type of a value that declares none, and for which ONNX can infer none.
 UNKNOWN = np.dtype("V0")
 
 _EXAMPLE_SHAPES = "opgraft.example_shapes"
-_LARGE_TENSOR = 1024
 
 Extent = int | str | None  # fixed, named or unknown
 Shape = tuple[int, ...]
@@ -87,7 +86,7 @@ def describe_shape(shape: Sequence[Extent] | None) -> str:
 def _extent(dimension: onnx.TensorShapeProto.Dimension) -> Extent:
     if dimension.HasField("dim_value") and dimension.dim_value >= 0:
         return int(dimension.dim_value)
-    return None if dimension.dim_param in PLACEHOLDERS else dimension.dim_param
+    return dimension.dim_param or None
 
 
 def _dtype(code: int) -> np.dtype[Any]:
@@ -97,7 +96,7 @@ def _dtype(code: int) -> np.dtype[Any]:
         return UNKNOWN
 
 
-def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
+def declared_spec(value: onnx.ValueInfoProto) -> TensorSpec:
     kind, key = value.type, None
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
@@ -113,24 +112,79 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     )
 
 
-def _weight_names(graph: onnx.GraphProto) -> set[str]:
-    return {w.name for w in graph.initializer} | {w.values.name for w in graph.sparse_initializer}
+def spec_of(value: ir.Value) -> TensorSpec:
+    return declared_spec(serde.declaration(value))
 
 
-def input_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+@bridge.reads
+def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """Return the inputs for which the model holds no value."""
-    weights = _weight_names(model.graph)
-    return tuple(_spec(value) for value in model.graph.input if value.name not in weights)
+    return tuple(spec_of(value) for value in model.graph.inputs if not value.is_initializer())
 
 
-def default_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+@bridge.reads
+def default_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """Return the inputs that have a default. Before IR version 4, every weight had to be listed."""
-    weights = _weight_names(model.graph) if model.ir_version >= 4 else set()
-    return tuple(_spec(value) for value in model.graph.input if value.name in weights)
+    inputs = model.graph.inputs if model.ir_version >= 4 else ()
+    return tuple(spec_of(value) for value in inputs if value.is_initializer())
 
 
-def output_specs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
-    return tuple(map(_spec, model.graph.output))
+@bridge.reads
+def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
+    return tuple(map(spec_of, model.graph.outputs))
+
+
+def clear_any_rank(model: ir.Model) -> None:
+    """Remove the empty shapes that inputs and outputs of any rank have only for ONNX's checker."""
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.doc_string == nodes.ANY_RANK:
+            value.shape = None
+
+
+@bridge.edits
+def record_example_shapes(model: ir.Model, shapes: Mapping[str, Iterable[int]]) -> None:
+    """Store input shapes that are known to work, for commands that must generate inputs."""
+    listed = {name: list(shape) for name, shape in shapes.items()}
+    model.metadata_props[_EXAMPLE_SHAPES] = json.dumps(listed)
+
+
+@bridge.reads
+def example_shapes(model: ir.Model) -> dict[str, Shape]:
+    """They are only a hint, so damaged ones are ignored."""
+    try:
+        stored = json.loads(model.metadata_props.get(_EXAMPLE_SHAPES, "{}"))
+        return {name: tuple(map(int, shape)) for name, shape in stored.items()}
+    except (ValueError, TypeError, AttributeError):
+        return {}
+
+
+def guess_shapes(specs: Sequence[TensorSpec], *sources: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Give every input a shape that agrees with the sources, of which earlier ones win."""
+    named: dict[Extent, int] = {}
+    for source in reversed(sources):
+        for spec in specs:
+            if spec.name in source and spec.accepts(source[spec.name]):
+                named |= zip(spec.shape or (), source[spec.name], strict=False)
+
+    def guess(spec: TensorSpec) -> Shape:
+        known = next(
+            (s[spec.name] for s in sources if spec.name in s and spec.accepts(s[spec.name])), None
+        )
+        if spec.shape is None:
+            return (1024,) if known is None else known
+        extents = []
+        for axis, extent in enumerate(spec.shape):
+            default = known[axis] if known else 2 if axis == 0 and len(spec.shape) > 1 else 32
+            if isinstance(extent, str):
+                extent = named.setdefault(extent, default)
+            extents.append(default if extent is None else extent)
+        return tuple(extents)
+
+    return {spec.name: guess(spec) for spec in specs}
+
+
+# BRIDGE
+_LARGE_TENSOR = 1024
 
 
 def any_rank_values(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
@@ -184,42 +238,3 @@ def element_types(model: onnx.ModelProto) -> dict[str, int]:
     """Return the ONNX element type of every value known to be a tensor."""
     types = {name: kind.tensor_type.elem_type for name, kind in value_types(model).items()}
     return {name: element for name, element in types.items() if element}
-
-
-def record_example_shapes(model: onnx.ModelProto, shapes: Mapping[str, Iterable[int]]) -> None:
-    """Note input shapes that are known to work, for commands that must make up inputs."""
-    text = json.dumps({name: list(shape) for name, shape in shapes.items()})
-    model.metadata_props.add(key=_EXAMPLE_SHAPES, value=text)
-
-
-def example_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
-    text = next((p.value for p in model.metadata_props if p.key == _EXAMPLE_SHAPES), "{}")
-    try:
-        return {name: tuple(map(int, shape)) for name, shape in json.loads(text).items()}
-    except (ValueError, TypeError, AttributeError):
-        return {}
-
-
-def guess_shapes(specs: Sequence[TensorSpec], *sources: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Give every input a shape that agrees with the sources, of which earlier ones win."""
-    named: dict[Extent, int] = {}
-    for source in reversed(sources):
-        for spec in specs:
-            if spec.name in source and spec.accepts(source[spec.name]):
-                named |= zip(spec.shape or (), source[spec.name], strict=False)
-
-    def guess(spec: TensorSpec) -> Shape:
-        known = next(
-            (s[spec.name] for s in sources if spec.name in s and spec.accepts(s[spec.name])), None
-        )
-        if spec.shape is None:
-            return (1024,) if known is None else known
-        extents = []
-        for axis, extent in enumerate(spec.shape):
-            default = known[axis] if known else 2 if axis == 0 and len(spec.shape) > 1 else 32
-            if isinstance(extent, str):
-                extent = named.setdefault(extent, default)
-            extents.append(default if extent is None else extent)
-        return tuple(extents)
-
-    return {spec.name: guess(spec) for spec in specs}

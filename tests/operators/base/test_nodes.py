@@ -7,7 +7,7 @@ from onnx import helper
 
 import opgraft
 from opgraft import graph
-from opgraft.operators.base.standard_forms import make_model, tensor
+from opgraft.operators.base.protobuf import make_model, tensor
 from opgraft.operators.mask_target.function import MASK_TYPES, PRESETS
 from opgraft.operators.thresholded_relu import reference as relu_reference
 from opgraft.operators.thresholded_relu.function import FLOAT_TYPES

@@ -7,7 +7,7 @@ from onnx import helper
 import opgraft
 from opgraft.operators import records
 from opgraft.operators.base import calling
-from opgraft.operators.base.standard_forms import example_model
+from opgraft.operators.base.protobuf import example_model
 from tests.helpers.backends import BACKENDS, described_in_torch
 from tests.helpers.sessions import session
 

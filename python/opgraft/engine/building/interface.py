@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 from onnx import TensorProto
 
 from opgraft.engine.backend import numpy_dtype
@@ -14,7 +14,7 @@ from opgraft.engine.profiles import MAX_RANK, Profile, shape_text
 from opgraft.engine.workarounds.integers import CARRIERS
 from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning
 from opgraft.onnx_model import tensors
-from opgraft.onnx_model.analysis.shapes import ShapeTrial
+from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.io.loading import Source
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
@@ -53,19 +53,19 @@ def enforce(limits: Limits, profiles: Sequence[Profile], specs: Sequence[TensorS
 
 def impossible(source: Source, profiles: Sequence[Profile]) -> list[str]:
     """Describe the ends at which a node cannot run. TensorRT accepts many of them."""
-    folder = source.path.parent if source.path else Path()
-    found: dict[tuple[str, ...], str] = {}
-    regardless: set[tuple[str, ...]] | None = None
+    model = source.ir()
+    found: dict[ir.Node, str] = {}
+    regardless: set[ir.Node] | None = None
     for name, shapes in _ends(profiles, tensors.input_specs(source.model)):
-        for node, cause in ShapeTrial(source.model, folder, shapes).faults():
+        for node, cause in ShapeWalker(model, shapes).faults():
             # ONNX is stricter than the runtimes. A fault at any size is no fault of the profile.
             if regardless is None:
-                trial = ShapeTrial(source.model, folder, {})
-                regardless = {tuple(fault.node.output) for fault in trial.faults()}
-            if tuple(node.output) not in regardless:
+                trial = ShapeWalker(model, {})
+                regardless = {fault.node for fault in trial.faults()}
+            if node not in regardless:
                 sizes = ", ".join(f"{tensor}={shape_text(s)}" for tensor, s in shapes.items())
                 found.setdefault(
-                    tuple(node.output),
+                    node,
                     f"the model cannot run at {name}, {sizes}: node {nodes.label(node)!r} "
                     f"({node.op_type}) fails, as {cause}",
                 )

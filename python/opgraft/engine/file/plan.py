@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opgraft.engine.file.manifest import BackendName, Manifest, manifest_path, read_manifest
 from opgraft.errors import FileError
-from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.io import loading
 from opgraft.support import files, protection
 
 SUFFIXES = (".engine", ".plan", ".trt")
@@ -53,7 +53,7 @@ def read_plan(path: files.PathLike) -> PlanFile:
             plan = _read_plan(path)
     if plan.manifest and plan.manifest.source.path:
         source = protection.real_path(path).parent / plan.manifest.source.path
-        protection.protect_found(lambda: [source, *saving.referred_to(source)])
+        protection.protect_found(lambda: [source, *loading.referred_to(source)])
     return plan
 
 

@@ -89,7 +89,9 @@ def _emit(g: Any, op_type: str, inputs: Sequence[Any], options: dict[str, Any]) 
     # since it opens the file in a plain ONNX Runtime session before it returns.
     form = SimpleNamespace(name=op_type, opset=SimpleNamespace(domain=nodes.DOMAIN, version=1))
     if g.opset >= standard_forms.MIN_OPSET:
-        form.to_function_proto = partial(standard_forms.standard_function, op_type, g.opset)
+        form.to_function_proto = partial(
+            ir.to_proto, standard_forms.standard_function(op_type, g.opset)
+        )
     outputs = g.onnxscript_op(form, *inputs, outputs=count, **attributes)
     _declare_types(op_type, options, inputs, outputs if count > 1 else [outputs])
     return outputs

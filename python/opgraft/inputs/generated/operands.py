@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opgraft.inputs.generated.sketch import Use
+from opgraft.inputs.generated.uses import Use
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.arrays import Array
 
@@ -34,7 +34,7 @@ def _each(value: float) -> Rule:
 def _reshape(use: Use, length: int) -> list[int]:
     data = _data(use)
     target = dict(enumerate(use.result)) if len(use.result) == length else {}
-    target |= use.sketch.fixed_entries(use.node.input[1])
+    target |= use.fixed_entries(1)
     if not use.attribute("allowzero", 0):
         target |= {axis: data[axis] for axis in range(len(data)) if target.get(axis) == 0}
     known = {axis: extent for axis, extent in target.items() if extent is not None}
@@ -75,7 +75,7 @@ def _scales(use: Use, length: int) -> list[float]:
 
 
 def _roi_or_scales(use: Use, length: int) -> Sequence[float]:
-    if len(use.node.input) == 2:  # opset 10
+    if len(use.node.inputs) == 2:  # opset 10
         return _scales(use, length)
     return [0] * (length // 2) + [1] * (length // 2)
 
@@ -183,7 +183,8 @@ def operand(use: Use, shape: Shape) -> Array | None:
     size = math.prod(shape)
     if not (rule := _RULES.get((use.node.op_type, use.slot))) or not 0 < size <= _LONGEST:
         return None
-    length = use.sketch.size(use.node.input[use.slot]) or (use.start or 0) + size
+    operand_shape = use.shape(use.slot)
+    length = (use.start or 0) + size if operand_shape is None else math.prod(operand_shape)
     try:
         whole = list(rule(use, min(length, _LONGEST)))
     except (IndexError, ValueError, TypeError):

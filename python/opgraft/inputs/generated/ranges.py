@@ -10,7 +10,7 @@ import numpy as np
 
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError
-from opgraft.inputs.generated.sketch import Use
+from opgraft.inputs.generated.uses import Use
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array, is_float, is_real
@@ -254,7 +254,7 @@ def maker(use: Use) -> Maker | None:
     """Return what makes the input, if its values depend on each other, as a box's do."""
     node = use.node
     if node.domain == nodes.DOMAIN:
-        record, shapes = nodes.record_of(node), map(use.shape, range(len(node.input)))
+        record, shapes = nodes.record_of(node), map(use.shape, range(len(node.inputs)))
         makers = record.makers(nodes.node_options(node), [shape or () for shape in shapes])
         return makers.get(record.description.input_names[use.slot])
     match node.op_type, use.slot:

@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
-from opgraft.inputs.generated import sketch
+from opgraft.inputs.generated.uses import InputUses, Use
 from opgraft.onnx_model import tensors
+from opgraft.onnx_model.analysis.shapes import ShapeWalker
+from opgraft.onnx_model.io.loading import inline_functions
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
+from opgraft.operators.base import bridge
 
 # Tried in turn when the usual small size does not fit: images, spectrograms, sound.
 _LARGER = (64, 224, 256, 384, 512, 1024, 3000, 16_000)
@@ -26,7 +29,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
 }
 
 
-def _from_weights(use: sketch.Use, rank: int) -> dict[int, int | None]:
+def _from_weights(use: Use, rank: int) -> dict[int, int | None]:
     """Return the extents that a node's weights demand of its first input, by axis."""
     match use.node.op_type if use.slot == 0 else "":
         case "Conv" if channels := use.extent(1, 1):
@@ -42,9 +45,9 @@ def _from_weights(use: sketch.Use, rank: int) -> dict[int, int | None]:
     return {}
 
 
-def _narrowed(model: onnx.ModelProto, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+def _narrowed(model: ir.Model, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
     """Fix the dimensions, and the ranks, that are declared open but are not."""
-    graph, fixed = sketch.Sketch(model, {}), {}
+    graph, fixed = InputUses(model, {}), {}
     shapes: dict[str, list[Any]] = {}
     for spec in specs:
         uses = list(graph.readers(spec.name))
@@ -103,23 +106,12 @@ def _related(
     }
 
 
-def _fits(outline: onnx.ModelProto, shapes: Mapping[str, Shape]) -> bool:
-    sketch.set_shapes(outline, shapes)
-    try:
-        graph = onnx.shape_inference.infer_shapes(outline, strict_mode=True, data_prop=True).graph
-    except sketch.INFERENCE_ERRORS:
-        return False
-    windows = {n.output[0] for n in graph.node if n.op_type.endswith(("Conv", "Pool"))}
-    return not any(
-        dimension.HasField("dim_value") and dimension.dim_value <= 0
-        for value in (*graph.value_info, *graph.output)
-        if value.name in windows
-        for dimension in value.type.tensor_type.shape.dim
-    )
+def _fits(model: ir.Model, shapes: Mapping[str, Shape]) -> bool:
+    return not any(ShapeWalker(model, shapes).faults())
 
 
 def _large_enough(
-    model: onnx.ModelProto,
+    model: ir.Model,
     specs: Sequence[TensorSpec],
     shapes: dict[str, Shape],
     known: Mapping[str, Shape],
@@ -137,12 +129,8 @@ def _large_enough(
     }
     if not any(guessed.values()):
         return shapes
-    outline = sketch.weightless(model)
-    del outline.graph.value_info[:]
-    for value in outline.graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
-    if _fits(outline, shapes):
+    model = inline_functions(model)
+    if _fits(model, shapes):
         return shapes
     for size in _LARGER:
         grown = {
@@ -152,12 +140,13 @@ def _large_enough(
             for name, shape in shapes.items()
         }
         grown = _related(specs, grown, known)
-        if max(map(math.prod, grown.values())) <= _MOST_ELEMENTS_TRIED and _fits(outline, grown):
+        if max(map(math.prod, grown.values())) <= _MOST_ELEMENTS_TRIED and _fits(model, grown):
             return grown
     return shapes
 
 
-def default_shapes(model: onnx.ModelProto, given: Mapping[str, Shape]) -> dict[str, Shape]:
+@bridge.reads
+def default_shapes(model: ir.Model, given: Mapping[str, Shape]) -> dict[str, Shape]:
     """Give every input a shape that suits the model and the `given` ones."""
     specs: Sequence[TensorSpec] = tensors.input_specs(model)
     examples = tensors.example_shapes(model)

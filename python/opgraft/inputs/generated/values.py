@@ -8,15 +8,15 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from opgraft.errors import ArgumentError
 from opgraft.inputs.generated import operands, ranges
 from opgraft.inputs.generated.ranges import Between
-from opgraft.inputs.generated.sketch import Sketch, Use
+from opgraft.inputs.generated.uses import InputUses, Use
 from opgraft.onnx_model.metadata import detector
 from opgraft.onnx_model.tensors import UNKNOWN, Shape, TensorSpec
-from opgraft.operators.base import nodes
+from opgraft.operators.base import bridge, nodes
 from opgraft.operators.base.arrays import Array, is_float
 
 _WORDS = ["the", "quick brown", "Fox", "jumps over it", "élan", "a", "dog 42"]
@@ -74,11 +74,11 @@ def vocabulary(uses: Iterable[Use], dtype: np.dtype[Any]) -> list[Any]:
     """Return strings or keys that mean something to the nodes, and a few that do not."""
     found: list[Any] = []
     for use in uses:
-        for attribute in use.node.attribute:
-            if dtype.kind == "O" and attribute.type == onnx.AttributeProto.STRINGS:
-                found += [word.decode(errors="replace") for word in attribute.strings]
-            elif dtype.kind != "O" and re.search("vocabulary|keys|cats|pool_int", attribute.name):
-                found += attribute.ints
+        for name, attribute in use.node.attributes.items():
+            if dtype.kind == "O" and attribute.type == ir.AttributeType.STRINGS:
+                found += attribute.value
+            elif dtype.kind != "O" and attribute.type == ir.AttributeType.INTS:
+                found += attribute.value if re.search("vocabulary|keys|cats|pool_int", name) else ()
     return found + (_WORDS[: 1 if found else None] if dtype.kind == "O" else [0, 1])
 
 
@@ -112,14 +112,14 @@ def _longest_sequence(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) 
 class _Maker:
     def __init__(
         self,
-        sketch: Sketch | None,
+        input_uses: InputUses | None,
         seed: int,
         attempt: int,
         longest: int,
         ends: Mapping[str, ranges.Ends],
         other_uses: Mapping[str, Sequence[Use]],
     ) -> None:
-        self._sketch, self._attempt, self._longest = sketch, attempt, longest
+        self._input_uses, self._attempt, self._longest = input_uses, attempt, longest
         self._ends, self._other_uses = ends, other_uses
         # The same in every attempt, so that no check takes such an input for one it may scale.
         self._ranged_rng = np.random.default_rng([seed, ATTEMPTS])
@@ -171,7 +171,7 @@ class _Maker:
         if spec.sequence:
             item = replace(spec, sequence=False)
             return [self.value(item, shape) for _ in range(_ITEMS_IN_A_SEQUENCE)]
-        uses = list(self._sketch.uses(spec.name)) if self._sketch else []
+        uses = list(self._input_uses.uses(spec.name)) if self._input_uses else []
         uses += self._other_uses.get(spec.name, ())
         if spec.key_dtype is not None:
             keys = vocabulary(uses, spec.key_dtype)[:_MOST_KEYS]
@@ -180,21 +180,23 @@ class _Maker:
         if spec.name in self._ends:
             return ranges.draw(self._ranged_rng, spec, shape, self._ends[spec.name])
         if spec.dtype.kind == "O":
-            readers = self._sketch.readers(spec.name) if self._sketch else ()
+            readers = self._input_uses.readers(spec.name) if self._input_uses else ()
             return text(self._rng, uses, shape, any(r.node.op_type == "Cast" for r in readers))
         return np.asarray(self._numbers(spec, shape, uses)).astype(spec.dtype)
 
 
-def stored_images(model: onnx.ModelProto, but: Collection[str] = ()) -> dict[str, list[Array]]:
+@bridge.reads
+def stored_images(model: ir.Model, but: Collection[str] = ()) -> dict[str, list[Array]]:
     """Return a detector's example images, by input. It would find nothing in noise."""
-    stored = detector.read_images({entry.key: entry.value for entry in model.metadata_props})
+    stored = detector.read_images(model.metadata_props)
     return {name: images for name, images in stored.items() if name not in but}
 
 
+@bridge.reads
 def make_inputs(
     specs: Sequence[TensorSpec],
     shapes: Mapping[str, Shape],
-    model: onnx.ModelProto | None,
+    model: ir.Model | None,
     seed: int = 0,
     *,
     attempt: int = 0,
@@ -213,11 +215,11 @@ def make_inputs(
         if spec.dtype == UNKNOWN or math.prod(shapes[spec.name]) > MAX_ELEMENTS:
             raise ArgumentError(
                 f"cannot make up {spec.type_text} {shapes[spec.name]} for input {spec.name!r}; "
-                "pass --inputs"
+                "pass `inputs`"
             )
-    sketch = Sketch(model, shapes) if model else None
+    input_uses = InputUses(model, shapes) if model else None
     longest = _longest_sequence(specs, shapes)
-    maker = _Maker(sketch, seed, attempt, longest, ranges or {}, other_uses or {})
+    maker = _Maker(input_uses, seed, attempt, longest, ranges or {}, other_uses or {})
     images = stored_images(model, but=ranges or ()) if model else {}
 
     def value(spec: TensorSpec, shape: Shape) -> Any:

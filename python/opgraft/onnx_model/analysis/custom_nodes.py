@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
-from opgraft.operators.base import nodes
+from opgraft.operators.base import bridge, nodes
 from opgraft.support import plugin_libraries
 
 PLUGIN_ATTRIBUTES = ("plugin_namespace", "plugin_version", "tensorrt_plugin_shape_input_indices")
 
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 Kind = tuple[str, str]  # a domain and an operator type
 
 
 def is_foreign(domain: str) -> bool:
-    return domain not in (*nodes.STANDARD_DOMAINS, "ai.onnx.ml", nodes.DOMAIN)
+    return domain not in ("", "ai.onnx", "ai.onnx.ml", nodes.DOMAIN)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Operator:
     domain: str
     op_type: str
     version: int
-    calls: list[onnx.NodeProto]
+    calls: list[ir.Node]
     has_function: bool
     is_marked: bool  # its function was exported as a standard form
 
@@ -52,68 +53,66 @@ class Operator:
         )
 
 
-def _calls(model: onnx.ModelProto) -> dict[Kind, list[onnx.NodeProto]]:
-    calls: dict[Kind, list[onnx.NodeProto]] = {}
-    theirs = (function for function in model.functions if function.domain != nodes.DOMAIN)
-    inner = (node for body in theirs for graph in nodes.graphs(body) for node in graph.node)
-    for node in (*nodes.all_nodes(model), *inner):
+def _calls(model: ir.Model) -> dict[Kind, list[ir.Node]]:
+    calls: dict[Kind, list[ir.Node]] = {}
+    theirs = [f.graph for f in model.functions.values() if f.domain != nodes.DOMAIN]
+    for node in (node for graph in (model.graph, *theirs) for node in graph.all_nodes()):
         # Older libraries put their operators in ONNX's own domain.
         if is_foreign(node.domain) or not (node.domain or onnx.defs.has(node.op_type)):
             calls.setdefault((node.domain, node.op_type), []).append(node)
     return calls
 
 
-def operators(model: onnx.ModelProto) -> list[Operator]:
+@bridge.reads
+def operators(model: ir.Model) -> list[Operator]:
     """List the types of the foreign nodes, those inside functions too."""
-    imports = (*(o for f in model.functions for o in f.opset_import), *model.opset_import)
-    versions = {opset.domain: opset.version for opset in imports}
-    marked = {
-        (function.domain, function.name): any(
-            e.key == nodes.FORM_KEY for e in function.metadata_props
-        )
-        for function in model.functions
-    }
+    versions: dict[str, int] = {}
+    marked: dict[Kind, bool] = {}
+    for function in model.functions.values():
+        versions |= function.opset_imports
+        marked[function.domain, function.name] = nodes.FORM_KEY in function.metadata_props
+    versions |= model.opset_imports
     return [
         Operator(*kind, versions.get(kind[0], 1), found, kind in marked, marked.get(kind, False))
         for kind, found in _calls(model).items()
     ]
 
 
-def own_operators(model: onnx.ModelProto) -> list[Operator]:
-    """List those that have a standard form, or a kernel in one of the job's libraries."""
-    if not (plugin_libraries.ort_libraries() or any(f.metadata_props for f in model.functions)):
+@bridge.reads
+def own_operators(model: ir.Model) -> list[Operator]:
+    """List the user's operators: those with a standard form, or a kernel in a given library."""
+    has_marks = any(function.metadata_props for function in model.functions.values())
+    if not (plugin_libraries.ort_libraries() or has_marks):
         return []  # as for most models, whose nodes need not be looked at
     return [operator for operator in operators(model) if operator.is_marked or operator.library]
 
 
-def has_standard_forms(model: onnx.ModelProto) -> bool:
+@bridge.reads
+def has_standard_forms(model: ir.Model) -> bool:
     """Say whether the model has a function in whose place a kernel runs, be it ours or not."""
-    return any(function.domain == nodes.DOMAIN for function in model.functions) or any(
+    return any(domain == nodes.DOMAIN for domain, _, _ in model.functions) or any(
         operator.has_function and operator.library for operator in own_operators(model)
     )
 
 
-def with_standard_forms(model: onnx.ModelProto) -> set[Kind]:
+def with_standard_forms(model: ir.Model) -> set[Kind]:
     """Return the types whose nodes a rewrite must keep, because a kernel can compute them.
 
     Nodes in half precision are left out. A check has to round each step of their functions.
     """
-    if not (found := [operator for operator in own_operators(model) if operator.has_function]):
-        return set()
-    halves = {
-        value.name
-        for graph in nodes.graphs(model.graph)
-        for value in (*graph.input, *graph.value_info, *graph.output)
-        if value.type.tensor_type.elem_type in _HALVES
-    }
+
+    def is_half(node: ir.Node) -> bool:
+        return any(value and value.dtype in _HALVES for value in (*node.inputs, *node.outputs))
+
     return {
         (operator.domain, operator.op_type)
-        for operator in found
-        if all(halves.isdisjoint([*node.input, *node.output]) for node in operator.calls)
+        for operator in own_operators(model)
+        if operator.has_function and not any(map(is_half, operator.calls))
     }
 
 
-def implementations(model: onnx.ModelProto, kernels: bool) -> dict[str, str]:
+@bridge.reads
+def implementations(model: ir.Model, kernels: bool) -> dict[str, str]:
     """Say what computes each of the user's own nodes in ONNX Runtime."""
     return {
         label: f"kernel of {operator.library.name}"
@@ -124,7 +123,8 @@ def implementations(model: onnx.ModelProto, kernels: bool) -> dict[str, str]:
     }
 
 
-def unused_libraries(model: onnx.ModelProto, name: str) -> list[str]:
+@bridge.reads
+def unused_libraries(model: ir.Model, name: str) -> list[str]:
     """A misspelt domain would let the standard form run, and pass for the kernel."""
     found = own_operators(model)
     served = {operator.library for operator in found}
@@ -137,7 +137,8 @@ def unused_libraries(model: onnx.ModelProto, name: str) -> list[str]:
     ]
 
 
-def unimplemented(model: onnx.ModelProto, further_remedy: str = "") -> OpgraftError | None:
+@bridge.reads
+def unimplemented(model: ir.Model, further_remedy: str = "") -> OpgraftError | None:
     """Return the error for the nodes that nothing can compute in ONNX Runtime, if there are any."""
     if not (missing := [operator for operator in operators(model) if not operator.is_implemented]):
         return None
@@ -145,7 +146,7 @@ def unimplemented(model: onnx.ModelProto, further_remedy: str = "") -> OpgraftEr
     searched = " or ".join(["ONNX Runtime", *(p.name for p in plugin_libraries.ort_libraries())])
     return OpgraftError(
         f"nothing implements {listed}: there is no standard form in the model, and no kernel in "
-        f"{searched}. Pass your ONNX Runtime library with --plugin or plugins=, or export the "
-        f'model with standard_forms={{"{missing[0]}": function}}, or with translations= that give '
+        f"{searched}. Pass your ONNX Runtime library as `plugins`, or export the "
+        f'model with standard_forms={{"{missing[0]}": function}}, or with `translations` that give '
         f"standard operators{further_remedy}"
     )

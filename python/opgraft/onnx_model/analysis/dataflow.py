@@ -26,13 +26,7 @@ Allowed = Callable[[ir.Value, ir.Value, ir.Node | None], bool]
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
-    found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            found.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            found += attribute.as_graphs()
-    return found
+    return [body for _, body in editing.subgraphs(node)]
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

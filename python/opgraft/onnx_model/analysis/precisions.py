@@ -6,12 +6,11 @@ from typing import Any, Literal, get_args
 
 import ml_dtypes
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import Flow
-from opgraft.operators.base import nodes
+from opgraft.operators.base import bridge, nodes
 
 
 @dataclass(frozen=True)
@@ -54,13 +53,9 @@ Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 FINEST_FIRST: tuple[Precision, ...] = get_args(Precision)
 
 _OF_TYPE: dict[int, Precision] = {
-    onnx.TensorProto.FLOAT16: "fp16",
-    onnx.TensorProto.BFLOAT16: "bf16",
-    **{
-        code: "fp8"
-        for name, code in onnx.TensorProto.DataType.items()
-        if re.match(r"FLOAT\dE", name)
-    },
+    ir.DataType.FLOAT16: "fp16",
+    ir.DataType.BFLOAT16: "bf16",
+    **{dtype: "fp8" for dtype in ir.DataType if re.match(r"FLOAT\dE", dtype.name)},
 }
 _QUANTISED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
 
@@ -69,20 +64,20 @@ def is_quantised(op_type: str) -> bool:
     return op_type.startswith(_QUANTISED) or "Integer" in op_type or op_type.endswith("NBits")
 
 
-def precision(model: onnx.ModelProto) -> Precision:
+@bridge.reads
+def precision(model: ir.Model) -> Precision:
     """Name the narrowest number format that the model's weights, tensors or casts have."""
-    types = {v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)}
+    types: set[Any] = {value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}
     found: set[Precision] = {"fp32"}
-    bodies = [
-        onnx.GraphProto(node=function.node)
-        for function in model.functions
-        if function.domain != nodes.DOMAIN
-    ]
-    for graph in (inner for body in (model.graph, *bodies) for inner in nodes.graphs(body)):
-        types |= {weight.data_type for weight in graph.initializer}
-        for node in graph.node:
-            types |= {a.i for a in node.attribute if a.name in ("to", "output_dtype")}
-            types |= {a.t.data_type for a in node.attribute}
+    bodies = [f.graph for f in model.functions.values() if f.domain != nodes.DOMAIN]
+    for graph in (inner for body in (model.graph, *bodies) for inner in (body, *body.subgraphs())):
+        types |= {weight.dtype for weight in graph.initializers.values()}
+        for node in graph:
+            for name, attribute in node.attributes.items():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    types.add(attribute.value.dtype)
+                elif attribute.type == ir.AttributeType.INT and name in ("to", "output_dtype"):
+                    types.add(attribute.value)
             if is_quantised(node.op_type):
                 found.add("int8")
     found |= {_OF_TYPE[code] for code in types if code in _OF_TYPE}

@@ -1,17 +1,192 @@
 """Weights that a model keeps in other files: finding them, checking them and reading them."""
 
-import contextlib
-import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import onnx
-from onnx import external_data_helper
+import numpy as np
+import onnx_ir as ir
 
 from opgraft.errors import FileError, MissingFileError
+from opgraft.operators.base.arrays import Array
 from opgraft.support import files, protection
+
+Change = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+
+
+class FileTensor(ir.ExternalTensor):
+    """A tensor in a data file, which is read each time that its values are needed.
+
+    The base class refuses links, which model caches use, and keeps a file open for each tensor.
+    """
+
+    def __init__(self, stored: ir.ExternalTensor, model_path: Path | None) -> None:
+        location = os.fsdecode(stored.location)
+        if not location or "\0" in location:
+            raise FileError(
+                f"the model does not say where the weight {stored.name!r} is; export it again"
+            )
+        folder = model_path.parent if model_path else Path()
+        super().__init__(
+            location,
+            stored.offset,
+            stored.length,
+            stored.dtype,
+            shape=stored.shape,
+            name=stored.name or "",
+            base_dir=folder,
+        )
+        self.model_path, self.file = model_path, folder / location
+
+    def real_file(self) -> Path:
+        """Follow links, but only into the model's folder or the folder that the model links to.
+
+        That is ONNX Runtime's rule. It keeps a stranger's model from reading any other file.
+        """
+        allowed = {Path(self.base_dir).resolve()}
+        if self.model_path:
+            allowed.add(self.model_path.resolve().parent)
+        real = self.file.resolve()
+        if allowed.isdisjoint(real.parents):
+            raise outside(self.model_path or "the model")
+        return real
+
+    def tobytes(self) -> bytes:
+        real, wanted = self.real_file(), self.length or self.nbytes
+        try:
+            with real.open("rb") as file:
+                file.seek(self.offset or 0)
+                data = file.read(wanted)
+        except (OSError, ValueError) as error:
+            raise FileError(f"cannot load the external data {real}: {error}") from error
+        if len(data) < max(wanted, self.nbytes):
+            raise _truncated(real)
+        return data
+
+    def tofile(self, file: Any) -> None:
+        file.write(self.tobytes())
+
+    def in_memory(self) -> ir.TensorProtocol:
+        data = np.frombuffer(self.tobytes(), np.uint8, self.nbytes)
+        if self.dtype.bitwidth < 8:
+            return ir.PackedTensor(data, self.dtype, shape=self.shape, name=self.name)
+        values = data.view(self.dtype.numpy()).reshape(self.shape.numpy())
+        return ir.Tensor(values, self.dtype, name=self.name)
+
+    def numpy(self) -> Array:
+        return self.in_memory().numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+
+def outside(name: object) -> FileError:
+    return FileError(
+        f"the external data of {name} lies outside the model's folder, where ONNX allows no "
+        "reading; copy the data beside the model, or make the model a link to the same folder"
+    )
+
+
+def _truncated(file: Path) -> FileError:
+    return FileError(f"the external data file {file} is truncated; copy it again")
+
+
+def _replace_in_attributes(attributes: Any, change: Change) -> None:
+    for name, attribute in list(attributes.items()):
+        kind, held = attribute.type, attribute.value
+        if held is None:  # it refers to an attribute of the function
+            continue
+        if kind == ir.AttributeType.TENSOR:
+            attributes[name] = ir.AttrTensor(name, change(held))
+        elif kind == ir.AttributeType.TENSORS:
+            attributes[name] = ir.AttrTensors(name, [change(tensor) for tensor in held])
+        elif kind in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            for graph in [held] if kind == ir.AttributeType.GRAPH else held:
+                _replace_in_graph(graph, change)
+
+
+def _replace_in_graph(graph: ir.Graph, change: Change) -> None:
+    for weight in graph.initializers.values():
+        if weight.const_value is not None:
+            weight.const_value = change(weight.const_value)
+    for node in graph:
+        if node.attributes:
+            _replace_in_attributes(node.attributes, change)
+
+
+def replace_tensors(model: ir.Model, change: Change) -> None:
+    """Apply `change` to every tensor of a model, in place and in the order of its file."""
+    _replace_in_graph(model.graph, change)
+    for function in model.functions.values():
+        _replace_in_attributes(function.attributes, change)
+        _replace_in_graph(function.graph, change)
+
+
+def _in_attributes(attributes: Any) -> Iterator[ir.TensorProtocol]:
+    for attribute in attributes.values():
+        kind, held = attribute.type, attribute.value
+        if held is None:
+            continue
+        if kind in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
+            yield from [held] if kind == ir.AttributeType.TENSOR else held
+        elif kind in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            for graph in [held] if kind == ir.AttributeType.GRAPH else held:
+                yield from _in_graph(graph)
+
+
+def _in_graph(graph: ir.Graph) -> Iterator[ir.TensorProtocol]:
+    yield from (w.const_value for w in graph.initializers.values() if w.const_value is not None)
+    for node in graph:
+        yield from _in_attributes(node.attributes)
+
+
+def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Yield the weights and the tensors in attributes, in the order of the model's file."""
+    yield from _in_graph(model.graph)
+    for function in model.functions.values():
+        yield from _in_attributes(function.attributes)
+        yield from _in_graph(function.graph)
+
+
+def file_tensors(model: ir.Model) -> list[FileTensor]:
+    return [tensor for tensor in stored_tensors(model) if isinstance(tensor, FileTensor)]
+
+
+def data_files(model: ir.Model) -> list[Path]:
+    """Return the files that hold the model's external weights."""
+    return list(dict.fromkeys(tensor.file for tensor in file_tensors(model)))
+
+
+def check_files(model: ir.Model, name: str) -> None:
+    """Refuse a model whose data files are missing or too short."""
+    needed: dict[Path, int] = {}
+    for tensor in file_tensors(model):
+        end = (tensor.offset or 0) + (tensor.length or tensor.nbytes)
+        needed[tensor.file] = max(needed.get(tensor.file, 0), end)
+    for file, size in needed.items():
+        if not file.exists():
+            raise MissingFileError(
+                f"{name} keeps its weights in the external data file {file}, which is missing; "
+                "copy it together with the model"
+            )
+        if not size and file.is_file():
+            protection.protect(file)
+        elif files.check_readable(file, "external data").stat().st_size < size:
+            raise _truncated(file)
+
+
+def load_weights(model: ir.Model) -> None:
+    """Read the external weights into memory, in place."""
+    replace_tensors(model, lambda held: held.in_memory() if isinstance(held, FileTensor) else held)
+
+
+# BRIDGE
+import contextlib, math  # noqa
+from collections.abc import Iterable  # noqa
+from typing import NamedTuple  # noqa
+import onnx  # noqa
+from onnx import external_data_helper  # noqa
 
 
 class _Place(NamedTuple):
@@ -25,7 +200,7 @@ def _in_sparse(tensors: Iterable[onnx.SparseTensorProto]) -> Iterator[onnx.Tenso
         yield from (sparse.values, sparse.indices)
 
 
-def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+def _in_attributes_proto(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
     for attribute in attributes:
         match attribute.type:
             case onnx.AttributeProto.TENSOR if attribute.HasField("t"):
@@ -36,24 +211,24 @@ def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.T
                 yield from _in_sparse(attribute.sparse_tensors or [attribute.sparse_tensor])
             case onnx.AttributeProto.GRAPH | onnx.AttributeProto.GRAPHS:
                 for graph in attribute.graphs or [attribute.g]:
-                    yield from _in_graph(graph)
+                    yield from _in_graph_proto(graph)
 
 
-def _in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+def _in_graph_proto(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     yield from _in_sparse(graph.sparse_initializer)
-    yield from _in_attributes(a for node in graph.node for a in node.attribute)
+    yield from _in_attributes_proto(a for node in graph.node for a in node.attribute)
 
 
-def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from _in_graph(model.graph)
+def stored_tensors_proto(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from _in_graph_proto(model.graph)
     for function in model.functions:
-        yield from _in_attributes(function.attribute_proto)
-        yield from _in_attributes(a for node in function.node for a in node.attribute)
+        yield from _in_attributes_proto(function.attribute_proto)
+        yield from _in_attributes_proto(a for node in function.node for a in node.attribute)
 
 
 def _external(model: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, _Place]]:
-    for tensor in filter(external_data_helper.uses_external_data, stored_tensors(model)):
+    for tensor in filter(external_data_helper.uses_external_data, stored_tensors_proto(model)):
         entry = {pair.key: os.fsdecode(pair.value) for pair in tensor.external_data}
         location, offset, length = (
             entry.get("location"),
@@ -81,20 +256,6 @@ def _folder(path: Path | None) -> Path:
     return path.parent if path else Path()
 
 
-def check_files(model: onnx.ModelProto, path: Path | None) -> None:
-    for location, size in least_sizes(model).items():
-        file = _folder(path) / location
-        if not file.exists():
-            raise MissingFileError(
-                f"{path or 'the model'} keeps its weights in the external data file {file}, which "
-                "is missing; copy it together with the model"
-            )
-        if not size and file.is_file():
-            protection.protect(file)
-        elif files.check_readable(file, "external data").stat().st_size < size:
-            raise FileError(f"the external data file {file} is truncated; copy it again")
-
-
 def _real_files(model: onnx.ModelProto, path: Path | None) -> dict[str, Path | None]:
     """Follow links. A file is None if it lies outside both the model's folder and its real one.
 
@@ -104,13 +265,6 @@ def _real_files(model: onnx.ModelProto, path: Path | None) -> dict[str, Path | N
     homes = {_folder(path).resolve(), *([path.resolve().parent] if path else [])}
     real = {name: (_folder(path) / name).resolve() for name in least_sizes(model)}
     return {name: file if homes & set(file.parents) else None for name, file in real.items()}
-
-
-def outside(name: object) -> FileError:
-    return FileError(
-        f"the external data of {name} lies outside the model's folder, where ONNX allows no "
-        "reading; copy the data beside the model, or make the model a link to the same folder"
-    )
 
 
 def _length(tensor: onnx.TensorProto) -> int:

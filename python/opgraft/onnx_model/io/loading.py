@@ -1,22 +1,200 @@
 """Reading ONNX files with clear errors."""
 
+import contextlib
+import copy
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import InlinePass
 
 from opgraft.errors import FileError, OpgraftError
-from opgraft.onnx_model.io import external_data
+from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.metadata import conversion
-from opgraft.onnx_model.passes import cleanup
-from opgraft.operators import records
 from opgraft.operators.base import nodes
 from opgraft.support import files, protection
 
+_NO_TYPE = (None, ir.DataType.UNDEFINED)
 
+
+def path_of(model: ir.Model) -> Path | None:
+    """Return the file that a model, or the model that it is a copy of, was read from."""
+    path: Path | None = model.meta.get(serde.PATH)
+    return path
+
+
+def name_of(model: ir.Model) -> str:
+    return str(path_of(model) or "the model")
+
+
+def digest(model: ir.Model) -> str:
+    """Return the SHA-256 of the model's file, followed by its external data."""
+    path = path_of(model)
+    hashed = hashlib.sha256(b"" if path else serde.to_bytes(model)[0])
+    for part in [*([path] if path else []), *external_data.data_files(model)]:
+        with part.open("rb") as file:
+            while block := file.read(1 << 24):
+                hashed.update(block)
+    return hashed.hexdigest()
+
+
+def _not_a_model(path: Path, start: bytes) -> FileError:
+    if start[:1] == b"\x08":  # the IR version, which every writer puts first
+        return FileError(f"{path} is a truncated or damaged ONNX model; copy or export it again")
+    if start[:2] == b"PK" or start[:1] == b"\x80":
+        hint = "it looks like a PyTorch checkpoint or an archive. `opgraft export` writes ONNX"
+    elif start[4:8] == b"ORTM":
+        hint = "it is in ONNX Runtime's own format. Give the .onnx file that it was made from"
+    elif start[1:4] == b"trt":
+        hint = "it is a TensorRT engine. Give the ONNX model that it was built from"
+    else:
+        hint = "give a .onnx file"
+    return FileError(f"{path} is not an ONNX model; {hint}")
+
+
+def parse_model(path: Path) -> onnx.ModelProto:
+    """Read a file as it is. Raises FileError if it is no ONNX model."""
+    model = onnx.ModelProto()
+    with path.open("rb") as file:
+        start = file.read(8)
+        file.seek(0)
+        try:
+            if path.stat().st_size < 2**31:
+                model.ParseFromString(file.read())
+        except DecodeError:
+            model.Clear()
+    if not (model.ir_version and model.HasField("graph") and model.opset_import):
+        raise _not_a_model(path, start)
+    return model
+
+
+def inline(model: ir.Model, wanted: Callable[[ir.Function], bool]) -> None:
+    """Inline the chosen local functions, in place. The standard forms of our operators stay."""
+
+    def is_chosen(function: ir.Function) -> bool:
+        return function.domain != nodes.DOMAIN and wanted(function)
+
+    if any(map(is_chosen, model.functions.values())):
+        try:
+            InlinePass(is_chosen)(model)
+        except (ir.passes.PassError, RuntimeError, ValueError, KeyError) as error:
+            raise OpgraftError(
+                f"cannot inline the model's local functions: {error.__cause__ or error}; export "
+                "it again"
+            ) from error
+
+
+def inline_functions(model: ir.Model) -> ir.Model:
+    """Return a copy with other people's functions inlined, or `model` itself if it has none.
+
+    A function that is written for another opset stays.
+    """
+    if isinstance(model, onnx.ModelProto):  # BRIDGE
+        return (
+            serde.to_proto(inline_functions(serde.from_proto(model))) if model.functions else model
+        )  # BRIDGE
+    if all(function.domain == nodes.DOMAIN for function in model.functions.values()):
+        return model
+    model, imports = serde.copy(model), model.opset_imports
+    inline(model, lambda f: all(imports.get(d, v) == v for d, v in f.opset_imports.items()))
+    return model
+
+
+def _functions_around_our_nodes(model: ir.Model) -> set[ir.Function]:
+    callers: dict[ir.OperatorIdentifier, list[ir.Function]] = {}
+    for function in model.functions.values():
+        for node in function.all_nodes():
+            callers.setdefault(node.op_identifier(), []).append(function)
+    found = set()
+    waiting = [f for key, functions in callers.items() if key[0] == nodes.DOMAIN for f in functions]
+    while waiting:
+        if (function := waiting.pop()) not in found:
+            found.add(function)
+            waiting += callers.get(function.identifier(), ())
+    return found
+
+
+def _read_file(path: Path) -> ir.Model:
+    """A link to a model, such as `latest.onnx`, often leaves the data where the model really is."""
+    proto = parse_model(path)
+    model = serde.from_proto(proto, path)
+    data = external_data.data_files(model) if path.is_symlink() else []
+    if data and not any(map(os.path.lexists, data)):
+        return serde.from_proto(proto, path.resolve())
+    return model
+
+
+def used_by(path: Path) -> list[Path]:
+    """Return the data files of a model's file, or none if it is no model."""
+    try:
+        return external_data.data_files(_read_file(path)) if path.is_file() else []
+    except (OpgraftError, OSError):
+        return []
+
+
+def referred_to(path: Path) -> list[Path]:
+    """Return a model's data files, the original that it was converted from, and so on back."""
+    found: list[Path] = []
+    seen: set[Path] = set()
+    with contextlib.suppress(OpgraftError, OSError):
+        while (real := protection.real_path(path)) not in seen and real.is_file():
+            seen.add(real)
+            model = serde.from_proto(parse_model(real), real)
+            # The data of a linked model may lie beside the link or beside its target.
+            for tensor in external_data.file_tensors(model):
+                found += [tensor.file, path.parent / tensor.location]
+            origin = conversion.read_origin(model, str(path))
+            path = (origin and origin.find(path)) or path
+            found.append(path)
+    return list(dict.fromkeys(found))
+
+
+def _declare_output_types(model: ir.Model) -> None:
+    """Give outputs that are only names the type that ONNX infers, where it infers one."""
+    untyped = [value for value in model.graph.outputs if value.dtype in _NO_TYPE]
+    untyped = [value for value in untyped if serde.TYPE not in value.meta]
+    for value in untyped:
+        value.type = value.shape = None
+    try:
+        inferred = serde.inferred_types(model) if untyped else {}
+    except OpgraftError:  # the runtime will say what is wrong with the graph
+        return
+    for value in filter(inferred.__contains__, untyped):
+        value.type, value.shape = inferred[value].type, inferred[value].shape
+        if isinstance(value.type, ir.TensorType) and value.shape is None:
+            value.shape, value.doc_string = ir.Shape([]), nodes.ANY_RANK
+
+
+def load_model(given: files.PathLike | onnx.ModelProto) -> ir.Model:
+    """Read and check a model. External weights stay in their files until they are needed.
+
+    Local functions that hold one of our nodes are inlined, so that every such node can be found.
+    """
+    if isinstance(given, onnx.ModelProto):
+        model = serde.from_proto(copy.deepcopy(given))
+    else:
+        model = _read_file(files.check_readable(given, "model"))
+    if (path := path_of(model)) and conversion.SOURCE_KEY in model.metadata_props:
+        protection.protect_found(lambda: referred_to(path))
+    if (version := model.opset_imports.get(nodes.DOMAIN, 0)) > nodes.VERSION:
+        raise FileError(
+            f"{name_of(model)} uses version {version} of opgraft's operators, and this release "
+            f"has version {nodes.VERSION}; upgrade opgraft"
+        )
+    inline(model, _functions_around_our_nodes(model).__contains__)
+    for node in nodes.custom_nodes(model):
+        nodes.node_options(node)
+    external_data.check_files(model, name_of(model))
+    _declare_output_types(model)
+    return model
+
+
+# BRIDGE
 @dataclass(frozen=True)
 class Source:
     """A model whose external weights, if any, are still in their files beside `path`."""
@@ -46,114 +224,15 @@ class Source:
         external_data.load(self.model, self.path)
         return self.model
 
+    def ir(self) -> "ir.Model":
+        return serde.from_proto(self.model, self.path)
 
-def _not_a_model(path: Path, start: bytes) -> FileError:
-    if start[:1] == b"\x08":  # the IR version, which every writer puts first
-        return FileError(f"{path} is a truncated or damaged ONNX model; copy or export it again")
-    if start[:2] == b"PK" or start[:1] == b"\x80":
-        hint = "it looks like a PyTorch checkpoint or an archive. `opgraft export` writes ONNX"
-    elif start[4:8] == b"ORTM":
-        hint = "it is in ONNX Runtime's own format. Give the .onnx file that it was made from"
-    elif start[1:4] == b"trt":
-        hint = "it is a TensorRT engine. Give the ONNX model that it was built from"
-    else:
-        hint = "give a .onnx file"
-    return FileError(f"{path} is not an ONNX model; {hint}")
-
-
-def parse_model(path: Path) -> onnx.ModelProto:
-    model = onnx.ModelProto()
-    with path.open("rb") as file:
-        start = file.read(8)
-        file.seek(0)
-        try:
-            if path.stat().st_size < 2**31:
-                model.ParseFromString(file.read())
-        except DecodeError:
-            model.Clear()
-    if not (model.ir_version and model.HasField("graph") and model.opset_import):
-        raise _not_a_model(path, start)
-    return model
-
-
-def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return the model with every local function but ours inlined. With none, that is `model`."""
-    return _inline(model, {(f.domain, f.name) for f in model.functions})
-
-
-def _inline(model: onnx.ModelProto, wanted: set[tuple[str, str]]) -> onnx.ModelProto:
-    if not (wanted := wanted - {(nodes.DOMAIN, op_type) for op_type in records()}):
-        return model
-    from onnx import inliner
-
-    try:
-        return inliner.inline_selected_functions(model, sorted(wanted))
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise OpgraftError(
-            f"cannot inline the model's local functions: {error}; export it again"
-        ) from error
-
-
-def _functions_around_our_nodes(model: onnx.ModelProto) -> set[tuple[str, str]]:
-    callers: dict[tuple[str, str], list[tuple[str, str]]] = {}
-    for function in model.functions:
-        inner = (a.graphs or [a.g] for node in function.node for a in node.attribute)
-        bodies = [body for graphs in inner for graph in graphs for body in nodes.graphs(graph)]
-        for node in (*function.node, *(node for body in bodies for node in body.node)):
-            callers.setdefault((node.domain, node.op_type), []).append(
-                (function.domain, function.name)
-            )
-    found, waiting = set(), [key for key in callers if key[0] == nodes.DOMAIN]
-    while waiting:
-        if (key := waiting.pop()) not in found:
-            found.add(key)
-            waiting += callers.get(key, ())
-    return found & {(function.domain, function.name) for function in model.functions}
-
-
-def _beside_its_data(model: onnx.ModelProto, path: Path) -> Path:
-    """A link to a model, such as `latest.onnx`, often leaves the data where the model really is."""
-    names = external_data.least_sizes(model) if path.is_symlink() else {}
-    return (
-        path.resolve()
-        if names and not any(os.path.lexists(path.parent / n) for n in names)
-        else path
-    )
-
-
-def _protect_original(model: onnx.ModelProto, path: Path) -> None:
-    from opgraft.onnx_model.io.saving import referred_to  # which reads models through this module
-
-    if any(entry.key == conversion.SOURCE_KEY for entry in model.metadata_props):
-        protection.protect_found(lambda: referred_to(path))
+    @classmethod
+    def of(cls, model: "ir.Model") -> "Source":
+        return cls(serde.to_proto(model), path_of(model))
 
 
 def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
-    """Return a checked copy of a model, in which every one of our nodes is in plain sight.
-
-    Other people's local functions stay, unless they hold one of those.
-    """
-    path = None
-    if isinstance(model, onnx.ModelProto):
-        proto = onnx.ModelProto()
-        proto.CopyFrom(model)
-    else:
-        path = files.check_readable(model, "model")
-        proto = parse_model(path)
-        path = _beside_its_data(proto, path)
-        _protect_original(proto, path)
-    cleanup.decode_names(proto)
-    proto = _inline(proto, _functions_around_our_nodes(proto))
-    source = Source(proto, path)
-    for opset in proto.opset_import:
-        if opset.domain == nodes.DOMAIN and opset.version > nodes.VERSION:
-            raise FileError(
-                f"{source.name} uses version {opset.version} of opgraft's operators, and this "
-                f"release has version {nodes.VERSION}; upgrade opgraft"
-            )
-    for node in nodes.custom_nodes(proto):
-        nodes.node_options(node)
-    external_data.check_files(proto, path)
-    cleanup.clear_placeholders(proto)
-    cleanup.declare_output_types(proto)
+    source = Source.of(loaded := load_model(model))
+    serde.release_weights(loaded)
     return source

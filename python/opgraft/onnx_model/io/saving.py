@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import mmap
 import os
 import re
 import secrets
@@ -10,124 +9,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import onnx
-from onnx import external_data_helper
+import onnx_ir as ir
 
-from opgraft.errors import OpgraftError, OpgraftWarning
-from opgraft.onnx_model.io.external_data import stored_tensors
-from opgraft.onnx_model.io.loading import Source, parse_model
-from opgraft.onnx_model.metadata import conversion
+from opgraft.errors import OpgraftWarning
+from opgraft.onnx_model.io import external_data, serde
+from opgraft.onnx_model.io.external_data import FileTensor
+from opgraft.onnx_model.io.loading import Source, used_by
 from opgraft.support import files, protection
-
-MOST_FILES_SEARCHED = 20_000
-
-# The forms that `onnx.save` writes besides the binary one, which starts with this byte.
-_TEXT_SUFFIXES = (".json", ".onnxjson", ".onnxtxt", ".pbtxt", ".prototxt", ".textproto", ".txtpb")
-_BINARY_START = b"\x08"
-
-
-def _stem(model: Path) -> str:
-    return os.fsencode(model.name).decode(errors="replace")  # ONNX stores names as UTF-8
-
-
-def new_name(model: Path) -> Path:
-    return model.with_name(f"{_stem(model)}.{secrets.token_hex(4)}.data")
-
-
-def used_by(model: Path) -> list[Path]:
-    """Return a model's data files, or none if it is no model."""
-    try:
-        return Source(parse_model(model), model).data_files() if model.is_file() else []
-    except (OpgraftError, OSError):
-        return []
-
-
-def referred_to(model: Path) -> list[Path]:
-    """Return a model's data files, the original that it was converted from, and so on back."""
-    found: list[Path] = []
-    seen, current = set[Path](), model
-    with contextlib.suppress(OpgraftError, OSError):
-        while (real := protection.real_path(current)) not in seen and real.is_file():
-            seen.add(real)
-            proto = parse_model(real)
-            # The data of a linked model may lie beside the link or beside its target.
-            found += [*Source(proto, current).data_files(), *Source(proto, real).data_files()]
-            origin = conversion.read_origin(proto, str(current))
-            current = (origin and origin.find(current)) or current
-            found.append(current)
-    return found
-
-
-def _mentions(other: Path, data: Path) -> bool:
-    if other.is_symlink() and protection.same_file(other, data):
-        return True
-    if not other.is_file() or other == data:
-        return False
-    if data.parent in other.parent.parents and other.with_name(data.name).is_file():
-        return False  # it has its own copy, or a link that is looked at in its turn
-    with other.open("rb") as file:
-        start = file.read(1)
-        if not start or (start != _BINARY_START and other.suffix not in _TEXT_SUFFIXES):
-            return False
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.find(".".join(data.name.split(".")[-2:]).encode()) >= 0
-
-
-def _neighbours(folder: Path) -> Iterator[Path]:
-    """A model's data lies in its own folder or below, and links to it may lie in any."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for parent, _, names in os.walk(folder, onerror=fail):
-        yield from (Path(parent, name) for name in names)
-    for above in folder.parents:
-        yield from above.glob("*.onnx")
-
-
-def _remove_if_unused(data: Path) -> None:
-    data = protection.real_path(data.parent) / data.name
-    try:
-        if data.is_symlink() or protection.input_at(data) or files.is_write_protected(data):
-            return
-        others = _neighbours(data.parent)
-        if any(_mentions(other, data) for other in itertools.islice(others, MOST_FILES_SEARCHED)):
-            return
-        if next(others, None) is None:
-            return data.unlink()
-        doubt = "its folder holds too many files to search"
-    except FileNotFoundError:
-        if not data.exists():
-            return
-        doubt = "its folder is being changed"
-    except OSError as error:
-        doubt = f"{error.filename}: {error.strerror}"
-    warnings.warn(
-        f"kept {data}, the replaced model's weights, since another model may use them ({doubt}); "
-        "delete the file if none does",
-        OpgraftWarning,
-        stacklevel=2,
-    )
-
-
-@contextlib.contextmanager
-def removing_outdated(model: Path, *, any_stem: bool = False) -> Iterator[None]:
-    """Once `model` is replaced, remove the data files that `new_name` named for it earlier.
-
-    `any_stem` is for a copy, whose data files were named after the model that it was copied from.
-    """
-    ours = re.compile((".+" if any_stem else re.escape(_stem(model))) + r"\.[0-9a-f]{8}\.data")
-    if not model.is_file() or not any(ours.fullmatch(p.name) for p in model.parent.iterdir()):
-        yield
-        return
-    with files.locked(model.parent):
-        # A second hard link is a second model, which may be anywhere.
-        earlier = used_by(model) if model.stat().st_nlink == 1 else []
-        yield
-        for data in earlier:
-            if ours.fullmatch(data.name) and data.parent == model.parent:
-                _remove_if_unused(data)
-
 
 # Protobuf cannot write 2 GiB. The margin is for the graph itself.
 EXTERNAL_FROM_BYTES = 2**31 - 2**27
@@ -136,14 +24,38 @@ _SMALLEST_EXTERNAL = 1024
 _ALIGNMENT = 4096
 
 
-def _move_weights_out(model: onnx.ModelProto, path: Path) -> None:
-    with files.writing(path) as (file,):
-        for tensor in stored_tensors(model):
-            if len(data := tensor.raw_data) >= _SMALLEST_EXTERNAL:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                external_data_helper.set_external_data(tensor, path.name, file.tell(), len(data))
-                file.write(data)
-                tensor.ClearField("raw_data")
+def weight_bytes(model: ir.Model) -> int:
+    tensors = external_data.stored_tensors(model)
+    return sum(tensor.nbytes for tensor in tensors if tensor.dtype != ir.DataType.STRING)
+
+
+def _data_path(model: Path) -> Path:
+    """Return a new name, so that an earlier model keeps its weights until it is replaced."""
+    name = os.fsencode(model.name).decode(errors="replace")  # ONNX stores names as UTF-8
+    return model.with_name(f"{name}.{secrets.token_hex(4)}.data")
+
+
+def _move_weights_out(model: ir.Model, path: Path, data_path: Path) -> None:
+    """Write the weights one at a time, and make the model refer to them."""
+
+    def moved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype == ir.DataType.STRING or tensor.nbytes < _SMALLEST_EXTERNAL:
+            return tensor.in_memory() if isinstance(tensor, FileTensor) else tensor
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        place = data_path.name, file.tell(), file.write(tensor.tobytes())
+        shape, name = ir.Shape(tensor.shape.numpy()), tensor.name or ""
+        return FileTensor(ir.ExternalTensor(*place, tensor.dtype, shape=shape, name=name), path)
+
+    with files.writing(data_path) as (file,):
+        external_data.replace_tensors(model, moved)
+
+
+def _earlier_weights(path: Path) -> list[Path]:
+    """Return the data files that `save_model` wrote for the model that is now at `path`."""
+    ours = re.compile(r".+\.[0-9a-f]{8}\.data")
+    if not (path.is_file() and any(ours.fullmatch(other.name) for other in path.parent.iterdir())):
+        return []
+    return [data for data in used_by(path) if ours.fullmatch(data.name)]
 
 
 def place_for_original(source: files.PathLike | None, path: files.PathLike) -> Path | None:
@@ -165,33 +77,55 @@ def place_for_original(source: files.PathLike | None, path: files.PathLike) -> P
 
 
 def save_model(
-    model: onnx.ModelProto,
+    model: ir.Model,
     path: files.PathLike,
-    check: Callable[[Source], object] | None = None,
+    check: Callable[[ir.Model], object] | None = None,
     *,
     keep_original_as: Path | None = None,
 ) -> None:
-    """Write a model with its weights loaded. If `check` raises, an earlier file stays as it was.
+    """Write a model with all its weights. Above 2 GB they go into a data file beside it.
 
-    Large weights move out of `model` into a file with a new name, so that the earlier model keeps
-    its own weights until the moment it is replaced. `keep_original_as` is the answer of
-    `place_for_original`.
+    `check` gets the model as it will be stored. If it raises, an earlier file stays as it was.
+    `keep_original_as` is the answer of `place_for_original`. The data file of a replaced model is
+    never deleted, because a copy of that model, anywhere, may still use it.
     """
+    if not isinstance(model, ir.Model):  # BRIDGE
+        wrapped = check and (lambda m: check(Source.of(m)))  # BRIDGE
+        return save_model(
+            serde.from_proto(model), path, wrapped, keep_original_as=keep_original_as
+        )  # BRIDGE
     path = Path(path)
     (files.check_place if keep_original_as else files.check_writable)(path)
-    data_path = new_name(path)
+    model, data_path = serde.copy(model), _data_path(path)
+    model.meta[serde.PATH] = path
+    earlier = [] if keep_original_as else _earlier_weights(path)
     try:
-        if sum(len(tensor.raw_data) for tensor in stored_tensors(model)) >= EXTERNAL_FROM_BYTES:
-            _move_weights_out(model, data_path)
-        if check:
-            check(Source(model, path))
-        if keep_original_as:
-            files.replace_input(path, model.SerializeToString(), keep_original_as)
+        if weight_bytes(model) >= EXTERNAL_FROM_BYTES:
+            _move_weights_out(model, path, data_path)
         else:
-            with removing_outdated(path):
-                files.write_bytes(path, model.SerializeToString())
+            external_data.load_weights(model)
+        if check:
+            check(serde.copy(model))
+        content = serde.to_proto(model).SerializeToString()
+        if keep_original_as:
+            files.replace_input(path, content, keep_original_as)
+        else:
+            files.write_bytes(path, content)
     except BaseException:
         # An interruption may come just after the model was named, and it then needs its weights.
         if data_path.exists() and data_path not in used_by(path):
             data_path.unlink()
         raise
+    for data in earlier:
+        warnings.warn(
+            f"{data} holds the weights of the model that was replaced. It was kept, since a copy "
+            "of that model may use it; delete it if none does",
+            OpgraftWarning,
+            stacklevel=2,
+        )
+
+
+# BRIDGE
+@contextlib.contextmanager
+def removing_outdated(model: Path, *, any_stem: bool = False) -> Iterator[None]:
+    yield

@@ -1,4 +1,4 @@
-"""The note in a converted model that says which file it was made from."""
+"""What a converted model records: the file that it was made from, and its INT8 calibration."""
 
 import os
 from collections.abc import Mapping
@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import quote, unquote
 
-import onnx
-from pydantic import BaseModel, Field, ValidationError
+import onnx_ir as ir
+from pydantic import BaseModel, Field
 
-from opgraft.errors import FileError
+from opgraft.onnx_model.metadata import versioned
+from opgraft.operators.base import bridge
+
+_REMEDY = "convert the model again"
 
 CALIBRATION_KEY = "opgraft.calibration"
 
@@ -22,17 +25,8 @@ class CalibrationNote(BaseModel):
 
 
 def read_note(metadata: Mapping[str, str]) -> CalibrationNote | None:
-    try:
-        return (
-            CalibrationNote.model_validate_json(metadata[CALIBRATION_KEY])
-            if CALIBRATION_KEY in metadata
-            else None
-        )
-    except ValidationError:
-        raise FileError(
-            "the model's note of its INT8 calibration is damaged, or from a newer release of "
-            "opgraft; upgrade opgraft, or convert the model again"
-        ) from None
+    what = "the model's record of its INT8 calibration"
+    return versioned.read(CalibrationNote, metadata, CALIBRATION_KEY, what, _REMEDY)
 
 
 SOURCE_KEY = "opgraft.source"
@@ -60,16 +54,12 @@ def describe_origin(digest: str, source: Path | None, converted: Path) -> str:
     return Origin(sha256=digest, path=quote(os.fsencode(relative))).model_dump_json()
 
 
-def record_origin(model: onnx.ModelProto, description: str) -> None:
-    entry = next((entry for entry in model.metadata_props if entry.key == SOURCE_KEY), None)
-    (entry or model.metadata_props.add(key=SOURCE_KEY)).value = description
+@bridge.edits
+def record_origin(model: ir.Model, description: str) -> None:
+    model.metadata_props[SOURCE_KEY] = description
 
 
-def read_origin(model: onnx.ModelProto, name: str) -> Origin | None:
-    text = next((entry.value for entry in model.metadata_props if entry.key == SOURCE_KEY), None)
-    try:
-        return None if text is None else Origin.model_validate_json(text)
-    except ValidationError:
-        raise FileError(
-            f"the note of where {name} came from is damaged, or from a newer release of opgraft"
-        ) from None
+@bridge.reads
+def read_origin(model: ir.Model, name: str) -> Origin | None:
+    what = f"the record of where {name} came from"
+    return versioned.read(Origin, model.metadata_props, SOURCE_KEY, what, _REMEDY)

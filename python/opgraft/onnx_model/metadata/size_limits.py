@@ -5,11 +5,14 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import onnx
+import onnx_ir as ir
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from opgraft.errors import ArgumentError, FileError
+from opgraft.errors import ArgumentError
+from opgraft.onnx_model.metadata import versioned
+from opgraft.operators.base import bridge
 
 # A number, the name of a size, or (operator, term, term, ...).
 Term = int | str | tuple[Any, ...]
@@ -139,7 +142,6 @@ def _crossing(gap: Term, name: str, sizes: Mapping[str, int]) -> set[int]:
 
 
 KEY = "opgraft.size_limits"
-VERSION = 1
 
 _MOST_TERMS = 10_000
 
@@ -234,7 +236,7 @@ class Limits:
         return sorted(set(values), key=lambda n: (abs(n - sizes[name]), -n))
 
     def to_json(self) -> dict[str, Any]:
-        stored = {"version": VERSION, "sizes": dict(self.axes), "rules": self.rules}
+        stored = {"version": 1, "sizes": dict(self.axes), "rules": self.rules}
         return dict(json.loads(json.dumps(stored)))
 
     @classmethod
@@ -242,58 +244,42 @@ class Limits:
         """Read what `to_json` wrote. None stands for no limits."""
         if data is None:
             return cls()
-        version = data.get("version") if isinstance(data, dict) else None
-        if type(version) is int and version > VERSION:
-            raise FileError(
-                f"{source} stores its size limits in version {version} of their format, and this "
-                f"release reads version {VERSION}; upgrade opgraft"
-            )
-        try:
-            if version != VERSION:
-                raise ValueError("they have no version")
-            return _parse(data.get("sizes"), data.get("rules"))
-        except ValueError as error:
-            raise _damaged(source, str(error)) from None
+        return versioned.validate(_Stored, data, _WHAT.format(source), _REMEDY).limits()
 
 
-def _damaged(source: str, cause: str) -> FileError:
-    return FileError(f"the size limits in {source} are damaged ({cause}); export it again")
+_WHAT, _REMEDY = "the record of the size limits in {}", "export it again"
+_StoredAxis = tuple[str, Annotated[int, Field(ge=0, strict=True)]]
 
 
-def _is_axis(place: Any) -> bool:
-    return isinstance(place, list) and list(map(type, place)) == [str, int] and place[1] >= 0
+class _Stored(BaseModel):
+    format_version: Literal[1] = Field(alias="version")
+    sizes: dict[str, Annotated[tuple[_StoredAxis, ...], Field(min_length=1)]]
+    rules: tuple[Annotated[Any, AfterValidator(lambda rule: parse(rule))], ...]
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> "_Stored":
+        if sum(1 for rule in self.rules for _ in parts(rule)) > _MOST_TERMS:
+            raise ValueError(f"there are more than {_MOST_TERMS} terms")
+        for rule in self.rules:
+            if not isinstance(rule, tuple) or rule[0] not in CONDITIONS:
+                raise ValueError("a rule is not a condition")
+            if not (used := names(rule)) or not self.sizes.keys() >= set(used):
+                raise ValueError("a rule is not about the listed sizes")
+        return self
+
+    def limits(self) -> Limits:
+        return Limits(self.sizes, self.rules)
 
 
-def _parse(sizes: Any, rules: Any) -> Limits:
-    if not isinstance(sizes, dict) or not isinstance(rules, list):
-        raise ValueError("they lack the sizes or the rules")
-    for name, places in sizes.items():
-        if not (isinstance(places, list) and places and all(map(_is_axis, places))):
-            raise ValueError(f"{name[:40]!r} is no axis of an input")
-    parsed = tuple(map(parse, rules))
-    if sum(1 for rule in parsed for _ in parts(rule)) > _MOST_TERMS:
-        raise ValueError(f"they have more than {_MOST_TERMS} terms")
-    for rule in parsed:
-        if not isinstance(rule, tuple) or rule[0] not in CONDITIONS:
-            raise ValueError("a rule is no condition")
-        if not (used := names(rule)) or not sizes.keys() >= set(used):
-            raise ValueError("a rule is not about the listed sizes")
-    axes = {name: tuple((tensor, axis) for tensor, axis in at) for name, at in sizes.items()}
-    return Limits(axes, parsed)
+@bridge.reads
+def read_limits(model: ir.Model, source: str = "the model") -> Limits:
+    stored = versioned.read(_Stored, model.metadata_props, KEY, _WHAT.format(source), _REMEDY)
+    return stored.limits() if stored else Limits()
 
 
-def read_limits(model: onnx.ModelProto, source: str = "the model") -> Limits:
-    stored = next((entry.value for entry in model.metadata_props if entry.key == KEY), "null")
-    try:
-        data = json.loads(stored)
-    except (ValueError, RecursionError):
-        raise _damaged(source, "they are not JSON") from None
-    return Limits.from_json(data, source)
-
-
-def record_limits(model: onnx.ModelProto, limits: Limits) -> None:
+@bridge.edits
+def record_limits(model: ir.Model, limits: Limits) -> None:
     """Store the limits in the model, in place of any earlier ones."""
-    for entry in [entry for entry in model.metadata_props if entry.key == KEY]:
-        model.metadata_props.remove(entry)
+    model.metadata_props.pop(KEY, None)
     if limits:
-        model.metadata_props.add(key=KEY, value=json.dumps(limits.to_json()))
+        model.metadata_props[KEY] = json.dumps(limits.to_json())

@@ -3,12 +3,12 @@
 import difflib
 from collections.abc import Sequence
 
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedOpsetsPass
 
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
+from opgraft.onnx_model.io import serde
 from opgraft.operators.base import nodes
 
 
@@ -57,7 +57,7 @@ def cut(model: ir.Model, names: Sequence[str]) -> ir.Model:
 
     Every input stays, so that the same files and the same --shape flags still suit it.
     """
-    model = editing.copy(model)
+    model = serde.copy(model)
     outputs = _find(model, names)
     for value in outputs:
         _declare(value)
@@ -69,9 +69,13 @@ def cut(model: ir.Model, names: Sequence[str]) -> ir.Model:
     return model
 
 
-def cut_like(original: onnx.ModelProto, result: onnx.ModelProto) -> onnx.ModelProto:
-    """Return the model that `result` was converted from, cut where that is."""
-    names = [value.name for value in result.graph.output]
-    if names == [value.name for value in original.graph.output]:
+def cut_like(original: ir.Model, result: ir.Model) -> ir.Model:
+    """Return the model that `result` was converted from, cut at the same outputs."""
+    if not isinstance(original, ir.Model):  # BRIDGE
+        return serde.to_proto(
+            cut_like(serde.from_proto(original), serde.from_proto(result))
+        )  # BRIDGE
+    names = [editing.name(value) for value in result.graph.outputs]
+    if names == [value.name for value in original.graph.outputs]:
         return original
-    return editing.to_proto(cut(editing.from_proto(original, keep_plugins=True), names))
+    return cut(editing.normalized(original, keep_plugins=True), names)

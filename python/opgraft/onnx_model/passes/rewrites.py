@@ -1,53 +1,28 @@
-"""In-place rewrites of the nodes of a model."""
+"""In-place rewrites of opgraft's nodes, and of the user's own."""
 
-from collections.abc import Callable, Iterable
+import collections
+import functools
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, inliner
+import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
-from opgraft.onnx_model import tensors
+from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import custom_nodes
-from opgraft.onnx_model.editing import NamePool
+from opgraft.onnx_model.io import loading
+from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators import records
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators.base import bridge, nodes, standard_forms
 from opgraft.operators.base.record import Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
 
-Replacement = Callable[[onnx.NodeProto], Iterable[onnx.NodeProto] | None]
 
-
-class Names(NamePool):
-    """Hands out names that no value or node of a model has, or starts with."""
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        taken: set[str] = set()
-        for graph in nodes.graphs(model.graph):
-            taken.update(nodes.given_names(graph))
-            taken.update(name for node in graph.node for name in (node.name, *node.output))
-        super().__init__(taken | {name.rpartition("/")[0] for name in taken})
-
-
-def replace_nodes(model: onnx.ModelProto, replacement: Replacement) -> None:
-    """Put what `replacement` returns in each node's place. `None` keeps the node."""
-    # Inner graphs first, since replacing a graph's nodes copies their subgraphs.
-    for graph in reversed(list(nodes.graphs(model.graph))):
-        changes = [(node, replacement(node)) for node in graph.node]
-        if any(new is not None for _, new in changes):
-            body = onnx.GraphProto(
-                node=[n for old, new in changes for n in ([old] if new is None else new)]
-            )
-            del graph.node[:]
-            graph.node.extend(body.node)
-
-
-def _use(record: Record, node: onnx.NodeProto, options: Options, types: dict[str, int]) -> Use:
+def _use(record: Record, node: ir.Node, options: Options) -> Use:
     def float_type() -> np.dtype[Any]:
         position = record.description.typed_by or 0
-        element = types.get(node.input[position]) or types.get(node.output[0])
-        dtype = helper.tensor_dtype_to_np_dtype(element) if element else None
+        element = editing.inputs(node)[position].dtype or node.outputs[0].dtype
+        dtype = element.numpy() if element else None
         if dtype is None or dtype.name not in record.description.inputs[position].types:
             raise OpgraftError(
                 f"the input of node {nodes.label(node)!r} must be of a float type, and it is "
@@ -58,140 +33,121 @@ def _use(record: Record, node: onnx.NodeProto, options: Options, types: dict[str
     return Use(options, float_type)
 
 
-def inline_standard_forms(model: onnx.ModelProto) -> None:
+def _typed_nodes(model: ir.Model) -> list[ir.Node]:
+    """Return our nodes, with the types of their tensors inferred."""
+    if nodes.custom_nodes(model):
+        add_standard_forms(model)  # inference sees our nodes through these
+        editing.infer_types(model)
+    return nodes.custom_nodes(model)
+
+
+def _specialised_form(node: ir.Node, op: Writer, *inputs: Value) -> list[Value]:
+    record, options = nodes.record_of(node), nodes.node_options(node)
+    constants = {
+        rule.name: op.value(np.array(options[rule.name], rule.kind))
+        for rule in record.description.options
+        if rule.name in options
+    }
+    return record.standard_form(op, inputs, constants, _use(record, node, options))
+
+
+@bridge.edits
+def inline_standard_forms(model: ir.Model) -> None:
     """Replace each of our nodes with standard operators, specialised to its options."""
-    if not nodes.custom_nodes(model):
-        return standard_forms.remove_standard_forms(model)
-    standard_forms.add_standard_forms(model)
-    names, types = Names(model), tensors.element_types(model)
-    opset = standard_forms.opset_version(model)
-
-    def inline(node: onnx.NodeProto) -> list[onnx.NodeProto] | None:
-        if node.domain != nodes.DOMAIN:
-            return None
-        op = Writer(names.fresh(f"{nodes.label(node)}_standard") + "/")
-        inputs = [Value(op, name) for name in node.input]
-        record, options = nodes.record_of(node), nodes.node_options(node)
-        constants = {
-            rule.name: op.value(np.array(options[rule.name], rule.kind))
-            for rule in record.description.options
-            if rule.name in options
-        }
-        results = record.standard_form(op, inputs, constants, _use(record, node, options, types))
-        body = op.finish(results, node.output)
-        written = onnx.GraphProto(
-            node=standard_forms.at_opset(body, node.input, node.output, opset)
-        )
-        # A form may take an option from `use` instead, and runtimes warn of an unused constant.
-        read = {name for graph in nodes.graphs(written) for n in graph.node for name in n.input}
-        unused = {constant.name for constant in constants.values()} - read
-        return [n for n in written.node if n.output[0] not in unused]
-
-    replace_nodes(model, inline)
+    if ours := _typed_nodes(model):
+        editor = editing.Editor(model)
+        for node in ours:
+            editing.replace_node(editor, node, functools.partial(_specialised_form, node))
     standard_forms.remove_standard_forms(model)
 
 
-def inline_own_forms(model: onnx.ModelProto) -> int:
+@bridge.edits
+def inline_own_forms(model: ir.Model) -> int:
     """Replace the user's own nodes with their standard forms, and return how many there were."""
     own = [operator for operator in custom_nodes.own_operators(model) if operator.has_function]
-    if not own:
-        return 0
-    count = sum(len(operator.calls) for operator in own)
-    model.CopyFrom(inliner.inline_selected_functions(model, [(o.domain, o.op_type) for o in own]))
-    gone = {o.domain for o in own} - {o.domain for o in custom_nodes.operators(model)}
-    kept = [opset for opset in model.opset_import if opset.domain not in gone]
-    del model.opset_import[:]
-    model.opset_import.extend(kept)
-    return count
+    kinds = {(operator.domain, operator.op_type) for operator in own}
+    loading.inline(model, lambda function: (function.domain, function.name) in kinds)
+    remaining = {operator.domain for operator in custom_nodes.operators(model)}
+    for domain in {operator.domain for operator in own} - remaining:
+        model.opset_imports.pop(domain, None)
+    return sum(len(operator.calls) for operator in own)
 
 
-def adopt_standard_nodes(model: onnx.ModelProto) -> int:
-    """Turn ONNX's own nodes into ours where one stands in, and return how many there were."""
-    types, replaced = tensors.element_types(model), []
-    stand_ins = {record.replaces: record for record in records().values()}
-
-    def convert(node: onnx.NodeProto) -> list[onnx.NodeProto] | None:
-        if node.op_type not in stand_ins or node.domain not in nodes.STANDARD_DOMAINS:
-            return None
-        record = stand_ins[node.op_type]
-        use = _use(record, node, record.adopt(nodes.attribute_values(node)), types)
-        replaced.append(node.name)
-        return [
-            nodes.make_node(
-                record.description.op_type,
-                node.input,
-                node.output,
-                node.name,
-                record.attributes(use),
-            )
-        ]
-
-    replace_nodes(model, convert)
-    standard_forms.add_standard_forms(model)
-    return len(replaced)
+@bridge.edits
+def adopt_standard_nodes(model: ir.Model) -> int:
+    """Turn ONNX's own nodes into ours where we have the same operator, and count them."""
+    by_type = {record.replaces: record for record in records().values()}
+    found = [n for n in model.graph.all_nodes() if n.op_type in by_type and not n.domain]
+    if found:
+        editing.infer_types(model)
+    for node in found:
+        record = by_type[node.op_type]
+        use = _use(record, node, record.adopt(nodes.attribute_values(node)))
+        node.domain, node.op_type, node.version = nodes.DOMAIN, record.description.op_type, None
+        set_options(node, use)
+    add_standard_forms(model)
+    return len(found)
 
 
-use_custom_relu = adopt_standard_nodes  # its earlier name
+@bridge.edits
+def set_options(node: ir.Node, use: Use) -> None:
+    nodes.set_attributes(node, nodes.record_of(node).attributes(use))
 
 
-def prepare_for_plugins(model: onnx.ModelProto) -> None:
+@bridge.edits
+def prepare_for_plugins(model: ir.Model) -> None:
     """Give our nodes what TensorRT's plugins need: unique names, every field, and no bytes."""
-    standard_forms.add_standard_forms(model)
-    names, types = Names(model), tensors.element_types(model)
-    uses = [node.name for node in nodes.all_nodes(model)]
-
-    def prepare(node: onnx.NodeProto) -> list[onnx.NodeProto] | None:
-        if node.domain != nodes.DOMAIN:
-            return None
-        name = (
-            node.name
-            if node.name and uses.count(node.name) == 1
-            else names.fresh(nodes.label(node))
-        )
+    ours, editor = _typed_nodes(model), editing.Editor(model)
+    counts = collections.Counter(node.name for node in model.graph.all_nodes())
+    for node in ours:
+        if not node.name or counts[node.name] > 1:
+            node.name = editor.fresh(nodes.label(node))
         options, description = nodes.node_options(node), nodes.record_of(node).description
-        inputs, outputs, before, after = list(node.input), list(node.output), [], []
+        nodes.set_attributes(node, options)
         # TensorRT takes neither type at a plugin. float16 holds all of their values exactly.
-        for slot, value in enumerate(node.input):
-            if types.get(value) in (TensorProto.UINT8, TensorProto.BOOL):
-                half = inputs[slot] = names.fresh(f"{value}_float16")
-                before.append(
-                    helper.make_node("Cast", [value], [half], half, to=TensorProto.FLOAT16)
-                )
-        for slot, (value, rule) in enumerate(zip(node.output, description.outputs, strict=True)):
-            if rule.type == "bool" or options.get(rule.type_option or "") == TensorProto.BOOL:
-                half = outputs[slot] = names.fresh(f"{value}_float16")
-                after.append(helper.make_node("Cast", [half], [value], half, to=TensorProto.BOOL))
-        return [*before, nodes.make_node(node.op_type, inputs, outputs, name, options), *after]
-
-    replace_nodes(model, prepare)
+        for slot, value in enumerate(editing.inputs(node)):
+            if value.dtype in (ir.DataType.UINT8, ir.DataType.BOOL):
+                node.replace_input_with(slot, editor.cast(value, ir.DataType.FLOAT16))
+        for value, rule in zip(node.outputs, description.outputs, strict=True):
+            if rule.type == "bool" or options.get(rule.type_option or "") == ir.DataType.BOOL:
+                _pass_through_float16(editor, value)
 
 
-def move_to_domain(model: onnx.ModelProto, domain: str) -> None:
+def _pass_through_float16(editor: editing.Editor, value: ir.Value) -> None:
+    """Make a node return float16 in place of the bool `value`, and cast that back."""
+    uses, name = value.uses(), editing.name(value)
+    flags = editor.cast(value, ir.DataType.BOOL)
+    for reader, slot in uses:
+        reader.replace_input_with(slot, flags)
+    if value.is_graph_output():
+        editing.take_over_output(value, flags)
+    value.name, flags.name = editor.fresh(f"{name}_float16"), name
+    # ONNX Runtime infers no type for the output of a plugin, so this one is declared.
+    editing.retype(value, ir.DataType.FLOAT16)
+
+
+@bridge.edits
+def move_to_domain(model: ir.Model, domain: str) -> None:
     """Hand our nodes to a runtime that offers the plugins under a domain of its own."""
     for node in nodes.custom_nodes(model):
         node.domain = domain
     standard_forms.remove_standard_forms(model)
-    if all(opset.domain != domain for opset in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(domain, 1))
+    model.opset_imports.setdefault(domain, 1)
 
 
-def set_options(node: onnx.NodeProto, use: Use) -> None:
-    attributes = nodes.record_of(node).attributes(use)
-    node.CopyFrom(nodes.make_node(node.op_type, node.input, node.output, node.name, attributes))
-
-
-def shift_thresholds(model: onnx.ModelProto, amount: float, rounds_inputs: bool = False) -> int:
+@bridge.edits
+def shift_thresholds(model: ir.Model, amount: float, rounds_inputs: bool = False) -> int:
     """Move every threshold that is applied to a computed value, and return how many there are.
 
     An output that changes under a tiny shift rests on a tie, which rounding may break either way.
     """
-    types, given = tensors.element_types(model), {value.name for value in model.graph.input}
+    editing.infer_types(model)
     shifted = 0
     for node in nodes.custom_nodes(model):
         record = nodes.record_of(node)
-        computed = rounds_inputs or node.input[0] not in given
-        options = record.shifted(nodes.node_options(node), amount, computed)
+        is_computed = rounds_inputs or node.inputs[0] not in model.graph.inputs
+        options = record.shifted(nodes.node_options(node), amount, is_computed)
         if options is not None:
-            set_options(node, _use(record, node, options, types))
+            set_options(node, _use(record, node, options))
             shifted += 1
     return shifted

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import EXACT_OPS
+from opgraft.onnx_model.io import serde
 
 FLOAT = ir.DataType.FLOAT
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -70,7 +71,7 @@ def widened(model: ir.Model, *, rounded: bool) -> ir.Model:
 
     Values keep their names, and inputs their types. Half outputs become float32.
     """
-    model = editing.copy(model)
+    model = serde.copy(model)
     editor, fed = editing.Editor(model), set(model.graph.inputs)
     for node in model.graph.all_nodes():
         if node.op_type != "BitCast":

@@ -1,16 +1,18 @@
 """Our ONNX nodes: making them, finding them and reading them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import onnx
-from onnx import AttributeProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import AttributeProto
 
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators import records
+from opgraft.operators.base import bridge
+from opgraft.operators.base.opsets import MODULE_KEY as MODULE_KEY
 from opgraft.operators.base.record import Record
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 DOMAIN = "opgraft"
 VERSION = 1
 
@@ -22,10 +24,6 @@ FORM_VERSION = 1
 # with an empty one, which ONNX Runtime does not enforce, and has this as its doc string.
 ANY_RANK = "any rank"
 
-MODULE_KEY = "opgraft.module"  # in a node's metadata: the PyTorch module that it came from
-
-Body = TypeVar("Body", onnx.GraphProto, onnx.FunctionProto)
-
 
 def plugin_attributes(op_type: str) -> dict[str, Any]:
     """Return what TensorRT needs on a node, beside its options."""
@@ -35,22 +33,87 @@ def plugin_attributes(op_type: str) -> dict[str, Any]:
     return attributes
 
 
+def set_attributes(node: ir.Node, attributes: Mapping[str, Any]) -> None:
+    """Give one of our nodes these attributes, and those that TensorRT needs."""
+    node.attributes.clear()
+    for attribute in ir.convenience.convert_attributes(
+        {**attributes, **plugin_attributes(node.op_type)}
+    ):
+        node.attributes.add(attribute)
+
+
 def make_node(
     op_type: str,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
     name: str | None,
-    attributes: dict[str, Any],
-) -> onnx.NodeProto:
-    """With no name, it is named after its first output."""
-    return helper.make_node(
-        op_type,
-        records()[op_type].description.completed(inputs),
-        outputs,
-        f"{op_type}_{outputs[0]}" if name is None else name,
-        domain=DOMAIN,
-        **attributes | plugin_attributes(op_type),
-    )
+    attributes: Mapping[str, Any],
+) -> ir.Node:
+    """Without a name, the node is named after its first output."""
+    inputs = records()[op_type].description.completed(inputs)
+    node = ir.Node(DOMAIN, op_type, inputs, outputs=outputs, name=name)
+    node.name = label(node)
+    set_attributes(node, attributes)
+    return node
+
+
+def custom_nodes(model: ir.Model) -> list[ir.Node]:
+    if isinstance(model, onnx.ModelProto):  # BRIDGE
+        return [node for node in all_nodes(model) if node.domain == DOMAIN]  # BRIDGE
+    return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
+
+
+def label(node: ir.Node) -> str:
+    if isinstance(node, onnx.NodeProto):  # BRIDGE
+        return node.name or f"{node.op_type}_{node.output[0] if node.output else ''}"  # BRIDGE
+    return node.name or f"{node.op_type}_{node.outputs[0].name if node.outputs else ''}"
+
+
+@bridge.reads
+def attribute_values(node: ir.Node) -> dict[str, Any]:
+    """Return each attribute as the core reads it: a list of numbers, or else a string."""
+    values: dict[str, Any] = {}
+    for name, attribute in node.attributes.items():
+        kind, value = attribute.type, attribute.value
+        if kind in (ir.AttributeType.INT, ir.AttributeType.FLOAT):
+            values[name] = [value]
+        elif kind in (ir.AttributeType.INTS, ir.AttributeType.FLOATS):
+            values[name] = list(value)
+        elif kind == ir.AttributeType.TENSOR and value.dtype == ir.DataType.DOUBLE:
+            values[name] = value.numpy().ravel().tolist()
+        else:
+            values[name] = value if isinstance(value, str) else ""
+    return values
+
+
+def record_of(node: ir.Node) -> Record:
+    if node.op_type not in records():
+        raise ArgumentError(
+            f"node {label(node)!r} ({node.op_type}): unknown operator; "
+            f"{choices(node.op_type, records())}"
+        )
+    return records()[node.op_type]
+
+
+@bridge.reads
+def node_options(node: ir.Node) -> dict[str, Any]:
+    """Check one of our nodes, and return its options with the defaults filled in."""
+    record = record_of(node)
+    inputs, outputs = record.description.input_names, record.description.output_names
+    try:
+        is_complete = all(node.inputs) and all(value.name for value in node.outputs)
+        if not is_complete or (len(node.inputs), len(node.outputs)) != (len(inputs), len(outputs)):
+            raise ArgumentError(
+                f"it must have the inputs {', '.join(inputs)} and the outputs {', '.join(outputs)}"
+            )
+        return record.options(attribute_values(node))
+    except ArgumentError as error:
+        raise ArgumentError(f"node {label(node)!r} ({node.op_type}): {error}") from None
+
+
+# BRIDGE
+STANDARD_DOMAINS = ("", "ai.onnx")
+Body = TypeVar("Body", onnx.GraphProto, onnx.FunctionProto)
 
 
 def graphs(graph: Body) -> Iterator[Body | onnx.GraphProto]:
@@ -66,53 +129,6 @@ def graphs(graph: Body) -> Iterator[Body | onnx.GraphProto]:
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for graph in graphs(model.graph):
         yield from graph.node
-
-
-def custom_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for node in all_nodes(model) if node.domain == DOMAIN]
-
-
-def label(node: onnx.NodeProto) -> str:
-    return node.name or f"{node.op_type}_{node.output[0] if node.output else ''}"
-
-
-def attribute_values(node: onnx.NodeProto) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for attribute in node.attribute:
-        kind, name = attribute.type, attribute.name
-        if kind in (AttributeProto.INT, AttributeProto.FLOAT):
-            values[name] = [helper.get_attribute_value(attribute)]
-        elif kind in (AttributeProto.INTS, AttributeProto.FLOATS):
-            values[name] = helper.get_attribute_value(attribute)
-        elif kind == AttributeProto.TENSOR and attribute.t.data_type == onnx.TensorProto.DOUBLE:
-            values[name] = numpy_helper.to_array(attribute.t).ravel().tolist()
-        else:
-            values[name] = attribute.s.decode(errors="replace")
-    return values
-
-
-def record_of(node: onnx.NodeProto) -> Record:
-    if node.op_type not in records():
-        raise ArgumentError(
-            f"node {label(node)!r} ({node.op_type}): unknown operator; "
-            f"{choices(node.op_type, records())}"
-        )
-    return records()[node.op_type]
-
-
-def node_options(node: onnx.NodeProto) -> dict[str, Any]:
-    """Check one of our nodes, and return its options with the defaults filled in."""
-    record = record_of(node)
-    inputs, outputs = record.description.input_names, record.description.output_names
-    try:
-        counts = sum(map(bool, node.input)), sum(map(bool, node.output))
-        if counts != (len(inputs), len(outputs)) or counts != (len(node.input), len(node.output)):
-            raise ArgumentError(
-                f"it must have the inputs {', '.join(inputs)} and the outputs {', '.join(outputs)}"
-            )
-        return record.options(attribute_values(node))
-    except ArgumentError as error:
-        raise ArgumentError(f"node {label(node)!r} ({node.op_type}): {error}") from None
 
 
 def given_names(graph: onnx.GraphProto) -> set[str]:

@@ -14,7 +14,8 @@ import onnx_ir as ir
 from onnx.defs import OpSchema, SchemaError, get_schema
 
 from opgraft.errors import ArgumentError
-from opgraft.operators.base import nodes
+
+MODULE_KEY = "opgraft.module"  # in a node's metadata: the PyTorch module that it came from
 
 OLDEST = 11
 NEWEST = onnx.defs.onnx_opset_version()
@@ -191,14 +192,14 @@ def too_old(what: str, target: int, needed: int | None) -> ArgumentError:
 
 
 def describe(node: ir.Node) -> str:
-    module = node.metadata_props.get(nodes.MODULE_KEY)
+    module = node.metadata_props.get(MODULE_KEY)
     return f"node {node.name!r} ({node.op_type}{f', in the module {module}' if module else ''})"
 
 
 def lower(graph: ir.Graph, source: int, target: int) -> None:
     """Rewrite a graph of the opset `source`, in place. With equal opsets this only checks it."""
     for node in list(graph.all_nodes()):
-        if node.domain in nodes.STANDARD_DOMAINS:
+        if not node.domain:
             attributes = list(node.attributes.values())
             try:
                 _lower_node(node, source, target)
@@ -206,7 +207,10 @@ def lower(graph: ir.Graph, source: int, target: int) -> None:
                 needed = _first_opset(node, attributes, source, target)
                 raise too_old(f"{describe(node)}, which {reason}", target, needed) from None
     graph.opset_imports[""] = target
-    # The constants that have become attributes.
+    remove_unused_constants(graph)  # those that have become attributes
+
+
+def remove_unused_constants(graph: ir.Graph) -> None:
     for node in list(graph.all_nodes()):
         unused = not (node.outputs[0].uses() or node.outputs[0].is_graph_output())
         if node.op_type == "Constant" and unused and node.graph is not None:

@@ -1,4 +1,4 @@
-"""Writes ONNX nodes from ordinary expressions, for the standard forms."""
+"""Writes ONNX nodes from ordinary expressions. It adds operators and loops to onnx-ir's tape."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
-FLOAT = onnx.TensorProto.FLOAT
-BOOL = onnx.TensorProto.BOOL
-INT64 = onnx.TensorProto.INT64
+from opgraft.operators.base import opsets
+
+OPSET = 18  # the one that is written. Its operators mean the same in the later ones.
+
+FLOAT, BOOL, INT64 = ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.INT64
 
 
 def _binary(op_type: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
@@ -28,7 +29,7 @@ class Value:
     """A tensor in the graph being written."""
 
     op: Writer
-    name: str
+    raw: ir.Value
 
     __add__, __sub__, __mul__ = _binary("Add"), _binary("Sub"), _binary("Mul")
     __truediv__, __rsub__ = _binary("Div"), _binary("Sub", swapped=True)
@@ -44,7 +45,7 @@ class Value:
         return self.op.Gather(self, index)
 
     def to(self, element_type: int) -> Value:
-        return self.op.Cast(self, to=element_type)
+        return self.op.Cast(self, to=int(element_type))
 
     def unsqueeze(self, *axes: int) -> Value:
         return self.op.Unsqueeze(self, list(axes))
@@ -62,7 +63,7 @@ class Value:
 
 
 # A Python float becomes a float32 constant, and an int or a list of them int64.
-Operand = Value | float | list[int] | np.ndarray[Any, Any]
+Operand = Value | ir.Value | float | list[int] | np.ndarray[Any, Any]
 
 
 class Carried(NamedTuple):
@@ -80,7 +81,8 @@ class Writer:
     """
 
     def __init__(self, prefix: str, counter: Iterator[int] | None = None, depth: int = 0) -> None:
-        self.nodes: list[onnx.NodeProto] = []
+        self._graph = ir.Graph([], [], nodes=[])
+        self._tape = ir.tape.Tape(self._graph)
         self._prefix = prefix
         self._counter = counter or itertools.count()
         self._depth = depth
@@ -94,53 +96,52 @@ class Writer:
     def _inner(self) -> Writer:
         return Writer(self._prefix, self._counter, self._depth + 1)
 
-    def node(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
+    def input(self, name: str, element_type: int | None = None, rank: int = 0) -> Value:
+        """Add an input to the graph that is being written."""
+        self._graph.inputs.append(raw := ir.Value(name=name))
+        if element_type is not None:
+            _declare(raw, element_type, rank)
+        return Value(self, raw)
+
+    def node(self, op_type: str, *inputs: Operand | None, **attributes: Any) -> Value:
         return self.several(1, op_type, *inputs, **attributes)[0]
 
-    def several(self, count: int, op_type: str, *inputs: Operand, **attributes: Any) -> list[Value]:
-        """Append a node with `count` outputs."""
+    def several(
+        self, count: int, op_type: str, *inputs: Operand | None, **attributes: Any
+    ) -> list[Value]:
+        """Append a node with `count` outputs. None stands for an input that is left out."""
         writers = [self, *(operand.op for operand in inputs if isinstance(operand, Value))]
         op = max(writers, key=lambda writer: writer._depth)
-        names = [op.value(operand).name for operand in inputs]
-        outputs = [self._fresh(op_type) for _ in range(count)]
-        op.nodes.append(helper.make_node(op_type, names, outputs, outputs[0], **attributes))
-        return [Value(op, name) for name in outputs]
+        operands = [None if operand is None else op.value(operand).raw for operand in inputs]
+        outputs = [ir.Value(name=self._fresh(op_type)) for _ in range(count)]
+        op._tape.op_multi_out(op_type, operands, attributes, outputs=outputs, name=outputs[0].name)
+        return [Value(op, raw) for raw in outputs]
 
     def value(self, operand: Operand) -> Value:
-        if isinstance(operand, Value):
-            return Value(self, operand.name)
+        if isinstance(operand, Value | ir.Value):
+            return Value(self, operand.raw if isinstance(operand, Value) else operand)
         if not isinstance(operand, np.ndarray):
             operand = np.array(operand, np.float32 if isinstance(operand, float) else np.int64)
-        return self.node("Constant", value=numpy_helper.from_array(operand))
+        return self.node("Constant", value=ir.tensor(operand))
 
-    def attribute(self, name: str, kind: onnx.AttributeProto.AttributeType) -> Value:
+    def attribute(self, name: str, kind: ir.AttributeType) -> Value:
         """Return the value of the enclosing function's attribute."""
-        label = onnx.AttributeProto.AttributeType.Name(kind).lower()
-        value = self.node("Constant")
-        self.nodes[-1].attribute.add(
-            name="value" if label == "tensor" else f"value_{label}", type=kind, ref_attr_name=name
-        )
-        return value
+        key = "value" if kind == ir.AttributeType.TENSOR else f"value_{kind.name.lower()}"
+        return self.node("Constant", **{key: ir.RefAttr(key, name, kind)})
 
     def cast_by_option(self, value: Value, option: str, known: int | None) -> Value:
         """Cast to the type that an option holds: `known`, or else the function's attribute."""
         if known is not None:
             return value.to(known)
-        result = self.Cast(value)
-        cast = result.op.nodes[-1]
-        cast.attribute.add(name="to", type=onnx.AttributeProto.INT, ref_attr_name=option)
-        return result
+        return self.Cast(value, to=ir.RefAttr("to", option, ir.AttributeType.INT))
 
-    def branch(self, body: Callable[[Writer], Value], typed: bool = True) -> onnx.GraphProto:
+    def branch(self, body: Callable[[Writer], Value], typed: bool = True) -> ir.Graph:
         """Return a subgraph for an If. Its one output is float32 or, if not `typed`, inferred."""
         inner = self._inner()
-        result = body(inner).name
-        output = (
-            helper.make_tensor_value_info(result, FLOAT, None)
-            if typed
-            else onnx.ValueInfoProto(name=result)
-        )
-        return helper.make_graph(inner.nodes, f"{result}_branch", [], [output])
+        result = body(inner)
+        if typed:
+            result.raw.dtype = FLOAT
+        return inner._close([result], "branch")
 
     def loop(
         self,
@@ -150,11 +151,11 @@ class Writer:
         element_type: int = FLOAT,
     ) -> Value:
         """Stack what `body` makes of each turn's number: tensors of this rank and type."""
-        inner = self._inner()
-        turn, going = (Value(inner, self._fresh(name)) for name in ("turn", "going"))
+        inner, turn, going = self._loop_body()
         result, again = body(inner, turn), inner.Identity(going)
-        graph = inner._loop_body([turn, going], [again, result], [], [(element_type, rank)])
-        return self.Loop(turns, np.array(True), body=graph)
+        _declare(again.raw, BOOL, 0)
+        _declare(result.raw, element_type, rank)
+        return self.Loop(turns, np.array(True), body=inner._close([again, result], "loop"))
 
     def repeat(
         self,
@@ -167,42 +168,41 @@ class Writer:
 
         `body(writer, turn, *carried)` returns whether to go on, and then the next carried values.
         """
-        inner = self._inner()
-        given = [Value(inner, self._fresh(n)) for n in ["turn", "going", *["state"] * len(carried)]]
-        again, *following = body(inner, given[0], *given[2:])
+        inner, turn, still_going = self._loop_body()
+        kinds = [(state.element_type, state.rank) for state in carried]
+        states = [inner.input(self._fresh("state"), *kind) for kind in kinds]
+        again, *following = body(inner, turn, *states)
         # A body's outputs must be its own, and distinct.
-        results = [inner.Identity(v) for v in (given[1] if again is True else again, *following)]
-        graph = inner._loop_body(given, results, [(c.element_type, c.rank) for c in carried], [])
-        first = np.array(going) if isinstance(going, bool) else going
-        return self.several(
-            len(carried), "Loop", turns, first, *(c.first for c in carried), body=graph
-        )
+        results = [inner.Identity(v) for v in (still_going if again is True else again, *following)]
+        for result, kind in zip(results, [(BOOL, 0), *kinds], strict=True):
+            _declare(result.raw, *kind)
+        start = np.array(going) if isinstance(going, bool) else going
+        firsts, graph = [state.first for state in carried], inner._close(results, "loop")
+        return self.several(len(carried), "Loop", turns, start, *firsts, body=graph)
 
-    def _loop_body(
-        self,
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        carried: Sequence[tuple[int, int]],
-        stacked: Sequence[tuple[int, int]],
-    ) -> onnx.GraphProto:
-        """The tensors after the turn and the condition are given by type and rank."""
+    def _loop_body(self) -> tuple[Writer, Value, Value]:
+        inner = self._inner()
+        turn = inner.input(self._fresh("turn"), INT64)
+        return inner, turn, inner.input(self._fresh("going"), BOOL)
 
-        def declared(values: Sequence[Value], *kinds: tuple[int, int]) -> list[onnx.ValueInfoProto]:
-            return [
-                helper.make_tensor_value_info(value.name, element_type, [None] * rank)
-                for value, (element_type, rank) in zip(values, kinds, strict=True)
-            ]
+    def _close(self, results: Sequence[Value], kind: str) -> ir.Graph:
+        self._graph.outputs.extend(result.raw for result in results)
+        self._graph.name = f"{results[-1].raw.name}_{kind}"
+        return self._graph
 
-        return helper.make_graph(
-            self.nodes,
-            f"{outputs[-1].name}_loop",
-            declared(inputs, (INT64, 0), (BOOL, 0), *carried),
-            declared(outputs, (BOOL, 0), *carried, *stacked),
-        )
+    def finish(
+        self, results: Sequence[Value], names: Sequence[str], opset: int = OPSET
+    ) -> ir.Graph:
+        """Return the graph at this opset, with the results as its outputs under these names."""
+        for result, name in zip(results, names, strict=True):
+            result.raw.name = name or result.raw.name
+        graph = self._close(results, "graph")
+        if opset < OPSET:
+            opsets.lower(graph, OPSET, opset)
+        opsets.remove_unused_constants(graph)  # runtimes warn about them
+        graph.opset_imports[""] = opset
+        return graph
 
-    def finish(self, results: Sequence[Value], names: Sequence[str]) -> list[onnx.NodeProto]:
-        """Give the results, which no other node may read, their final names."""
-        renamed = {r.name: name for r, name in zip(results, names, strict=False) if name}
-        for node in self.nodes:
-            node.output[:] = [renamed.get(name, name) for name in node.output]
-        return self.nodes
+
+def _declare(value: ir.Value, element_type: int, rank: int) -> None:
+    value.type, value.shape = ir.TensorType(ir.DataType(element_type)), ir.Shape([None] * rank)

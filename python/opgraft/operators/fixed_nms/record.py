@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from opgraft.operators.base import nodes, record
+from opgraft.operators.base import record
 from opgraft.operators.base.arrays import Array, type_name
+from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
-from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Carried, Value, Writer
 from opgraft.operators.fixed_nms import reference
 from opgraft.operators.fixed_nms.function import ALL_BOXES, DESCRIPTION, nms_options
@@ -193,7 +193,7 @@ def fixed_nms_node(
     `inputs` and `outputs` name its values. The options are those of `opgraft.fixed_nms`.
     """
     attributes = DESCRIPTION.read(nms_options(iou_threshold, max_outputs, score_threshold))
-    return nodes.make_node(DESCRIPTION.op_type, inputs, outputs, None, attributes)
+    return make_node(DESCRIPTION.op_type, inputs, outputs, attributes)
 
 
 def fixed_nms_model(

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opgraft.operators.base import nodes, record
+from opgraft.operators.base import record
 from opgraft.operators.base.arrays import Array, type_name
+from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.sampling import (
     LARGEST,
@@ -21,7 +22,6 @@ from opgraft.operators.base.sampling import (
     pixel_weights,
     sample_taps,
 )
-from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 from opgraft.operators.mask_target import reference
 from opgraft.operators.mask_target.function import (
@@ -219,7 +219,7 @@ def mask_target_node(
     `inputs` and `outputs` name its values. The `options` are those of `opgraft.mask_target`.
     """
     attributes = MaskTargetOptions.resolve(**options).attributes()
-    return nodes.make_node(DESCRIPTION.op_type, inputs, outputs, None, attributes)
+    return make_node(DESCRIPTION.op_type, inputs, outputs, attributes)
 
 
 def mask_target_model(

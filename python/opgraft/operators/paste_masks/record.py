@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
-from opgraft.operators.base import nodes, record
+from opgraft.operators.base import record
 from opgraft.operators.base.arrays import Array, type_name
+from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
-from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Value, Writer
 from opgraft.operators.paste_masks import reference
 from opgraft.operators.paste_masks.function import BINARY, DESCRIPTION, attributes
@@ -84,7 +85,7 @@ def paste_masks_form(
     def rows_if(wanted: Value) -> Value:
         return op.Slice(down, [0], op.Shape(down, start=2, end=3) * wanted.to(INT64), [2])
 
-    def branch(result: Value) -> onnx.GraphProto:
+    def branch(result: Value) -> ir.Graph:
         cast = op.cast_by_option(result, "output_type", None)
         return op.branch(lambda inner: inner.Identity(cast), typed=False)
 
@@ -154,7 +155,7 @@ def paste_masks_node(
     the result. The options are those of `opgraft.paste_masks`.
     """
     checked = DESCRIPTION.read(attributes(preset, binarize))
-    return nodes.make_node(DESCRIPTION.op_type, inputs, outputs, None, checked)
+    return make_node(DESCRIPTION.op_type, inputs, outputs, checked)
 
 
 def paste_masks_model(

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from opgraft.operators.base import nodes, sampling
 from opgraft.operators.base.arrays import Array, type_name
+from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.sampling import Sides
-from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.base.writer import FLOAT, INT64, Carried, Value, Writer
 from opgraft.operators.pyramid_roi_align import reference
 from opgraft.operators.pyramid_roi_align.function import (
@@ -268,7 +269,7 @@ def pyramid_roi_align_node(
     if inputs is None:
         inputs = DESCRIPTION.input_names[: 1 + len(as_levels(read_scales(scales)))]
     checked = DESCRIPTION.read(attributes_of(len(inputs) - 1, scales, **options))
-    return nodes.make_node(DESCRIPTION.op_type, inputs, outputs, None, checked)
+    return make_node(DESCRIPTION.op_type, inputs, outputs, checked)
 
 
 def pyramid_roi_align_model(
@@ -285,6 +286,6 @@ def pyramid_roi_align_model(
         tensor(name, dtype, ["B", "C", f"H{i}", f"W{i}"])
         for i, name in enumerate(dict.fromkeys(node.input[1:]))
     ]
-    shape = ["B", "N", "C", *nodes.node_options(node)["output_size"]]
+    shape = ["B", "N", "C", *nodes.node_options(ir.serde.deserialize_node(node))["output_size"]]
     rois = tensor("rois", "float32", ["B", "N", 4])
     return make_model([node], [rois, *levels], [tensor(node.output[0], dtype, shape)])

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+import onnx_ir as ir
 
 from opgraft import _native
-from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import TYPE_CODES, Array, type_name
 from opgraft.operators.base.nodes import ANY_RANK
+from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Options, Record, Use
-from opgraft.operators.base.standard_forms import make_model, tensor
 from opgraft.operators.base.writer import Value, Writer
 from opgraft.operators.thresholded_relu import reference
 from opgraft.operators.thresholded_relu.function import DESCRIPTION, FLOAT_TYPES, relu_options
@@ -29,7 +28,7 @@ def relu_attributes(dtype: Any, threshold: float, value: float) -> dict[str, Any
     single = [_native.round_to_type(number, TYPE_CODES["float32"]) for number in exact]
     attributes: dict[str, Any] = {"threshold": single[0], "value": single[1]}
     if not np.array_equal(single, exact, equal_nan=True):
-        attributes["float64_options"] = numpy_helper.from_array(np.array(exact))
+        attributes["float64_options"] = ir.tensor(np.array(exact))
     return attributes
 
 
@@ -101,7 +100,7 @@ def thresholded_relu_node(
     `opgraft.thresholded_relu`.
     """
     attributes = relu_attributes(dtype, threshold, value)
-    return nodes.make_node(DESCRIPTION.op_type, [x], [y], None, attributes)
+    return make_node(DESCRIPTION.op_type, [x], [y], attributes)
 
 
 def thresholded_relu_model(
