@@ -7,6 +7,7 @@ from opgraft.errors import install_extra, require
 
 require("torch", install_extra("torch"))
 
+from opgraft.detection.export.by_name import load_detector
 from opgraft.detection.models.detector import Detector
 from opgraft.exporter.custom_ops.other_exporters import add_standard_forms, legacy_translations
 from opgraft.exporter.translation import translations
@@ -24,6 +25,7 @@ __all__ = [
     "add_standard_forms",
     "fixed_nms",
     "legacy_translations",
+    "load_detector",
     "mask_target",
     "paste_masks",
     "project_masks_on_boxes",

@@ -20,8 +20,7 @@ from opgraft.errors import (
     OpgraftWarning,
 )
 from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
-from opgraft.exporter.draft import make_draft
-from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
+from opgraft.exporter.draft import ExportRecipe, ModuleRecipe
 from opgraft.exporter.module.example import Example, unwrapped
 from opgraft.exporter.module.isolation import evaluating, exclusive
 from opgraft.exporter.module.reference import shape_lazy_layers
@@ -61,9 +60,24 @@ def _naming_unusual_types(example: Example, traced: set[str]) -> Iterator[None]:
         ) from error
 
 
+def _pick_recipe(
+    module: nn.Module | str, inputs: Any, dynamic_shapes: Any, checks: Any, store_images: bool
+) -> ExportRecipe:
+    if isinstance(module, str):
+        from opgraft.detection.export.by_name import load_detector
+
+        module = load_detector(module, inputs=inputs)
+    module, checks = unwrapped(module), () if checks is None else checks
+    if detectors.is_detector(module):
+        return detectors.DetectorRecipe(module, inputs, dynamic_shapes, checks, store_images)
+    if detectors.holds_detector(module):
+        return detectors.HolderRecipe(module, inputs, dynamic_shapes, checks, store_images)
+    return ModuleRecipe(module, inputs, dynamic_shapes, checks)
+
+
 @protection.job()
 def export(
-    module: nn.Module,
+    module: nn.Module | str,
     example_inputs: Any,
     path: files.PathLike,
     *,
@@ -78,16 +92,17 @@ def export(
     translations: Mapping[Any, Any] | None = None,
     standard_forms: Mapping[Any, Callable[..., Any]] | None = None,
     plugins: Plugins = (),
-    store_images: bool = True,
+    store_images: bool = False,
 ) -> Export:
     """Export a module, in eval mode, to ONNX. The module is left as it was.
 
-    torchvision's MaskRCNN and FasterRCNN are wrapped in a `Detector`, and compared with
-    torchvision's own results. Their batch, height and width are dynamic unless you say otherwise.
+    torchvision's detectors are wrapped in a `Detector`, and compared with torchvision's own
+    results. Their batch, height and width are dynamic unless you say otherwise.
 
     Args:
-        module: a `torch.nn.Module`.
-        example_inputs: a tensor, a tuple of arguments, or a dict of them by name.
+        module: a `torch.nn.Module`, or a name for `load_detector`.
+        example_inputs: a tensor, a tuple of arguments, or a dict of them by name. A detector also
+            takes paths of photographs and folders, or None for sample photographs.
         path: the ONNX file to write.
         dynamic_shapes: such as `{"x": {0: "batch"}}`. `torch.export.Dim` works in place of a name.
         precision: "fp32", or "fp16" or "bf16" with float32 inputs and outputs.
@@ -112,10 +127,8 @@ def export(
     check_tolerance(tolerance)
     files.check_writable(path)
     opset, operators = check_opset(opset, precision), UserOperators(translations, standard_forms)
-    module, given = unwrapped(module), () if check_inputs is None else check_inputs
-    detector = detectors.plan(module, example_inputs, dynamic_shapes, given)
-    example = detector.example if detector else Example(module, example_inputs)
-    dimensions = detector.dimensions if detector else Dimensions(example, dynamic_shapes)
+    recipe = _pick_recipe(module, example_inputs, dynamic_shapes, check_inputs, store_images)
+    example = recipe.example
     # On a GPU, torch itself rounds float32 convolutions.
     tf32 = any(tensor.is_cuda for tensor in example.tensors)
 
@@ -126,16 +139,10 @@ def export(
         with exclusive(), detectors.refusing_unwrapped(example.module):
             shape_lazy_layers(example)
             with evaluating(example.module) as state:
-                reference = (detector or operators).reference(example, state)
-                tracer = Tracer(example, dimensions, reference, opset, operators)
+                reference = recipe.reference(state, operators)
+                tracer = Tracer(example, recipe.dimensions, reference, opset, operators)
                 stack.enter_context(_naming_unusual_types(example, tracer.types))
-                draft = (
-                    detector.draft(reference, tracer, verify, store_images)
-                    if detector
-                    else make_draft(
-                        example, dimensions, reference, tracer, given, make_judge, progress
-                    )
-                )
+                draft = recipe.draft(reference, tracer, make_judge, progress)
         if verify:
             operators.check(draft.model, draft.trials, make_judge)
         notes, evaluate = [*reference.notes, *operators.notes, *draft.notes], reference.detached()

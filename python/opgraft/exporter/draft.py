@@ -4,16 +4,18 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import onnx
-from torch import Tensor
+from torch import Tensor, nn
 
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.exporter import errors
+from opgraft.exporter.custom_ops.user_operators import UserOperators
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes
 from opgraft.exporter.dynamic_shapes.search import is_relation
 from opgraft.exporter.module.example import Example
+from opgraft.exporter.module.isolation import Snapshot
 from opgraft.exporter.module.reference import Reference
 from opgraft.exporter.size_check import Progress, SizeCheck, resized
 from opgraft.exporter.tracing.trace import Traced, Tracer
@@ -24,11 +26,29 @@ from opgraft.verification.trials import Judge, Trial
 
 @dataclass
 class Draft:
+    """A traced graph, with what its check needs. `trials` starts with the example."""
+
     model: onnx.ModelProto
     trials: list[Trial]
     limits: Limits = field(default_factory=Limits)
     notes: list[str] = field(default_factory=list)
     stored_images: int = 0
+
+
+MakeJudge = Callable[[onnx.ModelProto], Judge | None]  # None if the export is not to be checked
+
+
+class ExportRecipe(Protocol):
+    """What is traced, what the result is compared with, and on which inputs."""
+
+    example: Example
+    dimensions: Dimensions
+
+    def reference(self, state: Snapshot, operators: UserOperators) -> Reference: ...
+
+    def draft(
+        self, reference: Reference, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None
+    ) -> Draft: ...
 
 
 def _larger_examples(
@@ -77,36 +97,50 @@ def user_checks(
         yield trial, sizes
 
 
-def make_draft(
-    example: Example,
-    dimensions: Dimensions,
-    reference: Reference,
-    tracer: Tracer,
-    check_inputs: Any,
-    make_judge: Callable[[onnx.ModelProto], Judge | None],
-    progress: Progress | None,
-) -> Draft:
-    own = dimensions.sizes(example.tensors)
-    checks = [(reference.example, own), *user_checks(example, dimensions, reference, check_inputs)]
-    trials = [trial for trial, _ in checks]
+class ModuleRecipe:
+    """Traces any module, and compares the result with that module."""
 
-    def attempt(inputs: Sequence[Tensor]) -> tuple[Traced, Judge | None, bool]:
-        traced = tracer.trace(inputs)
-        if judge := make_judge(traced.model) if dimensions.requests else None:
-            return traced, judge, not judge.fault(reference.example)
-        return traced, None, all(size_limits.holds(term, own) for term in traced.conditions)
+    def __init__(self, module: nn.Module, inputs: Any, dynamic_shapes: Any, checks: Any) -> None:
+        self.example = Example(module, inputs)
+        self.dimensions = Dimensions(self.example, dynamic_shapes)
+        self.metadata: dict[str, str] = {}  # for the graph, before it is first compared
+        self._checks = checks
 
-    right = False
-    # Which axes Dim.AUTO leaves fixed depends on the sizes, so those are traced as they are.
-    if not any(request.optional for request in dimensions.requests):
-        for inputs in _larger_examples(example, dimensions, reference):
-            with contextlib.suppress(OpgraftError):
-                traced, judge, right = attempt(inputs)
-    if not right:
-        traced, judge, right = attempt(example.tensors)
-    if not (judge and right):
-        known = [*dimensions.declared, *filter(is_relation, traced.conditions)]
-        return Draft(traced.model, trials, Limits(dimensions.axes(), tuple(dict.fromkeys(known))))
-    check = SizeCheck(example, dimensions, reference, tracer, traced, judge, progress)
-    limits = check.run(checks)
-    return Draft(traced.model, [trials[0], *check.trials, *trials[1:]], limits, check.notes)
+    def reference(self, state: Snapshot, operators: UserOperators) -> Reference:
+        return operators.reference(self.example, state)
+
+    def draft(
+        self, reference: Reference, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None
+    ) -> Draft:
+        example, dimensions = self.example, self.dimensions
+        own = dimensions.sizes(example.tensors)
+        checks = [
+            (reference.example, own),
+            *user_checks(example, dimensions, reference, self._checks),
+        ]
+        trials = [trial for trial, _ in checks]
+
+        def attempt(inputs: Sequence[Tensor]) -> tuple[Traced, Judge | None, bool]:
+            traced = tracer.trace(inputs)
+            for key, value in self.metadata.items():
+                traced.model.metadata_props.add(key=key, value=value)
+            if judge := make_judge(traced.model) if dimensions.requests else None:
+                return traced, judge, not judge.fault(reference.example)
+            return traced, None, all(size_limits.holds(term, own) for term in traced.conditions)
+
+        right = False
+        # Which axes Dim.AUTO leaves fixed depends on the sizes, so those are traced as they are.
+        if not any(request.optional for request in dimensions.requests):
+            for inputs in _larger_examples(example, dimensions, reference):
+                with contextlib.suppress(OpgraftError):
+                    traced, judge, right = attempt(inputs)
+        if not right:
+            traced, judge, right = attempt(example.tensors)
+        if not (judge and right):
+            known = [*dimensions.declared, *filter(is_relation, traced.conditions)]
+            return Draft(
+                traced.model, trials, Limits(dimensions.axes(), tuple(dict.fromkeys(known)))
+            )
+        check = SizeCheck(example, dimensions, reference, tracer, traced, judge, progress)
+        limits = check.run(checks)
+        return Draft(traced.model, [trials[0], *check.trials, *trials[1:]], limits, check.notes)

@@ -1,6 +1,7 @@
 """Compares a fresh export with its module at other sizes, within a budget."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -87,7 +88,10 @@ class SizeCheck:
         traced: Traced,
         judge: Judge,
         progress: Progress | None,
+        make_inputs: Callable[[Sequence[Sequence[int]]], Iterator[list[Tensor]]] | None = None,
     ) -> None:
+        """`make_inputs` gives inputs of given shapes. By default the example is cut or repeated."""
+        self._make_inputs = make_inputs or functools.partial(resized, example.tensors)
         self._example, self._dimensions, self._reference = example, dimensions, reference
         self._tracer, self._traced, self._judge, self._progress = tracer, traced, judge, progress
         self._counts = traced.guards.element_counts() if traced.guards else self._input_counts
@@ -106,7 +110,7 @@ class SizeCheck:
         return [math.prod(shape) for shape in self._dimensions.shapes(sizes)]
 
     def _inputs(self, sizes: Sizes) -> Iterator[list[Tensor]]:
-        return resized(self._example.tensors, self._dimensions.shapes(sizes))
+        return self._make_inputs(self._dimensions.shapes(sizes))
 
     def _trial(self, label: str, sizes: Sizes) -> Trial | None:
         for tensors in self._inputs(sizes):
@@ -153,6 +157,7 @@ class SizeCheck:
         search = Search(self._dimensions.axes(), self._outcome, self._retrace)
         base = self._traced.sizes
         search.run(base, self._traced.conditions, self._dimensions.declared)
+        search.try_ones(base)
         search.try_empty(base, self._takes_another_path)
         self._second_shape(search.limits())
         for sizes in (*search.edges, {name: 2 * size + 1 for name, size in base.items()}):
@@ -161,6 +166,20 @@ class SizeCheck:
             if allowed and self._outcome(allowed) is Outcome.WRONG:
                 self.trials += filter(None, [self._trial(describe(allowed), allowed)])
                 break
+        return self._finish(search, checks)
+
+    def find_branches(self, known: Limits, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
+        """Try only the sizes that break an assumption of the trace, for a costly model.
+
+        The caller's own trials must have each dynamic size both at 1, if that matters, and above.
+        """
+        search = Search(self._dimensions.axes(), self._outcome, self._retrace)
+        search.rules += known.rules
+        covered = [(">=", name, least) for name in known.axes for least in (1, 2)]
+        search.run(self._traced.sizes, [c for c in self._traced.conditions if c not in covered], ())
+        return self._finish(search, checks)
+
+    def _finish(self, search: Search, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         self._note_losses(search)
         for trial, sizes in checks:
             if search.limits().nearest_sizes(sizes) != sizes and not self._judge.fault(trial):

@@ -1,8 +1,10 @@
 """`opgraft export`."""
 
 import contextlib
+import os
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -23,23 +25,62 @@ def _read_arguments(texts: list[str]) -> dict[str, str]:
     return arguments
 
 
+def _load_named(
+    name: str,
+    checkpoint: Path | None,
+    classes: str | None,
+    inputs: list[Path] | None,
+    texts: dict[str, str],
+) -> Any:
+    from opgraft.detection.export.by_name import load_detector
+    from opgraft.exporter.module.factory import as_written
+
+    settings = {key: as_written(text) for key, text in texts.items()}
+    if own := settings.keys() & {"checkpoint", "classes", "inputs"}:
+        raise typer.BadParameter(f"pass {min(own)} as --{min(own)}", param_hint="--arg")
+    names: Any = classes or ()
+    if classes and not (Path(classes).suffix or os.path.exists(classes) or "/" in classes):
+        names = [part.strip() for part in classes.split(",") if part.strip()]
+    with contextlib.redirect_stdout(sys.stderr):
+        return load_detector(name, checkpoint=checkpoint, classes=names, inputs=inputs, **settings)
+
+
 def export(
     factory: Annotated[
         str,
         typer.Argument(
-            metavar="FILE.py:FACTORY",
-            help="A function, in a file or as package.module:FACTORY. It returns (module, "
+            metavar="MODEL",
+            help="A detector as torchvision:NAME, hf:NAME or hf:FOLDER. Or a function as "
+            "FILE.py:FACTORY or package.module:FACTORY. It returns (module, "
             "example_inputs), which dynamic_shapes and check_inputs may follow, or a dict that "
             "may also hold translations, standard_forms and opset.",
         ),
     ],
     output: options.Output,
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your weights for torchvision:NAME.")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="A named detector's classes: a list, a COCO file, or cat,dog."
+        ),
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--inputs",
+            "-i",
+            metavar="PHOTOS",
+            help="A photograph or a folder to check a detector on. Default: sample photographs.",
+        ),
+    ] = None,
     arguments: Annotated[
         list[str] | None,
         typer.Option(
             "--arg",
             metavar="NAME=VALUE",
-            help="An argument for the factory, such as checkpoint=best.pt. Repeat it for several.",
+            help="A detector's setting or a factory's argument, such as min_size=600. Repeatable.",
         ),
     ] = None,
     opset: Annotated[
@@ -54,24 +95,44 @@ def export(
     keep_fp32: options.KeepFp32 = None,
     store_images: Annotated[
         bool, typer.Option(help="Keep a detector's example images in the file, for verify.")
-    ] = True,
+    ] = False,
     plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
-    """Export a PyTorch module to ONNX, and check it."""
+    """Export a detector or any PyTorch module to ONNX, and check it."""
     path, _, name = factory.rpartition(":")
-    if not path or not all(part.isidentifier() for part in name.split(".")):
+    is_named = factory.startswith(("torchvision:", "hf:"))
+    if not (is_named or (path and all(part.isidentifier() for part in name.split(".")))):
         raise typer.BadParameter(
-            f"write FILE.py:FACTORY, such as model.py:make or package.module:make, got {factory!r}"
+            "write FILE.py:FACTORY, such as model.py:make or package.module:make, or "
+            f"torchvision:NAME or hf:NAME, got {factory!r}"
+        )
+    if not is_named and (checkpoint or classes):
+        raise typer.BadParameter(
+            "--checkpoint and --classes are for torchvision:NAME and hf:NAME; give a factory its "
+            "arguments with --arg"
         )
     texts = _read_arguments(arguments or [])
     from opgraft.api import export as exporter
+    from opgraft.detection.export.recipe import is_detector
+    from opgraft.detection.models.detector import Detector
     from opgraft.exporter.module.factory import call_factory, check_replaceable
     from opgraft.support import protection
 
     with protection.job():
         check_replaceable(output)
-        made = call_factory(path, name, texts)
+        if is_named:
+            detector = _load_named(factory, checkpoint, classes, inputs, texts)
+            made = {"module": detector, "example_inputs": inputs}
+        else:
+            made = call_factory(path, name, texts)
+            if inputs and not is_detector(made["module"]):
+                raise typer.BadParameter("it is only for a detector", param_hint="--inputs")
+            made["example_inputs"] = inputs or made["example_inputs"]
+        if assumed := made["module"].assumed if isinstance(made["module"], Detector) else {}:
+            say("assumed, since a checkpoint does not hold them; change any with --arg NAME=VALUE:")
+            for key, value in assumed.items():
+                say(f"  {key}={str(value).replace(' ', '')}")
         if opset is not None:
             made["opset"] = opset
         # What the module prints must not end up in a JSON report.
@@ -88,7 +149,7 @@ def export(
                 store_images=store_images,
             )
     if json:
-        return print_json(result)
+        return print_json({**vars(result), "assumed": assumed})
     rows = [
         (role, s.name, s.dtype, s.shape_text)
         for role, specs in (("input", result.inputs), ("output", result.outputs))
@@ -103,9 +164,6 @@ def export(
         say("")
     check_summary(result)
     if result.stored_images:
-        say(
-            f"the file holds copies of {result.stored_images} example image(s), which verify uses; "
-            "--no-store-images leaves them out"
-        )
+        say(f"the file holds copies of {result.stored_images} example image(s), which verify uses")
     unchecked = "" if verify else ", not verified"
     say(f"wrote {output} ({result.precision}, {result.custom_nodes} opgraft nodes{unchecked})")

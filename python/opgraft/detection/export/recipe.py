@@ -1,30 +1,156 @@
-"""What `opgraft.export` does differently for a detector."""
+"""How a detector is exported: alone, or inside a module of the user's."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+import os
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from opgraft.detection.inputs import DetectorImages, DetectorInput
 from opgraft.detection.models.detector import OUTPUTS, Detector
 from opgraft.detection.models.families import family_name, family_of
-from opgraft.detection.models.folding import eval_copy
-from opgraft.detection.models.preprocessing import check_images, to_float
+from opgraft.detection.models.folding import eval_copy, folded_copy
+from opgraft.detection.models.preprocessing import check_images, image_size
+from opgraft.detection.samples import sample_photographs
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.exporter.draft import Draft, user_checks
+from opgraft.exporter.custom_ops.user_operators import UserOperators
+from opgraft.exporter.draft import Draft, MakeJudge, ModuleRecipe, user_checks
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
 from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.isolation import Snapshot
 from opgraft.exporter.module.reference import Reference
+from opgraft.exporter.size_check import Progress, SizeCheck
 from opgraft.exporter.tracing.trace import Tracer
-from opgraft.onnx_model.metadata import detector as detections
-from opgraft.onnx_model.metadata import detector as example_images
+from opgraft.inputs.files.paths import find_images
+from opgraft.inputs.images.decoding import read_photograph, with_channels
+from opgraft.onnx_model import tensors
+from opgraft.onnx_model.metadata import detector as stored
+from opgraft.onnx_model.metadata.detector import Detections, ImageInput
 from opgraft.onnx_model.metadata.size_limits import Limits
+from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.nodes import MODULE_KEY
+
+MOST_PHOTOGRAPHS = 16
+# A check keeps several copies of each image and of its masks, so larger images are shrunk.
+_MOST_PIXELS = 2**21
+_MOST_MASK_VALUES = 2**24
+
+
+def input_form(detector: Detector) -> ImageInput:
+    return stored.UINT8_INPUT if detector.pixels == "uint8" else stored.FLOAT_INPUT
+
+
+def _shrunk(batch: Tensor, detector: Detector) -> Tensor:
+    family, size = detector.family, image_size(batch)
+    most = _MOST_PIXELS
+    if family.mask_size and detector.masks != "crops":
+        most = min(most, _MOST_MASK_VALUES // family.max_detections(detector.model))
+    if math.prod(size) <= most:
+        return batch
+    # At the model's own size and with its own filter, it sees what it would have seen.
+    wanted = family.resized_size(detector.model, *size)
+    if smooth := wanted is None or math.prod(wanted) > most:
+        height, width = (max(int(side * math.sqrt(most / math.prod(size))), 1) for side in size)
+        wanted = height, width
+    if batch.is_floating_point():
+        return functional.interpolate(batch, wanted, mode="bilinear", antialias=smooth)
+    planes = batch.permute(0, 3, 1, 2)
+    planes = functional.interpolate(planes, wanted, mode="bilinear", antialias=smooth)
+    return planes.permute(0, 2, 3, 1).contiguous()
+
+
+class Images:
+    """The images that a detector is checked on, as batches in the form of its input."""
+
+    def __init__(self, detector: Detector, *given: Any, shrink: bool = True) -> None:
+        """Each of `given` is a batch, an image, a path, a list of those, or None for samples."""
+        self._detector, self._shrink = detector, shrink
+        self.notes: list[str] = []
+        self.origin = ""  # in words, if they are photographs that were read here
+        self.batches = [batch for part in given for batch in self._read(part)]
+
+    def _read(self, given: Any) -> list[Tensor]:
+        if isinstance(given, Mapping) and given.keys() == {"images"}:
+            given = given["images"]
+        if given is None:
+            self.origin = "the sample photographs"
+            return [self._from_pixels(pixels) for pixels in sample_photographs()]
+        if isinstance(given, str | os.PathLike):
+            given = [given]
+        if not (isinstance(given, list | tuple) and given):
+            return [self._from_array(given)]
+        if all(isinstance(part, str | os.PathLike) for part in given):
+            return self._read_files([file for path in given for file in find_images(path)])
+        if not all(getattr(image, "ndim", None) == 3 for image in given):
+            return [batch for part in given for batch in self._read(part)]
+        images = [self._from_array(image[None]) for image in given]
+        sizes = dict.fromkeys(image.shape for image in images)
+        return [torch.cat([image for image in images if image.shape == size]) for size in sizes]
+
+    def _read_files(self, paths: Sequence[os.PathLike[str]]) -> list[Tensor]:
+        """All are read, so that a broken one is noticed."""
+        self.origin = "the given photographs"
+        chosen = set(np.linspace(0, len(paths) - 1, MOST_PHOTOGRAPHS).round().tolist())
+        if len(chosen) < len(paths):
+            self.notes.append(
+                f"only {len(chosen)} of the {len(paths)} photographs were compared, spread evenly; "
+                "`opgraft verify` can run the file on all of them"
+            )
+        photographs = enumerate(map(read_photograph, paths))
+        return [self._from_pixels(pixels) for index, pixels in photographs if index in chosen]
+
+    def _from_pixels(self, pixels: Array) -> Tensor:
+        frames = torch.from_numpy(
+            np.array(with_channels(pixels, self._detector.family.channels, []))
+        )
+        frames = _shrunk(frames[None], self._detector) if self._shrink else frames[None]
+        return self._from_array(input_form(self._detector).from_rgb(frames.numpy()))
+
+    def _from_array(self, given: Any) -> Tensor:
+        batch: Tensor = torch.as_tensor(given.copy()) if isinstance(given, np.ndarray) else given
+        check_images(batch, self._detector.family.channels, self._detector.pixels)
+        if not len(batch):
+            raise ArgumentError(
+                "the batch has no images; give one in which the model finds objects"
+            )
+        batch = batch.detach().to("cpu", torch.float32 if batch.is_floating_point() else None)
+        return _shrunk(batch, self._detector) if self._shrink else batch
+
+
+def _describe(detector: Detector, form: ImageInput | None, names: Mapping[str, str]) -> Detections:
+    """`names` has the file's name for each of the detector's outputs that it returns."""
+    family = detector.family
+    return Detections.model_validate(
+        {
+            **names,
+            "input": form,
+            "mask_kind": detector.masks,
+            "mask_size": family.mask_size or 1,
+            "score_threshold": max(family.score_threshold(detector.model), 0),
+            "class_names": detector.class_names,
+            "classes": family.classes,
+            "background": family.background,
+        }
+    )
+
+
+def _first_frames(form: ImageInput, batches: Iterable[Array]) -> list[Array]:
+    frames = (frame for batch in batches for frame in form.to_rgb(batch))
+    return list(itertools.islice(frames, stored.MOST_IMAGES))
+
+
+def _store_images(draft: Draft, form: ImageInput, frames: Sequence[Array]) -> None:
+    images = [np.moveaxis(frame, 2, 0) / np.float32(255) for frame in frames]
+    draft.model.metadata_props[stored.IMAGES_KEY] = stored.describe_images(form.name, images)
+    draft.stored_images = len(images)
 
 
 class Original(nn.Module):
@@ -40,7 +166,7 @@ class Original(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         results = self._family.run_original(self.model, images, paste=self._masks != "crops")
         most, outputs = self._family.max_detections(self.model), {}
-        for name in filter(results[0].__contains__, OUTPUTS):
+        for name in (name for name in OUTPUTS if name in results[0]):
             first = results[0][name]
             outputs[name] = first.new_zeros(len(results), most, *first.shape[1:])
             for rows, found in zip(outputs[name], results, strict=True):
@@ -50,120 +176,163 @@ class Original(nn.Module):
         return outputs | {"counts": torch.tensor([len(found["boxes"]) for found in results])}
 
 
-_INPUT = "images"
+class DetectorRecipe:
+    """Traces a folded copy, and holds it to what the model's own library computes."""
 
-
-def _batches(given: Any, detector: Detector) -> list[Tensor]:
-    """Take images as a `Detector` does, or listed as for torchvision. Each size is a batch."""
-    if isinstance(given, Mapping) and given.keys() == {_INPUT}:
-        given = given[_INPUT]
-    if isinstance(given, list | tuple) and given:
-        if not all(getattr(image, "ndim", None) == 3 for image in given):
-            return [batch for part in given for batch in _batches(part, detector)]
-        images = [_batches(image[None], detector)[0] for image in given]
-        sizes = dict.fromkeys(image.shape for image in images)
-        return [torch.cat([image for image in images if image.shape == size]) for size in sizes]
-    batch = torch.as_tensor(given.copy()) if isinstance(given, np.ndarray) else given
-    check_images(batch, detector.family.channels, detector.pixels)
-    if not len(batch):
-        raise ArgumentError("the batch has no images; give one in which the model finds objects")
-    return [batch.detach().to("cpu", torch.float32 if detector.pixels == "float" else None)]
-
-
-class DetectorPlan:
-    """A folded copy is traced, and it is held to what torchvision's own code computes."""
-
-    def __init__(self, detector: Detector, images: Any, dynamic_shapes: Any, checks: Any) -> None:
-        from opgraft.detection.models.folding import folded_copy  # which needs torchvision
-
-        self._detector = detector
-        self._input = (
-            detections.UINT8_INPUT if detector.pixels == "uint8" else detections.FLOAT_INPUT
-        )
+    def __init__(
+        self, module: nn.Module, images: Any, dynamic_shapes: Any, checks: Any, store_images: bool
+    ) -> None:
+        model, options = module, {}
+        if isinstance(module, Detector):
+            model = module.model
+            options = {name: getattr(module, name) for name in ("masks", "class_names", "pixels")}
+        # A new one, because the model may have been changed since it was wrapped.
+        self._detector = detector = Detector(model, **options)
         checks = list(checks) if isinstance(checks, Iterator) else checks
-        none = isinstance(checks, list | tuple) and not checks
-        self._batches = _batches(images, detector) + ([] if none else _batches(checks, detector))
-        self.example = Example(folded_copy(detector).to("cpu", torch.float32), self._batches[0])
-        axes = dict(zip((0, *self._input.size_axes), ("batch", "height", "width"), strict=True))
-        wanted = {_INPUT: axes} if dynamic_shapes is None else dynamic_shapes
-        self.dimensions = Dimensions(self.example, wanted)
+        given = [images] if isinstance(checks, list | tuple) and not checks else [images, checks]
+        self._images = Images(detector, *given, shrink=dynamic_shapes is None)
+        self._form, self._store = input_form(detector), store_images
+        batches = (batch.numpy() for batch in self._images.batches)
+        self._frames = _first_frames(self._form, batches)
+        traced = Detector(folded_copy(model).to("cpu", torch.float32), **options)
+        self.example = Example(traced, self._images.batches[0])
+        if dynamic_shapes is None:
+            axes = zip((0, *self._form.size_axes), ("batch", "height", "width"), strict=True)
+            dynamic_shapes = {self._form.name: dict(axes)}
+        self.dimensions = Dimensions(self.example, dynamic_shapes)
 
-    def reference(self, example: Example, state: Snapshot) -> Reference:
-
-        original = Example(Original(self._detector), example.tensors)
+    def reference(self, state: Snapshot, operators: UserOperators) -> Reference:
+        original = Example(Original(self._detector), self.example.tensors)
         return Reference(original, state, is_plain=True)
 
-    def _second_shape(self, limits: Limits) -> Tensor | None:
-        """Crop an example, since a detector finds nothing in made-up images."""
-        first = self._batches[0]
-        if self._input.channels_last:
-            return None
-        wanted = (1 if len(first) > 1 else 2, 0, first.shape[2] * 7 // 8, first.shape[3] * 3 // 4)
-        sizes = {r.name: max(wanted[r.axis], 1) for r in self.dimensions.requests if r.axis != 1}
-        allowed = limits.nearest_sizes(self.dimensions.sizes([first]) | sizes)
-        if not allowed or (shape := self.dimensions.shapes(allowed)[0]) == list(first.shape):
-            return None
-        crop = first[0, :, : shape[2], : shape[3]].numpy()
-        return torch.from_numpy(example_images.as_batch([crop], shape))
+    def _source(self, model: Any, limits: Limits) -> DetectorImages:
+        signature: Any = types.SimpleNamespace(inputs=tensors.input_specs(model), limits=limits)
+        return DetectorImages(DetectorInput(signature, self._form), self._frames, "the images")
 
-    def _declare(self, model: onnx.ModelProto) -> None:
-        detector, mask_size = self._detector, self._detector.family.mask_size
-        declared = detections.Detections(
-            masks="masks" if mask_size else None,
-            mask_kind=detector.masks,
-            mask_size=mask_size or 1,
-            score_threshold=max(detector.family.score_threshold(detector.model), 0),
-            input=self._input,
-            classes=detector.family.classes,
-            background=detector.family.background,
-            class_names=detector.class_names,
-        )
-        model.metadata_props.add(key=detections.KEY, value=declared.model_dump_json())
-        # Modules go by their names in the user's model.
-        for entry in (entry for node in model.graph.node for entry in node.metadata_props):
-            if entry.key == MODULE_KEY:
-                entry.value = entry.value.removeprefix("model.")
-
-    def draft(self, reference: Reference, tracer: Tracer, verify: bool, store: bool) -> Draft:
-        dimensions, first = self.dimensions, self._batches[0]
+    def draft(
+        self, reference: Reference, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None
+    ) -> Draft:
+        example, dimensions, first = self.example, self.dimensions, self.example.tensors[0]
+        own = dimensions.sizes([first])
         # Traced at size 1, an axis is easily taken for one that broadcasts.
-        grown = {name: max(size, 2) for name, size in dimensions.sizes([first]).items()}
+        grown = {name: max(size, 2) for name, size in own.items()}
         traced = tracer.trace([first.new_zeros(dimensions.shapes(grown)[0])])
-        self._declare(traced.model)
-        filled = [(">=", name, 1) for name in dimensions.axes()]
-        limits = Limits(dimensions.axes(), tuple(dict.fromkeys([*dimensions.declared, *filled])))
-        trials = [reference.example]
-        if verify:
-            if (second := self._second_shape(limits)) is not None:
-                trials.append(reference.trial("second shape", [second]))
-            others = user_checks(self.example, dimensions, reference, self._batches[1:])
-            trials += [trial for trial, _ in others]
-        images = [image.numpy() for batch in self._batches for image in to_float(batch)]
-        if images := images[: example_images.MOST_IMAGES * store]:
-            stored = example_images.describe_images(_INPUT, images)
-            traced.model.metadata_props.add(key=example_images.IMAGES_KEY, value=stored)
-        return Draft(traced.model, trials, limits, stored_images=len(images))
+        model = traced.model
+        names = {name: name for name in reference.example.expected}
+        record = _describe(self._detector, self._form, names)
+        model.metadata_props[stored.KEY] = record.model_dump_json()
+        for node in model.graph.all_nodes():  # modules go by their names in the user's model
+            if path := node.metadata_props.get(MODULE_KEY):
+                node.metadata_props[MODULE_KEY] = path.removeprefix("model.")
+
+        rules = [*dimensions.declared, *((">=", name, 1) for name in own)]
+        limits = Limits(dimensions.axes(), tuple(dict.fromkeys(rules)))
+        draft = Draft(model, [reference.example], limits, self._images.notes)
+        if judge := make_judge(model):
+            others = list(user_checks(example, dimensions, reference, self._images.batches[1:]))
+            draft.trials += [trial for trial, _ in others]
+            if self._images.origin and not any(t.expected["counts"].any() for t in draft.trials):
+                raise ArgumentError(
+                    f"the model finds nothing in {self._images.origin}, so the export cannot be "
+                    "checked; pass photographs of its own kind of objects as `inputs`"
+                )
+            source = self._source(model, limits)
+
+            def fill(shapes: Sequence[Sequence[int]]) -> Iterator[list[Tensor]]:
+                yield example.tensors_from(source.fill({self._form.name: tuple(shapes[0])}))
+
+            check = SizeCheck(example, dimensions, reference, tracer, traced, judge, progress, fill)
+            draft.limits = check.find_branches(limits, [(reference.example, own), *others])
+            draft.notes += check.notes
+            for label, feed in self._source(model, draft.limits).variations():
+                draft.trials.append(reference.trial(label, example.tensors_from(feed)))
+        if self._store:
+            _store_images(draft, self._form, self._frames)
+        return draft
 
 
-def _is_torchvisions(module: nn.Module) -> bool:
-    forward = getattr(getattr(module, "forward", None), "__func__", None)
-    return bool(family_name(module) and forward and forward.__module__.startswith("torchvision."))
-
-
-def plan(module: nn.Module, images: Any, dynamic_shapes: Any, checks: Any) -> DetectorPlan | None:
-    """A module with a `forward` of the user's own is exported like any other."""
-    if isinstance(module, Detector) and type(module).forward is Detector.forward:
-        # The model may have been changed since it was wrapped.
-        again = Detector(
-            module.model, masks=module.masks, class_names=module.class_names, pixels=module.pixels
-        )
-        return DetectorPlan(again, images, dynamic_shapes, checks)
-    if _is_torchvisions(module):
-        return DetectorPlan(Detector(module), images, dynamic_shapes, checks)
+def _form_of(name: str, given: Array, received: Array) -> ImageInput | None:
+    """Find the form in which an input becomes the RGB frames that a detector received."""
+    if given.ndim != 4 or given.dtype not in (np.float32, np.uint8):
+        return None
+    for last, white, bgr in itertools.product((False, True), (255, 1), (False, True)):
+        fields = {"channels_last": last, "white": white, "bgr": bgr}
+        form = ImageInput.model_validate({"name": name, "dtype": given.dtype.name, **fields})
+        frames = form.to_rgb(given)
+        if frames.shape == received.shape and np.allclose(frames, received, 0, 1e-3):
+            return form
     return None
 
 
-class _Untraceable(OpgraftError):
+def _same(a: Tensor, b: Tensor) -> bool:
+    alike = a.shape == b.shape and a.is_floating_point() == b.is_floating_point()
+    return alike and bool(((a == b) | (a != a)).all())
+
+
+class HolderRecipe(ModuleRecipe):
+    """Exports a module like any other. If it returns a `Detector`'s outputs, the file says so."""
+
+    def __init__(
+        self, module: nn.Module, inputs: Any, dynamic_shapes: Any, checks: Any, store_images: bool
+    ) -> None:
+        super().__init__(module, inputs, dynamic_shapes, checks)
+        self._store = store_images
+
+    def _find_record(self, reference: Reference) -> Detections | None:
+        calls: list[tuple[Detector, Array, dict[str, Tensor]]] = []
+
+        def note_call(detector: Detector, images: Tensor) -> dict[str, Tensor]:
+            found = Detector._detect(detector, images)
+            pixels = (images if images.dtype == torch.uint8 else images.float()).numpy(force=True)
+            copies = {name: value.cpu().clone() for name, value in found.items()}
+            calls.append((detector, input_form(detector).to_rgb(pixels), copies))
+            return found
+
+        # A hook would miss a subclass's call of `super().forward`.
+        with contextlib.ExitStack() as stack:
+            for layer in self.example.module.modules():
+                if isinstance(layer, Detector):
+                    vars(layer)["_detect"] = functools.partial(note_call, layer)
+                    stack.callback(vars(layer).pop, "_detect", None)
+            trial = reference.trial("example", self.example.tensors)
+        returned = {name: torch.as_tensor(value) for name, value in trial.expected.items()}
+        for detector, frames, found in calls:
+            names = {
+                role: name
+                for role, value in found.items()
+                for name in sorted(returned, key=role.__eq__)  # the same name wins
+                if _same(value, returned[name])
+            }
+            if names.keys() >= {"boxes", "scores", "labels", "counts"}:
+                forms = (_form_of(name, given, frames) for name, given in trial.inputs.items())
+                return _describe(detector, next(filter(None, forms), None), names)
+        return None
+
+    def draft(
+        self, reference: Reference, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None
+    ) -> Draft:
+        if record := self._find_record(reference):
+            self.metadata = {stored.KEY: record.model_dump_json()}
+        draft = super().draft(reference, tracer, make_judge, progress)
+        if self._store and record and (form := record.input):
+            _store_images(draft, form, _first_frames(form, [draft.trials[0].inputs[form.name]]))
+        return draft
+
+
+def is_detector(module: nn.Module) -> bool:
+    """A subclass with a `forward` of the user's own is exported like any other module."""
+    forward = getattr(getattr(module, "forward", None), "__func__", None)
+    if isinstance(module, Detector):
+        return forward is Detector.forward
+    owner = getattr(forward, "__module__", "").partition(".")[0]
+    return bool(family_name(module)) and owner in ("torchvision", "opgraft")
+
+
+def holds_detector(module: nn.Module) -> bool:
+    return any(isinstance(layer, Detector) for layer in module.modules())
+
+
+class _UntraceableError(OpgraftError):
     """Its arguments are a detector's name in the module, and the detector."""
 
 
@@ -172,7 +341,7 @@ def refusing_unwrapped(module: nn.Module) -> Iterator[None]:
     """Stop as soon as torchvision's own detection code runs. torch takes minutes to fail on it."""
 
     def stop(name: str, model: nn.Module, *_: Any) -> None:
-        raise _Untraceable(name, model)
+        raise _UntraceableError(name, model)
 
     wrapped = [layer.model for layer in module.modules() if isinstance(layer, Detector)]
     try:
@@ -180,12 +349,12 @@ def refusing_unwrapped(module: nn.Module) -> Iterator[None]:
             for name, model in module.named_modules():
                 if family_name(model) and model not in wrapped:
                     # A forward of the user's own may well call nothing but the layers.
-                    part = model if _is_torchvisions(model) else getattr(model, "rpn", None)
+                    part = model if is_detector(model) else getattr(model, "rpn", None)
                     if part is not None:
                         hook = functools.partial(stop, name, model)
                         hooks.enter_context(part.register_forward_pre_hook(hook))
             yield
-    except _Untraceable as found:
+    except _UntraceableError as found:
         name, model = found.args
     else:
         return

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from opgraft.operators.fixed_nms.torch import fixed_nms
@@ -40,12 +41,16 @@ def in_type_of(tensor: Tensor, layers: nn.Module) -> Tensor:
     return tensor.to(weight.dtype)
 
 
+WRONG_ANCHORS = (
+    "it does not give a score and a box for each of {} anchors, so it may have been trained with "
+    "other anchor_sizes or aspect_ratios"
+)
 _LARGEST_TOP_K = 3840  # in TensorRT
 
 
 def rows_at(values: Tensor, indices: Tensor) -> Tensor:
-    """Pick boxes (images, n, 4) by indices (images, k)."""
-    return values.gather(1, indices[..., None].expand(-1, -1, 4))
+    """Pick rows of values (images, n, width) by indices (images, k)."""
+    return values.gather(1, indices[..., None].expand(-1, -1, values.shape[2]))
 
 
 def clip(boxes: Tensor, ends: Tensor) -> Tensor:
@@ -70,14 +75,15 @@ def at_least(boxes: Tensor, side: float) -> Tensor:
 
 
 def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Give `topk` for any number of scores. Where they run out, it goes on with -inf at index 0."""
-    scores = functional.pad(scores, (0, count), value=-math.inf)
+    """Give `topk` for a last axis of any length. Where they run out, it goes on with -inf at index 0."""
+    if not statically_known_true(scores.shape[-1] >= count):
+        scores = functional.pad(scores, (0, count), value=-math.inf)
     parts: list[tuple[Tensor, Tensor]] = []
     for start in range(0, count, _LARGEST_TOP_K):
         if parts:
-            scores = scores.scatter(1, parts[-1][1], -math.inf)
+            scores = scores.scatter(-1, parts[-1][1], -math.inf)
         parts.append(scores.topk(min(count - start, _LARGEST_TOP_K)))
-    best, indices = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+    best, indices = (torch.cat(part, -1) for part in zip(*parts, strict=True))
     return best, indices.masked_fill(best == -math.inf, 0)
 
 

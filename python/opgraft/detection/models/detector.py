@@ -10,7 +10,7 @@ from opgraft.detection.models.families import family_of
 from opgraft.detection.models.family import Family
 from opgraft.detection.models.folding import eval_view
 from opgraft.detection.models.preprocessing import check_images, image_size
-from opgraft.errors import ArgumentError, choices
+from opgraft.errors import ArgumentError, FileError, choices
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.operators.paste_masks.torch import paste_masks
 
@@ -21,9 +21,10 @@ PixelKind = Literal["float", "uint8"]
 
 OUTPUTS = "boxes", "scores", "labels", "masks", "keypoints", "keypoints_scores", "counts"
 BACKGROUND = "__background__"  # torchvision's name for label 0
+_PICKLE_VERSION = 2
 
 
-def _name_each_label(names: Sequence[str], family: Family) -> tuple[str, ...]:
+def name_each_label(names: Sequence[str], family: Family) -> tuple[str, ...]:
     if isinstance(names, str) or not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"`class_names` must be a list of strings, got {names!r}")
     if len(names) in (0, family.classes):
@@ -73,16 +74,22 @@ class Detector(nn.Module):
         self.family = family_of(model)
         self.model, self.training = model, model.training
         self.masks, self.pixels = masks, pixels
-        self.class_names = _name_each_label(class_names, self.family)
+        self.class_names = name_each_label(class_names, self.family)
+        self.assumed: dict[str, Any] = {}  # see `load_detector`
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle names no inner class, so the model is measured again when it is loaded."""
-        return {name: value for name, value in vars(self).items() if name != "family"}
+        state = {name: value for name, value in vars(self).items() if name != "family"}
+        return state | {"format_version": _PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1 stored its measurements, and had only float pixels.
+        if state.pop("format_version", 1) > _PICKLE_VERSION:
+            raise FileError(
+                "this Detector was saved by a newer release of opgraft; upgrade opgraft"
+            )
+        # Version 1 stored its measurements, and had only float pixels.
         state = {name: value for name, value in state.items() if name not in ("layout", "_cells")}
-        super().__setstate__({"pixels": "float"} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__({"pixels": "float", "assumed": {}} | state)
         self.family = family_of(self.model)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -95,6 +102,9 @@ class Detector(nn.Module):
             The rows are in falling score, and those past the count are 0.
         """
         check_images(images, self.family.channels, self.pixels)
+        return self._detect(images)
+
+    def _detect(self, images: Tensor) -> dict[str, Tensor]:
         with torch.no_grad():
             found = self.family.detect(eval_view(self.model), images)
             if "masks" in found and self.masks != "crops":

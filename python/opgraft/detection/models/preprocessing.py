@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
 import onnxscript
 import torch
 from torch import Tensor
@@ -10,40 +11,47 @@ from torch.nn import functional
 
 from opgraft.detection.models.boxes import constant, corners
 from opgraft.errors import ArgumentError
+from opgraft.exporter.dynamic_shapes.guards import abbreviated
 from opgraft.operators.base.torch_dispatch import EXPORTS, Emit
-
-# The resizing step in ONNX, where the size must be float64's although only int64 is at hand.
-# TensorRT computes double in float32, which is a pixel off for one size in twenty, and then no box
-# matches. `side * (target / source)` in float64 truncates to the integer quotient, except where
-# that is exact. There the product comes out one short if the ratio was rounded down by enough.
-
 
 op: Any = onnxscript.opset18  # whose declared types lack the arithmetic that tracing adds
 
-_POWERS = [1 << bit for bit in range(44)]
 _FLOAT, _INT64 = 1, 7
+# The exact size in ONNX needs products that fit 64 bits. No image this long fits a model's memory.
+LONGEST_SIDE = 2**18
 
 
 def _ints(*values: int) -> Any:
     return op.Constant(value_ints=list(values))
 
 
-def _power_above(numbers: Any) -> Any:
-    """Return the least power of two that is greater than each number."""
-    powers = _ints(*_POWERS)
+def _power_above(numbers: Any, bits: int) -> Any:
+    """Return the least power of two that is greater than each number of so many bits.
+
+    Keep numbers times bits at most 64. TensorRT computes a larger tensor of sizes on the GPU, and
+    then waits for it in every run.
+    """
+    powers = _ints(*(1 << bit for bit in range(bits)))
     reached = op.Cast(op.LessOrEqual(powers, op.Unsqueeze(numbers, _ints(1))), to=_INT64)
     return op.ReduceSum(reached * powers, _ints(1), keepdims=0) + _ints(1)
 
 
 def _truncated(sides: Any, target: Any, source: Any) -> Any:
+    """Return `int(side * (target / source))` as float64 gives it, using only int64.
+
+    TensorRT computes double in float32, which is a pixel off for one size in twenty. The result is
+    the integer quotient, unless that is exact and the ratio was rounded down by enough.
+    """
     quotients = sides * target / source
     # The ratio lies between `unit` and twice that, in steps of 2^-24. Its 53 digits are then
     # those of target * 2^76 / unit / source, and `rest` is what that division leaves.
-    unit = _power_above(target * _ints(1 << 23) / source)
+    unit = _power_above(target * _ints(1 << 23) / source, 44)
     rest = op.Mod(op.Mod(_ints(1 << 44) / unit, source) * target, source)
     rest = op.Mod(rest * _ints(1 << 32), source)
     # The product moves if it lacks more than half of the step below the quotient.
-    half_step = target * _power_above(quotients - _ints(1)) * _ints(1 << 22)
+    half_step = (
+        target * _power_above(quotients - _ints(1), LONGEST_SIDE.bit_length()) * _ints(1 << 22)
+    )
     short = op.And(op.Less(rest + rest, source), op.Greater(quotients * rest * unit, half_step))
     short = op.And(short, op.Equal(quotients * source, sides * target))
     return quotients - op.Cast(short, to=_INT64)
@@ -62,7 +70,7 @@ def resized_size(size: Any, shortest: int, longest: int) -> Any:
 
 
 def _stretched(images: Any, axis: int, old: Any, new: Any, padded: Any) -> Any:
-    """Resize one axis in PyTorch's own arithmetic, and pad it with zeros.
+    """Resize one axis in PyTorch's own arithmetic. Past `new`, it repeats the last pixel.
 
     ONNX's Resize divides by the inverse scale. That moves its samples by a last digit, which at a
     sharp edge is five times the rounding error of the whole network.
@@ -73,27 +81,31 @@ def _stretched(images: Any, axis: int, old: Any, new: Any, padded: Any) -> Any:
     places = op.Max(old / new * (turns + half) - half, zero)
     before = op.Min(op.Floor(places), old - one)
     after, share = op.Min(before + one, old - one), places - before
-    inside = op.Cast(op.Less(turns, new), to=_FLOAT)
     first, second = (
         op.Gather(images, op.Cast(indices, to=_INT64), axis=axis)
-        * op.Reshape(weights * inside, _ints(-1, *[1] * (3 - axis)))
+        * op.Reshape(weights, _ints(-1, *[1] * (3 - axis)))
         for indices, weights in ((before, one - share), (after, share))
     )
     return first + second
 
 
-def fit_in_onnx(images: Any, shortest: int, longest: int, multiple: int) -> tuple[Any, Any]:
-    given = op.Shape(images, start=2)
-    size = resized_size(given, shortest, longest)
+def _fit_in_onnx(
+    _: Emit, images: Any, shortest: int, longest: int, multiple: int, fixed: Any = None
+) -> tuple[Any, Any]:
+    is_uint8 = images.dtype == ir.DataType.UINT8
+    first = 1 if is_uint8 else 2
+    given = op.Shape(images, start=first, end=first + 2)
+    size = _ints(*fixed) if fixed else resized_size(given, shortest, longest)
     padded = (size + _ints(multiple - 1)) / _ints(multiple) * _ints(multiple)
-    for axis in (3, 2):
-        sides = (op.Gather(sizes, _ints(axis - 2)) for sizes in (given, size, padded))
-        images = _stretched(images, axis, *sides)
+    # TensorRT can do nothing with uint8 but cast it, so that comes first.
+    images = op.Cast(images, to=_FLOAT) if is_uint8 else images
+    # Whole rows are quick to copy, and a large photograph leaves fewer columns to pick after that.
+    for side in (0, 1) if is_uint8 else (1, 0):
+        sides = (op.Gather(sizes, _ints(side)) for sizes in (given, size, padded))
+        images = _stretched(images, first + side, *sides)
+    images = op.Transpose(images, perm=[0, 3, 1, 2]) if is_uint8 else images
     return images, op.Cast(op.Gather(size, _ints(1, 0, 1, 0)), to=_FLOAT)
 
-
-# The exact size in ONNX needs products that fit 64 bits. No image this long fits a model's memory.
-LONGEST_SIDE = 2**18
 
 _SYMBOLIC: Any = torch.sym_min, torch.sym_max, torch.sym_int
 
@@ -141,26 +153,38 @@ def _fit(images: Tensor, sizing: Sizing) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("opgraft_detector::fit", mutates_args=())
-def fit(images: Tensor, shortest: int, longest: int, multiple: int) -> tuple[Tensor, Tensor]:
-    """One step for the exporter, which would work out the size in float32."""
-    return _fit(images, Sizing(shortest, longest, multiple))
+def fit(
+    images: Tensor, shortest: int, longest: int, multiple: int, fixed: list[int] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Resize and pad as one step, since the exporter would work out the size in float32.
+
+    The values keep their range. Those in the padding are not defined.
+    """
+    planes = images.permute(0, 3, 1, 2).float() if images.dtype == torch.uint8 else images
+    sizing = Sizing(shortest, longest, multiple, (fixed[0], fixed[1]) if fixed else None)
+    return _fit(planes.contiguous(), sizing)
 
 
 @fit.register_fake
-def _(images: Tensor, shortest: int, longest: int, multiple: int) -> tuple[Tensor, Tensor]:
-    # Sizes that stand for themselves keep every later one simple, and the trace quick.
-    context, most = torch.library.get_ctx(), -(-longest // multiple)
-    sides = [multiple * context.new_dynamic_size(min=1, max=max(most, 2)) for _ in range(2)]
-    return images.new_empty(*images.shape[:2], *sides), images.new_empty(4)
+def _(
+    images: Tensor, shortest: int, longest: int, multiple: int, fixed: list[int] | None = None
+) -> tuple[Tensor, Tensor]:
+    size = image_size(images)
+    if fixed:
+        sides = list(fixed)
+    elif any(isinstance(side, torch.SymInt) for side in size):
+        least, most, _ = _SYMBOLIC
+        short, long = least(*size), most(*size)
+        sides = [most(least(n * shortest // short, n * longest // long), 1) for n in size]
+    else:
+        sides = list(Sizing(shortest, longest, multiple).resized(*size))
+    cells = [abbreviated((n + multiple - 1) // multiple, -(-longest // multiple)) for n in sides]
+    channels = images.shape[3 if images.dtype == torch.uint8 else 1]
+    shape = images.shape[0], channels, *(multiple * n for n in cells)
+    return images.new_empty(shape, dtype=torch.float32), images.new_empty(4, dtype=torch.float32)
 
 
-def _export_fit(_: Emit, *arguments: Any) -> Any:
-    # ONNX Script is slow to import
-
-    return fit_in_onnx(*arguments)
-
-
-EXPORTS[torch.ops.opgraft_detector.fit.default] = _export_fit
+EXPORTS[torch.ops.opgraft_detector.fit.default] = _fit_in_onnx
 
 
 def check_images(images: Any, channels: int, pixels: str) -> None:
@@ -214,9 +238,16 @@ def prepare(images: Tensor, transform: Any) -> tuple[Tensor, Tensor]:
         constant(tuple(map(float, values)), images).view(-1, 1, 1)
         for values in (transform.image_mean, transform.image_std)
     )
-    images, sizing = (to_float(images) - mean) / deviation, Sizing.of(transform)
-    varies = not sizing.fixed and any(isinstance(n, torch.SymInt) for n in images.shape[2:])
-    if torch.compiler.is_exporting() and varies:
-        padded, ends = fit(images, sizing.shortest, sizing.longest, sizing.multiple)
-        return padded, ends
-    return _fit(images, sizing)
+    sizing, is_uint8 = Sizing.of(transform), images.dtype == torch.uint8
+    varies = not sizing.fixed and any(isinstance(n, torch.SymInt) for n in image_size(images))
+    if not (torch.compiler.is_exporting() and (varies or is_uint8)):
+        return _fit((to_float(images) - mean) / deviation, sizing)
+    # Resizing comes first, so that no step works on all the pixels of a large photograph.
+    settings = sizing.shortest, sizing.longest, sizing.multiple, sizing.fixed and [*sizing.fixed]
+    padded, ends = fit(images if is_uint8 else images.float(), *settings)
+    white = 255 if is_uint8 else 1
+    padded = (padded - mean * white) / (deviation * white)
+    if sizing.multiple > 1:
+        rows, columns = (torch.arange(n, device=ends.device) for n in padded.shape[2:])
+        padded = torch.where((rows[:, None] < ends[1]) & (columns < ends[0]), padded, 0)
+    return padded, ends

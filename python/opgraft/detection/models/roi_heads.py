@@ -33,7 +33,7 @@ def for_real_rows(step: Callable[..., Tensor], real: Tensor, *inputs: Tensor) ->
     """Run `step` on tensors with a row for each of `real` (images, boxes). Other rows give 0.
 
     A CPU skips the other rows. A GPU and a traced graph compute them, to keep every shape fixed;
-    `onnx_model.passes.real_rows` finds the final masking, and skips them in ONNX Runtime.
+    `onnx_model.passes.cpu.real_rows` finds the final masking, and skips them in ONNX Runtime.
     """
     keep = real.flatten()
     if keep.device.type == "cpu" and type(keep) is Tensor and not torch.compiler.is_compiling():
@@ -71,3 +71,55 @@ def _is_pointwise(predictor: Any) -> bool:
         return False
     settings = last.kernel_size, last.stride, last.padding, last.groups
     return settings == ((1, 1), (1, 1), (0, 0), 1) and last.bias is not None
+
+
+# torchvision enlarges each heat map to its box's size in pixels, and takes the best pixel. Here
+# each side is cut into bands. One pixel of each shows the best bands, which are searched in full.
+_BANDS, _BEST_BANDS = 128, 8
+_CUBIC = -0.75  # PyTorch's coefficient for bicubic interpolation
+
+
+def _cubic_weights(pixels: Tensor, length: Tensor, cells: int) -> Tensor:
+    """Return the weights (..., pixels, cells + 4) of a map with two more cells at each end."""
+    places = cells / length * (pixels + 0.5) - 0.5
+    gaps = (places[..., None] - torch.arange(-2.0, cells + 2, device=pixels.device)).abs()
+    # Each piece of the kernel is 0 at the ends of its range, so clamping selects it.
+    near, far = gaps.clamp(max=1), gaps.clamp(1, 2)
+    inner = ((_CUBIC + 2) * near - (_CUBIC + 3)) * near * near + 1
+    return inner + _CUBIC * (far - 1) * (far - 2) * (far - 2)
+
+
+def locate_keypoints(maps: Tensor, boxes: Tensor, longest: int) -> Tensor:
+    """Return x, y, 1 and the score (rows, keypoints, 4) of heat maps (rows, keypoints, h, w).
+
+    No side of a box (rows, 4) is longer than `longest`.
+    """
+    cells, device = maps.shape[:1:-1], maps.device  # like the boxes, x comes first
+    maps = functional.pad(maps.float(), (2, 2, 2, 2), mode="replicate")
+    starts = [boxes[:, None, axis : axis + 1] for axis in (0, 1)]
+    sides = [(boxes[:, None, axis + 2 : axis + 3] - starts[axis]).clamp(min=1) for axis in (0, 1)]
+    lengths = [side.ceil() for side in sides]
+    widths = [(length / _BANDS).ceil() for length in lengths]
+
+    def enlarged(pixels: list[Tensor]) -> Tensor:
+        x, y = (_cubic_weights(*axis) for axis in zip(pixels, lengths, cells, strict=True))
+        return y @ maps @ x.transpose(2, 3)
+
+    bands = torch.arange(float(_BANDS), device=device)
+    coarse = enlarged(
+        [(bands * w + (w / 2).floor()).minimum(n - 1) for w, n in zip(widths, lengths, strict=True)]
+    )
+    steps, pixels = torch.arange(float(-(-longest // _BANDS)), device=device), []
+    for axis, (width, length) in enumerate(zip(widths, lengths, strict=True)):
+        profile = coarse.amax(2 + axis).masked_fill(bands * width >= length, -math.inf)
+        firsts = profile.topk(_BEST_BANDS).indices.float() * width
+        pixels.append((firsts[..., None] + steps).flatten(2).minimum(length - 1))
+    fine = enlarged(pixels)
+    x, y = (
+        (pixels[axis].gather(2, fine.amax(2 + axis).argmax(2, keepdim=True)) + 0.5)
+        * (sides[axis] / lengths[axis])
+        + starts[axis]
+        for axis in (0, 1)
+    )
+    places = functional.pad(torch.cat([x, y], 2), (0, 1), value=1)
+    return torch.cat([places, fine.amax(3).amax(2, keepdim=True)], 2)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
@@ -196,6 +197,32 @@ def with_equalities(terms: Sequence[Any]) -> list[Term]:
     return list(dict.fromkeys(joined))
 
 
+# For each trace, the formula behind each size that `abbreviated` made.
+_FORMULAS: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def abbreviated(size: Any, most: int) -> Any:
+    """In a custom operator's fake, give a positive size with a long formula a symbol of its own.
+
+    Later sizes then stay simple, and the trace quick. A branch on the symbol follows the example,
+    and `Guards` reports it in terms of the inputs' sizes.
+    """
+    if not isinstance(size, torch.SymInt):
+        return size
+    symbol, env = (
+        torch.library.get_ctx().new_dynamic_size(min=1, max=max(most, 2)),
+        size.node.shape_env,
+    )
+    _FORMULAS.setdefault(env, {})[_expression(symbol)] = size.node.expr
+    if size.node.hint is not None:
+        # PyTorch 2.9 has the second name.
+        hint = (
+            getattr(env, "set_real_tensor_prop_unbacked_vals", None) or env.set_unbacked_var_to_val
+        )
+        hint(_expression(symbol), size.node.hint)
+    return symbol
+
+
 class Guards:
     """The symbolic sizes of one traced program."""
 
@@ -208,6 +235,7 @@ class Guards:
         traced = {request: inputs[request.tensor].shape[request.axis] for request in requests}
         symbolic = [size for size in traced.values() if isinstance(size, torch.SymInt)]
         self._env = symbolic[0].node.shape_env if symbolic else None
+        self._formulas = _FORMULAS.get(self._env, {}) if self._env else {}
         self.expressions = {request: _expression(size) for request, size in traced.items()}
         self._named: dict[Any, Any] = {}
         self._relations: list[Any] = []
@@ -246,6 +274,8 @@ class Guards:
         yield from (guard.expr for guard in self._env.guards)
         for checks in self._env.deferred_runtime_asserts.values():
             yield from (check.expr for check in checks)
+        for symbol in self._formulas.keys() & self._env.replacements.keys():
+            yield sympy.Eq(symbol, self._formulas[symbol], evaluate=False)  # the trace fixed it
         for symbol in self._named:
             if bounds := self._env.var_to_range.get(symbol):
                 yield sympy.Ge(symbol, bounds.lower, evaluate=False)
@@ -265,6 +295,7 @@ class Guards:
         replacements = self._env.replacements if self._env else {}
         for _ in replacements:
             guard = guard.xreplace(replacements)
+        guard = guard.xreplace(self._formulas)
         # What is left out depends on the data, or is no input's size.
         if any(s not in self._named and s.name not in self._sizes for s in guard.free_symbols):
             return
@@ -284,7 +315,10 @@ class Guards:
                 query, key = (argument.meta["val"].shape for argument in node.args[:2])
                 shapes.append(tuple(map(_expression, (*query[:-1], key[-2]))))
         shapes = [shape for shape in shapes if any(size.free_symbols for size in shape)]
-        extents = {size: estimator(size.xreplace(self._named)) for size in set().union(*shapes)}
+        extents = {
+            size: estimator(size.xreplace(self._formulas).xreplace(self._named))
+            for size in set().union(*shapes)
+        }
 
         def counts(sizes: Sizes) -> list[int]:
             known = {size: estimate(sizes) for size, estimate in extents.items()}

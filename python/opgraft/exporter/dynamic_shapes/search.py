@@ -87,7 +87,9 @@ class Search:
         # Once the nearest limit is known, nothing beyond it needs a run.
         self._waiting.sort(key=lambda a: (_plainness(a.term), self._distance(a)))
         self._examine_waiting()
-        # torch leaves no record of some things that it does differently at size 1.
+
+    def try_ones(self, sizes: Sizes) -> None:
+        """torch leaves no record of some things that it does differently at size 1."""
         ones = [("!=", name, 1) for name, size in sizes.items() if size != 1]
         together = [joined("or", ones)] if ones[1:] else []
         self._waiting = [Assumption(term, sizes, False) for term in (*ones, *together)]

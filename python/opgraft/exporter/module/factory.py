@@ -142,7 +142,7 @@ _KEYS = (*_IN_ORDER, "translations", "standard_forms", "opset")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
-def _as_written(text: str) -> Any:
+def as_written(text: str) -> Any:
     """Read a number, a list and the like as Python would. Anything else is text."""
     with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return ast.literal_eval(text)
@@ -168,7 +168,7 @@ def _value(name: str, text: str, declared: Any) -> Any:
     if text.startswith("~/"):  # which not every shell expands after a "="
         text = str(Path(text).expanduser())
     protection.protect(text)  # it may name a checkpoint, which compiled code will read unseen
-    written = _as_written(text)
+    written = as_written(text)
     if declared is None:
         return written
     try:

@@ -11,6 +11,9 @@ from opgraft.errors import ArgumentError
 # its library are imported only for a model that needs them.
 FAMILIES = {
     "torchvision.models.detection.generalized_rcnn.GeneralizedRCNN": "rcnn:RCNN",
+    "torchvision.models.detection.retinanet.RetinaNet": "retinanet:RetinaNet",
+    "torchvision.models.detection.fcos.FCOS": "retinanet:FCOS",
+    "torchvision.models.detection.ssd.SSD": "ssd:SSD",
 }
 
 

@@ -12,8 +12,13 @@ from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 from opgraft.detection.models import boxes
 from opgraft.detection.models.boxes import constant, in_type_of, rows_at
 from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
-from opgraft.detection.models.roi_heads import for_real_rows, mask_probabilities, pool
-from opgraft.errors import ArgumentError
+from opgraft.detection.models.preprocessing import Sizing
+from opgraft.detection.models.roi_heads import (
+    for_real_rows,
+    locate_keypoints,
+    mask_probabilities,
+    pool,
+)
 from opgraft.operators.fixed_nms.torch import fixed_nms
 
 _SMALLEST_DETECTION = 1e-2  # pixels, as in torchvision's RoIHeads
@@ -52,8 +57,6 @@ class RCNN(TorchvisionFamily):
         for name in (f"{kind}_roi_pool" for kind in _head_kinds(heads)):
             pooler = getattr(heads, name)
             require_unchanged(f"roi_heads.{name}", pooler, MultiScaleRoIAlign, "forward")
-        if heads.has_keypoint():
-            raise ArgumentError(f"{type(model).__name__} predicts keypoints")
 
     def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
         self._cells = boxes.cell_anchors(model.rpn.anchor_generator)
@@ -67,9 +70,7 @@ class RCNN(TorchvisionFamily):
             grids = zip(anchors, (level.shape[2:] for level in features.values()), strict=True)
             given = [(a.shape[1:], b.shape[1:]) for a, b in zip(logits, deltas, strict=True)]
             if given != [((n, *grid), (4 * n, *grid)) for n, grid in grids]:
-                raise ValueError(
-                    f"it does not give a score and a box for each of {anchors} anchors"
-                )
+                raise ValueError(boxes.WRONG_ANCHORS.format(anchors))
         for kind in _head_kinds(model.roi_heads):
             parts = [f"roi_heads.{kind}_{part}" for part in ("roi_pool", "head", "predictor")]
             pooler, head, predictor = map(model.get_submodule, parts)
@@ -109,6 +110,17 @@ class RCNN(TorchvisionFamily):
             crops = pool(heads.mask_roi_pool, features, self._scales, found["boxes"])
             step = functools.partial(mask_probabilities, heads)
             found["masks"] = for_real_rows(step, real, crops, found["labels"].flatten())
+        if heads.has_keypoint():
+            sizing = Sizing.of(model.transform)
+
+            def locate(crops: Tensor, places: Tensor) -> Tensor:
+                hidden = heads.keypoint_head(in_type_of(crops, heads.keypoint_head))
+                longest = max(sizing.fixed or [sizing.longest])
+                return locate_keypoints(heads.keypoint_predictor(hidden), places, longest)
+
+            crops = pool(heads.keypoint_roi_pool, features, self._scales, found["boxes"])
+            points = for_real_rows(locate, real, crops, found["boxes"].flatten(0, 1))
+            found |= {"keypoints": points[..., :3], "keypoints_scores": points[..., 3]}
         return found
 
     def _propose(
