@@ -1,12 +1,22 @@
 """Small detectors with random weights that still find things, and images for them."""
 
+import functools
 from collections import OrderedDict
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torchvision.models.detection import FasterRCNN, MaskRCNN, faster_rcnn, mask_rcnn, rpn
-from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models import detection
+from torchvision.models.detection import (
+    FasterRCNN,
+    MaskRCNN,
+    faster_rcnn,
+    keypoint_rcnn,
+    mask_rcnn,
+    rpn,
+    ssd,
+)
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d, MultiScaleRoIAlign
 
@@ -20,7 +30,7 @@ def photos(count, height, width, seed=0):
     return (functional.interpolate(coarse, (height, width), mode="bicubic") + grain).clamp(0, 1)
 
 
-def tiny(masks=True, strides=(4, 8, 16), v2=False, seed=0, **settings):
+def tiny(masks=True, strides=(4, 8, 16), v2=False, seed=0, keypoints=0, **settings):
     torch.manual_seed(seed)
     norm, stages, reached = nn.BatchNorm2d if v2 else FrozenBatchNorm2d, OrderedDict(), 1
     for stride in strides:
@@ -56,7 +66,48 @@ def tiny(masks=True, strides=(4, 8, 16), v2=False, seed=0, **settings):
             "mask_predictor": mask_rcnn.MaskRCNNPredictor(WIDTH, WIDTH, CLASSES),
         }
     kind = MaskRCNN if masks else FasterRCNN
+    if keypoints:
+        kind = detection.KeypointRCNN
+        parts |= {
+            "keypoint_roi_pool": MultiScaleRoIAlign(names, 4, 2, canonical_scale=40),
+            "keypoint_head": keypoint_rcnn.KeypointRCNNHeads(WIDTH, [WIDTH]),
+            "keypoint_predictor": keypoint_rcnn.KeypointRCNNPredictor(WIDTH, keypoints),
+        }
     return livened(kind(BackboneWithFPN(*body, norm_layer=extra), **parts | settings))
+
+
+def one_stage(kind, **settings):
+    """A RetinaNet, an FCOS or an SSD on two levels."""
+    backbone = tiny(strides=(8,)).backbone
+    settings = {"detections_per_img": 30, "topk_candidates": 40, "score_thresh": 0.3} | settings
+    if kind == "SSD":
+        backbone.out_channels = [WIDTH] * 2
+        model = ssd.SSD(backbone, DefaultBoxGenerator([[2], [2, 3]]), (64, 48), CLASSES, **settings)
+    else:
+        ratios = (0.5, 1, 2) if kind == "RetinaNet" else (1,)
+        norm = functools.partial(nn.GroupNorm, 2)
+        head = (
+            detection.retinanet.RetinaNetHead(WIDTH, 3, CLASSES, norm)
+            if kind == "RetinaNet"
+            else detection.fcos.FCOSHead(32, 1, CLASSES, 0)
+        )
+        if kind == "FCOS":
+            head.classification_head = detection.fcos.FCOSClassificationHead(
+                WIDTH, 1, CLASSES, 1, norm_layer=norm
+            )
+            head.regression_head = detection.fcos.FCOSRegressionHead(WIDTH, 1, 1, norm)
+        anchors = AnchorGenerator(((12,), (24,)), (ratios,) * 2)
+        settings = {"min_size": 64, "max_size": 100, "anchor_generator": anchors} | settings
+        model = getattr(detection, kind)(backbone, CLASSES, head=head, **settings)
+    return livened(model)
+
+
+FAMILIES = {
+    "RetinaNet": functools.partial(one_stage, "RetinaNet"),
+    "FCOS": functools.partial(one_stage, "FCOS"),
+    "SSD": functools.partial(one_stage, "SSD"),
+    "KeypointRCNN": functools.partial(tiny, masks=False, strides=(8,), keypoints=3),
+}
 
 
 @torch.no_grad()
@@ -69,6 +120,11 @@ def livened(model):
             layer.running_var.uniform_(0.4, 0.8)
             layer.running_mean.normal_(0, 0.1)
             layer.bias.normal_(0, 0.1)
+    if not hasattr(model, "rpn"):
+        for name, bias in model.head.named_parameters():
+            if name.endswith(("cls_logits.bias", "bbox_reg.bias")):
+                bias.fill_(0.5 if "reg" in name else -1)
+        return model.eval()
     model.rpn.head.bbox_pred.weight *= 0.2
     model.roi_heads.box_predictor.cls_score.weight *= 3
     model.roi_heads.box_predictor.cls_score.bias.zero_()[0] = -2
@@ -94,4 +150,7 @@ def assert_torchvisions(found, model, images, box=0.01, score=1e-4, mask=1e-3):
         assert (got["scores"][rows] - want["scores"]).abs().max() <= score
         if "masks" in want:
             assert (got["masks"][rows] - want["masks"][:, 0]).abs().max() <= mask
+        if "keypoints" in want:
+            assert (got["keypoints"][rows] - want["keypoints"]).abs().max() <= box
+            assert (got["keypoints_scores"][rows] - want["keypoints_scores"]).abs().max() <= mask
     return int(found["counts"].sum())

@@ -1,7 +1,6 @@
 """`opgraft export`."""
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -39,7 +38,7 @@ def _load_named(
     if own := settings.keys() & {"checkpoint", "classes", "inputs"}:
         raise typer.BadParameter(f"pass {min(own)} as --{min(own)}", param_hint="--arg")
     names: Any = classes or ()
-    if classes and not (Path(classes).suffix or os.path.exists(classes) or "/" in classes):
+    if classes and not (Path(classes).suffix or Path(classes[:255]).exists() or "/" in classes):
         names = [part.strip() for part in classes.split(",") if part.strip()]
     with contextlib.redirect_stdout(sys.stderr):
         return load_detector(name, checkpoint=checkpoint, classes=names, inputs=inputs, **settings)

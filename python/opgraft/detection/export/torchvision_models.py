@@ -200,7 +200,8 @@ def load(
         }
         assumed |= _anchor_settings(owner.anchor_generator)
         assumed |= {"checkpoint_key": checkpoint.key} if checkpoint.key is not None else {}
-        assumed |= {"eps": layer.eps for layer in normalisations(model)}
+        if layers := normalisations(model):
+            assumed["eps"] = layers[0].eps
         # With torchvision's weights come frozen normalisations, which count no batches.
         if name in ZERO_EPS_MODELS and not checkpoint.has("backbone.body.bn1.num_batches_tracked"):
             assumed["eps"] = 0.0

@@ -75,7 +75,7 @@ def at_least(boxes: Tensor, side: float) -> Tensor:
 
 
 def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Give `topk` for a last axis of any length. Where they run out, it goes on with -inf at index 0."""
+    """Give `topk` for a last axis of any length. Past its end come -inf and index 0."""
     if not statically_known_true(scores.shape[-1] >= count):
         scores = functional.pad(scores, (0, count), value=-math.inf)
     parts: list[tuple[Tensor, Tensor]] = []
