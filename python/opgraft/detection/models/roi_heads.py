@@ -1,5 +1,6 @@
 """The steps of a two-stage detector that run once for each box."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -81,7 +82,7 @@ _CUBIC = -0.75  # PyTorch's coefficient for bicubic interpolation
 
 def _cubic_weights(pixels: Tensor, length: Tensor, cells: int) -> Tensor:
     """Return the weights (..., pixels, cells + 4) of a map with two more cells at each end."""
-    places = cells / length * (pixels + 0.5) - 0.5
+    places = torch.full_like(length, cells) / length * (pixels + 0.5) - 0.5
     gaps = (places[..., None] - torch.arange(-2.0, cells + 2, device=pixels.device)).abs()
     # Each piece of the kernel is 0 at the ends of its range, so clamping selects it.
     near, far = gaps.clamp(max=1), gaps.clamp(1, 2)
