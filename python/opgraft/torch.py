@@ -35,5 +35,5 @@ __all__ = [
 ]
 
 # This registers `torch.ops.opgraft.*`, which a saved program needs before it loads.
-for _folder in FOLDERS:
+for _folder in FOLDERS.values():
     importlib.import_module(f"opgraft.operators.{_folder}.torch")

@@ -9,10 +9,10 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError, OpgraftError
-from opgraft.operators.thresholded_relu import reference as relu_reference
 from tests.doubles import tensorrt
 from tests.doubles.machine import plugin_library
 from tests.helpers import cases, models
+from tests.operators.thresholded_relu import reference as relu_reference
 
 pytestmark = pytest.mark.usefixtures("machine")
 

@@ -13,9 +13,9 @@ import pytest
 import opgraft
 from opgraft.engine.file.manifest import parse_manifest
 from opgraft.errors import FileError
-from opgraft.operators.thresholded_relu import reference as relu_reference
 from tests.helpers import cases, models
 from tests.helpers.sessions import session
+from tests.operators.thresholded_relu import reference as relu_reference
 
 V1 = Path(__file__).parent / "v1"
 V2 = Path(__file__).parent / "v2"

@@ -11,7 +11,9 @@ import pytest
 
 import opgraft
 from opgraft import _native
+from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.passes import rewrites
+from opgraft.operators import records
 from opgraft.operators.base import calling, nodes
 from opgraft.operators.base.protobuf import example_model
 from opgraft.operators.mask_target.function import INPUT_NAMES, MaskTargetOptions
@@ -28,7 +30,8 @@ class NumPy:
     def mask_target(self, inputs, **options):
         return opgraft.mask_target(**inputs, **options, check=False)
 
-    def call(self, record, inputs, attributes):
+    def call(self, op_type, inputs, attributes):
+        record = records()[op_type]
         return calling.call(record.description, inputs, attributes)
 
     relu = staticmethod(opgraft.thresholded_relu)
@@ -41,7 +44,8 @@ class Onnx:
     def __init__(self, run, float_types=("float16", "float32", "float64")):
         self.run, self.float_types = run, float_types
 
-    def call(self, record, inputs, attributes):
+    def call(self, op_type, inputs, attributes):
+        record = records()[op_type]
         feed = dict(zip(record.description.input_names, inputs, strict=True))
         return self.run(example_model(record, attributes, inputs), feed)
 
@@ -64,7 +68,8 @@ def in_plain_session(library):
 
 
 def inlined(model, inputs):
-    rewrites.inline_standard_forms(model)
+    rewrites.inline_standard_forms(edited := serde.from_proto(model))
+    model = serde.to_proto(edited)
     onnx.checker.check_model(model, full_check=True)
     return session(model, library=False).run(None, inputs)
 
@@ -86,8 +91,8 @@ def as_engine(backend):
         shapes = {
             name: (a.shape, *[tuple(max(n, 1) for n in a.shape)] * 2) for name, a in inputs.items()
         }
-        for node in nodes.custom_nodes(model):
-            for i in nodes.record_of(node).description.size_inputs:
+        for node in model.graph.node:
+            for i in records()[node.op_type].description.size_inputs:
                 shapes[node.input[i]] = tuple(inputs[node.input[i]].tolist())
         with tempfile.TemporaryDirectory() as folder:
             opgraft.build(model, f"{folder}/m.engine", shapes=shapes, backend=backend, tf32=False)
@@ -117,17 +122,17 @@ class Native:
             op_type, self.backend, attributes, inputs, outputs, offsets, variant
         )
 
-    def call(self, record, inputs, attributes):
-        op_type = record.description.op_type
+    def call(self, op_type, inputs, attributes):
+        record = records()[op_type]
         planned, _ = record.description.node(attributes).plan(calling.layouts(inputs), False)
         wanted = [(shape, onnx.helper.tensor_dtype_to_np_dtype(code)) for code, shape in planned]
         if self.backend != "plugin":
             return self._ask(op_type, attributes, inputs, wanted)
         # As an engine does it, with the casts of `prepare_for_plugins` on either side.
-        model = example_model(record, attributes, inputs)
+        model = serde.from_proto(example_model(record, attributes, inputs))
         rewrites.prepare_for_plugins(model)
         (node,) = nodes.custom_nodes(model)
-        cast = [name.endswith("_float16") for name in (*node.input, *node.output)]
+        cast = [value.name.endswith("_float16") for value in (*node.inputs, *node.outputs)]
         given = [a.astype(np.float16) if c else a for a, c in zip(inputs, cast, strict=False)]
         carried = [
             (s, np.float16 if c else d)
@@ -172,6 +177,13 @@ def described_in_torch(record):
     return define_from(f"described_{record.description.op_type.lower()}", record.description)
 
 
+def to_numpy(tensor):
+    tensor = tensor.detach().cpu()
+    if str(tensor.dtype) == "torch.bfloat16":
+        return tensor.float().numpy().astype("bfloat16")
+    return tensor.numpy()
+
+
 class Torch(NumPy):
     def __init__(self, device):
         self.device = device
@@ -186,7 +198,8 @@ class Torch(NumPy):
             )
         return torch.from_numpy(array.copy()).to(self.device)
 
-    def call(self, record, inputs, attributes):
+    def call(self, op_type, inputs, attributes):
+        record = records()[op_type]
         rules = zip(inputs, record.description.inputs, strict=True)
         given = [array.tolist() if rule.sizes else self._tensor(array) for array, rule in rules]
         return [t.cpu().numpy() for t in described_in_torch(record)(given, **attributes)]
@@ -196,13 +209,9 @@ class Torch(NumPy):
         return [t.cpu().numpy() for t in opgraft.torch.mask_target(**tensors, **options)]
 
     def relu(self, x, threshold, value):
-        from opgraft.exporter.module.example import to_numpy
-
         return to_numpy(opgraft.torch.thresholded_relu(self._tensor(x), threshold, value))
 
     def relu_grad(self, x, dy, threshold):
-        from opgraft.exporter.module.example import to_numpy
-
         x = self._tensor(x).requires_grad_()
         opgraft.torch.thresholded_relu(x, threshold).backward(self._tensor(dy))
         return to_numpy(x.grad)

@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from opgraft.operators.mask_target import reference as mask_reference
-from opgraft.operators.mask_target.function import (
-    INPUT_NAMES,
-    MASK_TYPES,
-    PRESETS,
-    MaskTargetOptions,
-)
 from tests.helpers.processes import ROOT
+from tests.operators.mask_target import reference as mask_reference
 
+INPUT_NAMES = ("rois", "gt_masks", "matches", "cls_targets")
+MASK_TYPES = ("uint8", "bool", "float16", "float32")
 TOLERANCE = 2e-4
 VECTORS = ROOT.parent / "shared" / "vectors"
 
@@ -95,7 +91,7 @@ def mask_target_cases(draw):
     return inputs, {
         "num_classes": pick(0, 1, 3),
         "mask_size": shape,
-        "preset": pick(*PRESETS),
+        "preset": pick(*mask_reference.PRESETS),
         **options,
     }
 
@@ -106,7 +102,7 @@ def assert_matches_reference(outputs, inputs, **options):
     assert [(o.shape, o.dtype) for o in outputs] == [(expected.shape, np.float32)] * 2
     np.testing.assert_array_equal(outputs[1], weights)
     error = np.abs(outputs[0] - expected)
-    if (threshold := MaskTargetOptions.resolve(**options).binarize) is not None:
+    if (threshold := mask_reference.resolve(**options).binarize) is not None:
         soft, _ = mask_reference.mask_target(*arrays, **options | {"binarize": None})
         error[np.abs(soft - threshold) <= TOLERANCE] = 0
     assert error.max(initial=0) <= TOLERANCE

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from opgraft.operators.fixed_nms.record import RECORD
+from tests.operators.fixed_nms.reference import fixed_nms
 
 
 def scene(count, *, batch=1, groups=3, objects=40, seed=0):
@@ -124,7 +124,7 @@ LARGE_CASES = {
 
 
 def reference(inputs, options):
-    return RECORD.reference(inputs, RECORD.options(options))
+    return fixed_nms(*inputs, **options)
 
 
 @functools.cache

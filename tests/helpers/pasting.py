@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opgraft.operators.paste_masks import reference
-from opgraft.operators.paste_masks.record import RECORD
+from tests.operators.paste_masks import reference
 
+TOLERANCE = 2e-5
 PRESETS = ("torchvision", "detectron2")
 
 NOT_FINITE = [
@@ -62,8 +62,8 @@ def assert_matches(pasted, soft, binarize=None):
     assert pasted.shape == soft.shape
     assert pasted.dtype == (np.float32 if binarize is None else bool)
     if binarize is None:
-        return np.testing.assert_allclose(pasted, soft, rtol=0, atol=RECORD.tolerance)
-    settled = (np.abs(soft - binarize) > RECORD.tolerance) | (soft == 0)
+        return np.testing.assert_allclose(pasted, soft, rtol=0, atol=TOLERANCE)
+    settled = (np.abs(soft - binarize) > TOLERANCE) | (soft == 0)
     np.testing.assert_array_equal(pasted[settled], soft[settled] >= binarize)
 
 

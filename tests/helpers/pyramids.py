@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from opgraft.operators.pyramid_roi_align import reference
+from tests.operators.pyramid_roi_align import reference
 
 SCALES = [1 / 4, 1 / 8, 1 / 16, 1 / 32]
 # For features up to 1. Float16 adds its rounding of the result.

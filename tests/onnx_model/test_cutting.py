@@ -5,9 +5,8 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft.errors import ArgumentError, MismatchError
+from opgraft import ArgumentError, MismatchError
 from opgraft.graph import convert
-from opgraft.operators.base import nodes
 from tests.helpers import models
 from tests.helpers import quantised as q
 
@@ -104,7 +103,7 @@ def test_folding_leaves_what_an_input_can_change(cli):
     left = [op_type for op_type in op_types() if op_type != "Constant"]
     assert left == ["MatMul", "ThresholdedReluEx", "Add", "Neg", "Add"]
     assert written().functions == foldable().functions
-    assert len(nodes.custom_nodes(written())) == 1
+    assert [node.domain for node in written().graph.node].count("opgraft") == 1
 
 
 def test_folding_leaves_quantised_weights(workdir):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opgraft.errors import ArgumentError, FileError
+from opgraft import ArgumentError, FileError
 from opgraft.onnx_model.metadata.size_limits import KEY, Limits, read_limits, record_limits
 
 # Files hold this text, so it has to stay readable.

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from opgraft import _native
-from opgraft.operators.thresholded_relu import reference as relu_reference
 from tests.helpers import cases, native
 from tests.helpers.backends import Native
 from tests.helpers.processes import run
+from tests.operators.thresholded_relu import reference as relu_reference
 
 
 @pytest.mark.parametrize("headers", native.header_versions())

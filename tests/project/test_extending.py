@@ -14,7 +14,7 @@ from tests.helpers.processes import ROOT, run
 # Each is a file, a line in it, and the line to add after that one.
 REGISTRATIONS = [
     ("plugins/operators/list.inc", "OPGRAFT_OPERATOR(mask_target)", "OPGRAFT_OPERATOR(tally)"),
-    ("python/opgraft/operators/__init__.py", '"mask_target",', '"tally",'),
+    ("python/opgraft/operators/__init__.py", '"mask_target",', '"Tally": "tally",'),
 ]
 _MASKS = "operators/mask_target"
 NEW_OPTION = [
@@ -26,7 +26,7 @@ NEW_OPTION = [
         'options_.shade = given.integer("shade");',
     ),
     (
-        f"python/opgraft/{_MASKS}/options.py",
+        f"python/opgraft/{_MASKS}/function.py",
         "    first_class: int",
         '    shade: int = DESCRIPTION.defaults["shade"]',
     ),
@@ -56,6 +56,7 @@ def test_a_toy_operator_and_a_new_option(workdir):
     source = Path(shutil.copytree(ROOT, workdir / "source", ignore=ignored))
     shutil.copytree(ROOT / "tests/toy/plugins", source / "plugins/operators/tally")
     shutil.copytree(ROOT / "tests/toy/python", source / "python/opgraft/operators/tally")
+    shutil.copytree(ROOT / "tests/toy/tests", source / "tests/operators/tally")
     for name, line, added in REGISTRATIONS + NEW_OPTION:
         text = (source / name).read_text()
         assert text.count(line) == 1

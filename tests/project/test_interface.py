@@ -85,9 +85,13 @@ def test_no_shared_file_names_an_operator():
         for path in ("demo/", "doctor/onnxruntime.py", "cli/", "detection/")
     )
     own = tuple(
-        f"{root}/operators/{name}/" for root in ("plugins", "python/opgraft") for name in FOLDERS
+        f"{root}/operators/{name}/"
+        for root in ("plugins", "python/opgraft")
+        for name in FOLDERS.values()
     )
-    names = re.compile("|".join(name.replace("_", "_?") for name in FOLDERS), re.IGNORECASE)
+    names = re.compile(
+        "|".join(name.replace("_", "_?") for name in FOLDERS.values()), re.IGNORECASE
+    )
     sources = [
         *PACKAGE.rglob("*.py"),
         *(ROOT / "plugins").rglob("*.*"),
@@ -111,7 +115,7 @@ def test_any_file_of_an_operator_may_be_the_first_import(name):
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0, module
     """
-    python(script, *(f"opgraft.operators.{folder}.{name}" for folder in FOLDERS))
+    python(script, *(f"opgraft.operators.{folder}.{name}" for folder in FOLDERS.values()))
 
 
 def test_the_version_is_the_packages():

@@ -8,9 +8,9 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError, OpgraftError, OpgraftWarning, _native
-from opgraft.operators.thresholded_relu import reference as relu_reference
 from opgraft.runtime.ort import gpu_binding
 from tests.helpers import cases, models, rigs
+from tests.operators.thresholded_relu import reference as relu_reference
 
 X = np.arange(-3, 5, 0.5, dtype=np.float32).reshape(2, 8)
 LARGE = np.random.default_rng(0).normal(1, 1, (520, 520)).astype(np.float32)

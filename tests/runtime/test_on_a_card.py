@@ -7,10 +7,10 @@ import pytest
 
 from opgraft import ArgumentError, OpgraftError
 from opgraft.operators.base.arrays import BFLOAT16
-from opgraft.operators.thresholded_relu import reference as relu_reference
 from opgraft.runtime.cuda.buffers import DeviceBlock
 from opgraft.runtime.cuda.driver import Device, Stream
 from tests.helpers import cases, models, rigs
+from tests.operators.thresholded_relu import reference as relu_reference
 
 torch = pytest.importorskip("torch")
 

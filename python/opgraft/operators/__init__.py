@@ -3,25 +3,37 @@
 In a folder, `record.py` has RECORD and `torch.py` has the PyTorch side.
 """
 
-import functools
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opgraft.operators.base.record import Record
 
-FOLDERS = (
-    "mask_target",
-    "thresholded_relu",
-    "pyramid_roi_align",
-    "fixed_nms",
-    "paste_masks",
-)
+# By ONNX op type.
+FOLDERS = {
+    "MaskTarget": "mask_target",
+    "ThresholdedReluEx": "thresholded_relu",
+    "PyramidRoiAlign": "pyramid_roi_align",
+    "FixedNms": "fixed_nms",
+    "PasteMasks": "paste_masks",
+}
 
 
-@functools.cache
+class _Records(Mapping[str, "Record"]):
+    """An operator's folder is imported only when its record is read."""
+
+    def __getitem__(self, op_type: str) -> "Record":
+        record: Record = importlib.import_module(f"{__name__}.{FOLDERS[op_type]}.record").RECORD
+        return record
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(FOLDERS)
+
+    def __len__(self) -> int:
+        return len(FOLDERS)
+
+
 def records() -> Mapping[str, "Record"]:
     """Return every operator's record, by its ONNX op type."""
-    found = (importlib.import_module(f"{__name__}.{folder}.record").RECORD for folder in FOLDERS)
-    return {record.description.op_type: record for record in found}
+    return _Records()

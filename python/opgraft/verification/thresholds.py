@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.passes import rewrites
-from opgraft.operators.base import nodes
+from opgraft.operators.base import calling, nodes
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.comparison import TOLERANCES, Outputs
 from opgraft.verification.runnable import Feed, Runnable
@@ -37,7 +37,7 @@ def _near_the_threshold(node: ir.Node, x: Array, window: float) -> Array | None:
     above, below = (record.shifted(options, amount, True) for amount in (window, -window))
     if above is None or below is None:
         return None
-    near = record.reference([x], above)[0] != record.reference([x], below)[0]
+    near = np.not_equal(*(calling.call(record.description, [x], o)[0] for o in (above, below)))
     return near if near.shape == x.shape else None
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError
-from opgraft.operators.thresholded_relu import reference as relu_reference
 from tests.helpers import cases
 from tests.helpers.processes import python
+from tests.operators.thresholded_relu import reference as relu_reference
 
 INPUTS = cases.make_inputs()
 OPTIONS = {"num_classes": 3, "mask_size": 4}

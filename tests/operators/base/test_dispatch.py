@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import opgraft.torch
 from opgraft import ArgumentError
-from opgraft.operators.thresholded_relu import torch_operators as relu_operators
 from opgraft.torch import mask_target, project_masks_on_boxes, thresholded_relu
 from tests.helpers import cases
 
@@ -107,7 +106,7 @@ def test_tensors_that_are_not_plain_memory(function, x, name):
         assert_equal(function(x.clone()), expected)
 
 
-@pytest.mark.parametrize("relu", [thresholded_relu, relu_operators.thresholded_relu])
+@pytest.mark.parametrize("relu", [thresholded_relu, torch.ops.opgraft.thresholded_relu.default])
 def test_every_way_to_differentiate(relu):
     def function(x):
         return relu(x, 1.0, -2.0)
@@ -154,7 +153,7 @@ def test_zeros_keep_their_sign():
 
 
 def test_the_quick_way_checks_as_the_operator_does():
-    for relu in (thresholded_relu, relu_operators.thresholded_relu):
+    for relu in (thresholded_relu, torch.ops.opgraft.thresholded_relu.default):
         with pytest.raises(ArgumentError, match="threshold must be a number, got NaN"):
             relu(X, torch.nan, 0.0)
     with pytest.raises(ArgumentError, match="matches must have N = 5"):

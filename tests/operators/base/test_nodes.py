@@ -7,18 +7,16 @@ from onnx import helper
 
 import opgraft
 from opgraft import graph
-from opgraft.operators.base.protobuf import make_model, tensor
-from opgraft.operators.mask_target.function import MASK_TYPES, PRESETS
-from opgraft.operators.thresholded_relu import reference as relu_reference
-from opgraft.operators.thresholded_relu.function import FLOAT_TYPES
 from tests.helpers import cases, models
 from tests.helpers.sessions import session
+from tests.operators.mask_target.reference import PRESETS
+from tests.operators.thresholded_relu import reference as relu_reference
 
 with_and_without = pytest.mark.parametrize("library", [True, False], ids=["kernels", "functions"])
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("dtype", MASK_TYPES)
+@pytest.mark.parametrize("dtype", cases.MASK_TYPES)
 def test_mask_target_models_pass_the_checker(preset, dtype):
     model = graph.mask_target_model(num_classes=3, preset=preset, mask_dtype=dtype)
     onnx.checker.check_model(model, full_check=True)
@@ -29,7 +27,7 @@ def test_mask_target_models_pass_the_checker(preset, dtype):
 
 
 @pytest.mark.parametrize("rank", [None, 0, 3])
-@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_relu_models_pass_the_checker(dtype, rank):
     model = graph.thresholded_relu_model(dtype=dtype, threshold=0.1, rank=rank)
     onnx.checker.check_model(model, full_check=True)
@@ -54,8 +52,15 @@ def test_nodes_with_different_options_share_a_model(library):
         graph.thresholded_relu_node("rois", "e", threshold=5, value=-1),
         graph.thresholded_relu_node("rois", "f", threshold=20, value=2),
     ]
-    outputs = [tensor(name, "float32", [None] * (3 if name in "ef" else 5)) for name in "abcdef"]
-    model = make_model(body, graph.mask_target_model(num_classes=0).graph.input, outputs)
+    model = graph.mask_target_model(num_classes=0)
+    del model.graph.node[:], model.graph.output[:]
+    model.graph.node.extend(body)
+    for name in "abcdef":
+        shape = [None] * (3 if name in "ef" else 5)
+        model.graph.output.append(
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+        )
+    graph.add_standard_forms(model)
     onnx.checker.check_model(model, full_check=True)
     inputs = cases.make_inputs()
     results = session(model, library=library).run(None, inputs)

@@ -1,13 +1,20 @@
-"""Every operator's examples, on every backend. A new operator needs no line here."""
+"""Every operator's examples, on every backend. A new operator needs no line here.
+
+These are also the few tests of the operators that need inner names.
+"""
+
+import importlib
 
 import numpy as np
 import pytest
 from onnx import helper
 
 import opgraft
-from opgraft.operators import records
+from opgraft.operators import FOLDERS, records
 from opgraft.operators.base import calling
 from opgraft.operators.base.protobuf import example_model
+from opgraft.operators.base.writer import Writer
+from tests.helpers import nms_cases
 from tests.helpers.backends import BACKENDS, described_in_torch
 from tests.helpers.sessions import session
 
@@ -22,7 +29,9 @@ each_example = pytest.mark.parametrize(
 
 
 def check(record, example, inputs, outputs):
-    expected = record.reference(inputs, record.options(example.attributes))
+    folder = FOLDERS[record.description.op_type]
+    reference = importlib.import_module(f"tests.operators.{folder}.reference")
+    expected = reference.of_node(inputs, record.options(example.attributes))
     for actual, wanted in zip(outputs, expected, strict=True):
         assert actual.shape == wanted.shape
         assert wanted.dtype in (actual.dtype, np.float64)
@@ -33,7 +42,12 @@ def check(record, example, inputs, outputs):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_backend_gives_the_reference(backend, record, example):
     inputs = record.make_inputs(example)
-    check(record, example, inputs, backend.call(record, inputs, example.attributes))
+    check(
+        record,
+        example,
+        inputs,
+        backend.call(record.description.op_type, inputs, example.attributes),
+    )
 
 
 @each_example
@@ -95,3 +109,32 @@ def test_a_node_inside_a_graph_gives_onnx_runtime_its_types(record, example):
         model.graph.node.append(helper.make_node("Identity", [f"inner_{name}"], [name]))
     feed = dict(zip(record.description.input_names, inputs, strict=True))
     check(record, example, inputs, session(model, library=True).run(None, feed))
+
+
+def test_the_workspace_of_fixed_nms_does_for_every_smaller_shape():
+    node = records()["FixedNms"].description.node({"iou_threshold": 0.5, "max_outputs": 100})
+
+    def needed(*shape):
+        return node.plan([(1, (*shape, 4), 0), (1, shape, 0), (7, shape, 0)], False)[1]
+
+    table = [[needed(b, n) for n in (0, 1, 99, 100, 101, 1025, 2**30)] for b in (0, 1, 2, 9)]
+    assert (np.diff(table, axis=0) >= 0).all() and (np.diff(table, axis=1) >= 0).all()
+    assert table[1][-1] > 2**34
+
+
+@pytest.mark.parametrize("name", ["tied scores", "all scores equal", "odd scores"])
+def test_fixed_nms_needs_no_order_among_ties_from_top_k(monkeypatch, name):
+    several = Writer.several
+
+    def latest_first(op, count, op_type, *inputs, **attributes):
+        if op_type != "TopK":
+            return several(op, count, op_type, *inputs, **attributes)
+        mirrored = op.Slice(inputs[0], [-1], [-(2**31)], [1], [-1])
+        values, indices = several(op, count, op_type, mirrored, inputs[1], **attributes)
+        return values, op.Shape(mirrored)[1] - 1 - indices
+
+    monkeypatch.setattr(Writer, "several", latest_first)
+    inputs, options, expected = nms_cases.case(name)
+    feed = dict(zip(("boxes", "scores", "groups"), inputs, strict=True))
+    model = opgraft.graph.fixed_nms_model(**options)
+    nms_cases.assert_equal(session(model, library=False).run(None, feed), expected)

@@ -8,8 +8,6 @@ from torch import nn
 
 import opgraft
 from opgraft import ArgumentError
-from opgraft.operators.mask_target import torch_operators as mask_operators
-from opgraft.operators.thresholded_relu import torch_operators as relu_operators
 from opgraft.torch import MaskTarget, ThresholdedRelu, mask_target, thresholded_relu
 from tests.helpers import cases
 from tests.helpers.processes import ROOT, run
@@ -32,14 +30,14 @@ def test_opcheck(device):
     x = sample(2, 3, 4, 5, device=device).requires_grad_()
     for layout in (x, x.transpose(1, 3), x[..., ::2]):
         layout = layout.detach().requires_grad_()
-        torch.library.opcheck(relu_operators.thresholded_relu, (layout, 0.2, -1.0))
+        torch.library.opcheck(torch.ops.opgraft.thresholded_relu.default, (layout, 0.2, -1.0))
         torch.library.opcheck(
-            relu_operators.thresholded_relu_grad, (layout, layout.detach() * 2, 0.2)
+            torch.ops.opgraft.thresholded_relu_grad.default, (layout, layout.detach() * 2, 0.2)
         )
-    options = mask_operators.flat_options(MaskTarget(num_classes=3, preset="mmdet").options)
+    options = 3, 28, 28, 0, True, True, 0.5, 0  # as saved programs hold them
     inputs = tensors(device, dtype="float32")
     inputs["rois"].requires_grad_()
-    for operator in (mask_operators.mask_target, mask_operators.mask_crops):
+    for operator in (torch.ops.opgraft.mask_target.default, torch.ops.opgraft.mask_crops.default):
         torch.library.opcheck(operator, (*inputs.values(), *options, False))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opgraft
-from opgraft.errors import ArgumentError
+from opgraft import ArgumentError
 from tests.helpers.nms_cases import assert_equal, reference, scene
 
 OPTIONS = {"iou_threshold": 0.5, "max_outputs": 20}

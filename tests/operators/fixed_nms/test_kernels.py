@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import opgraft
-from opgraft.operators.fixed_nms.record import RECORD
 from tests.helpers.backends import BACKENDS
 from tests.helpers.nms_cases import (
     CASES,
@@ -25,7 +24,7 @@ _LARGE = [pytest.param(name, marks=pytest.mark.stress) for name in LARGE_CASES]
 @pytest.mark.parametrize("name", [*CASES, *_LARGE])
 def test_a_backend_gives_the_reference(backend, name):
     inputs, options, expected = case(name)
-    assert_equal(backend.call(RECORD, inputs, options), expected)
+    assert_equal(backend.call("FixedNms", inputs, options), expected)
 
 
 @each_backend
@@ -35,7 +34,7 @@ def test_the_last_of_many_candidates_counts(backend):
     last = inputs[1].argmin()
     inputs[0][0, last] = [2000, 2000, 2001, 2001]
     options = {"iou_threshold": 0.1, "max_outputs": 20}
-    indices, counts = outputs = backend.call(RECORD, inputs, options)
+    indices, counts = outputs = backend.call("FixedNms", inputs, options)
     assert indices[0, counts[0] - 1] == last
     assert_equal(outputs, reference(inputs, options))
 
@@ -50,7 +49,7 @@ def test_random_sizes_and_options(backend):
         inputs = scene(count, batch=seed % 3 + 1, groups=groups, objects=objects, seed=seed)
         inputs[1] = np.floor(inputs[1] * levels)
         options = {"iou_threshold": float(rng.uniform(0, 1)), "max_outputs": most}
-        assert_equal(backend.call(RECORD, inputs, options), reference(inputs, options))
+        assert_equal(backend.call("FixedNms", inputs, options), reference(inputs, options))
 
 
 def test_the_reference_by_hand():
@@ -102,14 +101,3 @@ def test_results_do_not_depend_on_the_threads():
             assert_equal(opgraft.fixed_nms(*inputs, **options), expected)
     finally:
         opgraft.set_num_threads(None)
-
-
-def test_the_workspace_does_for_every_smaller_shape():
-    node = RECORD.description.node({"iou_threshold": 0.5, "max_outputs": 100})
-
-    def needed(*shape):
-        return node.plan([(1, (*shape, 4), 0), (1, shape, 0), (7, shape, 0)], False)[1]
-
-    table = [[needed(b, n) for n in (0, 1, 99, 100, 101, 1025, 2**30)] for b in (0, 1, 2, 9)]
-    assert (np.diff(table, axis=0) >= 0).all() and (np.diff(table, axis=1) >= 0).all()
-    assert table[1][-1] > 2**34

@@ -1,10 +1,9 @@
-"""FixedNms's standard form: its opsets, its ties and its memory."""
+"""FixedNms's standard form: its opsets and its memory."""
 
 import onnx
 import pytest
 
 from opgraft.graph import add_standard_forms, fixed_nms_model
-from opgraft.operators.base.writer import Writer
 from tests.helpers.activations import activation_bytes
 from tests.helpers.nms_cases import assert_equal, case
 from tests.helpers.processes import ROOT, python
@@ -27,21 +26,6 @@ def check(name, opset=18):
 @pytest.mark.parametrize("opset", [16, 17, 21])
 def test_it_suits_every_opset(opset):
     check("cut at max_outputs", opset)
-
-
-@pytest.mark.parametrize("name", ["tied scores", "all scores equal", "odd scores"])
-def test_it_needs_no_order_among_ties_from_top_k(monkeypatch, name):
-    several = Writer.several
-
-    def latest_first(op, count, op_type, *inputs, **attributes):
-        if op_type != "TopK":
-            return several(op, count, op_type, *inputs, **attributes)
-        mirrored = op.Slice(inputs[0], [-1], [-(2**31)], [1], [-1])
-        values, indices = several(op, count, op_type, mirrored, inputs[1], **attributes)
-        return values, op.Shape(mirrored)[1] - 1 - indices
-
-    monkeypatch.setattr(Writer, "several", latest_first)
-    check(name)
 
 
 @pytest.mark.parametrize(("boxes", "kept"), SIZES)

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import opgraft
-from opgraft.errors import ArgumentError
-from opgraft.onnx_model.passes import rewrites
+from opgraft import ArgumentError
 from opgraft.torch import fixed_nms
 from tests.helpers.nms_cases import assert_equal, reference, scene
 from tests.helpers.sessions import session
@@ -125,8 +124,8 @@ def test_an_export_runs_and_builds_at_other_sizes(exported, tmp_path, precision)
         opgraft.convert(exported, path, precision="fp16", verify=False)
 
     model, feed = onnx.load(path), head_inputs(400, 3)
-    inlined = onnx.load(path)
-    rewrites.inline_standard_forms(inlined)
+    opgraft.convert(path, "plain.onnx", ops="standard", verify=False)
+    inlined = onnx.load("plain.onnx")
     for each, library in ((model, True), (model, False), (inlined, False)):
         scores, *outputs = session(each, library=library).run(None, feed)
         inputs = feed["boxes"] + 5000, scores, feed["groups"]

@@ -5,8 +5,8 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError
-from opgraft.operators.mask_target import reference as mask_reference
 from tests.helpers import cases
+from tests.operators.mask_target import reference as mask_reference
 
 OPTIONS = {"num_classes": 3, "mask_size": (4, 5), "preset": "torchvision"}
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from opgraft.operators.mask_target.function import INPUT_NAMES, PRESETS
 from tests.helpers import cases
 from tests.helpers.backends import BACKENDS
+from tests.helpers.cases import INPUT_NAMES
+from tests.operators.mask_target.reference import PRESETS
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 

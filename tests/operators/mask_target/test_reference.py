@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from opgraft.operators.mask_target import reference as mask_reference
-from opgraft.operators.mask_target.function import PRESETS
 from tests.helpers import cases
+from tests.operators.mask_target import reference as mask_reference
+from tests.operators.mask_target.reference import PRESETS
 
 
 def test_a_ramp_gives_the_bin_centres():

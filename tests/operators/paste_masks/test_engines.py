@@ -1,11 +1,11 @@
 """PasteMasks on TensorRT: its size is a shape input, and its bools travel as float16."""
 
+import onnx
 import pytest
 from onnx import TensorProto
 
 import opgraft
 from opgraft import graph
-from opgraft.onnx_model.passes import rewrites
 from tests.helpers import models, pasting, rigs
 from tests.helpers.activations import activation_bytes
 
@@ -57,5 +57,6 @@ def test_the_standard_form_builds_with_a_size_that_changes(binarize):
 def test_the_standard_form_needs_under_a_gigabyte_per_image(binarize, inlined):
     model = graph.paste_masks_model(binarize=binarize)
     if inlined:
-        rewrites.inline_standard_forms(model)
+        opgraft.convert(model, "plain.onnx", ops="standard", verify=False)
+        model = onnx.load("plain.onnx")
     assert activation_bytes(model, profile(4, 100, (1080, 1920))) / 4 < 1e9

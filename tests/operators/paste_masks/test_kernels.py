@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from onnx import TensorProto
 
 import opgraft
-from opgraft.operators.paste_masks.function import attributes
-from opgraft.operators.paste_masks.record import RECORD
 from tests.helpers import pasting
 from tests.helpers.backends import BACKENDS
 
@@ -22,7 +21,10 @@ KERNELS = [
 
 
 def paste(backend, inputs, preset="torchvision", binarize=None):
-    return backend.call(RECORD, inputs, attributes(preset, binarize))[0]
+    attributes = {"whole_pixels": int(preset == "torchvision")}
+    if binarize is not None:
+        attributes |= {"output_type": TensorProto.BOOL, "binarize_threshold": float(binarize)}
+    return backend.call("PasteMasks", inputs, attributes)[0]
 
 
 def check(backend, inputs, **options):

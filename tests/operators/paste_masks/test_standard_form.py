@@ -4,7 +4,6 @@ import onnx
 import pytest
 
 from opgraft import graph
-from opgraft.operators.base import standard_forms
 from tests.helpers import pasting
 from tests.helpers.processes import ROOT, python
 from tests.helpers.sessions import session
@@ -13,7 +12,7 @@ each_kind = pytest.mark.parametrize("binarize", [None, 0.5])
 
 
 @each_kind
-@pytest.mark.parametrize("opset", [standard_forms.MIN_OPSET, 21])
+@pytest.mark.parametrize("opset", [16, 21])
 def test_it_is_valid_in_old_and_new_opsets(binarize, opset):
     model = graph.paste_masks_model(binarize=binarize)
     model.opset_import[0].version = opset

@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from opgraft.operators import records
-from opgraft.operators.paste_masks.function import attributes
-from opgraft.operators.pyramid_roi_align import reference
 from tests.helpers import pyramids
 from tests.helpers.backends import BACKENDS, Onnx
 from tests.helpers.pyramids import SCALES
+from tests.operators.pyramid_roi_align import reference
 
-RECORD = records()["PyramidRoiAlign"]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 # Graphs and engines hold every tensor in C order.
 each_kernel = pytest.mark.parametrize(
@@ -43,9 +40,14 @@ ODD_BOXES = [
 ]
 
 
+def node_inputs(levels, rois):
+    """A node always takes five levels."""
+    return [rois, *levels, *levels[-1:] * (5 - len(levels))]
+
+
 def pool(backend, levels, rois, **options):
-    inputs = RECORD.description.completed([rois, *levels])
-    return backend.call(RECORD, inputs, attributes(len(levels), **options))[0]
+    inputs = node_inputs(levels, rois)
+    return backend.call("PyramidRoiAlign", inputs, reference.attributes(**options))[0]
 
 
 def check(backend, levels, rois, **options):
@@ -108,10 +110,10 @@ def test_any_bits_are_safe_as_a_box(backend, ratio):
 
 def pool_in_layout(backend, levels, rois, variant, offsets=(0, 0), **options):
     """With "mixed", every other level is channels-last."""
-    inputs = RECORD.description.completed([rois, *levels])
+    inputs = node_inputs(levels, rois)
     for i in range(1, len(inputs), 2 if variant == "mixed" else 1):
         inputs[i] = inputs[i].transpose(0, 2, 3, 1).reshape(inputs[i].shape)
-    held = attributes(len(levels), **options)
+    held = reference.attributes(**options)
     output = (*rois.shape[:2], levels[0].shape[1], *held["output_size"]), levels[0].dtype
     return backend.server().ask(
         "PyramidRoiAlign", backend.backend, held, inputs, [output], offsets, variant

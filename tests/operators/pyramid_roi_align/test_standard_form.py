@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 from opgraft.graph import add_standard_forms, pyramid_roi_align_model
-from opgraft.operators.base import standard_forms
 from tests.helpers import pyramids
 from tests.helpers.activations import activation_bytes
 from tests.helpers.processes import ROOT, python
@@ -13,7 +12,7 @@ from tests.helpers.pyramids import SCALES
 from tests.helpers.sessions import session
 
 
-@pytest.mark.parametrize(("opset", "ratio"), [(standard_forms.MIN_OPSET, 0), (21, 2)])
+@pytest.mark.parametrize(("opset", "ratio"), [(16, 0), (21, 2)])
 def test_it_is_valid_in_old_and_new_opsets(opset, ratio):
     options = {"scales": SCALES, "sample_ratio": ratio, "canonical_size": 40}
     model = pyramid_roi_align_model(**options)
@@ -44,13 +43,16 @@ def test_the_function_builds_on_tensorrt_rtx_in_under_half_a_gigabyte_per_image(
 @pytest.mark.parametrize("ratio", [2, 0])
 def test_it_needs_under_half_a_gigabyte_in_onnx_runtime(ratio):
     source = f"""
+        import numpy as np
         from benchmarks.measuring import extra_peak_bytes
         from opgraft.graph import pyramid_roi_align_model
-        from opgraft.operators import records
+        from tests.helpers import pyramids
         from tests.helpers.sessions import session
 
-        record = records()["PyramidRoiAlign"]
-        feed = dict(zip(record.description.input_names[:5], record.make_inputs(record.typical)))
+        rng = np.random.default_rng(0)
+        levels = pyramids.make_levels(rng, (1, 256, 200, 304))
+        feed = {{f"features_{{i}}": level for i, level in enumerate(levels)}}
+        feed["rois"] = pyramids.make_rois(rng, 1, 1000, (800, 1216))
         feed["rois"][0, 0] = -1e4, -1e4, 1e4, 1e4
         model = pyramid_roi_align_model(scales={SCALES}, sample_ratio={ratio})
         runner = session(model, library=False)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opgraft.operators.thresholded_relu import reference as relu_reference
 from tests.helpers import cases
 from tests.helpers.backends import BACKENDS, WITH_GRADIENT
+from tests.operators.thresholded_relu import reference as relu_reference
 
 NUMBERS = st.sampled_from(
     [1.0, 0.0, -0.0, 0.1, -0.3, 2.5, 1e-7, 1e-50, 7e4, 1e300, np.inf, -np.inf]

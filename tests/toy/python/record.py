@@ -1,5 +1,5 @@
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from opgraft.operators.base.description import Description
 from opgraft.operators.base.record import Example, Record
@@ -26,11 +26,6 @@ class _Tally(Record):
         tiled = op.Gather(mix, columns - columns / op.Shape(mix)[1] * op.Shape(mix)[1], axis=1)
         known = use.options["flag_type"] if use else None
         return [tiled, op.cast_by_option(mix.sum(1) > 0.0, "flag_type", known)]
-
-    def reference(self, inputs, options):
-        mix = sum(g * part.astype(float) for g, part in zip(options["gains"], inputs, strict=False))
-        flag = helper.tensor_dtype_to_np_dtype(options["flag_type"])
-        return [mix[:, np.arange(inputs[3][0]) % mix.shape[1]], (mix.sum(1) > 0).astype(flag)]
 
 
 RECORD = _Tally()

@@ -97,8 +97,8 @@ def _replace_in_attributes(attributes: Any, change: Change) -> None:
         kind, held = attribute.type, attribute.value
         if held is None:  # it refers to an attribute of the function
             continue
-        if kind == ir.AttributeType.TENSOR:
-            attributes[name] = ir.AttrTensor(name, change(held))
+        if kind == ir.AttributeType.TENSOR and (changed := change(held)) is not held:
+            attributes[name] = ir.AttrTensor(name, changed)
         elif kind == ir.AttributeType.TENSORS:
             attributes[name] = ir.AttrTensors(name, [change(tensor) for tensor in held])
         elif kind in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
@@ -123,30 +123,16 @@ def replace_tensors(model: ir.Model, change: Change) -> None:
         _replace_in_graph(function.graph, change)
 
 
-def _in_attributes(attributes: Any) -> Iterator[ir.TensorProtocol]:
-    for attribute in attributes.values():
-        kind, held = attribute.type, attribute.value
-        if held is None:
-            continue
-        if kind in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
-            yield from [held] if kind == ir.AttributeType.TENSOR else held
-        elif kind in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
-            for graph in [held] if kind == ir.AttributeType.GRAPH else held:
-                yield from _in_graph(graph)
+def stored_tensors(model: ir.Model) -> list[ir.TensorProtocol]:
+    """Return the weights and the tensors in attributes, in the order of the model's file."""
+    found = []
 
+    def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        found.append(tensor)
+        return tensor
 
-def _in_graph(graph: ir.Graph) -> Iterator[ir.TensorProtocol]:
-    yield from (w.const_value for w in graph.initializers.values() if w.const_value is not None)
-    for node in graph:
-        yield from _in_attributes(node.attributes)
-
-
-def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """Yield the weights and the tensors in attributes, in the order of the model's file."""
-    yield from _in_graph(model.graph)
-    for function in model.functions.values():
-        yield from _in_attributes(function.attributes)
-        yield from _in_graph(function.graph)
+    replace_tensors(model, note)
+    return found
 
 
 def file_tensors(model: ir.Model) -> list[FileTensor]:

@@ -115,6 +115,7 @@ def at_opset(model: ir.Model, version: int) -> ir.Model:
 def add_standard_forms(model: ir.Model) -> None:
     """Give the model, in place, the functions and the opset that its opgraft nodes need."""
     if standard_forms.used_operators(model):
+        model.opset_imports[nodes.DOMAIN] = nodes.VERSION
         raise_opset(model, standard_forms.MIN_OPSET)
     standard_forms.write_standard_forms(model)
 

@@ -69,7 +69,7 @@ class Record(abc.ABC):
     # The tests run every backend on the examples, and the benchmarks time the typical call.
     examples: Sequence[Example]
     typical: Example
-    tolerance: float  # the largest absolute error of a backend against `reference`
+    tolerance: float  # the largest absolute error of a backend against the tests' float64 reference
     least_scale = 1e-3  # `verify` judges errors as if its outputs were at least this large
     float32_inputs: tuple[str, ...] = ()  # coordinates, which float16 would move
     replaces: str | None = None  # an operator of ONNX's own that it can stand in for
@@ -79,10 +79,6 @@ class Record(abc.ABC):
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
         """Write it in standard operators. With no `use`, it is one function for all nodes."""
-
-    @abc.abstractmethod
-    def reference(self, inputs: Sequence[Array], options: Options) -> Sequence[Array]:
-        """Compute it plainly, in float64 where it rounds."""
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         """Say how to make up the inputs for which not any values will do. A shape may be ()."""

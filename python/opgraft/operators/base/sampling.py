@@ -1,4 +1,9 @@
-"""RoIAlign's sampling in plain float64 NumPy, for the references."""
+"""RoIAlign's sampling in standard ONNX operators, for the standard forms.
+
+ONNX's own RoiAlign needs a GPU to build in TensorRT-RTX, takes time in proportion to the box, and
+treats empty boxes differently in each runtime. GridSample's normalised float32 coordinates are too
+coarse for large images.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,55 +12,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
-
-# Bins with more samples than this list only those near the image.
-_MANY_SAMPLES = 1000
-
-
-def _positions(start: float, side: float, bins: int, count: int, index: int, size: int) -> Array:
-    first, last = index * count, (index + 1) * count
-    if count > _MANY_SAMPLES:
-        spacing = side / (bins * count)
-        first = max(first, math.floor((-3 - start) / spacing))
-        last = min(last, first + 2 * size + 8)
-    numbers = float(first) + np.arange(max(last - first, 0), dtype=np.float64)
-    return start + (numbers + 0.5) * side / float(bins * count)
-
-
-def axis_weights(
-    low: float, high: float, bins: int, size: int, sample_ratio: int, aligned: bool
-) -> Array:
-    """Return the (bins, size) matrix that averages and interpolates along one axis."""
-    ends = np.array([low, high], np.float32)
-    if aligned:
-        ends -= np.float32(0.5)
-    with np.errstate(over="ignore"):
-        side = ends[1] - ends[0]
-    if not aligned:
-        side = max(side, np.float32(1))
-
-    weights = np.zeros((bins, size))
-    if not np.isfinite(side):
-        return weights
-    count = sample_ratio if sample_ratio > 0 else math.ceil(side / np.float32(bins))
-    for index in range(bins if count > 0 else 0):
-        positions = _positions(float(ends[0]), float(side), bins, count, index, size)
-        positions = positions[(positions >= -1) & (positions <= size)].clip(0, size - 1)
-        below = np.floor(positions).astype(int)
-        np.add.at(weights[index], below, (1 - (positions - below)) / float(count))
-        np.add.at(
-            weights[index], np.minimum(below + 1, size - 1), (positions - below) / float(count)
-        )
-    return weights
-
-
-# RoIAlign's sampling in standard ONNX operators, for the standard forms.  ONNX's own RoiAlign needs
-# a GPU to build in TensorRT-RTX, takes time in proportion to the box rather than the image, and
-# treats empty and inverted boxes differently between runtimes. GridSample's normalised float32
-# coordinates are too coarse for large images.
-
 
 LARGEST = float(np.finfo(np.float32).max)
 # Reading each sample costs (2 * sample_ratio)² reads per bin.

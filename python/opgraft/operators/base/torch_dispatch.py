@@ -1,4 +1,8 @@
-"""Lets torch.fx and TorchScript record a public function as one call."""
+"""Registers PyTorch operators, and chooses whether a call goes through PyTorch's dispatcher.
+
+The dispatcher costs a Python kernel several times as much as a small call does. It is needed only
+when something watches or transforms the call, or a tensor is not plain memory.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,11 +24,16 @@ from torch.jit._builtins import _register_builtin
 
 from opgraft.errors import ArgumentError, require
 
-# Makes asking for the gradient of an operator that has none an error.  The error comes with
-# `backward`, as it does for PyTorch's own such operators. So a model also runs outside
-# `torch.no_grad()`, and never trains with a gradient silently missing.
+Function = Callable[..., Any]
+# Adds one of our nodes, given its op type, inputs and options, and returns its outputs.
+Emit = Callable[[str, Sequence[Any], dict[str, Any]], Any]
 
+# For each operator that has a node: a function of an Emit and the operator's arguments.
+EXPORTS: dict[Any, Function] = {}
+# Those for which the TorchScript exporter, too, has been given our nodes for the moment.
+LEGACY_EXPORTS: set[Any] = set()
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _library = torch.library.Library("opgraft", "DEF")
 
 
@@ -48,8 +57,10 @@ torch.library.register_fake(
 
 
 class _Refusing(torch.autograd.Function):
+    """Raises in `backward`, so a model also runs outside `torch.no_grad()`, but never trains."""
+
     @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
+    def forward(ctx: Any, name: str, run: Function, *arguments: Any) -> Any:
         ctx.operator_name = name
         ctx.shapes = [getattr(argument, "shape", None) for argument in (name, run, *arguments)]
         return run(*arguments)
@@ -62,7 +73,7 @@ class _Refusing(torch.autograd.Function):
         return tuple(refusal.expand(shape) if needed else None for needed, shape in needs)
 
 
-def autograd_kernel(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+def _refusing_kernel(name: str, run: Function) -> Function:
     """Return the operator's kernel for autograd. `run` calls the operator below that."""
 
     def kernel(*arguments: Any) -> Any:
@@ -78,23 +89,6 @@ def autograd_kernel(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
         return _Refusing.apply(name, run, *arguments)
 
     return kernel
-
-
-# Chooses a call's way to its kernel: straight there, or through PyTorch's dispatcher.  The
-# dispatcher costs a Python kernel several times as much as a small call does. It is needed only
-# when something watches or transforms the call, or a tensor is not plain memory.
-
-
-Function = Callable[..., Any]
-# Adds one of our nodes, given its op type, inputs and options, and returns its outputs.
-Emit = Callable[[str, Sequence[Any], dict[str, Any]], Any]
-
-# For each operator that has a node: a function of an Emit and the operator's arguments.
-EXPORTS: dict[Any, Function] = {}
-# Those for which the TorchScript exporter, too, has been given our nodes for the moment.
-LEGACY_EXPORTS: set[Any] = set()
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_direct(tensors: Sequence[Any]) -> bool:
@@ -217,7 +211,7 @@ def define(
             register_decomposition(operator)(derivative.pointwise)
         fusible = getattr(torch.ops.opgraft, f"{name}_pointwise").default
     elif refuses_gradient:
-        _library.impl(name, autograd_kernel(name, _below_autograd(operator)), "Autograd")
+        _library.impl(name, _refusing_kernel(name, _below_autograd(operator)), "Autograd")
     else:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 

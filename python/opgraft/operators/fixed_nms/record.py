@@ -1,4 +1,10 @@
-"""FixedNms's record."""
+"""FixedNms in ONNX: its standard form, its record, and its public node and model.
+
+NonMaxSuppression would give shapes that depend on the data, which TensorRT-RTX cannot build. So a
+Loop takes the best block of the remaining boxes, drops those that kept boxes suppress, and then
+resolves the overlaps inside the block. No tensor is larger than the inputs, the outputs or a block
+squared.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,19 +14,12 @@ import numpy as np
 import onnx
 
 from opgraft.operators.base import record
-from opgraft.operators.base.arrays import Array, type_name
+from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Carried, Value, Writer
-from opgraft.operators.fixed_nms import reference
 from opgraft.operators.fixed_nms.function import ALL_BOXES, DESCRIPTION, nms_options
 from opgraft.support.numbers import whole_number
-
-# FixedNms in standard ONNX operators.  NonMaxSuppression would give shapes that depend on the data,
-# which TensorRT-RTX cannot build. So a Loop takes the best block of what is left, drops those that
-# kept boxes suppress, and settles the rest. No tensor is larger than the inputs, the outputs or a
-# block squared.
-
 
 _BLOCK = 256
 _LARGEST = float(np.finfo(np.float32).max)
@@ -164,9 +163,6 @@ class _FixedNms(Record):
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
         return fixed_nms_form(op, inputs, options)
-
-    def reference(self, inputs: Sequence[Array], options: Options) -> Sequence[Array]:
-        return reference.fixed_nms(*inputs, **options)
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         lowest = max(options["score_threshold"] - 0.25, 0)

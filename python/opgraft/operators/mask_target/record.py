@@ -1,4 +1,4 @@
-"""MaskTarget's record."""
+"""MaskTarget in ONNX: its standard form, its record, and its public node and model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from opgraft.operators.base import record
-from opgraft.operators.base.arrays import Array, type_name
+from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.sampling import (
@@ -23,7 +23,6 @@ from opgraft.operators.base.sampling import (
     sample_taps,
 )
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
-from opgraft.operators.mask_target import reference
 from opgraft.operators.mask_target.function import (
     DESCRIPTION,
     INDEX_TYPES,
@@ -183,9 +182,6 @@ class _MaskTarget(Record):
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
         return mask_target_form(op, inputs, options, use.options["sample_ratio"] if use else None)
-
-    def reference(self, inputs: Sequence[Array], options: Options) -> Sequence[Array]:
-        return reference.mask_target(*inputs, **vars(MaskTargetOptions.from_attributes(options)))
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         instances, *size = (1, 64, 64, *shapes[1])[-3:]

@@ -1,27 +1,133 @@
-"""MaskTarget for PyTorch: the function, the module and torchvision's drop-in."""
+"""MaskTarget for PyTorch: `torch.ops.opgraft.*`, the function, the module and a drop-in."""
 
+import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, fx, nn
 
+from opgraft import _native
 from opgraft.errors import ArgumentError
-from opgraft.operators.base.torch_dispatch import fx_call, is_direct, script_as, script_as_operator
-from opgraft.operators.base.torch_kernels import check_tensors
+from opgraft.operators.base.torch_dispatch import (
+    Emit,
+    define,
+    fx_call,
+    is_direct,
+    script_as,
+    script_as_operator,
+)
+from opgraft.operators.base.torch_kernels import Kernels, check_tensors
 from opgraft.operators.mask_target import function
-from opgraft.operators.mask_target import torch_operators as operators
 from opgraft.operators.mask_target.function import (
+    DESCRIPTION,
     INPUT_NAMES,
     MASK_TYPES,
+    OPTION_NAMES,
     OUTPUT_NAMES,
     MaskTargetOptions,
 )
 from opgraft.support.numbers import whole_number
 
+# Saved programs call these by position, so a later option follows `check`, with a default.
+_FIRST_OPTIONS = (
+    "int num_classes, int height, int width, int sample_ratio, bool aligned, bool clip, "
+    "float? binarize, int first_class"
+)
+_CHECK = _FIRST_OPTIONS.count(",") + 1
+_ARGUMENTS = ", ".join(
+    [
+        *(f"Tensor {name}" for name in DESCRIPTION.input_names),
+        f"{_FIRST_OPTIONS}, bool check",
+        *(
+            f"{type(field.default).__name__} {field.name}={field.default}"
+            for field in dataclasses.fields(MaskTargetOptions)
+            if field.default is not dataclasses.MISSING
+        ),
+    ]
+)
+# The public function, for TorchScript. A keyword that has its default here never reaches Python,
+# so the preset decides it. None is a value of `binarize`, which needs another default.
+_KEYWORDS = ", ".join(
+    [
+        'int num_classes, int[2] mask_size=28, str preset="gluoncv", bool check=False',
+        *(
+            f"{field.type.__name__}? {field.name}=None"
+            if isinstance(field.type, type)
+            else f"Scalar? {field.name}=-1e300"
+            for field in dataclasses.fields(MaskTargetOptions)[2:]
+        ),
+    ]
+)
+_FUNCTION_SIGNATURES = {
+    overload: f"({''.join(f'{kind} {name}, ' for name in DESCRIPTION.input_names)}*, {_KEYWORDS})"
+    " -> (Tensor, Tensor)"
+    for overload, kind in (("batch", "Tensor"), ("images", "Tensor[]"))
+}
+_WITHOUT_BATCH_AND_CHANNEL = operator.itemgetter(1, 3, 4)
+
+_kernels = Kernels(DESCRIPTION)
+
+
+def _arguments(options: MaskTargetOptions, check: bool) -> tuple[Any, ...]:
+    """Return the operator's arguments after its tensors, in the order of its schema."""
+    flat = options.num_classes, *options.mask_size, *[getattr(options, n) for n in OPTION_NAMES]
+    return *flat[:_CHECK], check, *flat[_CHECK:]
+
+
+def _options(arguments: tuple[Any, ...]) -> MaskTargetOptions:
+    num_classes, height, width, *rest = *arguments[:_CHECK], *arguments[_CHECK + 1 :]
+    return MaskTargetOptions(num_classes, (height, width), *rest)
+
+
+@functools.lru_cache(maxsize=256)
+def _node(arguments: tuple[Any, ...]) -> _native.Node:
+    return _options(arguments).native()
+
+
+def _run(*arguments: Any, wanted: int = 2) -> tuple[Tensor, ...]:
+    tensors, rest = arguments[:4], arguments[4:]
+    return tuple(_kernels.run(_node(rest), tensors, check=rest[_CHECK], wanted=wanted))
+
+
+def _fake(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_kernels.fake(_node(arguments[4:]), arguments[:4]))
+
+
+def _export(emit: Emit, *arguments: Any) -> Any:
+    return emit(DESCRIPTION.op_type, arguments[:4], _options(arguments[4:]).attributes())
+
+
+def _crops_of_one_image(
+    rois: Tensor, gt_masks: Tensor, matches: Tensor, arguments: tuple[Any, ...]
+) -> Tensor:
+    """Compact targets with no batch or channel axis. Views would cost as much as the call."""
+    count = (1, *matches.shape)
+    return _kernels.run(
+        _node(arguments),
+        (rois, gt_masks, matches, matches),
+        check=arguments[_CHECK],
+        wanted=1,
+        shapes=((1, *rois.shape), (1, *gt_masks.shape), count, count),
+        reshape=_WITHOUT_BATCH_AND_CHANNEL,
+    )[0]
+
+
+_, _call = define("mask_target", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _run, _fake, _export)
+# The targets without the weights.
+_mask_crops, _ = define(
+    "mask_crops",
+    f"({_ARGUMENTS}) -> Tensor",
+    lambda *arguments: _run(*arguments, wanted=1)[0],
+    lambda *arguments: _fake(*arguments)[0],
+    lambda *arguments: _export(*arguments)[0],
+)
+
 _MASK_DTYPES = tuple(getattr(torch, name) for name in MASK_TYPES)
 _TORCHVISION = MaskTargetOptions.read(num_classes=0, preset="torchvision")
-_TORCHVISION_SAMPLING = operators.with_check(operators.flat_options(_TORCHVISION), True)[3:]
+_TORCHVISION_SAMPLING = _arguments(_TORCHVISION, True)[3:]
 # The torch.compile of PyTorch 2.9 cannot trace `vars`.
 _OPTION_NAMES = tuple(vars(_TORCHVISION))
 
@@ -46,9 +152,7 @@ def _of_batch(inputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, 
     rois, gt_masks, matches, cls_targets = inputs
     if rois.dtype != torch.float32 or gt_masks.dtype not in _MASK_DTYPES:
         rois, gt_masks = _in_kernel_types(rois, gt_masks)
-    outputs: tuple[Tensor, Tensor] = operators.call(
-        rois, gt_masks, matches, cls_targets, *arguments
-    )
+    outputs: tuple[Tensor, Tensor] = _call(rois, gt_masks, matches, cls_targets, *arguments)
     return outputs
 
 
@@ -64,7 +168,7 @@ def _of_image(image: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, T
 def _of_images(
     inputs: Sequence[Any], options: MaskTargetOptions, check: bool
 ) -> tuple[Tensor, Tensor]:
-    arguments, results = operators.with_check(operators.flat_options(options), check), []
+    arguments, results = _arguments(options, check), []
     for index, image in enumerate(function.by_image(inputs)):
         with function.naming_image(index):
             results.append(_of_image(image, arguments))
@@ -83,7 +187,7 @@ def _apply(inputs: Sequence[Any], options: MaskTargetOptions, check: bool) -> tu
             if isinstance(inputs[0], function.LISTS) or isinstance(inputs[1], function.LISTS):
                 return _of_images(inputs, options, check)
             check_tensors(INPUT_NAMES, inputs)
-    return _of_batch(inputs, operators.with_check(operators.flat_options(options), check))
+    return _of_batch(inputs, _arguments(options, check))
 
 
 def mask_target(
@@ -147,10 +251,10 @@ def project_masks_on_boxes(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor
     rois = boxes.float() if boxes.is_floating_point() else boxes
     matches, options = matched_idxs.long(), (0, M, M, *_TORCHVISION_SAMPLING)
     if is_direct((rois, masks, matches)):
-        crops = operators.crops_of_one_image(rois, masks, matches, options)
+        crops = _crops_of_one_image(rois, masks, matches, options)
     else:
         inputs = [tensor.unsqueeze(0) for tensor in (rois, masks, matches, matches)]
-        crops = operators.mask_crops(*inputs, *options).squeeze((0, 2))
+        crops = _mask_crops(*inputs, *options).squeeze((0, 2))
     return crops if crops.dtype == boxes.dtype else crops.to(boxes.dtype)
 
 
@@ -165,7 +269,7 @@ def _project_in_script(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor, M:
 
 
 script_as(project_masks_on_boxes, _project_in_script, needs="torchvision")
-script_as_operator(mask_target, operators.FUNCTION_SIGNATURES)
+script_as_operator(mask_target, _FUNCTION_SIGNATURES)
 
 
 class MaskTarget(nn.Module):
@@ -202,7 +306,7 @@ class MaskTarget(nn.Module):
 
     def __prepare_scriptable__(self) -> Self:
         """TorchScript cannot read `options`, but it can unpack a tuple."""
-        self._arguments = operators.with_check(operators.flat_options(self.options), self.check)
+        self._arguments = _arguments(self.options, self.check)
         return self
 
     def extra_repr(self) -> str:

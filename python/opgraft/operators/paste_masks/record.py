@@ -1,4 +1,4 @@
-"""PasteMasks' record."""
+"""PasteMasks in ONNX: its standard form, its record, and its public node and model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,11 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from opgraft.operators.base import record
-from opgraft.operators.base.arrays import Array, type_name
+from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Value, Writer
-from opgraft.operators.paste_masks import reference
 from opgraft.operators.paste_masks.function import BINARY, DESCRIPTION, attributes
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -117,11 +116,6 @@ class _PasteMasks(Record):
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
         return paste_masks_form(op, inputs, options, use.options["output_type"] if use else None)
-
-    def reference(self, inputs: Sequence[Array], options: Options) -> Sequence[Array]:
-        soft = reference.paste_masks(*inputs, whole_pixels=options["whole_pixels"])
-        threshold = np.float32(options["binarize_threshold"])
-        return [soft >= threshold if options["output_type"] == BINARY else soft]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         return {

@@ -1,4 +1,4 @@
-"""PyramidRoiAlign's record."""
+"""PyramidRoiAlign in ONNX: its standard form, its record, and its public node and model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,6 @@ from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.sampling import Sides
 from opgraft.operators.base.writer import FLOAT, INT64, Carried, Value, Writer
-from opgraft.operators.pyramid_roi_align import reference
 from opgraft.operators.pyramid_roi_align.function import (
     DESCRIPTION,
     as_levels,
@@ -238,12 +237,6 @@ class _PyramidRoiAlign(Record):
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
         return [pyramid_form(op, inputs, options, use.options if use else None)]
-
-    def reference(self, inputs: Sequence[Array], options: Options) -> Sequence[Array]:
-        size = options["output_size"]
-        keywords = options | {"output_size": (size[0], size[-1])}
-        features = inputs[1 : 1 + len(options["scales"])]
-        return [reference.pyramid_roi_align(features, inputs[0], **keywords)]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         height, width = (64, 64, *shapes[1])[-2:]

@@ -1,4 +1,4 @@
-"""ThresholdedRelu's record, with its standard form."""
+"""ThresholdedRelu in ONNX: its standard form, its record, and its public node and model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from opgraft import _native
-from opgraft.operators.base.arrays import TYPE_CODES, Array, type_name
+from opgraft.operators.base.arrays import TYPE_CODES, type_name
 from opgraft.operators.base.nodes import ANY_RANK
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Example, Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
-from opgraft.operators.thresholded_relu import reference
 from opgraft.operators.thresholded_relu.function import DESCRIPTION, FLOAT_TYPES, relu_options
 from opgraft.support.numbers import whole_number
 
@@ -57,9 +56,6 @@ class _ThresholdedRelu(Record):
             numbers = op.Concat(*(op.CastLike(part, x) for part in parts), axis=0)
             threshold, value = numbers[0], numbers[1]
         return [op.Where(x > threshold, x, value)]
-
-    def reference(self, inputs: Sequence[Array], options: Options) -> Sequence[Array]:
-        return [reference.thresholded_relu(inputs[0], **options)]
 
     def options(self, attributes: Mapping[str, Any]) -> Options:
         full = DESCRIPTION.read(attributes)

@@ -1,17 +1,23 @@
 """PyramidRoiAlign's definition in plain float64 NumPy. Slow, and independent of the kernels."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.sampling import axis_weights
-from opgraft.operators.pyramid_roi_align import function
+from tests.operators.base.sampling import axis_weights
 
 
-def level_number(box: Array, canonical_size: int, canonical_level: int) -> float:
+def attributes(scales, output_size=7, aligned=False, **options):
+    """Return the options as a node holds them."""
+    defaults = {"sample_ratio": 2, "canonical_size": 224, "canonical_level": 4}
+    return (defaults | options) | {
+        "scales": np.ravel(scales).tolist(),
+        "output_size": np.broadcast_to(output_size, 2).tolist(),
+        "aligned": int(aligned),
+    }
+
+
+def level_number(box, canonical_size, canonical_level):
     """Return the level that a finite box asks for. It is a step, so it is taken in float32."""
     x1, y1, x2, y2 = box.astype(np.float32)
     with np.errstate(all="ignore"):
@@ -22,9 +28,9 @@ def level_number(box: Array, canonical_size: int, canonical_level: int) -> float
     return float(np.floor(np.float32(canonical_level) + logarithm + np.float32(1e-6)))
 
 
-def pyramid_roi_align(features: Sequence[Array], rois: Array, **keywords: Any) -> Array:
+def pyramid_roi_align(features, rois, **keywords):
     """Return float64 (B, N, C, h, w). Takes the options of `opgraft.pyramid_roi_align`."""
-    chosen = function.attributes_of(len(features), **keywords)
+    chosen = attributes(**keywords)
     scales, (rows, columns) = chosen["scales"], chosen["output_size"]
     sampling = chosen["sample_ratio"], chosen["aligned"]
     pooled = np.zeros((*rois.shape[:2], features[0].shape[1], rows, columns))
@@ -41,3 +47,7 @@ def pyramid_roi_align(features: Sequence[Array], rois: Array, **keywords: Any) -
         ys, xs = down.any(0), across.any(0)
         pooled[image, roi] = down[:, ys] @ planes[:, ys][..., xs].astype(float) @ across[:, xs].T
     return pooled
+
+
+def of_node(inputs, options):
+    return [pyramid_roi_align(inputs[1 : 1 + len(options["scales"])], inputs[0], **options)]

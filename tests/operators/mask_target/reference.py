@@ -1,30 +1,41 @@
 """MaskTarget's definition in plain float64 NumPy. Slow, and independent of the kernels."""
 
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 
-from opgraft.operators.base import sampling
-from opgraft.operators.base.arrays import Array
-from opgraft.operators.mask_target.function import MaskTargetOptions
+from tests.operators.base import sampling
+
+_OPTIONS = ("sample_ratio", "aligned", "clip", "binarize", "first_class")
+PRESETS = {
+    "gluoncv": dict(zip(_OPTIONS, (2, False, False, None, 1), strict=True)),
+    "mxnet": dict(zip(_OPTIONS, (2, False, False, None, 0), strict=True)),
+    "torchvision": dict(zip(_OPTIONS, (0, False, False, None, 0), strict=True)),
+    "detectron2": dict(zip(_OPTIONS, (0, True, False, 0.5, 0), strict=True)),
+    "mmdet": dict(zip(_OPTIONS, (0, True, True, 0.5, 0), strict=True)),
+}
 
 
-def axis_weights(
-    low: float, high: float, bins: int, size: int, options: MaskTargetOptions
-) -> Array:
+def resolve(preset="gluoncv", mask_size=28, **options):
+    chosen = SimpleNamespace(**PRESETS[preset] | options)
+    chosen.mask_size = np.broadcast_to(mask_size, 2).tolist()
+    if isinstance(chosen.binarize, bool):
+        chosen.binarize = 0.5 if chosen.binarize else None
+    return chosen
+
+
+def axis_weights(low, high, bins, size, options):
     """Return the (bins, size) matrix that averages and interpolates along one axis."""
     if options.clip:
         low, high = np.clip([low, high], 0, size)
     return sampling.axis_weights(low, high, bins, size, options.sample_ratio, options.aligned)
 
 
-def mask_target(
-    rois: Array, gt_masks: Array, matches: Array, cls_targets: Array, **keywords: Any
-) -> tuple[Array, Array]:
+def mask_target(rois, gt_masks, matches, cls_targets, **keywords):
     """Return float64 (targets, weights). Takes the options of `opgraft.mask_target`."""
-    options = MaskTargetOptions.resolve(**keywords)
+    options = resolve(**keywords)
     (rows, columns), (instances, height, width) = options.mask_size, gt_masks.shape[1:]
-    targets = np.zeros((*matches.shape, options.channels, rows, columns))
+    targets = np.zeros((*matches.shape, max(options.num_classes, 1), rows, columns))
     weights = np.zeros_like(targets)
     for image, roi in np.ndindex(matches.shape):
         x1, y1, x2, y2 = box = rois[image, roi].astype(np.float32)
@@ -45,3 +56,8 @@ def mask_target(
         elif 0 <= channel < options.num_classes:
             weights[image, roi, channel] = 1
     return targets, weights
+
+
+def of_node(inputs, options):
+    binarize = options["binarize_threshold"] if options["binarize"] else None
+    return mask_target(*inputs, **options | {"binarize": binarize})

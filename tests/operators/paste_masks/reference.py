@@ -1,11 +1,10 @@
 """PasteMasks written plainly, in float64, to judge the kernels and the standard form by."""
 
 import numpy as np
+from onnx import TensorProto
 
-from opgraft.operators.base.arrays import Array
 
-
-def _weights(ends: Array, cells: int, pixels: int, growth: np.float32 | None) -> Array:
+def _weights(ends, cells, pixels, growth):
     """Return how much each cell gives to each pixel along one axis, as (pixels, cells)."""
     start, stop = ends
     if growth is None:
@@ -22,7 +21,7 @@ def _weights(ends: Array, cells: int, pixels: int, growth: np.float32 | None) ->
     return np.asarray(np.maximum(1 - np.abs(positions[:, None] - np.arange(cells)), 0))
 
 
-def paste_masks(masks: Array, boxes: Array, size: Array, *, whole_pixels: bool) -> Array:
+def paste_masks(masks, boxes, size, *, whole_pixels):
     """Return the soft masks."""
     (height, width), (rows, columns) = size, masks.shape[2:]
     # torchvision takes the width's ratio for both axes.
@@ -35,3 +34,9 @@ def paste_masks(masks: Array, boxes: Array, size: Array, *, whole_pixels: bool) 
             across = _weights(box[0::2], columns, width, growth)
             pasted[index] = down @ masks[index].astype(np.float64) @ across.T
     return pasted
+
+
+def of_node(inputs, options):
+    soft = paste_masks(*inputs, whole_pixels=options["whole_pixels"])
+    threshold = np.float32(options["binarize_threshold"])
+    return [soft >= threshold if options["output_type"] == TensorProto.BOOL else soft]

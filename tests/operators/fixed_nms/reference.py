@@ -8,28 +8,26 @@ import math
 
 import numpy as np
 
-from opgraft.operators.base.arrays import Array
 
-
-def _area(boxes: Array) -> Array:
+def _area(boxes):
     return np.asarray((boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]))
 
 
-def _iou(box: Array, others: Array) -> Array:
+def _iou(box, others):
     sides = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0)
     shared = sides[:, 0] * sides[:, 1]
     return np.asarray(shared / (_area(box) + _area(others) - shared))
 
 
 def fixed_nms(
-    boxes: Array,
-    scores: Array,
-    groups: Array,
+    boxes,
+    scores,
+    groups,
     *,
-    iou_threshold: float,
-    max_outputs: int,
-    score_threshold: float = -math.inf,
-) -> tuple[Array, Array]:
+    iou_threshold,
+    max_outputs,
+    score_threshold=-math.inf,
+):
     """Return (indices, counts). See `opgraft.fixed_nms`."""
     max_outputs = boxes.shape[1] if max_outputs < 0 else max_outputs
     indices = np.full((len(boxes), max_outputs), -1, np.int64)
@@ -47,3 +45,7 @@ def fixed_nms(
                 same_group = groups[image, left] == groups[image, kept[place]]
                 left = left[~(same_group & (iou > np.float32(iou_threshold)))]
     return indices, (indices >= 0).sum(axis=1)
+
+
+def of_node(inputs, options):
+    return fixed_nms(*inputs, **options)
