@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -15,6 +16,8 @@ from torch.export import ExportedProgram
 
 from opgraft.errors import ArgumentError
 from opgraft.exporter import errors
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.passes import portable
 from opgraft.onnx_model.passes.opset import raise_opset
 from opgraft.operators import records
 from opgraft.operators.base import nodes, opsets, standard_forms
@@ -92,6 +95,53 @@ def translations() -> dict[Any, Function]:
     return {target: _translation(export) for target, export in EXPORTS.items()}
 
 
+# Nodes of this domain mark a call until `_write_portable_forms` replaces them.
+_PLACEHOLDER = "opgraft.placeholder"
+_PORTABLE_FORMS: dict[str, Function] = {
+    "AdaptiveAverage": portable.write_adaptive_average,
+    "AdaptiveMax": portable.write_adaptive_max,
+    "DeformConv": portable.write_deform_conv,
+}
+
+
+def _adaptive_pool(op_type: str, outputs: int) -> Function:
+    return lambda x, sizes: record_node(
+        _PLACEHOLDER, op_type, [x, _as_tensor(sizes)], {"axes": len(sizes)}, outputs
+    )
+
+
+def _deform_conv(x: Any, weight: Any, offsets: Any, mask: Any, bias: Any, *options: int) -> Any:
+    *pairs, groups, offset_groups, use_mask = options
+    attributes = {"strides": pairs[:2], "pads": pairs[2:4] * 2, "dilations": pairs[4:]}
+    inputs = [x, weight, offsets, bias, *([mask] if use_mask else [])]
+    grouping = {"group": groups, "offset_group": offset_groups}
+    return record_node(_PLACEHOLDER, "DeformConv", inputs, attributes | grouping, 1)
+
+
+def _portable_translations() -> dict[Any, Function]:
+    """PyTorch's own fix the size of an adaptive pool, and write a node that TensorRT-RTX lacks."""
+    aten = torch.ops.aten
+    average, maximum = _adaptive_pool("AdaptiveAverage", 1), _adaptive_pool("AdaptiveMax", 2)
+    table = {
+        aten._adaptive_avg_pool2d.default: average,
+        aten._adaptive_avg_pool3d.default: average,
+        aten.adaptive_max_pool2d.default: maximum,
+        aten.adaptive_max_pool3d.default: maximum,
+    }
+    if hasattr(torch.ops.torchvision, "deform_conv2d"):  # once the user's code has imported it
+        table[torch.ops.torchvision.deform_conv2d.default] = _deform_conv
+    return table
+
+
+def _write_portable_forms(model: ir.Model) -> None:
+    if marked := [node for node in model.graph.all_nodes() if node.domain == _PLACEHOLDER]:
+        editor = editing.Editor(model)
+        for node in marked:
+            editing.replace_node(editor, node, partial(_PORTABLE_FORMS[node.op_type], node))
+        editing.remove_unused(model)
+    model.opset_imports.pop(_PLACEHOLDER, None)
+
+
 def check_opset(opset: Any, precision: str) -> int | None:
     """Return the opset that the user asked for, if any."""
     if opset is None:
@@ -139,7 +189,7 @@ def to_onnx(
             dynamo=True,
             dynamic_shapes=dynamic_shapes,
             opset_version=max(opset or OPSET, _OLDEST_IN_TORCH),
-            custom_translation_table={**translations(), **table},
+            custom_translation_table={**translations(), **_portable_translations(), **table},
             verbose=False,
         )
     except Exception as error:
@@ -149,6 +199,7 @@ def to_onnx(
             raise
         return to_onnx(module, tensors, dynamic_shapes, table, int(later[1]))
     assert exported is not None
+    _write_portable_forms(exported.model)
     if opset is None and not _fits_default_opset(exported.model):
         assert exported.exported_program is not None
         return to_onnx(exported.exported_program, tensors, None, table, LATER_OPSET)

@@ -153,8 +153,7 @@ def replace_node(editor: Editor, node: ir.Node, write: Callable[..., Sequence[Va
     body.outputs.clear()
     body.remove(written)
     for new in written:
-        if MODULE_KEY in node.metadata_props:
-            new.metadata_props[MODULE_KEY] = node.metadata_props[MODULE_KEY]
+        new.metadata_props.update(node.metadata_props)
     for old, value in zip(node.outputs, made, strict=True):
         value.doc_string = old.doc_string
         value.meta.update(old.meta)
