@@ -29,6 +29,8 @@ COPY --from=cpu-build /opt/compiled /opt/venv
 # HOME and USER are for user ids that /etc/passwd does not list.
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=opgraft OPGRAFT_PINS=/etc/opgraft-pins.env
 ENV ORT_DISABLE_TELEMETRY=1
+# Downloaded weights stay in the mounted folder, so that the next container finds them.
+ENV TORCH_HOME=/workspace/.cache/torch HF_HOME=/workspace/.cache/huggingface
 RUN bash /opt/setup/steps.sh check ONNXRUNTIME_VERSION TENSORRT_RTX_VERSION
 ARG VERSION
 ARG REVISION
@@ -50,7 +52,7 @@ COPY cmake/OnnxRuntimeHeaders.cmake cmake/FetchHeaders.cmake cmake/fetch_headers
 RUN bash /opt/setup/steps.sh build_tools
 RUN bash /opt/setup/steps.sh tensorrt libnvinfer-headers-dev
 ARG WITH_TORCH=1
-RUN bash /opt/setup/steps.sh python_packages gpu
+RUN bash /opt/setup/steps.sh python_packages gpu pycuda
 
 FROM gpu-dependencies AS gpu-build
 COPY . /opt/source
@@ -64,6 +66,8 @@ COPY --from=gpu-dependencies /opt/venv /opt/venv
 COPY --from=gpu-build /opt/compiled /opt/venv
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=opgraft OPGRAFT_PINS=/etc/opgraft-pins.env
 ENV ORT_DISABLE_TELEMETRY=1
+# Downloaded weights stay in the mounted folder, so that the next container finds them.
+ENV TORCH_HOME=/workspace/.cache/torch HF_HOME=/workspace/.cache/huggingface
 RUN bash /opt/setup/steps.sh link_cuda_libraries
 RUN bash /opt/setup/steps.sh check ONNXRUNTIME_VERSION TENSORRT_VERSION
 ARG VERSION

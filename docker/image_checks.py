@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from engines import Engine
+from engines import WORKSPACE, Engine
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -30,6 +30,19 @@ _SUM_OUTPUTS = """
 import numpy as np
 out = np.load("out.npz")
 print(round(out["mask_targets"].sum()), round(out["mask_weights"][0, 0, 2].sum()))
+"""
+# The container has no network, so the weights are random, and the threshold lets all boxes pass.
+_DETECTOR = "fasterrcnn_mobilenet_v3_large_320_fpn"
+_WRITE_CHECKPOINT = f"""
+import torch, torchvision
+torch.manual_seed(0)
+model = torchvision.models.get_model("{_DETECTOR}", weights_backbone=None, num_classes=3)
+model.train().backbone(torch.rand(2, 3, 320, 320))
+torch.save(model.state_dict(), "best.pt")
+"""
+_PRINT_CACHES = """
+import huggingface_hub.constants, torch
+print(torch.hub.get_dir(), huggingface_hub.constants.HF_HUB_CACHE)
 """
 _ENDLESS_FACTORY = "import time\nprint('started', flush=True)\ntime.sleep(600)\n"
 
@@ -88,6 +101,21 @@ def pytorch_exports(box: Container) -> None:
     assert report["custom_nodes"] and report["cases"], report
 
 
+def a_detector_is_exported_built_and_run(box: Container) -> None:
+    box.run("-c", _WRITE_CHECKPOINT, program="python")
+    options = "--checkpoint=best.pt", "--arg=box_score_thresh=0"
+    box.run("export", f"torchvision:{_DETECTOR}", *options, "-o", "rcnn.onnx")
+    box.run("build", "rcnn.onnx", "-o", "rcnn.engine")
+    shutil.copy(ROOT / "python/opgraft/detection/samples/cat.jpg", box.folder)
+    box.run("predict", "rcnn.onnx", "cat.jpg", "-o", "found", "--min-score=0")
+    assert json.loads((box.folder / "found/results.jsonl").read_text())["boxes"]
+
+
+def downloaded_weights_stay_in_the_mounted_folder(box: Container) -> None:
+    folders = box.run("-c", _PRINT_CACHES, program="python").split()
+    assert [Path(folder).is_relative_to(WORKSPACE) for folder in folders] == [True, True], folders
+
+
 def a_signal_stops_it(box: Container) -> None:
     (box.folder / "slow.py").write_text(_ENDLESS_FACTORY)
     command = box.command("export", "slow.py:make", "-o", "never.onnx")
@@ -117,8 +145,14 @@ def check_image(engine: Engine, image: str, with_torch: bool) -> None:
         an_engine_builds,
         a_model_runs,
         a_triton_repository_is_written,
-        *([pytorch_exports, a_signal_stops_it] if with_torch else []),
     ]
+    if with_torch:
+        checks += [
+            pytorch_exports,
+            a_detector_is_exported_built_and_run,
+            downloaded_weights_stay_in_the_mounted_folder,
+            a_signal_stops_it,
+        ]
     with tempfile.TemporaryDirectory() as folder:
         os.chown(folder, *_USER)
         box = Container(engine, image, Path(folder))

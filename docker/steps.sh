@@ -38,16 +38,16 @@ build_tools() {
 
 # python_packages EXTRA...
 python_packages() {
-  local extras=("$@" triton)
+  local extras=("$@" triton video)
   # NVIDIA's Python package for TensorRT comes from apt, with its libraries.
   python3 -m venv --system-site-packages /opt/venv
   case $WITH_TORCH in
-    1) extras+=(torch) ;;
+    1) extras+=(torch hf) ;;
     0) ;;
     *) fail "WITH_TORCH must be 1 or 0, got '$WITH_TORCH'" ;;
   esac
   if [ "$WITH_TORCH" = 1 ] && [ -n "${TORCH_INDEX:-}" ]; then
-    install_into /opt/venv --no-deps --default-index "$TORCH_INDEX" torch
+    install_into /opt/venv --no-deps --default-index "$TORCH_INDEX" torch torchvision
   fi
   install_into /opt/venv --compile-bytecode --requirements "$setup/pyproject.toml" \
     "${extras[@]/#/--extra=}"
