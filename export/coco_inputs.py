@@ -10,6 +10,7 @@ Whatever is left out, such as crowd regions, is reported with the annotation's i
 import argparse
 import json
 import sys
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,8 +23,6 @@ from pycocotools import mask as rle
 
 import opgraft
 from opgraft.detection.coco import encode_segmentation, normalize_id
-from opgraft.inputs.files.arrays import write_arrays
-from opgraft.support import files, protection
 
 DEFAULT_IMAGES = 2
 MOST_PIXELS = 2**33  # of all masks together
@@ -201,7 +200,16 @@ def coco_inputs(
     return {"rois": rois, "gt_masks": masks, "matches": matches, "cls_targets": classes}
 
 
-@protection.job()
+def _save(path: Path, arrays: dict[str, Any], source: Path) -> None:
+    """The file appears whole or not at all."""
+    if path.exists() and path.samefile(source):
+        raise opgraft.ArgumentError(f"{source} would be lost; name another output than {path}")
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        np.savez(unfinished := Path(folder, "inputs.npz"), **arrays)
+        unfinished.replace(path)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Write MaskTarget's inputs for some COCO images.")
     parser.add_argument("annotations", type=Path)
@@ -211,16 +219,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--keep-ids", action="store_true", help="use the category ids as classes")
     given = parser.parse_args(arguments)
     try:
-        document = json.loads(
-            files.check_readable(given.annotations, "annotation file").read_bytes()
-        )
+        document = json.loads(given.annotations.read_bytes())
         with warnings.catch_warnings(record=True) as reports:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", opgraft.OpgraftWarning)
             inputs = coco_inputs(
                 document, given.images, crowds=given.crowds, keep_ids=given.keep_ids
             )
-        write_arrays(given.output, inputs)
+        _save(given.output, inputs, given.annotations)
     except (opgraft.OpgraftError, OSError) as error:
         sys.exit(f"error: {error}")
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:

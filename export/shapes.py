@@ -3,30 +3,28 @@
 python export/shapes.py train -o shapes.pt
 opgraft export export/shapes.py:make --arg checkpoint=shapes.pt -o shapes.onnx
 python export/shapes.py score shapes.onnx
+python export/shapes.py dataset -o val/
 python export/shapes.py draw -o scene.png
 
 Training takes a few minutes on two cores, and is seeded.
 """
 
 import argparse
-import contextlib
-import io
 import itertools
+import json
 import sys
+import tempfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
-from checkpoints import read_weights
-from detections import coco_results, png_bytes, run_lengths
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from pycocotools import mask as rle
 from torch import nn
 from torchvision.models.detection import MaskRCNN, faster_rcnn, mask_rcnn, roi_heads
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -34,7 +32,6 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign, masks_to_boxes
 
 import opgraft.torch
-from opgraft.support import files
 
 CLASSES = ("background", "ellipse", "rectangle", "triangle")
 SIDE = 128
@@ -42,16 +39,16 @@ STEPS = 700
 
 _CHANNELS = 32
 _BATCH = 4
-_HELD_OUT = 100
 _TRAINING_SEED, _HELD_OUT_SEED, _EXAMPLE_SEED = 0, 1, 2
-
-Detect = Callable[[NDArray[np.float32]], Mapping[str, Any]]
 
 
 class Scene(NamedTuple):
     image: NDArray[np.float32]  # (3, height, width)
     masks: NDArray[np.bool_]
     labels: list[int]
+
+    def frame(self) -> NDArray[np.uint8]:
+        return np.rint(self.image.transpose(1, 2, 0) * 255).astype(np.uint8)
 
 
 def _outline(rng: np.random.Generator, label: int, side: int) -> NDArray[np.bool_]:
@@ -143,63 +140,85 @@ def train(steps: int = STEPS) -> MaskRCNN:
     return model.eval()
 
 
-def mask_ap(detect: Detect) -> float:
-    """Return COCO's mask AP on scenes that training never saw."""
-    held_out = list(itertools.islice(scenes(_HELD_OUT_SEED), _HELD_OUT))
-    truths: list[dict[str, Any]] = []
-    results = []
-    for image, scene in enumerate(held_out):
-        results += coco_results(detect(scene.image[None]), image, scene.image.shape[1:])
+def write_dataset(
+    folder: Path, count: int = 100, side: int = SIDE, seed: int = _HELD_OUT_SEED
+) -> Path:
+    """Save scenes that training never saw, and return the file of their COCO annotations."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty; name a new folder")
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    for number, scene in enumerate(itertools.islice(scenes(seed, side), count), 1):
+        name = f"scene{number}.jpg"
+        Image.fromarray(scene.frame()).save(folder / name, quality=90, subsampling=0)
+        images.append({"id": number, "file_name": name, "height": side, "width": side})
         for mask, label in zip(scene.masks, scene.labels, strict=True):
-            truth = {"id": len(truths) + 1, "image_id": image, "category_id": label, "iscrowd": 0}
-            truths.append(truth | {"area": int(mask.sum()), "segmentation": run_lengths(mask)})
-    if not results:
-        return 0.0
-    with contextlib.redirect_stdout(io.StringIO()):
-        known = COCO()
-        known.dataset = {
-            "info": {},
-            "images": [{"id": n, "height": SIDE, "width": SIDE} for n in range(_HELD_OUT)],
-            "categories": [{"id": label} for label in range(1, len(CLASSES))],
-            "annotations": truths,
-        }
-        known.createIndex()
-        evaluation = COCOeval(known, known.loadRes(results), "segm")
-        for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
-            step()
-    return float(evaluation.stats[0])
+            runs = rle.encode(np.asfortranarray(mask, np.uint8))
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": number,
+                    "category_id": label,
+                    "iscrowd": 0,
+                    "area": int(mask.sum()),
+                    "bbox": rle.toBbox(runs).tolist(),
+                    "segmentation": {"size": [side, side], "counts": runs["counts"].decode()},
+                }
+            )
+    categories = [{"id": label, "name": name} for label, name in enumerate(CLASSES) if label]
+    document = {"info": {}, "images": images, "categories": categories, "annotations": annotations}
+    (path := folder / "annotations.json").write_text(json.dumps(document) + "\n")
+    return path
 
 
-def make(checkpoint: str = "shapes.pt") -> tuple[nn.Module, Any]:
+def make(
+    checkpoint: str = "shapes.pt",
+    pixels: Literal["float", "uint8"] = "float",
+    masks: Literal["soft", "binary", "crops"] = "soft",
+) -> tuple[nn.Module, Any]:
     model = small_model()
-    read_weights(checkpoint).load_into(model)
-    examples = np.stack([scene.image for scene in itertools.islice(scenes(_EXAMPLE_SEED), 16)])
-    return opgraft.torch.Detector(model, class_names=CLASSES), torch.from_numpy(examples)
+    model.load_state_dict(torch.load(checkpoint, map_location="cpu", weights_only=True))
+    drawn = itertools.islice(scenes(_EXAMPLE_SEED), 16)
+    examples = np.stack([scene.frame() if pixels == "uint8" else scene.image for scene in drawn])
+    detector = opgraft.torch.Detector(model, class_names=CLASSES, pixels=pixels, masks=masks)
+    return detector, torch.from_numpy(examples)
+
+
+def _save_weights(path: Path) -> None:
+    # The folder is made first, so that a wrong path fails before the training.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        torch.save(train().state_dict(), unfinished := Path(folder, path.name))
+        unfinished.replace(path)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="A small Mask R-CNN for drawn shapes.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, text in (("train", "save trained weights"), ("draw", "save a new scene as a PNG")):
-        commands.add_parser(name, help=text).add_argument("-o", "--output", required=True)
+    weights = commands.add_parser("train", help="save trained weights")
+    picture = commands.add_parser("draw", help="save a new scene as a PNG")
+    dataset = commands.add_parser("dataset", help="save new scenes and their COCO annotations")
+    for command in (weights, picture, dataset):
+        command.add_argument("-o", "--output", type=Path, required=True)
+    dataset.add_argument("--count", type=int, default=100)
+    dataset.add_argument("--side", type=int, default=SIDE)
     commands.add_parser("score", help="print a model's mask AP").add_argument("model", type=Path)
     given = parser.parse_args(arguments)
-    if given.command == "score":
-        with opgraft.load(given.model) as exported:
-            print(f"mask AP {mask_ap(lambda images: exported.run({'images': images})):.4f}")
+    if given.command == "train":
+        _save_weights(given.output)
     elif given.command == "draw":
         scene = next(s for s in scenes(3, 4 * SIDE) if len(s.labels) > len(set(s.labels)) + 1 > 3)
-        files.write_bytes(given.output, png_bytes(scene.image.transpose(1, 2, 0)))
+        Image.fromarray(scene.frame()).save(given.output, "PNG")
+    elif given.command == "dataset":
+        write_dataset(given.output, given.count, given.side)
     else:
-        files.check_writable(given.output)
-        detector = opgraft.torch.Detector(model := train())
-        with files.writing(given.output) as (file,):
-            torch.save(model.state_dict(), file)
-        print(f"mask AP {mask_ap(lambda images: detector(torch.from_numpy(images))):.4f}")
+        with tempfile.TemporaryDirectory() as folder:
+            result = opgraft.evaluate(given.model, write_dataset(Path(folder)), folder)
+        print(f"mask AP {result.mask_ap:.4f}")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except opgraft.OpgraftError as error:
+    except (opgraft.OpgraftError, OSError) as error:
         sys.exit(f"error: {error}")
