@@ -204,7 +204,9 @@ def _save(path: Path, arrays: dict[str, Any], source: Path) -> None:
     """The file appears whole or not at all."""
     if path.exists() and path.samefile(source):
         raise opgraft.ArgumentError(f"{source} would be lost; name another output than {path}")
-    path = path.resolve()
+    if path.exists() and not path.is_file():
+        raise opgraft.ArgumentError(f"{path} is not a regular file; name another output")
+    (path := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         np.savez(unfinished := Path(folder, "inputs.npz"), **arrays)
         unfinished.replace(path)

@@ -186,7 +186,10 @@ def make(
 
 
 def _save_weights(path: Path) -> None:
-    # The folder is made first, so that a wrong path fails before the training.
+    # A wrong path fails here, before the minutes of training.
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"{path} is not a regular file; name another output")
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         torch.save(train().state_dict(), unfinished := Path(folder, path.name))
         unfinished.replace(path)
