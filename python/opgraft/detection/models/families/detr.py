@@ -1,0 +1,220 @@
+"""transformers' DETR and its relatives, with the steps of their image processors."""
+
+from typing import Any
+
+import numpy as np
+import onnxscript
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from opgraft.detection.models.boxes import constant, corners, in_type_of, rows_at
+from opgraft.detection.models.family import Family, Outputs
+from opgraft.detection.models.preprocessing import image_size
+from opgraft.errors import ArgumentError
+from opgraft.onnx_model.passes.antialias import resize_bytes
+from opgraft.operators.base.torch_dispatch import EXPORTS, Emit
+from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
+
+# How each image processor turns logits into detections. With a softmax, each query gives its best
+# class. With a sigmoid, the best pairs of a query and a class are taken.
+_SOFTMAX = "DetrImageProcessor", "YolosImageProcessor"
+_TOP_100 = "ConditionalDetrImageProcessor", "DeformableDetrImageProcessor"
+_TOP_QUERIES = "RTDetrImageProcessor", "RfDetrImageProcessor"
+
+_SIZE_RULES = ("shortest_edge", "longest_edge"), ("max_height", "max_width"), ("height", "width")
+_BILINEAR = 2  # Pillow's number for it
+_YOLOS_PATCH = 16
+
+
+def _power_at_most(op: Writer, number: Value) -> Value:
+    powers = 1 << np.arange(31)
+    return ((number >= powers * 2).to(INT64) * powers).sum(0) + 1
+
+
+def _truncated(op: Writer, side: Value, target: Value, source: Value) -> Value:
+    """Return Python's `int(side * (target / source))`. TensorRT has no float64 to compute it.
+
+    It is the integer quotient, unless that is exact and the ratio was rounded down by enough.
+    """
+    quotient, unit = side * target / source, _power_at_most(op, target * 2**18 / source)
+    # The ratio's 53 digits are those of target * 2^70 / unit / source, which leaves `rest`.
+    rest = op.Mod(op.Mod(op.Div(2**40, unit), source) * op.Mod(target, source), source)
+    rest = op.Mod(rest * 2**30, source)
+    moves = side * rest * unit > _power_at_most(op, quotient - 1) * source * 2**17
+    short = (quotient * source).equals(side * target) & (rest * 2 < source) & moves
+    return quotient - short.to(INT64)
+
+
+def _by_edges(
+    op: Writer, sides: list[Value], shortest: int, longest: int, yolos: bool
+) -> list[Value]:
+    """The rule of transformers' `get_size_with_aspect_ratio`."""
+    short, long, upright = op.Min(*sides), op.Max(*sides), sides[1] < sides[0]
+    capped, area = long * shortest > short * longest, short * longest
+    rounded = (area * 2 + long) / (long * 2)
+    tie = op.Mod(area * 2 + long, long * 2).equals(0)
+    rounded = rounded - tie.to(INT64) * op.Mod(rounded, 2)  # Python rounds a tie to even
+    new_short = op.Where(capped, rounded, shortest)
+    new_long = op.Where(capped, _truncated(op, long, area, long), long * shortest) / short
+    unchanged = new_short.equals(short) & ~upright if yolos else new_short.equals(short)
+    # TensorRT sets memory aside for the most that a size can be.
+    new_long = op.Min(op.Where(unchanged, long, new_long), longest + longest // 32)
+    sides = [op.Where(upright, new_long, new_short), op.Where(upright, new_short, new_long)]
+    return [side / _YOLOS_PATCH * _YOLOS_PATCH for side in sides] if yolos else sides
+
+
+def _inside(op: Writer, sides: list[Value], height: int, width: int) -> list[Value]:
+    """The rule of transformers' `get_image_size_for_max_height_width`."""
+    by_height = sides[1] * height <= sides[0] * width
+    target, source = op.Where(by_height, height, width), op.Where(by_height, *sides)
+    limits = zip(sides, (height, width), strict=True)
+    return [op.Min(_truncated(op, side, target, source), most) for side, most in limits]
+
+
+def write_resize(
+    op: Writer, frames: Value, rule: str, first: int, second: int, yolos: bool
+) -> Value:
+    """Resize uint8 (B, H, W, 3) as the processor does, to floats (B, 3, h, w) from 0 to 255."""
+    sides = [op.Max(op.Shape(frames)[axis], 1) for axis in (1, 2)]
+    if rule == "shortest_edge":
+        sides = _by_edges(op, sides, first, second, yolos)
+    elif rule == "max_height":
+        sides = _inside(op, sides, first, second)
+    else:
+        sides = [op.value(first), op.value(second)]
+    height, width = (op.Max(side, 1) for side in sides)
+    # The axis to resize goes first, so that long rows are copied and not single pixels.
+    frames = resize_bytes(op, op.Transpose(frames, perm=[0, 2, 3, 1]), 1, width)
+    frames = resize_bytes(op, op.Transpose(frames, perm=[0, 3, 1, 2]), 1, height)
+    return op.Transpose(frames, perm=[0, 3, 1, 2]).to(FLOAT)
+
+
+@torch.library.custom_op("opgraft_detector::resize_frames", mutates_args=())
+def _resize_frames(frames: Tensor, rule: str, first: int, second: int, yolos: bool) -> Tensor:
+    raise NotImplementedError("this operator is only exported; PyTorch runs the processor itself")
+
+
+@_resize_frames.register_fake
+def _(frames: Tensor, rule: str, first: int, second: int, yolos: bool) -> Tensor:
+    sides: list[Any] = [first, second]
+    if rule != "height":
+        # The trace may assume that no layer shrinks a side to 1. The file does not depend on that.
+        sides = [torch.library.get_ctx().new_dynamic_size(min=129) for _ in sides]
+    return frames.new_empty(frames.shape[0], 3, *sides, dtype=torch.float32)
+
+
+def _export_resize(_: Emit, frames: Any, *arguments: Any) -> Any:
+    op = Writer("resize/")
+    graph = op.finish([write_resize(op, op.value(frames), *arguments)], ["resized"])
+    nodes, resized = list(graph), graph.outputs.pop()
+    graph.remove(nodes)
+    onnxscript.evaluator.default().nodes.extend(nodes)  # type: ignore[attr-defined]
+    return resized
+
+
+EXPORTS[torch.ops.opgraft_detector.resize_frames.default] = _export_resize
+
+
+class ProcessedModel(nn.Module):
+    """A model for object detection and its image processor, as in transformers' pipeline."""
+
+    def __init__(self, network: Any, processor: Any) -> None:
+        super().__init__()
+        self.network, self.processor, self.training = network, processor, network.training
+
+    def preprocess(self, frames: Tensor) -> Outputs:
+        channels_first = list(frames.permute(0, 3, 1, 2))
+        inputs = self.processor(
+            channels_first, input_data_format="channels_first", return_tensors="pt"
+        )
+        return dict(inputs) | {"pixel_values": in_type_of(inputs["pixel_values"], self.network)}
+
+
+class DETR(Family):
+    background = False
+
+    def __init__(self, model: ProcessedModel) -> None:
+        config, processor = model.network.config, model.processor
+        self._kind = type(processor).__name__
+        if self._kind not in (*_SOFTMAX, *_TOP_100, *_TOP_QUERIES):
+            raise ArgumentError(
+                f"{type(model.network).__name__} with {self._kind} is not supported; opgraft takes "
+                "DETR and the relatives that have its post-processing or that of RT-DETR"
+            )
+        rules = [keys for keys in _SIZE_RULES if all(processor.size.get(key) for key in keys)]
+        if processor.do_resize and (processor.resample != _BILINEAR or not rules):
+            raise ArgumentError(
+                f"{self._kind} is not supported with resample={processor.resample} and "
+                f"size={dict(processor.size)}; it must resize bilinearly, by two limits"
+            )
+        self._rule = rules[0] if processor.do_resize else None
+        self.classes = config.num_labels
+        queries = getattr(config, "num_detection_tokens", None) or config.num_queries
+        self._rows = min(100, queries * self.classes) if self._kind in _TOP_100 else queries
+
+    def max_detections(self, model: Any) -> int:
+        return int(self._rows)
+
+    def score_threshold(self, model: Any) -> float:
+        return 0.0
+
+    def _resize(self, processor: Any, frames: Tensor) -> Tensor:
+        if self._rule is None:
+            return frames.float().permute(0, 3, 1, 2)
+        limits = [processor.size[key] for key in self._rule]
+        if self._kind == "RfDetrImageProcessor":  # it resizes floats, without antialiasing
+            return functional.interpolate(
+                frames.float().permute(0, 3, 1, 2), limits, mode="bilinear"
+            )
+        yolos = self._kind == "YolosImageProcessor"
+        resized: Tensor = _resize_frames(frames, self._rule[0], *limits, yolos)
+        return resized
+
+    def _traceable_preprocess(self, processor: Any, frames: Tensor) -> Outputs:
+        pixels = self._resize(processor, frames)
+        if processor.do_rescale:
+            pixels = pixels * processor.rescale_factor
+        if processor.do_normalize:
+            mean, deviation = (
+                constant(tuple(np.ravel(values).tolist()), pixels).view(-1, 1, 1)
+                for values in (processor.image_mean, processor.image_std)
+            )
+            pixels = (pixels - mean) / deviation
+        if not (processor.do_pad and processor.pad_size):
+            return {"pixel_values": pixels}
+        height, width = processor.pad_size["height"], processor.pad_size["width"]
+        margins = 0, width - pixels.shape[3], 0, height - pixels.shape[2]
+        mask = functional.pad(torch.ones_like(pixels[:, 0], dtype=torch.int64), margins)
+        return {"pixel_values": functional.pad(pixels, margins), "pixel_mask": mask}
+
+    def detect(self, model: Any, images: Tensor) -> Outputs:
+        if torch.compiler.is_exporting():
+            raw = model.network(**self._traceable_preprocess(model.processor, images))
+        else:
+            raw = model.network(**model.preprocess(images))
+        if self._kind in _SOFTMAX:
+            scores, labels = raw.logits.float().softmax(-1)[..., :-1].max(-1)
+            scores, queries = scores.topk(self._rows)
+            labels = labels.gather(1, queries)
+        else:
+            scores, pairs = raw.logits.float().sigmoid().flatten(1).topk(self._rows)
+            queries = pairs // raw.logits.shape[2]
+            labels = pairs - queries * raw.logits.shape[2]
+        centres, sides = rows_at(raw.pred_boxes.float(), queries).split(2, -1)
+        boxes = torch.cat([centres - 0.5 * sides, centres + 0.5 * sides], -1)
+        real = scores > 0
+        return {
+            "boxes": (boxes * corners(*image_size(images), boxes)).masked_fill(~real[..., None], 0),
+            "scores": scores,
+            "labels": labels.masked_fill(~real, 0),
+            "counts": real.sum(1),
+        }
+
+    def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
+        raw, sizes = model.network(**model.preprocess(images)), [image_size(images)] * len(images)
+        results = []
+        for found in model.processor.post_process_object_detection(raw, 0.0, sizes):
+            order = found["scores"].argsort(descending=True, stable=True)
+            results.append({name: values[order] for name, values in found.items()})
+        return results
