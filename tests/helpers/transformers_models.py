@@ -1,7 +1,11 @@
 """Tiny detectors of transformers' with random weights, saved as a user saves them."""
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
+
+from tests.helpers.processes import ROOT
 
 NAMES = ["ant", "bee", "cat"]
 EDGES = {"size": {"shortest_edge": 96, "longest_edge": 150}}
@@ -92,3 +96,32 @@ def save_tiny(folder, kind="detr", **settings):
     model.save_pretrained(folder)
     getattr(transformers, f"{processor}ImageProcessor")(**usual | settings).save_pretrained(folder)
     return folder
+
+
+def photograph(name, height, width):
+    """A sample at this size. Its grain shows whether a resize is antialiased."""
+    with Image.open(ROOT / f"python/opgraft/detection/samples/{name}.jpg") as image:
+        pixels = np.asarray(image.convert("RGB").resize((width, height)))
+    grain = np.random.default_rng(0).integers(-20, 21, pixels.shape, np.int16)
+    return (pixels + grain).clip(0, 255).astype(np.uint8)
+
+
+def pipeline_results(name, photographs, threshold=0.0):
+    """Run the steps of transformers' pipeline, short of its last: cutting boxes to whole pixels."""
+    pipeline = transformers.pipeline("object-detection", str(name), device="cpu")
+    for photograph in photographs:
+        raw = pipeline.forward(pipeline.preprocess(Image.fromarray(photograph)))
+        decode = pipeline.image_processor.post_process_object_detection
+        (found,) = decode(raw, threshold, raw["target_size"])
+        yield {key: values.numpy() for key, values in found.items()}
+
+
+def assert_same_detections(found, expected, size, tolerance=1e-4):
+    """Rows with nearly equal scores may come in either order."""
+    ours, theirs = (
+        np.column_stack([one["boxes"] / max(size), one["scores"], one["labels"]])
+        for one in (found, expected)
+    )
+    distances = np.abs(ours[:, None] - theirs).max(2)
+    assert len(ours) == len(theirs) > 0 and (np.diff(found["scores"]) <= 0).all()
+    assert max(distances.min(0).max(), distances.min(1).max()) < tolerance

@@ -4,7 +4,6 @@ An output pixel is a weighted sum of the input pixels in a window, one axis afte
 adds one pixel of the window in each turn, so no tensor is larger than the image.
 """
 
-import functools
 from typing import Any
 
 import numpy as np

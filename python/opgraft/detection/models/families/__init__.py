@@ -14,7 +14,7 @@ FAMILIES = {
     "torchvision.models.detection.retinanet.RetinaNet": "retinanet:RetinaNet",
     "torchvision.models.detection.fcos.FCOS": "retinanet:FCOS",
     "torchvision.models.detection.ssd.SSD": "ssd:SSD",
-    "opgraft.detection.models.families.detr.ProcessedModel": "detr:DETR",
+    "opgraft.detection.models.families.detr.Pipeline": "detr:DETR",
 }
 
 

@@ -72,18 +72,23 @@ def _inside(op: Writer, sides: list[Value], height: int, width: int) -> list[Val
     return [op.Min(_truncated(op, side, target, source), most) for side, most in limits]
 
 
-def write_resize(
-    op: Writer, frames: Value, rule: str, first: int, second: int, yolos: bool
-) -> Value:
-    """Resize uint8 (B, H, W, 3) as the processor does, to floats (B, 3, h, w) from 0 to 255."""
-    sides = [op.Max(op.Shape(frames)[axis], 1) for axis in (1, 2)]
+def write_size(
+    op: Writer, sides: list[Value], rule: str, first: int, second: int, yolos: bool
+) -> list[Value]:
+    """Return the resized height and width. `rule` is the name of the first of the two limits."""
+    sides = [op.Max(side, 1) for side in sides]
     if rule == "shortest_edge":
         sides = _by_edges(op, sides, first, second, yolos)
     elif rule == "max_height":
         sides = _inside(op, sides, first, second)
     else:
         sides = [op.value(first), op.value(second)]
-    height, width = (op.Max(side, 1) for side in sides)
+    return [op.Max(side, 1) for side in sides]
+
+
+def write_resize(op: Writer, frames: Value, *sizing: Any) -> Value:
+    """Resize uint8 (B, H, W, 3) as the processor does, to floats (B, 3, h, w) from 0 to 255."""
+    height, width = write_size(op, [op.Shape(frames)[axis] for axis in (1, 2)], *sizing)
     # The axis to resize goes first, so that long rows are copied and not single pixels.
     frames = resize_bytes(op, op.Transpose(frames, perm=[0, 2, 3, 1]), 1, width)
     frames = resize_bytes(op, op.Transpose(frames, perm=[0, 3, 1, 2]), 1, height)
@@ -116,7 +121,7 @@ def _export_resize(_: Emit, frames: Any, *arguments: Any) -> Any:
 EXPORTS[torch.ops.opgraft_detector.resize_frames.default] = _export_resize
 
 
-class ProcessedModel(nn.Module):
+class Pipeline(nn.Module):
     """A model for object detection and its image processor, as in transformers' pipeline."""
 
     def __init__(self, network: Any, processor: Any) -> None:
@@ -134,7 +139,7 @@ class ProcessedModel(nn.Module):
 class DETR(Family):
     background = False
 
-    def __init__(self, model: ProcessedModel) -> None:
+    def __init__(self, model: Pipeline) -> None:
         config, processor = model.network.config, model.processor
         self._kind = type(processor).__name__
         if self._kind not in (*_SOFTMAX, *_TOP_100, *_TOP_QUERIES):
@@ -142,11 +147,13 @@ class DETR(Family):
                 f"{type(model.network).__name__} with {self._kind} is not supported; opgraft takes "
                 "DETR and the relatives that have its post-processing or that of RT-DETR"
             )
-        rules = [keys for keys in _SIZE_RULES if all(processor.size.get(key) for key in keys)]
+        known = _SIZE_RULES[-1:] if self._kind == "RfDetrImageProcessor" else _SIZE_RULES
+        rules = [keys for keys in known if all(processor.size.get(key) for key in keys)]
         if processor.do_resize and (processor.resample != _BILINEAR or not rules):
             raise ArgumentError(
                 f"{self._kind} is not supported with resample={processor.resample} and "
-                f"size={dict(processor.size)}; it must resize bilinearly, by two limits"
+                f"size={dict(processor.size)}; it must resize bilinearly, and its size must have "
+                f"the keys {' or '.join(map(str, known))}"
             )
         self._rule = rules[0] if processor.do_resize else None
         self.classes = config.num_labels
