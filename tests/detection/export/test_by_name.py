@@ -1,139 +1,268 @@
-"""The recipes for Mask R-CNN: checkpoints, the README's commands, and a model that is trained."""
+"""Detectors by name: checkpoints, settings, BatchNorm's epsilon and class names."""
 
 import argparse
-import re
+import collections
+import datetime
+import json
+import pathlib
 import runpy
-import sys
-from pathlib import Path
 
-import onnx
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import opgraft
-from opgraft.onnx_model.io.loading import read_model
-from opgraft.onnx_model.passes import rewrites
-from opgraft.verification.trials import Judge
-from tests.helpers.activations import activation_bytes
-from tests.helpers.processes import ROOT, run
+from opgraft.torch import load_detector
+from tests.helpers.processes import ROOT
 
-detection = pytest.importorskip("torchvision.models.detection")
+models = pytest.importorskip("torchvision.models")
 
-from tests.helpers.detectors import assert_torchvisions, photos, tiny  # noqa: E402
+from tests.helpers.detectors import assert_torchvisions, livened, photos, tiny  # noqa: E402
+
+NAME = "fasterrcnn_mobilenet_v3_large_320_fpn"
+SMALL = {"min_size": 96, "max_size": 128}
 
 
-@pytest.fixture
-def recipe(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "export")
-    return lambda name: runpy.run_path(str(ROOT / "export" / f"{name}.py"))
+def built(name, **settings):
+    torch.manual_seed(0)
+    return models.get_model(name, weights=None, weights_backbone=None, num_classes=3, **settings)
+
+
+def calibrated(model):
+    """Without statistics for its normalisation, the features grow until no box is left."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.backbone.train()(model.transform.eval()(list(photos(2, 60, 80)))[0].tensors)
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def model():
+    # A narrow box head keeps the checkpoints small.
+    head = models.detection.faster_rcnn.TwoMLPHead(256 * 49, 8)
+    predictor = models.detection.faster_rcnn.FastRCNNPredictor(8, 3)
+    model = built(NAME, **SMALL)
+    model.roi_heads.box_head, model.roi_heads.box_predictor = head, predictor
+    return calibrated(livened(model))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(model, tmp_path_factory):
+    torch.save(model.state_dict(), path := tmp_path_factory.mktemp("weights") / "best.pt")
+    return path
+
+
+def load(checkpoint, **settings):
+    return load_detector(f"torchvision:{NAME}", checkpoint=checkpoint, **SMALL | settings)
+
+
+def has_weights_of(detector, model):
+    return all(map(torch.equal, detector.model.state_dict().values(), model.state_dict().values()))
+
+
+def prefixed(weights, prefix):
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+EXTRAS = {
+    "args": argparse.Namespace(lr=0.1, output=pathlib.Path("runs")),
+    "ap": np.float64(0.4),
+    "losses": np.arange(3.0),
+    "history": collections.defaultdict(list, loss=[1.0]),
+    "window": collections.deque([1.0]),
+    "date": datetime.date(2024, 1, 1),
+}
 
 
 @pytest.mark.parametrize(
     "saved",
     [
-        lambda weights: weights,
-        lambda weights: {"model": weights, "args": argparse.Namespace(lr=1)},
-        lambda weights: {"state_dict": {f"module.{name}": t for name, t in weights.items()}},
+        lambda weights: {"model": weights, **EXTRAS},
+        lambda weights: {"state_dict": prefixed(weights, "net.") | {"loss.w": torch.ones(1)}},
+        lambda weights: ({"model_state_dict": prefixed(weights, "module._orig_mod.")}, 3),
     ],
 )
-def test_checkpoints_are_read_as_training_scripts_save_them(recipe, workdir, saved):
-    read, weights = recipe("checkpoints")["read_weights"], tiny().state_dict()
-    torch.save(saved(weights), "c.pt")
-    read("c.pt").load_into(other := tiny(seed=1))
-    assert all(map(torch.equal, other.state_dict().values(), weights.values()))
-    with pytest.raises(opgraft.ArgumentError, match="does not fit this FasterRCNN"):
-        read("c.pt").load_into(tiny(masks=False))
-    for wrong, message in ((tiny(), "more than weights"), ({"a": 1}, "no weights")):
-        torch.save(wrong, "c.pt")
-        with pytest.raises(opgraft.ArgumentError, match=message):
-            read("c.pt")
+def test_checkpoints_are_read_as_training_scripts_save_them(model, workdir, saved):
+    torch.save(saved(model.state_dict()), "c.pt")
+    assert has_weights_of(load("c.pt"), model)
 
 
-@pytest.mark.stress
-@pytest.mark.parametrize("name", ["maskrcnn_resnet50_fpn_v2", "fasterrcnn_resnet50_fpn"])
-def test_a_checkpoint_tells_its_model(recipe, workdir, name):
-    settings = {"min_size": 96, "rpn_post_nms_top_n_test": 10, "box_detections_per_img": 4}
-    torch.manual_seed(0)
-    model = getattr(detection, name)(weights_backbone=None, num_classes=3, **settings)
-    # Without statistics for its normalisation, the features grow until no box is left.
-    for _ in range(30):
-        model.backbone(model.transform(list(photos(1, 60, 80)))[0].tensors)
-    model.eval()
-    torch.save(model.state_dict(), "own.pt")
-    detector, (photo,) = recipe("mask_rcnn")["make"]("own.pt", **settings)
-    assert photo.shape == (3, 600, 512)
-    assert assert_torchvisions(detector(photos(1, 60, 80)), model, photos(1, 60, 80))
+def test_safetensors_and_the_old_format(model, workdir):
+    pytest.importorskip("safetensors.torch").save_file(model.state_dict(), "c.safetensors")
+    saved = {"model": model.state_dict(), "ap": np.float32(1), "args": argparse.Namespace(a=1)}
+    torch.save(saved, "old.pth", _use_new_zipfile_serialization=False)
+    assert has_weights_of(load("c.safetensors"), model) and has_weights_of(load("old.pth"), model)
 
 
-def test_weights_that_cannot_be_downloaded(recipe, monkeypatch):
+class Touches:
+    def __reduce__(self):
+        return open, ("touched", "w")
+
+
+def test_no_code_of_a_checkpoint_runs(model, workdir):
+    torch.save({"model": model.state_dict(), "logger": Touches()}, "c.pt")
+    assert has_weights_of(load("c.pt"), model) and not (workdir / "touched").exists()
+
+
+def test_a_file_with_several_models(model, workdir):
+    weights = model.state_dict()
+    other = weights | {"rpn.head.cls_logits.bias": weights["rpn.head.cls_logits.bias"] + 1}
+    torch.save({"model_ema": other, "model": weights}, "c.pt")
+    assert has_weights_of(usual := load("c.pt"), model)
+    assert usual.assumed["checkpoint_key"] == "model"
+    assert not has_weights_of(load("c.pt", checkpoint_key="model_ema"), model)
+    torch.save({"teacher": other, "student": weights}, "c.pt")
+    with pytest.raises(opgraft.ArgumentError, match="checkpoint_key=NAME.* teacher, student"):
+        load("c.pt")
+
+
+def test_files_that_hold_no_weights_for_the_model(checkpoint, workdir):
+    torch.save({"model": tiny()}, "c.pt")
+    lines = r"model = torch.load\('c.pt'.*\)\['model'\]\n  opgraft.export\(model"
+    with pytest.raises(opgraft.ArgumentError, match=lines):
+        load("c.pt")
+    torch.save({"a": torch.ones(1)}, "c.pt")
+    with pytest.raises(opgraft.ArgumentError, match="has no weights of"):
+        load("c.pt")
+    for damaged in (b"", b"version https://git-lfs", checkpoint.read_bytes()[:5000]):
+        (workdir / "c.pt").write_bytes(damaged)
+        with pytest.raises(opgraft.FileError, match="c.pt"):
+            load("c.pt")
+    with pytest.raises(opgraft.ArgumentError, match="does not fit ssdlite320"):
+        load_detector("torchvision:ssdlite320_mobilenet_v3_large", checkpoint=checkpoint)
+
+
+def test_it_takes_frames_and_says_what_it_assumed(model, checkpoint):
+    detector, frames = load(checkpoint), (photos(1, 60, 80) * 255).byte()
+    assert assert_torchvisions(detector(frames.permute(0, 2, 3, 1)), model, frames / 255)
+    assumed = detector.assumed
+    assert (assumed["eps"], assumed["box_score_thresh"]) == (1e-5, 0.05)
+    assert assumed["anchor_sizes"][0] == (32, 64, 128, 256, 512) and "min_size" not in assumed
+
+
+def test_other_anchors(workdir):
+    trained = built("ssdlite320_mobilenet_v3_large")
+    trained.anchor_generator = models.detection.anchor_utils.DefaultBoxGenerator(
+        [[2]] * 6, scales=(sizes := [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7])
+    )
+    widths = [layer[1].in_channels for layer in trained.head.regression_head.module_list]
+    norm = lambda width: torch.nn.BatchNorm2d(width, eps=1e-3)  # noqa: E731
+    trained.head = models.detection.ssdlite.SSDLiteHead(widths, [4] * 6, 3, norm)
+    torch.save(calibrated(livened(trained)).state_dict(), "c.pt")
+    name, images = "torchvision:ssdlite320_mobilenet_v3_large", photos(1, 60, 80)
+    with pytest.raises(opgraft.ArgumentError, match="trained with other anchor_sizes"):
+        load_detector(name, checkpoint="c.pt")
+    settings = {"anchor_sizes": sizes, "aspect_ratios": [2], "pixels": "float"}
+    detector = load_detector(name, checkpoint="c.pt", **settings)
+    assert assert_torchvisions(detector(images), trained, images)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"min_szie": 320}, "no setting 'min_szie'; did you mean 'min_size'"),
+        ({"score_thresh": 0.5}, "did you mean 'box_score_thresh'"),
+        ({"box_score_thresh": "high"}, "box_score_thresh cannot be 'high'"),
+        ({"anchor_sizes": [8, 16]}, "anchor_sizes needs 3 entries"),
+        ({"num_classes": 5}, "the weights are for 3"),
+        ({"classes": ["cat"]}, "1 class names, but the model has 2 classes"),
+    ],
+)
+def test_wrong_settings(checkpoint, settings, message):
+    with pytest.raises(opgraft.ArgumentError, match=message):
+        load(checkpoint, **settings)
+
+
+def coco(**names):
+    return json.dumps({"categories": [{"id": id, "name": name} for name, id in names.items()]})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("c.txt", "\ufeffcat, small \r\n\r\ndog\r\n", ("cat, small", "dog")),
+        ("c.txt", "cat, dog", ("cat", "dog")),
+        ("c.csv", '"cat";;\ndog;;\n;;\n', ("cat", "dog")),
+        ("c.json", '["__background__", "cat", "dog"]', ("cat", "dog")),
+        ("c.json", coco(dog=2, cat=1), ("cat", "dog")),
+        ("c.json", coco(dog=1, cat=0), ("cat", "dog")),
+        ("c.json", coco(dog=18, cat=17), ("cat", "dog")),
+        ("c.json", coco(dog=2), ("N/A", "dog")),
+    ],
+)
+def test_class_names_from_a_file(checkpoint, workdir, name, text, expected):
+    (workdir / name).write_text(text)
+    assert load(checkpoint, classes=name).class_names == ("__background__", *expected)
+
+
+def test_weights_that_cannot_be_downloaded(monkeypatch):
     def offline(*_, **__):
         raise OSError("no route")
 
     monkeypatch.setattr("torchvision.models.get_model", offline)
-    with pytest.raises(opgraft.OpgraftError, match="pass --arg checkpoint=FILE"):
-        recipe("mask_rcnn")["make"]()
+    with pytest.raises(opgraft.OpgraftError, match="pass it as `checkpoint`"):
+        load_detector("torchvision:maskrcnn_resnet50_fpn")
 
 
-def _pastes_inputs(path):
-    (paste,) = (node for node in onnx.load(path).graph.node if node.op_type == "PasteMasks")
-    return list(paste.input[:2])
+def test_wrong_usage(cli):
+    assert "did you mean 'maskrcnn_resnet50_fpn'" in cli(
+        "export", "torchvision:mask_rcnn_resnet50_fpn", "-o", "m.onnx"
+    ).err.replace("\n", " ")
+    assert cli("export", "model.py:make", "-o", "m.onnx", "--checkpoint", "c.pt").code == 2
 
 
-def _bytes_per_image(path):
-    rewrites.inline_standard_forms(model := onnx.load(path))
-    shapes = {"images": ((1, 3, 320, 320), (1, 3, 480, 640), (4, 3, 1080, 1920))}
-    return activation_bytes(model, shapes) / 4
-
-
-@pytest.mark.stress
-def test_the_readmes_commands(workdir):
-    """Random weights lie where torchvision keeps the pretrained ones."""
-    pytest.importorskip("tensorrt_rtx")
-    from PIL import Image
-
-    from benchmarks.detector import busy_model, photograph
-
-    cached = (
-        workdir / "hub/checkpoints" / Path(detection.MaskRCNN_ResNet50_FPN_Weights.DEFAULT.url).name
-    )
-    cached.parent.mkdir(parents=True)
-    torch.save(busy_model().state_dict(), cached)
-    Image.fromarray((photograph()[0] * 255).byte().permute(1, 2, 0).numpy()).save("photo.jpg")
-    (workdir / "export").symlink_to(ROOT / "export")
-    pattern = r"^(?:opgraft export|opgraft build|python export/).*rcnn.*"
-    commands = re.findall(pattern, (ROOT / "README.md").read_text(), re.M)
-    done = run("bash", "-euc", "\n".join(commands), env={"TORCH_HOME": str(workdir)})
-    assert len(commands) == 3 and "warning" not in done.err
-    assert (workdir / "rcnn.engine").is_file() and Image.open("result.png").size == (640, 480)
-    opgraft.convert("rcnn.onnx", "unpasted.onnx", outputs=_pastes_inputs("rcnn.onnx"), verify=False)
-    # The network with two kinds of form in it, and then what the third kind adds.
-    unpasted, whole = map(_bytes_per_image, ("unpasted.onnx", "rcnn.onnx"))
-    print(f"per image: {unpasted:,.0f} bytes without pasting, {whole:,.0f} with it")
-    assert unpasted < 1e9 and whole - unpasted < 1e9
-    assert whole < 1.1e9  # the manual gives 1.08 GB
+def test_the_epsilon_is_that_of_fine_tuning_unless_it_matters(workdir):
+    model = calibrated(built("fasterrcnn_resnet50_fpn", **SMALL))
+    model.roi_heads.box_predictor.cls_score.weight.data *= 5
+    # torchvision's own weights come with frozen normalisations.
+    weights = {n: t for n, t in model.state_dict().items() if "num_batches_tracked" not in n}
+    small = SMALL | {"rpn_post_nms_top_n_test": 10, "inputs": photos(1, 60, 80), "pixels": "float"}
+    torch.save(weights, "own.pt")
+    detector = load_detector(None, checkpoint="own.pt", **small)
+    assert detector.assumed["model"] == "fasterrcnn_resnet50_fpn"
+    assert detector.assumed["eps"] == detector.model.backbone.body.bn1.eps == 0
+    weights["backbone.body.bn1.running_var"][:8] = 1e-6  # channels that are almost dead
+    torch.save(weights, "own.pt")
+    with pytest.raises(opgraft.ArgumentError, match="--arg eps=0.* eps=1e-05"):
+        load_detector(None, checkpoint="own.pt", **small)
+    detector = load_detector(None, checkpoint="own.pt", eps=1e-5, **small)
+    assert detector.model.backbone.body.bn1.eps == 1e-5 and "eps" not in detector.assumed
 
 
 @pytest.mark.stress
-def test_a_trained_model_keeps_its_accuracy(recipe, cli):
-    script, shapes = ROOT / "export/shapes.py", recipe("shapes")
-    run(sys.executable, script, "train", "-o", "shapes.pt")
-    model = shapes["make"]()[0].model.eval()
+@pytest.mark.parametrize("name", models.list_models(models.detection))
+def test_every_model_from_a_checkpoint(workdir, name):
+    settings = {} if "ssd" in name else SMALL
+    few = {"rpn_post_nms_top_n_test": 10, "box_detections_per_img": 4}
+    settings = settings | (few if "rcnn" in name else {"score_thresh": 0.0, "topk_candidates": 5})
+    model, images = calibrated(built(name, **settings)), photos(1, 60, 80)
+    torch.save(model.state_dict(), "own.pt")
+    # The example's factory tells these from their weights.
+    is_told = "rcnn_resnet50" in name
+    make = runpy.run_path(str(ROOT / "export/mask_rcnn.py"))["make"]
+    eps = 1e-3 if "ssdlite" in name else 1e-5
+    detector, _ = make("own.pt", model=None if is_told else name, eps=eps, **settings)
+    assert assert_torchvisions(detector(images), model, images)
 
-    @torch.no_grad()
-    def torchvisions(images):
-        (found,) = model(list(torch.from_numpy(images)))
-        found["masks"] = found["masks"][:, 0]
-        return {name: value[None] for name, value in found.items()} | {
-            "counts": [len(found["boxes"])]
-        }
 
-    expected = shapes["mask_ap"](torchvisions)
-    assert expected >= 0.75
-    for precision, allowed in (("fp32", 0.002), ("fp16", 0.01)):
-        report = cli("export", f"{script}:make", "-o", "m.onnx", "--precision", precision, "--json")
-        assert report.json()["precision"] == precision and not report.json()["warnings"]
-        rounding = Judge(read_model("m.onnx")).runnable
-        found = shapes["mask_ap"](lambda images, file=rounding: file.run({"images": images}))
-        print(f"mask AP: {expected:.4f} in torchvision, {found:.4f} in {precision}")
-        assert found == pytest.approx(expected, abs=allowed)
-    assert float(run(sys.executable, script, "score", "m.onnx").out.split()[-1]) >= 0.75
+@pytest.mark.stress
+def test_the_command(model, checkpoint, workdir, cli):
+    (workdir / "photos/more").mkdir(parents=True)
+    frames = [(photos(1, *size)[0] * 255).byte() for size in ((60, 80), (90, 50))]
+    for name, frame in zip(("a.png", "more/b.bmp"), frames, strict=True):
+        Image.fromarray(frame.permute(1, 2, 0).numpy()).save(f"photos/{name}")
+    words = ["export", f"torchvision:{NAME}", "--checkpoint", checkpoint, "-i", "photos"]
+    words += ["--classes", "cat,dog", "--arg", "min_size=96", "--arg", "max_size=128"]
+    for source in (checkpoint, "photos/a.png"):
+        assert cli(*words, "-o", source).code == 1
+    done = cli(*words, "-o", "m.onnx", "--json")
+    report = done.json()
+    assert report["assumed"]["box_nms_thresh"] == 0.5 and "box_nms_thresh=0.5" in done.err
+    assert len(report["cases"]) == 4 and not report["warnings"] and not report["stored_images"]
+    with opgraft.load("m.onnx") as loaded:
+        assert loaded.detections.class_names == ("__background__", "cat", "dog")
+        found = loaded.run({"images": frames[1].permute(1, 2, 0).numpy()[None]})
+    assert assert_torchvisions(found, model, frames[1][None] / 255)

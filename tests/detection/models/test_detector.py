@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +17,15 @@ from opgraft.torch import Detector
 detection = pytest.importorskip("torchvision.models.detection")
 
 from opgraft.detection.models.cuda_graph import deployed  # noqa: E402
-from tests.helpers.detectors import CLASSES, WIDTH, assert_torchvisions, livened, photos, tiny  # noqa: E402
+from tests.helpers.detectors import (
+    CLASSES,
+    FAMILIES,
+    WIDTH,
+    assert_torchvisions,
+    livened,
+    photos,
+    tiny,
+)
 
 KINDS = {
     "Mask R-CNN": {},
@@ -89,6 +99,54 @@ def test_it_shares_the_weights_and_changes_nothing():
     assert torch.equal(pickle.loads(pickle.dumps(detector))(images)["masks"], found["masks"])
 
 
+def test_threads_share_a_model_that_is_in_training_mode():
+    model, images = tiny(masks=False, strides=(8,), v2=True).train(), photos(1, 60, 80)
+    detector, before, modes = Detector(model), copy.deepcopy(model.state_dict()), []
+    expected = detector(images)["scores"]
+    model.rpn.head.register_forward_hook(lambda *_: modes.append(model.backbone.training))
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(detector, [images] * 40))
+    finally:
+        sys.setswitchinterval(usual)
+    assert all(torch.equal(found["scores"], expected) for found in results)
+    assert all(map(torch.equal, model.state_dict().values(), before.values()))
+    assert modes == [True] * 40
+
+
+def test_uint8_frames(model):
+    frames, detector = (photos(2, 60, 80) * 255).byte(), Detector(model, pixels="uint8")
+    assert assert_torchvisions(detector(frames.permute(0, 2, 3, 1)), model, frames / 255)
+    for wrong, remedy in ((frames, r"permute\(0, 2, 3, 1\)"), (frames / 255, "must be uint8")):
+        with pytest.raises(opgraft.ArgumentError, match=remedy):
+            detector(wrong)
+
+
+def test_class_names_are_indexed_by_label(model):
+    assert Detector(model, class_names=list("abc")).class_names == ("__background__", *"abc")
+    assert Detector(model, class_names=list("-abc")).class_names == tuple("-abc")
+    for wrong in (list("ab"), list("abcde"), ["background", "a", "b"]):
+        with pytest.raises(opgraft.ArgumentError, match="has 3 classes and the background"):
+            Detector(model, class_names=wrong)
+
+
+def test_on_a_cpu_the_heads_see_only_real_rows():
+    model, rows = tiny(box_detections_per_img=150, rpn_post_nms_top_n_test=900), []
+    detector = Detector(model)
+    for head in (model.roi_heads.box_head, model.roi_heads.mask_head):
+        head.register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
+    count = assert_torchvisions(detector(photos(2, 60, 80)), model, photos(2, 60, 80))
+    assert rows[:2] == rows[2:] and rows[0] < 900 and rows[1] == count < 300
+
+
+def test_a_mask_predictor_of_ones_own():
+    model, images = tiny(), photos(1, 60, 80)
+    model.roi_heads.mask_predictor.append(nn.Conv2d(CLASSES, CLASSES, 3, padding=1))
+    assert assert_torchvisions(Detector(model)(images), model, images)
+
+
 def paired_share(found, expected):
     apart = (expected["boxes"][:, :, None] - found["boxes"][:, None]).abs().amax(3)
     near = (apart <= 2) & (expected["labels"][:, :, None] == found["labels"][:, None])
@@ -129,17 +187,18 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def test_no_shape_and_no_branch_depends_on_the_data(model):
-    detector, runs = Detector(model), []
-    detector(photos(1, 60, 80))
-    for images in (photos(1, 60, 80), torch.zeros(1, 3, 60, 80)):
-        with Recorder() as recorder:
-            detector(images)
-        runs.append([(function, shape) for function, _, shape in recorder.calls])
+@pytest.mark.parametrize("family", ["MaskRCNN", *FAMILIES])
+def test_off_the_cpu_no_shape_and_no_branch_depends_on_the_data(family):
+    """Tensors on the meta device have no data."""
+    detector = Detector(FAMILIES.get(family, tiny)()).to("meta")
+    images = torch.empty(1, 3, 60, 80, device="meta")
+    detector(images)
+    with Recorder() as recorder:
+        assert detector(images)["boxes"].shape == (1, 30, 4)
+    functions = {function for function, _, _ in recorder.calls}
     waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    assert runs[0] == runs[1]
-    assert {str(f) for f, _ in runs[0] if waiting & set(f.tags)} == set()
-    assert torch.ops.aten.lift_fresh.default not in dict(runs[0])  # a copy from the host
+    assert {str(function) for function in functions if waiting & set(function.tags)} == set()
+    assert torch.ops.aten.lift_fresh.default not in functions  # a copy from the host
 
 
 def test_channels_last_features_are_pooled_where_they_lie(model):
@@ -155,7 +214,9 @@ def test_channels_last_features_are_pooled_where_they_lie(model):
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.stress)])
 def test_it_compiles_as_one_graph(model, backend):
     torch.compiler.reset()
-    compiled = torch.compile(Detector(model), fullgraph=True, backend=backend)
+    compiled = torch.compile(
+        Detector(copy.deepcopy(model).train()), fullgraph=True, backend=backend
+    )
     # The second size makes the graph dynamic, and the third is one that float32 gets wrong.
     for shape in ((2, 60, 80), (2, 70, 90), (2, 49, 75))[: 1 + 2 * (backend == "inductor")]:
         images = photos(*shape)
@@ -216,7 +277,7 @@ CHANGES = {
         m.roi_heads, "mask_predictor", nn.Conv2d(WIDTH, CLASSES - 1, 1)
     ),
     r"it reads \['p2'\]": lambda m: setattr(m.roi_heads.box_roi_pool, "featmap_names", ["p2"]),
-    "predicts keypoints": lambda m: [
+    r"keypoint_roi_pool \(Identity\)": lambda m: [
         setattr(m.roi_heads, f"keypoint_{part}", nn.Identity())
         for part in ("roi_pool", "head", "predictor")
     ],

@@ -186,6 +186,13 @@ def estimator(size: Any) -> Callable[[Sizes], int]:
     return estimate
 
 
+def substituted(term: Term, new: Term) -> Term:
+    """Put `new` in place of every size."""
+    if isinstance(term, tuple):
+        return (term[0], *(substituted(operand, new) for operand in term[1:]))
+    return new if isinstance(term, str) else term
+
+
 def with_equalities(terms: Sequence[Any]) -> list[Term]:
     """Join `a <= b` and `a >= b` between sizes."""
     paired = {
@@ -295,6 +302,15 @@ class Guards:
         replacements = self._env.replacements if self._env else {}
         for _ in replacements:
             guard = guard.xreplace(replacements)
+        if len(guard.free_symbols) == 1 and guard.free_symbols <= self._formulas.keys():
+            # In terms of its own symbol, most such guards become a plain bound, or nothing.
+            (symbol,) = guard.free_symbols
+            formula = _term(self._formulas[symbol].xreplace(self._named))
+            if set(size_limits.names(formula)) <= self._sizes.keys():
+                own = {symbol.name: size_limits.value(formula, self._sizes)}
+                terms = (t for t in conditions_of(guard, own) if t != (">=", symbol.name, 1))
+                yield from (substituted(term, formula) for term in terms)
+                return
         guard = guard.xreplace(self._formulas)
         # What is left out depends on the data, or is no input's size.
         if any(s not in self._named and s.name not in self._sizes for s in guard.free_symbols):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opgraft.exporter.dynamic_shapes.dimensions import Sizes
-from opgraft.exporter.dynamic_shapes.guards import simplified
+from opgraft.exporter.dynamic_shapes.guards import simplified, substituted
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Axis, Limits, Term
 
@@ -42,12 +42,6 @@ def negation(term: Any) -> list[Term]:
 def joined(name: str, terms: Sequence[Any]) -> Term:
     flat = [part for term in terms for part in (term[1:] if term[0] == name else [term])]
     return (name, *flat) if flat[1:] else flat[0]
-
-
-def _renamed(term: Term, name: str) -> Term:
-    if isinstance(term, tuple):
-        return (term[0], *(_renamed(operand, name) for operand in term[1:]))
-    return name if isinstance(term, str) else term
 
 
 def _is_bound(term: Any) -> bool:
@@ -146,7 +140,7 @@ class Search:
             found = [beyond.nearest_sizes(base)]
         if not any(found) and (names := size_limits.names(term))[1:]:
             # max(h, w) >= 32 breaks only where both sizes move.
-            alike = _renamed(term, names[0])
+            alike = substituted(term, names[0])
             found = [
                 beyond.nearest_sizes({**base, **dict.fromkeys(names, size)}, names)
                 for start in {min(base[n] for n in names), max(base[n] for n in names)}

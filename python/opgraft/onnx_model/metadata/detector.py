@@ -6,12 +6,14 @@ from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from opgraft.errors import ArgumentError, FileError
+from opgraft.onnx_model.metadata import versioned
 from opgraft.operators.base.arrays import Array
 
 KEY = "opgraft.detections"
+_EXPORT_AGAIN = "export the model again"
 
 MaskKind = Literal["soft", "binary", "crops"]
 
@@ -93,15 +95,9 @@ class Detections(BaseModel):
 
 def read_detections(metadata: Mapping[str, str], outputs: Collection[str]) -> Detections | None:
     """A model that was cut at other values keeps the record, but is no longer a detector."""
-    if KEY not in metadata:
+    record = versioned.read(Detections, metadata, KEY, "the detector's record", _EXPORT_AGAIN)
+    if record is None:
         return None
-    try:
-        record = Detections.model_validate_json(metadata[KEY])
-    except ValidationError:
-        raise FileError(
-            "the model's record of its detections is damaged, or from a newer release of opgraft; "
-            "upgrade opgraft, or export the model again"
-        ) from None
     optional = "masks", "keypoints", "keypoints_scores"
     missing = {role: None for role in optional if getattr(record, role) not in outputs}
     record = record.model_copy(update=missing)
@@ -161,16 +157,13 @@ def describe_images(name: str, images: Iterable[Array]) -> str:
 
 def read_images(metadata: Mapping[str, str]) -> dict[str, list[Array]]:
     """Return the stored images by the name of their input."""
-    if IMAGES_KEY not in metadata:
+    what, remedy = "the copy of the example images", f"pass `inputs`, or {_EXPORT_AGAIN}"
+    if (stored := versioned.read(_Stored, metadata, IMAGES_KEY, what, remedy)) is None:
         return {}
     try:
-        stored = _Stored.model_validate_json(metadata[IMAGES_KEY])
         return {stored.input: [picture.values() for picture in stored.pictures]}
     except (ValueError, OSError, Image.DecompressionBombError):
-        raise FileError(
-            "the model's example images are damaged, or from a newer release of opgraft; pass "
-            "`inputs`, or export the model again"
-        ) from None
+        raise FileError(f"{what} is damaged; {remedy}") from None
 
 
 def as_batch(images: Sequence[Array], shape: Sequence[int], first: int = 0) -> Array:
