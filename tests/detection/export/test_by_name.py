@@ -224,9 +224,10 @@ def test_the_epsilon_is_that_of_fine_tuning_unless_it_matters(workdir):
     detector = load_detector(None, checkpoint="own.pt", **small)
     assert detector.assumed["model"] == "fasterrcnn_resnet50_fpn"
     assert detector.assumed["eps"] == detector.model.backbone.body.bn1.eps == 0
-    weights["backbone.body.bn1.running_var"][:8] = 1e-6  # channels that are almost dead
+    for name, power in (("conv1.weight", 1), ("bn1.running_mean", 1), ("bn1.running_var", 2)):
+        weights[f"backbone.body.{name}"][:8] *= 1e-3**power  # channels that are almost dead
     torch.save(weights, "own.pt")
-    with pytest.raises(opgraft.ArgumentError, match="--arg eps=0.* eps=1e-05"):
+    with pytest.raises(opgraft.ArgumentError, match="depend on it.* --arg eps=0.* eps=1e-05"):
         load_detector(None, checkpoint="own.pt", **small)
     detector = load_detector(None, checkpoint="own.pt", eps=1e-5, **small)
     assert detector.model.backbone.body.bn1.eps == 1e-5 and "eps" not in detector.assumed

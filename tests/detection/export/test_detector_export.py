@@ -1,7 +1,9 @@
 """A detector from torchvision to a file, against torchvision, and on to an engine."""
 
 import json
+import re
 import runpy
+import sys
 
 import numpy as np
 import onnx
@@ -9,17 +11,21 @@ import onnxruntime
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from PIL import Image
 
 import opgraft
-from opgraft.detection.models.preprocessing import Sizing
-from opgraft.errors import MismatchError
-from opgraft.onnx_model.metadata import detector as example_images
 from opgraft.torch import Detector
-from tests.helpers.processes import ROOT
+from tests.helpers.processes import ROOT, run
 
 detection = pytest.importorskip("torchvision.models.detection")
 
-from tests.helpers.detectors import assert_torchvisions, photos, tiny  # noqa: E402
+from tests.helpers.detectors import (  # noqa: E402
+    FAMILIES,
+    assert_torchvisions,
+    one_stage,
+    photos,
+    tiny,
+)
 
 PROFILE = "images=1x3x32x32:1x3x60x80:4x3x270x480"
 
@@ -28,8 +34,14 @@ PROFILE = "images=1x3x32x32:1x3x60x80:4x3x270x480"
 def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detector")
     model, images = tiny(), [*photos(2, 60, 80), photos(1, 90, 50)[0]]
-    report = opgraft.export(Detector(model, class_names=list("-abc")), (images,), folder / "m.onnx")
-    assert [case.label for case in report.cases] == ["example", "second shape", "check_inputs[0]"]
+    detector = Detector(model, class_names=list("-abc"))
+    report = opgraft.export(detector, (images,), folder / "m.onnx", store_images=True)
+    assert [case.label for case in report.cases] == [
+        "example",
+        "check_inputs[0]",
+        "the images, a batch of 2 at 48x71",
+        "the images, a batch of 1 at 71x48",
+    ]
     assert report.stored_images == 3 and not report.warnings and report.custom_nodes == 5
     return folder / "m.onnx"
 
@@ -43,35 +55,6 @@ def test_the_file_gives_torchvisions_detections_with_our_library_and_without(exp
     plain = dict(zip(found, session.run(None, {"images": images.numpy()}), strict=True))
     assert assert_torchvisions(found, tiny(), images) == assert_torchvisions(plain, tiny(), images)
     assert found["counts"].all()
-
-
-@pytest.mark.parametrize(
-    "bounds", [(800, 1333), (320, 640), (1, 2**18), (600, 600), (2**18, 2**18)]
-)
-def test_the_resized_size_is_float64s(bounds):
-    import onnx_ir as ir
-    from onnxscript import evaluator, opset18
-    from torch.onnx._internal.exporter import _building, _tensors
-
-    from opgraft.detection.models.preprocessing import resized_size
-
-    given = _tensors.SymbolicTensor(opset18, "x", ir.Shape([2]), ir.TensorType(ir.DataType.INT64))
-    with evaluator.default_as(recorder := _building.OpRecorder(opset18, {})):
-        result = resized_size(given, *bounds)
-    graph = ir.Graph([given], [result], nodes=recorder.nodes, opset_imports={"": 18})
-    session = onnxruntime.InferenceSession(
-        ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString()
-    )
-    ratios = [(1, 1), (3, 4), (2, 3), (16, 9), (2, 1), (1, 5)]
-    sizes = [(a * k, b * k) for a, b in ratios for k in range(1, 400)]
-    sizes += [(334, 500), *np.random.default_rng(0).integers(1, 9000, (1500, 2)).tolist()]
-    sizing = Sizing(*bounds, 32)
-    for size in sizes:
-        scale = min(bounds[0] / min(size), bounds[1] / max(size))
-        expected = [max(int(side * scale), 1) for side in size]
-        assert session.run(None, {"x": np.array(size)})[0].tolist() == expected, size
-        assert list(sizing.resized(*size)) == expected
-    assert Sizing(800, 1333, 32).resized(334, 500) == (799, 1197)
 
 
 def test_verify_pairs_the_detections_of_the_stored_images(exported, cli):
@@ -127,7 +110,7 @@ def test_a_model_is_wrapped_and_held_to_torchvisions_own_code(workdir, monkeypat
     model = tiny(masks=False, strides=(8,), fixed_size=(64, 64)).train()
     usual = detection.transform.resize_boxes
     monkeypatch.setattr(detection.transform, "resize_boxes", lambda *given: usual(*given) + 1)
-    with pytest.raises(MismatchError, match="is lost"):
+    with pytest.raises(opgraft.MismatchError, match="is lost"):
         opgraft.export(model, photos(1, 60, 80), "m.onnx", dynamic_shapes={})
     assert model.training and not list(workdir.iterdir())
 
@@ -146,13 +129,8 @@ def test_a_model_is_wrapped_and_held_to_torchvisions_own_code(workdir, monkeypat
 )
 def test_other_kinds_export_and_build(cli, settings, masks):
     detector = Detector(tiny(**settings), masks=masks)
-    report = opgraft.export(
-        detector, photos(2, 60, 80), "m.onnx", precision="fp16", store_images=False
-    )
+    report = opgraft.export(detector, photos(2, 60, 80), "m.onnx", precision="fp16")
     assert not report.warnings and report.cases[0].outputs[0].paired
-    assert example_images.IMAGES_KEY not in {
-        entry.key for entry in onnx.load("m.onnx").metadata_props
-    }
     pytest.importorskip("tensorrt_rtx")
     assert (
         cli("build", "m.onnx", "-o", "m.engine", "--shape", PROFILE, "--backend", "rtx").code == 0
@@ -176,41 +154,117 @@ class Holder(torch.nn.Module):
         super().__init__()
         self.inner = inner
 
-    def forward(self, images):
-        return self.inner(images.float() / 255)
+    def forward(self, frames):
+        found = self.inner(frames.flip(1) / 255)
+        return {"best": found["scores"][:, 0], "rows": found}
+
+
+def test_a_module_that_returns_a_detectors_outputs_is_a_detector(workdir):
+    frames, model = (photos(1, 60, 80) * 255).byte(), one_stage("SSD")
+    with pytest.raises(opgraft.OpgraftError, match="wrap that in opgraft.torch.Detector"):
+        opgraft.export(Holder(model), frames, "m.onnx")
+    holder = Holder(Detector(model, class_names=list("abc")))
+    report = opgraft.export(holder, frames.flip(1), "m.onnx")
+    assert any(output.paired for output in report.cases[0].outputs)
+    with opgraft.load("m.onnx") as loaded:
+        assert loaded.detections.boxes == "rows_boxes" and loaded.detections.input.bgr
+    (found,) = opgraft.predict("m.onnx", frames[0].permute(1, 2, 0).numpy(), min_score=0)
+    (expected,) = model(list(frames / 255))
+    assert found.names[0] == " abc"[expected["labels"][0]]
+    assert found.boxes == pytest.approx(expected["boxes"].detach().numpy(), abs=0.01)
 
 
 @pytest.mark.stress
-def test_a_module_of_ones_own_may_hold_a_detector(workdir):
-    images, sizes = (photos(2, 60, 80) * 255).byte(), {"images": {0: "b", 2: "h", 3: "w"}}
-    with pytest.raises(opgraft.OpgraftError, match="wrap that in opgraft.torch.Detector"):
-        opgraft.export(Holder(tiny()), images, "m.onnx", dynamic_shapes=sizes)
-    opgraft.export(Holder(Detector(tiny())), images, "m.onnx", dynamic_shapes=sizes)
+def test_a_module_around_a_detector_keeps_dynamic_sizes(workdir):
+    frames, sizes = (photos(2, 60, 80) * 255).byte(), {"frames": {0: "b", 2: "h", 3: "w"}}
+    opgraft.export(Holder(Detector(tiny())), frames, "m.onnx", dynamic_shapes=sizes)
     other = (photos(1, 49, 75) * 255).byte()
     with opgraft.load("m.onnx") as model:
-        assert assert_torchvisions(model.run({"images": other.numpy()}), tiny(), other / 255)
+        outputs = model.run({"frames": other.flip(1).numpy()})
+    found = {name.removeprefix("rows_"): value for name, value in outputs.items() if name != "best"}
+    assert assert_torchvisions(found, tiny(), other / 255)
 
 
-def test_other_detectors_and_images_are_refused_at_once(workdir):
+def test_wrong_images_are_refused_at_once(workdir):
     images = photos(1, 60, 80)
-    for name, model in (
-        ("RetinaNet", detection.RetinaNet(tiny().backbone, 3)),
-        ("KeypointRCNN", detection.KeypointRCNN(tiny().backbone, 2)),
-    ):
-        with pytest.raises(opgraft.ArgumentError, match=f"{name} .*not supported"):
-            opgraft.export(model, images, "m.onnx")
     for wrong, remedy in ((images.byte(), "/ 255"), (images[:0], "no images"), ([], "got list")):
         with pytest.raises(opgraft.ArgumentError, match=remedy):
             opgraft.export(tiny(), wrong, "m.onnx")
 
 
-def test_the_recipe_draws_and_writes_coco_results(exported, workdir, capsys, monkeypatch):
-    from PIL import Image
+def test_photographs_are_checked_on_and_not_kept(workdir):
+    (workdir / "photos").mkdir()
+    frames = (photos(18, 60, 80) * 255).byte().permute(0, 2, 3, 1).numpy()
+    for index, frame in enumerate(frames):
+        size = (2400, 1800) if index == 1 else (60, 80)
+        Image.fromarray(frame).resize(size).save(f"photos/{index}.jpg")
+    with pytest.warns(opgraft.OpgraftWarning, match="only 16 of the 18 photographs"):
+        report = opgraft.export(Detector(one_stage("SSD"), pixels="uint8"), "photos", "m.onnx")
+    assert len(report.cases) == 16 + 2 and report.inputs[0].shape == ("batch", "height", "width", 3)
+    assert not report.stored_images
+    assert "opgraft.example_images" not in {e.key for e in onnx.load("m.onnx").metadata_props}
+    (workdir / "photos/5.jpg").write_bytes(b"broken")
+    with pytest.raises(opgraft.FileError, match="5.jpg"):
+        opgraft.export(one_stage("SSD"), "photos", "m.onnx")
+
+
+def test_a_model_that_finds_nothing_in_the_samples_needs_inputs(workdir):
+    with pytest.raises(opgraft.ArgumentError, match="nothing in the sample photo.* as `inputs`"):
+        opgraft.export(one_stage("SSD", score_thresh=1.0), None, "m.onnx")
+    assert not list(workdir.iterdir())
+
+
+class Branching(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, images):
+        return self.inner(images if images.shape[2] > 32 else -images)
+
+
+@pytest.mark.stress
+def test_a_branch_on_the_resized_size_limits_the_file(workdir):
+    model = tiny(masks=False, strides=(8,))
+    model.backbone = Branching(model.backbone).eval()
+    with pytest.warns(opgraft.OpgraftWarning, match="computes something else"):
+        opgraft.export(model, photos(1, 60, 80), "m.onnx")
+    with opgraft.load("m.onnx") as loaded:
+        # It is the proportions that count.
+        for images in (photos(1, 20, 30), photos(1, 200, 40), photos(2, 170, 500)):
+            assert assert_torchvisions(loaded.run({"images": images.numpy()}), model, images)
+        for size in ((20, 70), (200, 700)):
+            with pytest.raises(opgraft.ArgumentError, match="exported only for"):
+                loaded.run({"images": photos(1, *size).numpy()})
+
+
+@pytest.mark.stress
+def test_a_thin_strip_as_the_example(workdir):
+    model = tiny(masks=False, strides=(8,), max_size=64)
+    assert opgraft.export(model, photos(1, 40, 128), "m.onnx").cases[0].outputs[0].paired
+    assert model.roi_heads.box_roi_pool.scales is None
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("family", ["MaskRCNN", *FAMILIES])
+def test_every_family_converts_and_builds_with_no_wait_for_a_size(family, workdir):
+    pytest.importorskip("tensorrt_rtx")
+    model = FAMILIES.get(family, lambda: tiny(strides=(8,)))()
+    frames = (photos(4, 60, 80) * 255).byte().permute(0, 2, 3, 1)
+    detector = Detector(model, masks="crops", pixels="uint8")
+    assert not opgraft.export(detector, frames, "fp32.onnx", store_images=True).warnings
+    assert opgraft.convert("fp32.onnx", "fp16.onnx", precision="fp16").precision == "fp16"
+    for name in ("fp32.onnx", "fp16.onnx"):
+        built = run(sys.executable, "-m", "opgraft", "--debug", "build", name, "-o", "m.engine")
+        layers = re.findall(r"Layer\((\w+)\)", built.out + built.err)
+        assert layers and "DeviceToShapeHost" not in layers
+
+
+def test_the_recipe_draws_and_writes_coco_results(exported, workdir, capsys):
     from pycocotools import mask
 
     pixels = (photos(1, 70, 90)[0] * 255).byte()
     Image.fromarray(pixels.permute(1, 2, 0).numpy()).save("000000000139.png")
-    monkeypatch.syspath_prepend(ROOT / "export")
     main = runpy.run_path(str(ROOT / "export/mask_rcnn.py"))["main"]
     main(
         [

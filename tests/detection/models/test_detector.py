@@ -5,6 +5,8 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -17,7 +19,7 @@ from opgraft.torch import Detector
 detection = pytest.importorskip("torchvision.models.detection")
 
 from opgraft.detection.models.cuda_graph import deployed  # noqa: E402
-from tests.helpers.detectors import (
+from tests.helpers.detectors import (  # noqa: E402
     CLASSES,
     FAMILIES,
     WIDTH,
@@ -321,3 +323,32 @@ def test_wrong_arguments(model):
         Detector(model.state_dict())
     with pytest.raises(opgraft.ArgumentError, match="list of strings"):
         Detector(model, class_names="cat")
+
+
+@pytest.mark.parametrize(
+    "bounds", [(800, 1333), (320, 640), (1, 2**18), (600, 600), (2**18, 2**18)]
+)
+def test_the_resized_size_is_float64s(bounds):
+    import onnx_ir as ir
+    from onnxscript import evaluator, opset18
+    from torch.onnx._internal.exporter import _building, _tensors
+
+    from opgraft.detection.models.preprocessing import Sizing, resized_size
+
+    given = _tensors.SymbolicTensor(opset18, "x", ir.Shape([2]), ir.TensorType(ir.DataType.INT64))
+    with evaluator.default_as(recorder := _building.OpRecorder(opset18, {})):
+        result = resized_size(given, *bounds)
+    graph = ir.Graph([given], [result], nodes=recorder.nodes, opset_imports={"": 18})
+    session = onnxruntime.InferenceSession(
+        ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString()
+    )
+    ratios = [(1, 1), (3, 4), (2, 3), (16, 9), (2, 1), (1, 5)]
+    sizes = [(a * k, b * k) for a, b in ratios for k in range(1, 400)]
+    sizes += [(334, 500), *np.random.default_rng(0).integers(1, 9000, (1500, 2)).tolist()]
+    sizing = Sizing(*bounds, 32)
+    for size in sizes:
+        scale = min(bounds[0] / min(size), bounds[1] / max(size))
+        expected = [max(int(side * scale), 1) for side in size]
+        assert session.run(None, {"x": np.array(size)})[0].tolist() == expected, size
+        assert list(sizing.resized(*size)) == expected
+    assert Sizing(800, 1333, 32).resized(334, 500) == (799, 1197)

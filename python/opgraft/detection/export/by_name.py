@@ -89,17 +89,27 @@ def _require_harmless_eps(detector: Detector, inputs: Any) -> None:
         found: dict[str, Tensor] = detector(image)
         return found
 
-    images = [image[None] for batch in Images(detector, inputs).batches for image in batch]
-    for image in images[:_EPS_IMAGES]:
+    remedy = (
+        "Give the setting eps=0 (on the command line, --arg eps=0) if training started from "
+        f"torchvision's COCO weights, and eps={PYTORCH_EPS} if it did not"
+    )
+    compared = 0
+    for image in (image[None] for batch in Images(detector, inputs).batches for image in batch):
         other, own = detect(image, PYTORCH_EPS - taken), detect(image, taken)
         lost, gained = _unmatched(own, other), _unmatched(other, own)
         changed = torch.cat([lost, gained])
         if changed.sum() > _CHANGED_SHARE * len(changed) or lost[:1].any() or gained[:1].any():
             raise ArgumentError(
                 "a checkpoint does not hold BatchNorm's epsilon, and this one's detections depend "
-                "on it. Give the setting eps=0 (on the command line, --arg eps=0) if training "
-                f"started from torchvision's COCO weights, and eps={PYTORCH_EPS} if it did not"
+                f"on it. {remedy}"
             )
+        if (compared := compared + bool(len(changed))) == _EPS_IMAGES:
+            break
+    if not compared:
+        raise ArgumentError(
+            "the model finds nothing in the photographs, so they do not show whether BatchNorm's "
+            f"epsilon matters; pass photographs of its own kind of objects as `inputs`. {remedy}"
+        )
 
 
 def load_detector(

@@ -80,7 +80,8 @@ def _checked(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     types, checked = _setting_types(name), {}
     for key, value in settings.items():
         if key not in types:
-            raise ArgumentError(f"{name} has no setting {key!r}; {choices(key, types)}")
+            meant = f"box_{key}" if f"box_{key}" in types else key  # and not the proposals'
+            raise ArgumentError(f"{name} has no setting {key!r}; {choices(meant, types)}")
         try:
             checked[key] = pydantic.TypeAdapter(types[key]).validate_python(value)
         except pydantic.ValidationError as error:

@@ -36,7 +36,8 @@ def corners(height: int, width: int, like: Tensor) -> Tensor:
 def in_type_of(tensor: Tensor, layers: nn.Module) -> Tensor:
     """Give a tensor the type of the layers that read it. Autocast does that itself."""
     weight = next((weight for weight in layers.parameters() if weight.ndim > 1), None)
-    if weight is None or torch.is_autocast_enabled(tensor.device.type):
+    device = tensor.device.type
+    if weight is None or (device != "meta" and torch.is_autocast_enabled(device)):
         return tensor
     return tensor.to(weight.dtype)
 
