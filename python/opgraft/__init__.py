@@ -5,6 +5,7 @@ import sys
 
 import lazy_loader
 
+from opgraft import migration
 from opgraft.support.version import VERSION
 
 __version__ = VERSION
@@ -13,6 +14,8 @@ __version__ = VERSION
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ.get("ORT_DISABLE_TELEMETRY") or "1"
 if os.environ["ORT_DISABLE_TELEMETRY"] == "1" and sys.modules.get("onnxruntime"):
     sys.modules["onnxruntime"].disable_telemetry_events()
+
+migration.install()
 
 # `__init__.pyi` lists the names. Each is imported on first use, so `import opgraft` is quick.
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -42,23 +43,31 @@ class MismatchError(OpgraftError):
     kind = "mismatch"
 
 
+class RunError(OpgraftError):
+    """A model was loaded, and then failed to run on the given inputs."""
+
+
 class OpgraftWarning(UserWarning):
     """Something was done differently than asked, and the result is still right."""
 
 
+def warn(message: str) -> None:
+    warnings.warn(message, OpgraftWarning, stacklevel=3)
+
+
 def reworded(error: OpgraftError, message: str) -> OpgraftError:
-    """Return an error of the same kind. It holds no traceback, and so no frame's arrays."""
+    """Return a new error of the same kind, with no traceback that could keep arrays alive."""
     own: type[OpgraftError] = next(c for c in type(error).__mro__ if c.__module__ == __name__)
     return own(message)
 
 
 def about(path: object, error: object) -> str:
-    """Word an error so that it names its file, once."""
+    """Return an error's message, with the file's name in front unless it is already there."""
     return str(error) if str(path) in str(error) else f"{path}: {error}"
 
 
 def choices(given: object, known: Iterable[str]) -> str:
-    """Word the end of an error about an unknown name."""
+    """Return the end of a message about an unknown name: the nearest name, and all of them."""
     names = list(known)
     close = difflib.get_close_matches(str(given), names, n=1)
     guess = f"did you mean {close[0]!r}? " if close else ""

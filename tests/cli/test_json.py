@@ -30,6 +30,8 @@ IN_A_PROCESS = """
     import atexit, ctypes, os, resource, signal, subprocess, sys
     from opgraft.cli import main
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A test run that was started in the background inherits a SIGINT that is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     work = sys.argv.pop()
     sys.argv += ["inspect", "m.onnx", "--json"]
 

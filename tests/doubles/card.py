@@ -14,12 +14,33 @@ class Misuse(BaseException):
     """What would corrupt memory or abort the process. No `except Exception` can hide it."""
 
 
+class Context:
+    """A second context on the card, as `pycuda.autoinit` makes."""
+
+    def __init__(self, card):
+        self.card = card
+
+    def __int__(self):
+        return id(self)
+
+
 class Card:
+    """It is also its own primary context."""
+
+    card = property(lambda self: self)
+
+    def __int__(self):
+        return id(self)
+
     def __init__(self):
         self.blocks = {}
         self.streams = {}
         self.captures = {}  # by stream: the work that is being recorded
+        self.owners = {}  # by stream or address: its context, if that is not the primary one
+        self.name, self.capability = "Card", (8, 6)
         self.pinned = {}  # sizes, by address
+        self.builder_warnings = []
+        self.sessions = []  # ONNX Runtime's: the model's bytes, and each provider's options
         self.misuses = []
         self.counts = collections.Counter()
         self.capacity = 1 << 30

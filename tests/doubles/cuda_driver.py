@@ -13,13 +13,23 @@ CUresult = _enum.IntEnum(
         "CUDA_SUCCESS": 0,
         "CUDA_ERROR_INVALID_VALUE": 1,
         "CUDA_ERROR_OUT_OF_MEMORY": 2,
+        "CUDA_ERROR_NO_DEVICE": 100,
+        "CUDA_ERROR_INVALID_HANDLE": 400,
         "CUDA_ERROR_ILLEGAL_STATE": 401,
     },
 )
 CUevent_flags = _enum.IntEnum("CUevent_flags", {"CU_EVENT_DISABLE_TIMING": 2})
 CUstream_flags = _enum.IntEnum("CUstream_flags", {"CU_STREAM_NON_BLOCKING": 1})
 CUpointer_attribute = _enum.IntEnum(
-    "CUpointer_attribute", {"CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": 9}
+    "CUpointer_attribute",
+    {"CU_POINTER_ATTRIBUTE_CONTEXT": 1, "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": 9},
+)
+CUdevice_attribute = _enum.IntEnum(
+    "CUdevice_attribute",
+    {
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+    },
 )
 CUstreamCaptureMode = _enum.IntEnum(
     "CUstreamCaptureMode",
@@ -35,7 +45,23 @@ def _gpu():
 
 
 def cuInit(Flags):
-    return (_OK,)
+    return (_OK if _card.current.name else CUresult.CUDA_ERROR_NO_DEVICE,)
+
+
+def cuDriverGetVersion():
+    return _OK, 13000
+
+
+def cuDeviceGetCount():
+    return _OK, 1
+
+
+def cuDeviceGetName(length, dev):
+    return _OK, _card.current.name.encode().ljust(length, b"\0")
+
+
+def cuDeviceGetAttribute(attrib, dev):
+    return _OK, _card.current.capability[attrib - 75]
 
 
 def cuDeviceGet(ordinal):
@@ -47,11 +73,15 @@ def cuDevicePrimaryCtxRetain(dev):
 
 
 def cuCtxPushCurrent(ctx):
-    if ctx is not _card.current:  # a finaliser that is left from an earlier test
+    if ctx.card is not _card.current:  # a finaliser that is left from an earlier test
         return (CUresult.CUDA_ERROR_INVALID_VALUE,)
-    ctx.stack.append(ctx)
-    ctx.pushed += 1
+    ctx.card.stack.append(ctx)
+    ctx.card.pushed += 1
     return (_OK,)
+
+
+def cuCtxGetCurrent():
+    return _OK, (_card.current.stack or [0])[-1]
 
 
 def cuCtxPopCurrent():
@@ -68,7 +98,8 @@ def cuCtxSynchronize():
     gpu = _gpu()
     gpu.counts["device waits"] += 1
     for stream in list(gpu.streams):
-        gpu.drain(stream)
+        if gpu.owners.get(stream, gpu) is gpu.stack[-1]:
+            gpu.drain(stream)
     return (_OK,)
 
 
@@ -100,9 +131,16 @@ def cuMemHostUnregister(p):
 
 def cuPointerGetAttribute(attribute, ptr):
     gpu = _gpu()
-    if gpu.is_pinned(ptr, 1) or any(0 <= ptr - a < len(b) for a, b in list(gpu.blocks.items())):
-        return _OK, 0
-    return CUresult.CUDA_ERROR_INVALID_VALUE, None
+    starts = [start for start, block in list(gpu.blocks.items()) if 0 <= ptr - start < len(block)]
+    if not (starts or gpu.is_pinned(ptr, 1)):
+        return CUresult.CUDA_ERROR_INVALID_VALUE, None
+    if attribute == CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT:
+        return _OK, gpu.owners.get(starts[0], gpu)
+    return _OK, 0
+
+
+def cuStreamGetCtx(hStream):
+    return _OK, _gpu().owners.get(hStream, _gpu())
 
 
 def cuStreamCreate(Flags):
@@ -128,6 +166,8 @@ def cuEventDestroy(hEvent):
 
 
 def cuEventRecord(hEvent, hStream):
+    if hStream in _gpu().owners:  # the event belongs to the primary context
+        return (CUresult.CUDA_ERROR_INVALID_HANDLE,)
     hEvent.at, hEvent.stream = None, hStream
     _gpu().enqueue(hStream, lambda: setattr(hEvent, "at", _time.perf_counter()))
     return (_OK,)

@@ -7,14 +7,20 @@ import tempfile
 import types
 from pathlib import Path
 
+import cuda.bindings
 import numpy as np
 import onnxruntime as ort
 
+import opgraft
 from opgraft import _native
 from opgraft.engine import backend
+from opgraft.runtime.ort import session
 from opgraft.support import gpu
-from tests.doubles import card, cuda_driver, ort_cuda, tensorrt
+from tests.doubles import card, cuda_driver, ort_cuda, tensorrt, tensorrt_rtx
 from tests.helpers.processes import run
+
+
+_ask_the_driver = gpu.driver.__wrapped__
 
 
 @functools.cache
@@ -30,23 +36,44 @@ def plugin_library(name):
     return str(path)
 
 
+def plug_in(monkeypatch, name, capability="8.6"):
+    """Make the driver report this card, or none if it has no name."""
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", cuda_driver)
+    monkeypatch.setattr(cuda.bindings, "driver", cuda_driver, raising=False)
+    monkeypatch.setattr(card.current, "name", name)
+    monkeypatch.setattr(card.current, "capability", tuple(map(int, capability.split("."))))
+    monkeypatch.setattr(gpu, "driver", functools.cache(_ask_the_driver))
+
+
 class Machine:
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
         self.card = card.Card()
+        self.plugins = plugin_library("opgraft")  # None if opgraft was built without them
         monkeypatch.setattr(card, "current", self.card)
         monkeypatch.setitem(sys.modules, "tensorrt", tensorrt)
-        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", cuda_driver)
-        monkeypatch.setattr(backend, "tensorrt_library", lambda major: plugin_library("opgraft"))
+        for module in (backend, session):
+            monkeypatch.setattr(module, "tensorrt_library", self._plugin_library)
+        monkeypatch.setenv("XDG_CACHE_HOME", tempfile.mkdtemp(dir=_folder().name))
         self.restart()
+
+    def _plugin_library(self, major, autoload=False):
+        return self.plugins or opgraft.tensorrt_library(99)
 
     def restart(self, tensorrt_version="10.16.1.11", capability="8.6"):
         """Forget what a process has loaded, and perhaps move to another machine."""
         backend.get_backend.cache_clear()
         self.card.registry = tensorrt.IPluginRegistry()
         self._monkeypatch.setattr(tensorrt, "__version__", tensorrt_version)
-        driver = gpu.Driver("13.0", (gpu.Gpu(f"Card {capability}", capability),))
-        self._monkeypatch.setattr(gpu, "driver", lambda: driver)
+        plug_in(self._monkeypatch, f"Card {capability}", capability)
+
+    def install_rtx(self):
+        """Put a double that can run engines in the place of the real TensorRT-RTX."""
+        self._monkeypatch.setitem(sys.modules, "tensorrt_rtx", tensorrt_rtx)
+        self.restart(tensorrt_rtx.__version__)
+
+    def remove_cuda_kernels(self):
+        self._monkeypatch.setattr(_native, "CUDA_VERSION", "")
 
     def install_cuda_provider(self):
         providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]

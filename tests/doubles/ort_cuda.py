@@ -51,6 +51,7 @@ class InferenceSession(_RealSession):
     def __init__(self, model, options, providers, **keywords):
         super().__init__(model, options, ["CPUExecutionProvider"], **keywords)
         self._asked, self._graphs = dict(providers), {}
+        _card.current.sessions.append((model, self._asked))
         self._captures = (
             self._asked.get("CUDAExecutionProvider", {}).get("enable_cuda_graph") == "1"
         )

@@ -1,4 +1,4 @@
-"""ONNX Runtime's TensorRT provider: the CUDA one's double, with the three habits it has besides."""
+"""ONNX Runtime's TensorRT provider: the CUDA one's double, and how this one differs."""
 
 import sys
 
@@ -6,7 +6,6 @@ import onnx
 import onnxruntime as ort
 
 import opgraft
-from opgraft.runtime.ort import session
 from tests.doubles import ort_cuda
 
 PROVIDER = "TensorrtExecutionProvider"
@@ -22,10 +21,14 @@ def install(machine, monkeypatch, folder):
                 providers = providers[1:]
             listed.append("trt_extra_plugin_lib_paths" in providers[0][1])
             proto = onnx.load_from_string(model)
+            declared = (*proto.graph.value_info, *proto.graph.output)
+            typed = {value.name for value in declared if value.type.tensor_type.elem_type}
             for node in proto.graph.node:
                 if node.domain == "trt.plugins":
                     if not listed[0]:
                         raise RuntimeError(f"trt.plugins:{node.op_type}(-1) is not a registered op")
+                    if not typed.issuperset(node.output):
+                        raise RuntimeError(f"type inference failed for {node.name}")
                     node.domain = "opgraft"
             proto.opset_import.add(domain="opgraft", version=1)
             options.register_custom_ops_library(opgraft.ort_library())
@@ -41,7 +44,6 @@ def install(machine, monkeypatch, folder):
     providers = [PROVIDER, *ort.get_available_providers()]
     monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
     monkeypatch.setattr(ort, "InferenceSession", InferenceSession)
-    monkeypatch.setattr(session, "tensorrt_library", lambda major, autoload: "plugins.so")
     (folder / "tensorrt_libs.py").touch()
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setitem(sys.modules, "tensorrt_libs", None)  # so that it is removed afterwards

@@ -21,7 +21,8 @@ def test_tensorrt(version):
 
 def test_tensorrt_rtx():
     pytest.importorskip("tensorrt_rtx")
-    check("tests.doubles.tensorrt", "tensorrt_rtx", {"PYTHONPATH": str(ROOT)}, 100)
+    for double in ("tensorrt", "tensorrt_rtx"):
+        check(f"tests.doubles.{double}", "tensorrt_rtx", {"PYTHONPATH": str(ROOT)}, 100)
 
 
 def test_the_cuda_driver():

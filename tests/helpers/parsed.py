@@ -8,18 +8,18 @@ import onnx
 import onnxruntime as ort
 
 import opgraft
-from opgraft.engine.building import parsing
 
 
 def build_and_keep(model, **options):
-    parse = parsing.parse
+    import tensorrt_rtx as trt
 
-    # Through a file, since another process may do the parsing.
-    def keeping(backend, builder, source):
-        Path("parsed.onnx").write_bytes(source.model.SerializeToString())
-        return parse(backend, builder, source)
+    class Parser(trt.OnnxParser):
+        def parse(self, serialized, path):
+            # Through a file, since another process may do the parsing.
+            Path("parsed.onnx").write_bytes(serialized)
+            return super().parse(serialized, path)
 
-    with mock.patch.object(parsing, "parse", keeping):
+    with mock.patch.object(trt, "OnnxParser", Parser):
         manifest = opgraft.build(model, "m.engine", backend="rtx", **options)
     return manifest, onnx.load("parsed.onnx", load_external_data=False)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from packaging.version import InvalidVersion, Version
 
 from opgraft.errors import (
@@ -25,6 +26,7 @@ from opgraft.errors import (
     choices,
     install_extra,
     require,
+    warn,
 )
 from opgraft.operators import records
 from opgraft.operators.base import nodes
@@ -35,10 +37,11 @@ from opgraft.support.libraries import tensorrt_library
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 REMEDIES = {
-    "tensorrt": "install it with `pip install tensorrt-cu13`, or use the gpu image",
+    "tensorrt": install_extra("tensorrt"),
     "rtx": install_extra("rtx"),
 }
 OLDEST_TENSORRT = (10, 16)
+TURING = "7.5"  # the compute capability
 
 # By name, because the enum's values differ between versions.
 _DTYPES: dict[str, Any] = {
@@ -57,6 +60,13 @@ LOG = logging.getLogger("opgraft.tensorrt")
 _NO_DRIVER = re.compile(
     r"(\[[^\]]*catchCudaError[^\]]*\])[^\n]*?(Cuda Runtime|cudaError).*", re.DOTALL
 )
+# Warnings about nothing that the user could or should change.
+_HARMLESS = re.compile(
+    r"has Int64 binding|Unused Input|is unused or used only at compile-time|_standard/.* trip limit"
+    r"|Skipping tactic|Tactic Device request|logger passed into"
+)
+_SHAPE_ON_DEVICE = "Was not able to infer kOPT"
+_MAX_WARNINGS = 5
 _SOURCE_DETAIL = re.compile(
     r" In \S+ at \S+:\d+|\[\w+\.(cpp|h):[^\]]*\] ?|Invalid Node - [^\n]*\n|Assertion failed: "
     r"|(\w+::\w+: )?Error Code \d+: "
@@ -64,7 +74,7 @@ _SOURCE_DETAIL = re.compile(
 
 
 def version_tuple(version: str) -> tuple[int, ...]:
-    """Return () for text that is no version, which then equals none."""
+    """Return () for text that is not a version."""
     try:
         return Version(version).release[:4]
     except InvalidVersion:
@@ -86,7 +96,7 @@ class Backend:
     def __init__(self, name: str, trt: Any) -> None:
         self.name, self.title, self.trt = name, TITLES[name], trt
         self.version: str = trt.__version__
-        self._listeners: dict[object, collections.deque[str]] = {}
+        self._listeners: dict[object, tuple[str, collections.deque[str]]] = {}
         self._libraries: set[Path] = set()
         self._lock = threading.Lock()
         self.logger = self._make_logger()
@@ -97,21 +107,38 @@ class Backend:
         class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
             def log(self, severity: Any, message: str) -> None:
                 LOG.debug("%s: %s", severity.name, message)
-                if severity.name in ("INTERNAL_ERROR", "ERROR") and not _about_no_driver(message):
-                    for errors in list(listeners.values()):
-                        errors.append(message.strip())
+                if _about_no_driver(message):
+                    return
+                if severity.name == "WARNING" and _HARMLESS.search(message):
+                    return
+                for level, messages in list(listeners.values()):
+                    if severity.name.endswith(level):
+                        messages.append(message.strip())
 
         return Logger()
 
     @contextlib.contextmanager
-    def errors(self) -> Iterator[collections.deque[str]]:
+    def errors(self, level: str = "ERROR") -> Iterator[collections.deque[str]]:
         """Collect the errors that TensorRT logs, since its calls only return False or None."""
-        key = object()
-        self._listeners[key] = collections.deque(maxlen=16)
+        key, messages = object(), collections.deque[str](maxlen=16)
+        self._listeners[key] = level, messages
         try:
-            yield self._listeners[key]
+            yield messages
         finally:
             del self._listeners[key]
+
+    @contextlib.contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Pass TensorRT's warnings on to the user, if the work inside succeeds."""
+        with self.errors("WARNING") as messages:
+            yield
+        for text in list(dict.fromkeys(map(plain_words, messages)))[:_MAX_WARNINGS]:
+            if text.startswith(_SHAPE_ON_DEVICE):
+                text += (
+                    ". This means that a shape is computed on the GPU, so each run waits for it "
+                    "and no CUDA graph is possible. If opgraft exported the model, export it again"
+                )
+            warn(f"{self.title}: {text}")
 
     def unsupported_card(self) -> str | None:
         """Say why this machine's GPU cannot run this backend's engines, if it cannot."""
@@ -149,8 +176,16 @@ class Backend:
                         )
             self._libraries.add(library)
 
+    def plugin_namespace(self, node: ir.Node) -> str | None:
+        """Return the namespace in which a plugin for the node is registered, if there is one."""
+        given = nodes.attribute_values(node)
+        version, stated = str(given.get("plugin_version") or 1), given.get("plugin_namespace")
+        namespaces = [stated] if isinstance(stated, str) else ["", node.domain]
+        registry = self.trt.get_plugin_registry()
+        return next((n for n in namespaces if registry.get_creator(node.op_type, version, n)), None)
+
     def load_opgraft_plugins(self) -> str:
-        """Make our plugins available, unless the caller has, and return their library's path."""
+        """Load our plugins unless they are registered already, and return the library's path."""
         path = tensorrt_library(version_tuple(self.version)[0])
         registry = self.trt.get_plugin_registry()
         if not all(registry.get_creator(op, str(nodes.VERSION), nodes.DOMAIN) for op in records()):
@@ -163,7 +198,7 @@ def _about_no_driver(message: str) -> bool:
 
 
 def plain_words(message: str) -> str:
-    """Keep the part of an error of TensorRT's that is about the model."""
+    """Keep the part of TensorRT's message that is about the model."""
     if not gpu.driver().gpus:
         message = _NO_DRIVER.sub("", message)
     text = " ".join(_SOURCE_DETAIL.sub("", message).split())
@@ -174,7 +209,7 @@ def plain_words(message: str) -> str:
 
 
 def quote(errors: Sequence[str]) -> str:
-    """Return TensorRT's first complaint, which is nearest to the cause, to append to a message."""
+    """Return TensorRT's first error, which is nearest to the cause, to append to a message."""
     return f" ({' '.join(errors[0].split())[:600]})" if errors else ""
 
 
@@ -195,8 +230,22 @@ def get_backend(name: str) -> Backend:
     return backend
 
 
-def choose_builder(name: str) -> Backend:
-    """`auto` takes full TensorRT where it can run, and otherwise TensorRT-RTX."""
+def has_plugins() -> bool:
+    """Whether opgraft was built with plugins for the installed TensorRT, or for any if none is."""
+    version = get_backend("tensorrt").version if _can_build("tensorrt") else "0"
+    with contextlib.suppress(DependencyError):
+        return bool(tensorrt_library(version_tuple(version)[0]))
+    return False
+
+
+def _can_build(name: str) -> bool:
+    with contextlib.suppress(DependencyError):
+        return is_installed(name) and not get_backend(name).unsupported_card()
+    return False
+
+
+def choose_builder(name: str, needs_plugins: bool = False, fits_rtx: bool = True) -> Backend:
+    """`auto` prefers full TensorRT, unless it would refuse a model that TensorRT-RTX can build."""
     if name not in ("auto", *MODULES):
         raise ArgumentError(f"unknown backend {name!r}; {choices(name, ['auto', *MODULES])}")
     if name == "auto":
@@ -206,11 +255,18 @@ def choose_builder(name: str) -> Backend:
                 f"no engine builder is installed. TensorRT-RTX needs no GPU: {REMEDIES['rtx']}. "
                 f"For full TensorRT, {REMEDIES['tensorrt']}"
             )
-        name = installed[0] if len(installed) == 1 or gpu.driver().gpus else "rtx"
+        if len(installed) == 1:
+            (name,) = installed
+        elif not (gpu.driver().gpus and _can_build("tensorrt")):
+            name = "rtx"
+        elif needs_plugins and not has_plugins():
+            name = "rtx" if fits_rtx and _can_build("rtx") else "tensorrt"
+        else:
+            name = "tensorrt"
     backend = get_backend(name)
     if name == "tensorrt" and not gpu.driver().gpus:
         raise OpgraftError(
             f"TensorRT needs a GPU to build, and {gpu.driver().problem}; {gpu.NO_GPU_REMEDY}, "
-            "or build without one by --backend rtx"
+            'or build without one by `backend="rtx"`'
         )
     return backend

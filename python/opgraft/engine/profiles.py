@@ -1,23 +1,26 @@
 """Shape profiles: reading them from text or Python, and checking them against a model."""
 
 import re
-import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from opgraft.errors import ArgumentError, choices
+from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec, guess_shapes
 from opgraft.support.numbers import whole_number
 
-# Flags that give a value to each of several tensors, in our spelling, trtexec's or Polygraphy's.  A
-# tensor's name may hold anything, so a flag is read from its value backwards.
-
+MAX_RANK = 8
+MAX_EXTENT = 2**31 - 1
+MAX_PROFILES = 64
+MAX_IMAGE_SIDE = 4096  # in a detector's default profile
 
 Value = TypeVar("Value")
 
+# Shapes may be written as for us, trtexec or Polygraphy. A tensor's name can hold any character,
+# so an entry is read backwards from its value.
 _NUMBER = re.compile(r"[-+]?[0-9]{1,30}(\.[0-9]{0,30})?([eE][-+]?[0-9]{1,3})?")
 _QUOTED = re.compile(r"""\s*(['"])(.+)\1\s*[:=]([^'"]*)""", re.DOTALL)
 _MOST_COMMAS_IN_AN_ENTRY = 64
@@ -81,16 +84,11 @@ def shape_entry(entry: str) -> tuple[str, list[list[float]]] | None:
     return None if None in shapes else (split[0], [shape or [] for shape in shapes])
 
 
-def shell_entry(name: str, value: str) -> str:
-    """Write NAME=VALUE for a shell, with the name in quotes if it would be misread without."""
+def write_entry(name: str, value: object) -> str:
+    """Write NAME=VALUE, with the name in quotes if it would be misread without."""
     spellings = (name, f"'{name}'", f'"{name}"')
     readable = (s for s in spellings if read_entries(f"{s}=", shape_entry) == [(name, [[]])])
-    return shlex.quote(f"{next(readable, name)}={value}")
-
-
-MAX_RANK = 8
-MAX_EXTENT = 2**31 - 1
-MAX_PROFILES = 64
+    return f"{next(readable, name)}={value}"
 
 
 class Range(NamedTuple):
@@ -114,10 +112,6 @@ Shapes = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | None
 
 def shape_text(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape))
-
-
-def shape_flag(name: str, shapes: Range) -> str:
-    return f"--shape {shell_entry(name, str(shapes))}"
 
 
 def _is_sequence(value: object) -> bool:
@@ -164,7 +158,7 @@ def _parse_flag(text: str) -> list[tuple[str, Range]]:
     if (entries := read_entries(text, shape_entry)) is None:
         raise ArgumentError(
             f"cannot read the shape {text!r:.120}; write NAME=1x3x224x224, or NAME=MIN:OPT:MAX "
-            "with three such shapes. Repeat --shape for each input, or join them with commas"
+            "with three such shapes. Join several inputs with commas"
         )
     return [(name, make_range(name, shapes)) for name, shapes in entries]
 
@@ -251,7 +245,32 @@ def _suggestion(
         )
         for s in missing
     }
-    return " ".join(shape_flag(name, shapes) for name, shapes in ranges.items())
+    return ",".join(write_entry(name, shapes) for name, shapes in ranges.items())
+
+
+def default_profile(
+    detections: Detections | None,
+    specs: Sequence[TensorSpec],
+    examples: Mapping[str, Shape],
+    limits: Limits,
+) -> Profile:
+    """Return a range for a detector's input that takes one photograph of any usual size."""
+    if detections is None:
+        return {}
+    names = [detections.input.name] if detections.input else [spec.name for spec in specs]
+    images = [s for s in specs if s.name in names and s.is_dynamic and len(s.shape or ()) == 4]
+
+    def shapes_with(side: int) -> dict[str, Shape]:
+        wanted = {}
+        for spec in images:
+            pairs = zip(spec.shape or (), (1, side, side, side), strict=True)
+            wanted[spec.name] = tuple(n if isinstance(n, int) else new for n, new in pairs)
+        return limits.nearest(wanted)
+
+    low, high = shapes_with(1), shapes_with(MAX_IMAGE_SIDE)
+    typical = guess_shapes(images, examples, shapes_with(640))
+    best = limits.nearest({n: tuple(np.clip(typical[n], low[n], high[n]).tolist()) for n in low})
+    return {name: Range(low[name], best[name], high[name]) for name in low}
 
 
 def complete_profile(
@@ -270,8 +289,7 @@ def complete_profile(
         if name not in profile:
             raise ArgumentError(
                 f"the values of input {name!r} decide a shape, so it needs a range of values; add "
-                f"--shape {shell_entry(name, 'MIN:OPT:MAX')} with those values, "
-                "joined by x"
+                f"`shapes={write_entry(name, 'MIN:OPT:MAX')!r}` with those values, joined by x"
             )
     shaped = [spec for spec in specs if spec.name not in value_inputs]
     for spec in shaped:
@@ -282,10 +300,10 @@ def complete_profile(
             )
     if missing := [spec for spec in shaped if spec.is_dynamic and spec.name not in profile]:
         listed = ", ".join(f"{spec.name!r} {spec.shape_text}" for spec in missing)
-        flags = _suggestion(missing, profile, shaped, examples, limits or Limits())
+        example = _suggestion(missing, profile, shaped, examples, limits or Limits())
         raise ArgumentError(
-            f"the dynamic input {listed} has no shape profile; add these flags, with your own "
-            f"min:opt:max, or pass shapes= from Python:\n  {flags}"
+            f"the dynamic input {listed} has no shape profile; add this, with your own "
+            f"min:opt:max:\n  `shapes={example!r}`"
         )
     fixed = guess_shapes(shaped)
     full = {s.name: profile.get(s.name) or make_range(s.name, fixed[s.name]) for s in specs}

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-# ONNX Runtime stops between nodes. A run that is inside a longer one is left to end by itself.
+# ONNX Runtime stops between nodes. A node that takes longer than this is left running.
 _GRACE_SECONDS = 0.5
 # The system may hand the signal to another thread, which does not end the main one's wait.
 _POLL_SECONDS = 0.1
@@ -101,7 +101,7 @@ def run_options(make: Callable[[], Any]) -> Any:
 
 
 def is_stopped() -> bool:
-    """Whether nobody waits any more for what this thread is computing."""
+    """Whether this thread's work has been interrupted."""
     return _here.job is not None and _here.job.stopped
 
 

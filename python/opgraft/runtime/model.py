@@ -1,4 +1,4 @@
-"""What every runner offers, and the one rule by which all of them take inputs."""
+"""The interface of a loaded model, and how every runtime checks and converts its inputs."""
 
 import abc
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -105,7 +105,6 @@ class Timing:
     copies: float  # the copies between the host and the GPU
 
 
-Conversion = InputConversion
 OnConversion = Callable[[InputConversion], None] | None
 
 
@@ -157,8 +156,8 @@ def closed() -> OpgraftError:
     return OpgraftError("the model is closed; load it again")
 
 
-def _reshaping(spec: TensorSpec, shape: tuple[int, ...]) -> str:
-    """Advise on the usual slips: no batch axis, and channels at the wrong end."""
+def _reshape_advice(spec: TensorSpec, shape: tuple[int, ...]) -> str:
+    """Recognise the usual mistakes: no batch axis, and channels at the wrong end."""
     batch = "" if len(shape) == len(spec.shape or ()) else "[None]"
     whole = (1, *shape) if batch else shape
     if batch and spec.accepts(whole):
@@ -173,12 +172,12 @@ def check_shape(spec: TensorSpec, shape: tuple[int, ...]) -> None:
     if not spec.accepts(shape):
         raise ArgumentError(
             f"input {spec.name!r} must have shape {spec.shape_text}, got {shape}"
-            f"{_reshaping(spec, shape)}"
+            f"{_reshape_advice(spec, shape)}"
         )
 
 
 def prepare_input(spec: TensorSpec, value: object, on_conversion: OnConversion = None) -> Array:
-    """Return a dense array of the input's type. One that is right already is not copied."""
+    """Return a dense array of the input's type. An array that already fits is not copied."""
     if type(value) is np.ndarray and value.dtype == spec.dtype and not spec.dtype.hasobject:
         array = value
     elif spec.dtype.kind == "O":
@@ -208,13 +207,13 @@ def prepare_value(spec: TensorSpec, value: object, on_conversion: OnConversion =
 
 
 class Feeder:
-    """Checks and converts inputs on the host, unless they are like the last that were right."""
+    """Checks and converts host inputs. Those with the last valid layout skip the checks."""
 
     def __init__(
         self, inputs: Sequence[TensorSpec], defaults: Sequence[TensorSpec], limits: Limits
     ) -> None:
         self._inputs, self._defaults, self._limits = inputs, defaults, limits
-        self._were_right: list[object] | None = None
+        self._valid_layout: list[object] | None = None
 
     def feed(self, inputs: Mapping[str, Any], on_conversion: OnConversion) -> dict[str, Any]:
         layout: list[object] | None = None
@@ -223,13 +222,13 @@ class Feeder:
                 type(value) is np.ndarray and (name, value.dtype, value.shape, value.flags.num)
                 for name, value in inputs.items()
             ]
-            if layout == self._were_right:
+            if layout == self._valid_layout:
                 return inputs
         specs = check_input_names(self._inputs, inputs, self._defaults)
         feed = {s.name: prepare_value(s, inputs[s.name], on_conversion) for s in specs}
         check_sizes(self._limits, feed)
         if layout and all(layout) and all(feed[name] is inputs[name] for name in feed):
-            self._were_right = layout
+            self._valid_layout = layout
         return feed
 
 
@@ -274,12 +273,16 @@ class Model(abc.ABC):
         An ONNX sequence comes back as a list, a map as a dict, and an empty optional as None.
 
         Args:
-            inputs: arrays by name. A model on a GPU reads torch and CuPy arrays where they are.
+            inputs: arrays by name. A model on a GPU reads torch, CuPy and pycuda arrays in place.
             on_conversion: called with an `InputConversion` for each input whose type is changed.
             device_outputs: leave the outputs on the GPU, as `DeviceArray`s.
             out: arrays of your own for some or all outputs, on the host or the GPU.
             stream: the CUDA stream that is still writing the inputs, or its handle.
         """
+
+    @abc.abstractmethod
+    def stage(self, array: Array) -> Any:
+        """Upload an input now, while another thread runs the model. On a CPU, return it as is."""
 
     @abc.abstractmethod
     def time(self, inputs: Mapping[str, Any]) -> Timing:
@@ -288,6 +291,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Free the model's memory now. Closing twice is harmless."""
+
+    @abc.abstractmethod
+    def _load_arguments(self) -> dict[str, Any]:
+        """Return what `load` needs to make this model again, as plain values."""
 
     def __enter__(self) -> Self:
         return self

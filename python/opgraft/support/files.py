@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import errno
 import fcntl
+import io
 import os
 import secrets
 import shutil
@@ -12,23 +13,27 @@ import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from opgraft.errors import ArgumentError, FileError, MissingFileError
 from opgraft.support import protection
-from opgraft.support.protection import identity, note_written, protect
 
-LOCK_PATIENCE_SECONDS = 600
+PathLike = str | os.PathLike[str]
+Stamps = dict[str, tuple[int, int]]  # the size and the time of change, by absolute path
+
+LOCK_TIMEOUT_SECONDS = 600
+_LFS_POINTER = b"version https://git-lfs"
+_MAX_OPEN_FILES = 32
 
 _held: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("held", default=())
 
 
-def nearest_folder(path: Path) -> Path:
+def _nearest_folder(path: Path) -> Path:
     return next(parent for parent in path.parents if parent.exists())
 
 
 def _wait_for_lock(descriptor: int, folder: Path) -> None:
-    deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+    deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -39,9 +44,9 @@ def _wait_for_lock(descriptor: int, folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Take turns with other commands. The lock is on the folder itself, so it leaves no file."""
+    """Lock a folder against other commands. No lock file is needed or left behind."""
     with contextlib.ExitStack() as stack:
-        if (key := identity(folder)) not in _held.get():
+        if (key := protection.identity(folder)) not in _held.get():
             # Some cluster file systems have no locks, and must still be written to.
             with contextlib.suppress(OSError):
                 descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -53,12 +58,12 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-class Draft:
-    """A file that takes its name, and makes its folder, only when it is complete."""
+class PendingFile:
+    """A file that gets its name, and its folder, only when it is complete."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._temporary = nearest_folder(path) / f".opgraft-{secrets.token_hex(8)}.tmp"
+        self._temporary = _nearest_folder(path) / f".opgraft-{secrets.token_hex(8)}.tmp"
         try:
             # A file with no name leaves nothing behind if the process is killed.
             descriptor = os.open(self._temporary.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
@@ -66,15 +71,16 @@ class Draft:
             descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
         self.file = os.fdopen(descriptor, "w+b")
 
-    def finish(self) -> None:
+    def sync(self) -> None:
+        """Write the file to disk, with the permissions of the file that it will replace."""
         if not self.file.closed:
             self.file.flush()
             with contextlib.suppress(OSError):
                 os.fchmod(self.file.fileno(), stat.S_IMODE(self.path.stat().st_mode))
             os.fsync(self.file.fileno())
 
-    def set_aside(self) -> None:
-        """Give the finished file a hidden name, which frees its descriptor."""
+    def close(self) -> None:
+        """Keep the file under its temporary name, which frees its descriptor."""
         if not self.file.closed:
             if not self._temporary.exists():
                 # Passing a directory descriptor is what makes Python follow the link in /proc.
@@ -82,39 +88,37 @@ class Draft:
                 os.link(f"/proc/self/fd/{number}", self._temporary, src_dir_fd=number)
             self.file.close()
 
-    def take_name(self) -> None:
+    def rename(self) -> None:
         if self._temporary.exists():
             self._temporary.replace(self.path)
-        note_written(self.path)
+        protection.note_written(self.path)
 
-    def discard(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):
             self.file.close()
         self._temporary.unlink(missing_ok=True)
 
 
-def publish(drafts: Sequence[Draft]) -> None:
-    """Name the drafts in order. All that can fail for want of space is done before the first."""
-    for draft in drafts:
-        draft.finish()
-    for draft in drafts:
-        draft.path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(drafts[-1].path.parent) if len(drafts) > 1 else contextlib.nullcontext():
-        for draft in drafts:
-            draft.set_aside()
+def _commit(pending: Sequence[PendingFile]) -> None:
+    """Rename the files in order. Every step that a full disk can stop comes before that."""
+    for file in pending:
+        file.sync()
+    for file in pending:
+        file.path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(pending[-1].path.parent) if len(pending) > 1 else contextlib.nullcontext():
+        for file in pending:
+            file.close()
         try:
-            for draft in drafts:
-                draft.take_name()
+            for file in pending:
+                file.rename()
         except (KeyboardInterrupt, SystemExit):
-            for draft in drafts:
-                draft.take_name()
+            # Files that belong together must not be left half old and half new.
+            for file in pending:
+                file.rename()
             raise
-
-
-PathLike = str | os.PathLike[str]
-
-_LFS_POINTER = b"version https://git-lfs"
-_MOST_OPEN_DRAFTS = 32
 
 
 def as_path(path: object, what: str) -> Path:
@@ -144,7 +148,7 @@ def check_readable(path: PathLike, what: str) -> Path:
         raise FileError(f"the {what} {path} is empty; write or copy it again")
     if start == _LFS_POINTER:
         raise FileError(f"{path} is a Git LFS pointer, not the {what}; run `git lfs pull`")
-    protect(path)
+    protection.protect(path)
     return path
 
 
@@ -175,7 +179,7 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
 
 
 def is_write_protected(path: Path) -> bool:
-    """Root may write to anything, but a file that nobody may write to was meant to stay."""
+    """Check the permission bits too, because root is allowed to write to any file."""
     return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
 
 
@@ -192,15 +196,15 @@ def check_place(path: Path) -> None:
                     f"cannot write {path}: it is write-protected; choose another output, or allow "
                     "it with `chmod u+w`"
                 )
-        folder = nearest_folder(protection.real_path(path))
+        folder = _nearest_folder(protection.real_path(path))
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, f"{folder} is not a writable folder")
 
 
 def check_writable(path: PathLike, *sources: PathLike) -> None:
-    """Refuse a destination before the long job that would end by writing it.
+    """Refuse a destination that cannot be written, or is an input of the job or one of `sources`.
 
-    It may be none of the current job's inputs, and none of `sources`.
+    Call this before a long job, so that it does not fail at its end.
     """
     path = as_path(path, "output")
     # Resolved, since a path through a missing folder and back out of it still names a file.
@@ -228,9 +232,10 @@ def writing(*paths: PathLike) -> Iterator[list[BinaryIO]]:
     """Open files that replace `paths`, in order, once all of them are safely on disk."""
     check_outputs(*paths)
     with explaining_write_errors(Path(paths[0])), contextlib.ExitStack() as stack:
-        opened = [_draft(stack, protection.real_path(Path(path))) for path in paths]
-        yield [draft.file for draft in opened]
-        publish(opened)
+        targets = [protection.real_path(Path(path)) for path in paths]
+        pending = [stack.enter_context(PendingFile(path)) for path in targets]
+        yield [each.file for each in pending]
+        _commit(pending)
 
 
 def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
@@ -258,29 +263,45 @@ def replace_input(path: Path, data: bytes, kept: Path) -> None:
         _write_all({protection.real_path(kept): path, entry: data}, like=path)
 
 
-def _draft(stack: contextlib.ExitStack, path: Path) -> Draft:
-    draft = Draft(path)
-    stack.callback(draft.discard)
-    return draft
-
-
 def _write_all(contents: Mapping[Path, bytes | Path], like: Path | None = None) -> None:
     """New files take the permissions of `like`."""
-    opened: list[Draft] = []
+    pending: list[PendingFile] = []
     with contextlib.ExitStack() as stack:
         for path, content in contents.items():
             with explaining_write_errors(path):
-                opened.append(draft := _draft(stack, path))
+                pending.append(new := stack.enter_context(PendingFile(path)))
                 if like:
-                    os.fchmod(draft.file.fileno(), stat.S_IMODE(like.stat().st_mode))
-                if isinstance(content, bytes):
-                    draft.file.write(content)
-                else:
-                    with content.open("rb") as original:
-                        shutil.copyfileobj(original, draft.file)
-                if len(opened) > _MOST_OPEN_DRAFTS:
-                    draft.finish()
-                    draft.set_aside()
-        if opened:
-            with explaining_write_errors(opened[-1].path):
-                publish(opened)
+                    os.fchmod(new.file.fileno(), stat.S_IMODE(like.stat().st_mode))
+                with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as f:
+                    shutil.copyfileobj(f, new.file)
+                if len(pending) > _MAX_OPEN_FILES:
+                    new.sync()
+                    new.close()
+        if pending:
+            with explaining_write_errors(pending[-1].path):
+                _commit(pending)
+
+
+def stamps(paths: Iterable[PathLike]) -> Stamps:
+    found = {os.path.realpath(path): Path(path).stat() for path in paths if Path(path).exists()}
+    return {path: (status.st_size, status.st_mtime_ns) for path, status in found.items()}
+
+
+def check_unchanged(earlier: Stamps) -> None:
+    for path, stamp in earlier.items():
+        if stamp not in stamps([path]).values():
+            raise FileError(
+                f"{path} has changed or gone since the model was loaded, and this copy of the "
+                "model needs it; call opgraft.load in this process"
+            )
+
+
+def cache_folder(*names: str) -> Path | None:
+    """Return a folder in the user's cache, or None where nothing can be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    try:
+        folder = Path(home, "opgraft", *names).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder if os.access(folder, os.W_OK) else None

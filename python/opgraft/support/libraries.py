@@ -16,6 +16,13 @@ _TENSORRT_PACKAGES = [
 ]
 
 
+def reinstall_advice(*, plugins: bool) -> str:
+    """The build downloads nvcc and TensorRT's headers by itself."""
+    switches = "OPGRAFT_CUDA=ON OPGRAFT_TENSORRT=ON" if plugins else "OPGRAFT_CUDA=ON"
+    command = f"{switches} pip install --force-reinstall --no-deps --no-cache-dir ."
+    return f"run `{command}` in the opgraft folder"
+
+
 def import_ort() -> Any:
     return require(
         "onnxruntime",
@@ -73,7 +80,5 @@ def tensorrt_library(major: int | None = None, *, autoload: bool = False) -> str
     state = f"with the plugins for TensorRT {built} only" if built else "without its plugins"
     raise DependencyError(
         f"the plugin library for TensorRT {wanted or '10.16 or 11'} is missing: opgraft was built "
-        f"{state}. Install nvcc and that version's headers (libnvinfer-headers-dev, or set "
-        "TENSORRT_INCLUDE_DIR), then run `OPGRAFT_TENSORRT=ON pip install --force-reinstall "
-        "--no-deps .` in the opgraft folder"
+        f"{state}; {reinstall_advice(plugins=True)}"
     )

@@ -1,8 +1,8 @@
-"""Other people's libraries, as `plugins=` and `--plugin` name them.
+"""The user's own libraries of operators, which `plugins` names.
 
-A check or a conversion opens many sessions, on many rewrites of one model. So the libraries for
-ONNX Runtime belong to the job, and every session that is opened inside `using_plugins` has them.
-Only the caller names a library. Nothing in a model or a manifest ever does.
+A check or a conversion opens many sessions. So the libraries for ONNX Runtime are set for the whole
+job, and every session opened inside `using_plugins` gets them. Only the caller can name a library:
+a model or a manifest never chooses which code is loaded.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from opgraft.support.libraries import ORT_LIBRARY_NAME, import_ort
 
 Plugins = files.PathLike | Iterable[files.PathLike] | None
 
-# ONNX Runtime's words for a node that neither it, a library nor a local function implements.
+# ONNX Runtime's message for a node that neither it, a library nor a local function implements.
 UNREGISTERED = "is not a registered function/op"
 FATAL_ONLY = 4  # a level of ONNX Runtime's log
 
@@ -122,7 +122,7 @@ def register(options: Any, library: Path) -> None:
 def _is_registered(
     library: Path | None, built: int, domain: str, op_type: str, version: int
 ) -> bool:
-    """ONNX Runtime lists no library's operators, but it refuses an unknown one in its own way.
+    """ONNX Runtime cannot list a library's operators, so try to load a model with one node.
 
     `built` is the file's time, so that the answer for an earlier build is not used again.
     """

@@ -19,7 +19,7 @@ def real_path(path: Path) -> Path:
 
 
 def identity(path: Path) -> tuple[int, int] | None:
-    """Return what all the names of one file have in common, or None if there is no file."""
+    """Return the device and inode, which all links to a file share, or None for no file."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -48,7 +48,7 @@ class _Job:
         while self.searches:
             for referred in self.searches.pop()():
                 self.add(referred)
-        # Compared again, because a deleted file's number is soon given to another.
+        # Compare again, because the inode of a deleted file is soon reused.
         candidates = self._inputs.get(real_path(path)), self._inputs.get(found)
         return next((known for known in candidates if known and same_file(known, path)), None)
 
@@ -58,7 +58,7 @@ _current: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", de
 
 @contextlib.contextmanager
 def job() -> Iterator[None]:
-    """Protect all that is read from all that is written. A job inside another is part of it."""
+    """Forbid overwriting any file that is read inside. A nested job is part of the outer one."""
     token = _current.set(_current.get() or _Job())
     try:
         yield
@@ -80,7 +80,7 @@ def protect_found(search: Callable[[], Iterable[Path]]) -> None:
 
 
 def note_written(path: Path) -> None:
-    """What a job wrote is its own, even if it reads it back."""
+    """A file that the job wrote is not an input, even if the job reads it back."""
     if current := _current.get():
         current.written.add(real_path(path))
 

@@ -78,6 +78,8 @@ class OnnxParser(_card.Strict):
         model, network = _onnx.load_from_string(model), self._network
         _onnx.load_external_data_for_model(model, _os.path.dirname(_os.fsdecode(path)))  # noqa: PTH120
         network._model = model
+        names = [value.name for value in (*model.graph.input, *model.graph.output)]
+        _card.current.check(len(set(names)) == len(names), "two tensors with one name")
         graph = _onnx.shape_inference.infer_shapes(model).graph
         types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info)}
         network._inputs = [ITensor(value, graph) for value in graph.input]
@@ -146,6 +148,9 @@ class IBuilderConfig(_card.Strict):
     def clear_flag(self, flag):
         self._flags.discard(flag)
 
+    def set_preview_feature(self, feature, enable):
+        pass
+
     def set_memory_pool_limit(self, pool, pool_size):
         self._workspace = pool_size
 
@@ -184,6 +189,8 @@ class Builder(_card.Strict):
 
     def build_serialized_network(self, network, config):
         _card.current.built = network, config
+        for message in _card.current.builder_warnings:
+            self._logger.log(_trt.ILogger.Severity.WARNING, message)
         config.progress_monitor.phase_start("timing", None, 2)
         if not all(config.progress_monitor.step_complete("timing", step) for step in range(2)):
             return None

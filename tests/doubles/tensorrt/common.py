@@ -17,6 +17,10 @@ DataType = _enum.Enum(
 )
 NetworkDefinitionCreationFlag = _enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
 BuilderFlag = _enum.Enum("BuilderFlag", "TF32 VERSION_COMPATIBLE")
+ExecutionContextAllocationStrategy = _enum.Enum(
+    "ExecutionContextAllocationStrategy", "STATIC USER_MANAGED"
+)
+PreviewFeature = _enum.Enum("PreviewFeature", "RUNTIME_ACTIVATION_RESIZE_10_10")
 HardwareCompatibilityLevel = _enum.Enum("HardwareCompatibilityLevel", "NONE AMPERE_PLUS")
 LayerType = _enum.Enum("LayerType", "PLUGIN_V3 IDENTITY")
 LayerInformationFormat = _enum.Enum("LayerInformationFormat", "JSON")

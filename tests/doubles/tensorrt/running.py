@@ -35,6 +35,7 @@ class _Destroyed(_card.Strict):
 
 class Runtime(_Destroyed):
     engine_host_code_allowed = False
+    _engine_class = property(lambda self: ICudaEngine)
 
     def deserialize_cuda_engine(self, serialized_engine):
         try:
@@ -49,7 +50,7 @@ class Runtime(_Destroyed):
             return _trt._fail(self._logger, "generated on an incompatible device")
         if set(plan["plugins"]) - _trt.get_plugin_registry()._creators:
             return _trt._fail(self._logger, "Cannot find plugin creator")
-        return self._adopt(ICudaEngine(self._logger, plan))
+        return self._adopt(self._engine_class(self._logger, plan))
 
 
 class ICudaEngine(_Destroyed):
@@ -91,11 +92,24 @@ class ICudaEngine(_Destroyed):
     def get_tensor_profile_values(self, profile_index: int, name: str):
         return self._plan["profiles"][profile_index][name]
 
-    def create_execution_context(self):
-        return self._adopt(IExecutionContext(self._logger, self))
+    def create_runtime_config(self):
+        return self._adopt(IRuntimeConfig(self._logger))
+
+    def create_execution_context(self, runtime_config):
+        self._card.runtime_config = dict(vars(runtime_config), _children=None)
+        context = IExecutionContext(self._logger, self)
+        context._needs_memory = runtime_config._strategy.name == "USER_MANAGED"
+        return self._adopt(runtime_config._adopt(context))
 
     def create_engine_inspector(self):
         return self._adopt(EngineInspector(self._logger, self))
+
+
+class IRuntimeConfig(_Destroyed):
+    _strategy = _trt.ExecutionContextAllocationStrategy.STATIC
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
 
 
 class EngineInspector(_Destroyed):
@@ -108,7 +122,7 @@ class EngineInspector(_Destroyed):
 
 
 class IExecutionContext(_Destroyed):
-    profiler = None
+    profiler = _activations = None
 
     def __init__(self, logger, engine):
         super().__init__(logger)
@@ -152,6 +166,13 @@ class IExecutionContext(_Destroyed):
         self._addresses[name] = memory
         return True
 
+    def update_device_memory_size_for_shapes(self):
+        self._card.check(self._shapes.keys() == set(self._inputs), "an unset shape")
+        return sum(map(_math.prod, self._shapes.values()))
+
+    def set_device_memory(self, memory: int, size: int):
+        self._activations = memory, size
+
     def set_output_allocator(self, name, output_allocator):
         self._allocators[name] = output_allocator
         return True
@@ -177,7 +198,7 @@ class IExecutionContext(_Destroyed):
 
     def _state(self):
         values = [self._read(name).tolist() for name in self._plan["values"]]
-        return self._profile, dict(self._shapes), dict(self._addresses), values
+        return self._profile, dict(self._shapes), dict(self._addresses), values, self._activations
 
     def _capture(self, stream):
         gpu, state = self._card, self._state()
@@ -198,6 +219,9 @@ class IExecutionContext(_Destroyed):
         gpu.need_context()
         for name in self._tensors:
             gpu.check(self._addresses.get(name) or name in self._allocators, "an unset address")
+        if self._needs_memory:
+            gpu.check(self._activations, "no memory for the activations")
+            gpu.memory(self._activations[0], self.update_device_memory_size_for_shapes())
         if stream_handle in gpu.captures:
             return self._capture(stream_handle)
         self._last_run, queue = self._state(), gpu.streams[stream_handle]

@@ -1,6 +1,9 @@
 """Messages name Python's arguments in backticks. On the command line, those become flags."""
 
+import ast
+import contextlib
 import re
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +32,9 @@ def _as_flag(match: re.Match[str]) -> str:
         return flag
     if value == "False":
         return str(option.secondary_opts[0]) if option.secondary_opts else f"no {flag}"
+    with contextlib.suppress(ValueError, SyntaxError):
+        if isinstance(text := ast.literal_eval(value), str):
+            return f"{flag} {shlex.quote(text)}"
     return flag + " " + value.strip("[]'\"")
 
 

@@ -1,8 +1,7 @@
-"""Parses and compiles a model. What TensorRT refuses is mended, if it can be, and tried again."""
+"""Compiles a model. If TensorRT refuses it, workarounds are applied and it is tried again."""
 
 import contextlib
 import faulthandler
-import functools
 import logging
 import os
 import resource
@@ -10,24 +9,24 @@ import signal
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import onnx_ir as ir
+
 from opgraft.engine import profiles
 from opgraft.engine.backend import LOG, Backend
 from opgraft.engine.building import failures, interface, parsing
-from opgraft.engine.building import settings as caches
 from opgraft.engine.building.failures import BuildError
-from opgraft.engine.building.settings import Settings, add_profile
+from opgraft.engine.building.settings import Settings, add_profile, attach_timing_cache
 from opgraft.engine.file import manifest
-from opgraft.engine.workarounds import rewrites
-from opgraft.onnx_model.io.loading import Source
+from opgraft.engine.workarounds import integers, rewrites
+from opgraft.onnx_model import tensors
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.onnx_model.tensors import Shape, TensorSpec
-from opgraft.operators.base.nodes import all_nodes
+from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.support import gpu
 
 # Called with the phase, the steps done and the steps in all.
@@ -35,7 +34,7 @@ Progress = Callable[[str, int, int], None]
 
 
 @contextlib.contextmanager
-def monitoring(trt: Any, config: Any, progress: Progress | None) -> Iterator[None]:
+def _monitoring(trt: Any, config: Any, progress: Progress | None) -> Iterator[None]:
     """TensorRT swallows exceptions from its callbacks, so they are held and raised afterwards."""
     stopped_by: list[BaseException] = []
     totals: dict[str, int] = {}
@@ -60,16 +59,16 @@ def monitoring(trt: Any, config: Any, progress: Progress | None) -> Iterator[Non
             report(phase, totals.get(phase, 0))
 
     config.progress_monitor = Monitor()
-    ours = (
+    handles_ctrl_c = (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
-    if ours:
+    if handles_ctrl_c:
         signal.signal(signal.SIGINT, lambda *_: stopped_by.append(KeyboardInterrupt()))
     try:
         yield
     finally:
-        if ours:
+        if handles_ctrl_c:
             signal.signal(signal.SIGINT, signal.default_int_handler)
     if stopped_by:
         raise stopped_by[0]
@@ -83,7 +82,7 @@ class CrashError(Exception):
     """The process ended without an answer. The message says how."""
 
 
-class _Forwarder(logging.Handler):
+class _LogForwarder(logging.Handler):
     def __init__(self, parent: Connection) -> None:
         super().__init__()
         self._parent = parent
@@ -92,7 +91,7 @@ class _Forwarder(logging.Handler):
         self._parent.send(("log", record.getMessage()))
 
 
-def _serve(work: Work[T], parent: Connection, printed: int) -> NoReturn:
+def _run_child(work: Work[T], parent: Connection, printed: int) -> NoReturn:
     status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
@@ -100,7 +99,7 @@ def _serve(work: Work[T], parent: Connection, printed: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for descriptor in (1, 2):
             os.dup2(printed, descriptor)
-        LOG.handlers, LOG.propagate = [_Forwarder(parent)], False
+        LOG.handlers, LOG.propagate = [_LogForwarder(parent)], False
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: parent.send(("warning", message))
         try:
@@ -118,7 +117,7 @@ def _serve(work: Work[T], parent: Connection, printed: int) -> NoReturn:
         os._exit(status)
 
 
-def _follow(child: Connection, progress: Progress | None) -> tuple[memoryview, object]:
+def _read_child(child: Connection, progress: Progress | None) -> tuple[memoryview, object]:
     while True:
         kind, content = child.recv()
         if kind == "done":
@@ -138,7 +137,7 @@ def _follow(child: Connection, progress: Progress | None) -> tuple[memoryview, o
             progress(*content)
 
 
-def _end(process: int) -> str:
+def _stop_child(process: int) -> str:
     """Stop the process if it still runs, and say how it ended."""
     try:
         os.kill(process, signal.SIGKILL)
@@ -148,119 +147,125 @@ def _end(process: int) -> str:
     return signal.Signals(-code).name if code < 0 else f"exit status {code}"
 
 
-def isolated(work: Work[T], progress: Progress | None) -> tuple[memoryview, T]:
-    """Return `work(progress)`, with its warnings and errors. What it prints goes to the log."""
+def _in_child_process(work: Work[T], progress: Progress | None) -> tuple[memoryview, T]:
+    """Return `work(progress)`, with its warnings and errors, and survive its crash."""
     reader, writer = Pipe(duplex=False)
     with reader, writer, os.fdopen(os.memfd_create("build"), "rb") as printed:
         if not (process := os.fork()):
             reader.close()
-            _serve(work, writer, printed.fileno())
+            _run_child(work, writer, printed.fileno())
         try:
             writer.close()
-            return _follow(reader, progress)  # type: ignore[return-value]
+            return _read_child(reader, progress)  # type: ignore[return-value]
         except EOFError:
             pass
         finally:
-            ending = _end(process)
+            ending = _stop_child(process)
             if text := os.pread(printed.fileno(), 1 << 16, 0):
                 LOG.debug("%s", text.decode(errors="replace"))
     raise CrashError(ending)
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildRequest:
     backend: Backend
     settings: Settings
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     profiles: Sequence[profiles.Profile]
-    examples: Mapping[str, Shape]
     limits: Limits
-    ours: parsing.OurNodes
-    libraries: Sequence[Path]
+    ours: parsing.CustomNodes
+    libraries: Sequence[Path]  # all plugin libraries, ours first
     timing_cache: Path | None
 
 
 @dataclass(frozen=True)
-class Built:
-    inputs: list[manifest.Tensor]
-    outputs: list[manifest.Tensor]
-    profiles: list[profiles.Profile]
-    nodes: list[manifest.Node]
+class BuildResult:
+    fields: dict[str, Any]  # those of the manifest that only the build can tell
     timed_config: Any  # holds the new timings, if there is a cache for them
 
 
-def _attempt(
-    request: Request, source: Source, progress: Progress | None
-) -> tuple[memoryview, Built]:
+def _build(
+    request: BuildRequest, model: ir.Model, progress: Progress | None
+) -> tuple[memoryview, BuildResult]:
     backend, settings = request.backend, request.settings
     builder = backend.trt.Builder(backend.logger)
-    network, parser = parsing.parse(backend, builder, source)
-    nodes = parsing.implementations(backend, network, source.model, request.ours)
+    network, parser = parsing.parse(backend, builder, model)
+    nodes = parsing.implementations(backend, network, model, request.ours)
     inputs = list(map(network.get_input, range(network.num_inputs)))
     value_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
+    examples = tensors.example_shapes(model)
     complete = [
-        profiles.complete_profile(p, request.inputs, request.examples, value_inputs, request.limits)
-        for p in request.profiles
+        profiles.complete_profile(profile, request.inputs, examples, value_inputs, request.limits)
+        for profile in request.profiles
     ]
 
     config = builder.create_builder_config()
-    ours = [request.ours.plugin_library] if request.ours.plugin_library else []
     nvidia = parser.get_used_vc_plugin_libraries() if settings.version_compatible else []
-    settings.apply(backend, config, [*ours, *map(str, request.libraries), *nvidia])
+    settings.apply(backend, config, [*map(str, request.libraries), *nvidia])
     for profile in complete:
         add_profile(builder, config, profile, value_inputs)
-    cache = caches.attach(config, request.timing_cache) if request.timing_cache else None
-    with backend.errors() as errors, monitoring(backend.trt, config, progress):
+    cache = attach_timing_cache(config, request.timing_cache) if request.timing_cache else None
+    with backend.errors() as errors, _monitoring(backend.trt, config, progress):
         plan = builder.build_serialized_network(network, config)
+        if plan is None and any("REQUIRE_USER_ALLOCATION" in error for error in errors):
+            errors.clear()  # this model cannot be a CUDA graph anyway
+            config.clear_flag(backend.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            plan = builder.build_serialized_network(network, config)
     if plan is None:
-        raise failures.of_the_builder(backend, parser, network, source.model, list(errors))
+        raise failures.explain_builder(backend, parser, network, model, list(errors))
     outputs = map(network.get_output, range(network.num_outputs))
-    return memoryview(plan), Built(
-        [interface.describe(tensor, request.inputs, True) for tensor in inputs],
-        [interface.describe(tensor, request.outputs, False) for tensor in outputs],
-        complete,
-        nodes,
-        None if cache is None else config,
-    )
+    fields = {
+        "inputs": [interface.describe(tensor, request.inputs, True) for tensor in inputs],
+        "outputs": [interface.describe(tensor, request.outputs, False) for tensor in outputs],
+        "profiles": [
+            {name: manifest.ShapeRange.of(shapes) for name, shapes in profile.items()}
+            for profile in complete
+        ],
+        "nodes": nodes,
+    }
+    return memoryview(plan), BuildResult(fields, None if cache is None else config)
 
 
-def _guarded(
-    request: Request, source: Source, progress: Progress | None
-) -> tuple[memoryview, Built]:
+def _build_safely(
+    request: BuildRequest, model: ir.Model, progress: Progress | None
+) -> tuple[memoryview, BuildResult]:
+    def work(progress: Progress | None) -> tuple[memoryview, BuildResult]:
+        with request.backend.showing_warnings():
+            return _build(request, model, progress)
+
     # A forked process cannot use a GPU that its parent has found.
     if gpu.driver().gpus:
-        return _attempt(request, source, progress)
+        return work(progress)
     try:
-        return isolated(functools.partial(_attempt, request, source), progress)
+        return _in_child_process(work, progress)
     except CrashError as crash:
-        raise failures.of_a_crash(request.backend, str(crash)) from None
+        raise failures.explain_crash(request.backend, str(crash)) from None
 
 
 def compile_model(
-    request: Request, source: Source, progress: Progress | None
-) -> tuple[memoryview, Built]:
+    request: BuildRequest, model: ir.Model, progress: Progress | None
+) -> tuple[memoryview, BuildResult]:
     """A model that builds as it is stays as it is, so that TensorRT's fused layers are used."""
-    folder = source.path.parent if source.path else Path()
-    original = {node.op_type for node in all_nodes(source.model)}
-    replaced: list[str] = []
-    is_tidy = False
+    original = {node.op_type for node in model.graph.all_nodes()}
+    expanded_types: list[str] = []
+    is_rewritten = False
     while True:
         try:
-            return _guarded(request, source, progress)
+            return _build_safely(request, model, progress)
         except BuildError as error:
             LOG.debug("refused: %s", error)
             refusal = error
-        # An error that blames no operator is about shapes or memory, unless it is about types.
-        worth_tidying = not is_tidy and (refusal.op_types or rewrites.has_odd_tensors(source.model))
-        model = rewrites.tidy(source.model, folder) if worth_tidying else None
-        if model is None:
-            expandable = rewrites.with_definitions(source.model, refusal.op_types - set(replaced))
-            if (expanded := rewrites.expand(source.model, expandable)) is None:
+        # An error that names no operator is about shapes or memory, unless it is about types.
+        may_help = not is_rewritten and (refusal.op_types or integers.occur_in(model))
+        if (changed := rewrites.apply_workarounds(model) if may_help else None) is None:
+            op_types = rewrites.with_definitions(model, refusal.op_types - set(expanded_types))
+            if (expanded := rewrites.expand(model, op_types)) is None:
                 break
-            LOG.debug("expanding %s", ", ".join(expandable))
-            model, replaced = rewrites.tidy(expanded, folder) or expanded, [*replaced, *expandable]
-        source, is_tidy = replace(source, model=model), True
+            LOG.debug("expanding %s", ", ".join(op_types))
+            changed = rewrites.apply_workarounds(expanded) or expanded
+            expanded_types += op_types
+        model, is_rewritten = changed, True
     if refusal.op_types and refusal.op_types <= original:
         raise refusal
-    raise failures.after_replacing(refusal, replaced)
+    raise failures.after_replacing(refusal, expanded_types)

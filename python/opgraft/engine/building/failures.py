@@ -4,20 +4,20 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
-from opgraft.engine.backend import Backend, plain_words
-from opgraft.engine.building.plugin_nodes import plugin_namespace
+from opgraft.engine.backend import REMEDIES, Backend, plain_words
 from opgraft.errors import OpgraftError
+from opgraft.onnx_model.io.loading import name_of
 from opgraft.operators.base import nodes
 from opgraft.support import gpu
 
 # TensorRT-RTX's parser claims these, but its builder has no layer for them.
-_RTX_LACKS = ("NonMaxSuppression", "NonZero")
+RTX_LACKS = ("NonMaxSuppression", "NonZero")
 _QUERY_THE_DEVICE = ("RoiAlign", "MaxRoiPool")
 # It has kernels for some shapes only, and some others crash it.
 _FUSED = "Attention"
-_MOST_LINES = 30
+_MAX_LINES = 30
 
 _ELSEWHERE = "or run the model in ONNX Runtime"
 
@@ -30,45 +30,45 @@ class BuildError(OpgraftError):
         self.op_types = set(op_types)
 
 
-def _subject(found: Sequence[onnx.NodeProto]) -> str:
+def _subject(found: Sequence[ir.Node]) -> str:
     others = f", like {len(found) - 1} more," if len(found) > 1 else ""
     return f"node {nodes.label(found[0])!r} ({found[0].op_type}){others}"
 
 
-def _lack(backend: Backend, parser: Any, node: onnx.NodeProto) -> str | None:
-    """Say what stands against a node's operator, whatever its inputs and attributes."""
-    standard = node.domain in nodes.STANDARD_DOMAINS
+def _unsupported(backend: Backend, parser: Any, node: ir.Node) -> str | None:
+    """Say why a node's operator cannot be built, whatever its inputs and attributes."""
+    standard = not node.domain
     if standard and node.op_type in _QUERY_THE_DEVICE and not gpu.driver().gpus:
         return (
             "needs a GPU to build, because NVIDIA's implementation of it queries the device; "
             "build on a machine that has one"
         )
-    lacks_layer = backend.name == "rtx" and node.op_type in _RTX_LACKS
+    lacks_layer = backend.name == "rtx" and node.op_type in RTX_LACKS
     if not lacks_layer and (
         node.domain == nodes.DOMAIN
         or parser.supports_operator(node.op_type)
-        or plugin_namespace(backend, node) is not None
+        or backend.plugin_namespace(node) is not None
     ):
         return None
     if standard:
-        full = "build with --backend tensorrt, " if lacks_layer else ""
+        full = 'build with `backend="tensorrt"`, ' if lacks_layer else ""
         return (
             f"is an operator that {backend.title} {backend.version} does not support; replace it "
             f"in the model, {full}{_ELSEWHERE}"
         )
     how = (
-        "pass its library with --plugin"
+        "pass its library with `plugins`"
         if backend.name == "tensorrt"
-        else "build with --backend tensorrt and --plugin"
+        else 'build with `backend="tensorrt"` and `plugins`'
     )
     return (
         f"of domain {node.domain!r} is an operator that {backend.title} does not support; export "
-        "it with a standard form (standard_forms=), replace it in the model or, if you have a "
+        "it with a standard form (`standard_forms`), replace it in the model or, if you have a "
         f"TensorRT plugin for it, {how}"
     )
 
 
-def _remedy(node: onnx.NodeProto, detail: str) -> str:
+def _remedy(node: ir.Node, detail: str) -> str:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear") and re.search(
         "zero.point|uint8", detail, re.IGNORECASE
     ):
@@ -76,43 +76,45 @@ def _remedy(node: onnx.NodeProto, detail: str) -> str:
     return f"change that node in the model, {_ELSEWHERE}"
 
 
-def _listed(
-    backend: Backend, parser: Any, model: onnx.ModelProto, complaints: dict[str, str]
+def _list_nodes(
+    backend: Backend, parser: Any, model: ir.Model, node_errors: dict[str, str]
 ) -> BuildError | None:
-    """List the operators that are lacking, and the `complaints` about other nodes by name."""
-    defined = {(function.domain, function.name) for function in model.functions}
-    groups: dict[tuple[str, str], list[onnx.NodeProto]] = {}
-    for node in nodes.all_nodes(model):
-        fault = None if (node.domain, node.op_type) in defined else _lack(backend, parser, node)
-        if not fault and (detail := complaints.get(node.name)):
+    """List the unsupported operators, and the other nodes that `node_errors` names."""
+    defined = {(function.domain, function.name) for function in model.functions.values()}
+    groups: dict[tuple[str, str], list[ir.Node]] = {}
+    for node in model.graph.all_nodes():
+        fault = (
+            None if (node.domain, node.op_type) in defined else _unsupported(backend, parser, node)
+        )
+        if not fault and (detail := node_errors.get(node.name or "")):
             fault = f"is one that {backend.title} cannot build: {detail}; {_remedy(node, detail)}"
         if fault:
             groups.setdefault((node.op_type, fault), []).append(node)
     lines = [f"{_subject(found)} {fault}" for (_, fault), found in groups.items()]
-    if len(lines) > _MOST_LINES:
-        rest = sorted({op_type for op_type, _ in list(groups)[_MOST_LINES:]})
-        lines[_MOST_LINES:] = [f"and more, of the types {', '.join(rest)}"]
+    if len(lines) > _MAX_LINES:
+        rest = sorted({op_type for op_type, _ in list(groups)[_MAX_LINES:]})
+        lines[_MAX_LINES:] = [f"and more, of the types {', '.join(rest)}"]
     if len(lines) > 1:
         lines.insert(0, f"{backend.title} cannot build this model, for {len(groups)} reasons:")
     return BuildError("\n  ".join(lines), [op_type for op_type, _ in groups]) if lines else None
 
 
-def _blame_readers_of_uint8(model: onnx.ModelProto, complaints: dict[str, str]) -> None:
+def _blame_readers_of_uint8(model: ir.Model, node_errors: dict[str, str]) -> None:
     """The parser objects to the Cast that makes a uint8 tensor, not to the node that needs it."""
-    for cast in nodes.all_nodes(model):
-        if cast.op_type == "Cast" and "legalUINT8" in complaints.get(cast.name, ""):
-            del complaints[cast.name]
-            for reader in (n for n in nodes.all_nodes(model) if cast.output[0] in n.input):
-                complaints[reader.name] = "it takes uint8 here, which no such layer does"
+    for cast in model.graph.all_nodes():
+        if cast.op_type == "Cast" and "legalUINT8" in node_errors.get(cast.name or "", ""):
+            del node_errors[cast.name or ""]
+            for reader in cast.successors():
+                node_errors[reader.name or ""] = "it takes uint8 here, which no such layer does"
 
 
-def of_the_parser(backend: Backend, parser: Any, model: onnx.ModelProto, name: str) -> BuildError:
+def explain_parser(backend: Backend, parser: Any, model: ir.Model) -> BuildError:
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
-    complaints = {error.node_name(): plain_words(error.desc()) for error in reversed(errors)}
-    _blame_readers_of_uint8(model, complaints)
-    detail = plain_words(errors[0].desc()) if errors else "--debug shows its log"
-    return _listed(backend, parser, model, complaints) or BuildError(
-        f"{backend.title} cannot parse {name}: {detail}; change the model, {_ELSEWHERE}"
+    node_errors = {error.node_name(): plain_words(error.desc()) for error in reversed(errors)}
+    _blame_readers_of_uint8(model, node_errors)
+    detail = plain_words(errors[0].desc()) if errors else "it gave no reason"
+    return _list_nodes(backend, parser, model, node_errors) or BuildError(
+        f"{backend.title} cannot parse {name_of(model)}: {detail}; change the model, {_ELSEWHERE}"
     )
 
 
@@ -120,8 +122,8 @@ def node_names(layer: Any) -> list[str]:
     return [layer.name, *re.findall(r"\[ONNX Layer: ([^\x1f]*)\]", layer.metadata)]
 
 
-def of_the_builder(
-    backend: Backend, parser: Any, network: Any, model: onnx.ModelProto, errors: Sequence[str]
+def explain_builder(
+    backend: Backend, parser: Any, network: Any, model: ir.Model, errors: Sequence[str]
 ) -> BuildError:
     log = " ".join(errors)
     lacking = {
@@ -130,10 +132,15 @@ def of_the_builder(
         if f"{layer.name} has no runners" in log
         for name in node_names(layer)
     }
-    if listed := _listed(backend, parser, model, lacking):
+    if listed := _list_nodes(backend, parser, model, lacking):
         return listed
-    if re.search("workspace|memory", log, re.IGNORECASE):
-        remedy = "raise --workspace or lower the maximum shapes"
+    if "for Turing" in log:
+        remedy = (
+            "TensorRT-RTX has few float32 and INT8 kernels for this card. Convert the model with "
+            f"`opgraft convert --precision fp16`, or use full TensorRT: {REMEDIES['tensorrt']}"
+        )
+    elif re.search("workspace|memory", log, re.IGNORECASE):
+        remedy = "raise `workspace` or lower the maximum shapes"
     elif re.search("profile|dimension|broadcast|reshape|volume", log, re.IGNORECASE):
         remedy = "check that the model works at the profile's min, opt and max shapes"
     else:
@@ -145,7 +152,7 @@ def of_the_builder(
     )
 
 
-def of_a_crash(backend: Backend, how: str) -> BuildError:
+def explain_crash(backend: Backend, how: str) -> BuildError:
     if how == "SIGKILL":
         return BuildError(
             f"{backend.title} was killed while it built, most likely for lack of memory; lower "
@@ -153,9 +160,22 @@ def of_a_crash(backend: Backend, how: str) -> BuildError:
         )
     return BuildError(
         f"{backend.title} {backend.version} crashed on this model ({how}), and nothing was "
-        f"written; try another version or --backend tensorrt, {_ELSEWHERE}",
+        f'written; try another version or `backend="tensorrt"`, {_ELSEWHERE}',
         [_FUSED],
     )
+
+
+def advise_fixed_length(model: ir.Model) -> str | None:
+    """Name the remedy for torchvision's NMS, which the export keeps at a varying length."""
+    for node in nodes.custom_nodes(model):
+        if node.op_type == "FixedNms" and (options := nodes.node_options(node))["max_outputs"] < 0:
+            return (
+                "torchvision's nms and batched_nms return a length that depends on the data, as "
+                "does a selection such as boxes[scores > 0.5]. For a fixed length, padded with -1, "
+                "call opgraft.torch.fixed_nms(boxes[None], scores[None], labels[None], "
+                f"iou_threshold={options['iou_threshold']:g}, score_threshold=0.5, max_outputs=100)"
+            )
+    return None
 
 
 def after_replacing(error: BuildError, op_types: Sequence[str]) -> BuildError:
@@ -163,6 +183,6 @@ def after_replacing(error: BuildError, op_types: Sequence[str]) -> BuildError:
     if not op_types:
         return error
     return BuildError(
-        f"{error}\nThat is after {' and '.join(op_types)}, which it refused, gave way to the "
-        "simpler operators that ONNX defines it by"
+        f"{error}\nThat is after {' and '.join(op_types)}, which it refused, was replaced by "
+        "the simpler operators that define it in ONNX"
     )

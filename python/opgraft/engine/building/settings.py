@@ -13,7 +13,7 @@ from opgraft.support import files, protection
 from opgraft.support.numbers import whole_number
 
 
-def _read(config: Any, path: Path) -> Any:
+def _read_cache(config: Any, path: Path) -> Any:
     with files.explaining_write_errors(path):
         data = path.read_bytes() if path.exists() else b""
     return config.create_timing_cache(data)
@@ -25,22 +25,22 @@ def _unusable(path: Path) -> FileError:
     )
 
 
-def attach(config: Any, path: Path) -> Any:
+def attach_timing_cache(config: Any, path: Path) -> Any:
     """Give the configuration the cache, and return it. Writes are atomic, so this takes no lock."""
     files.check_writable(path)
-    cache = _read(config, path)
+    cache = _read_cache(config, path)
     if cache is None or not config.set_timing_cache(cache, False):
         raise _unusable(path)
     return cache
 
 
-def save(config: Any, path: Path) -> None:
+def save_timing_cache(config: Any, path: Path) -> None:
     """Merge this build's timings with what other builds have written meanwhile."""
     folder = protection.real_path(path).parent
     with files.explaining_write_errors(path):
         folder.mkdir(parents=True, exist_ok=True)
     with files.locked(folder):
-        merged = _read(config, path)
+        merged = _read_cache(config, path)
         if merged is None or not merged.combine(config.get_timing_cache(), False):
             raise _unusable(path)
         files.write_bytes(path, memoryview(merged.serialize()))
@@ -80,7 +80,9 @@ class Settings:
     tf32: bool
     hardware_compatible: bool
     version_compatible: bool
-    layer_details: bool = False
+    layer_details: bool
+    turing: bool = False  # TensorRT-RTX leaves that architecture out unless it is named
+    capturable: bool = False  # TensorRT-RTX may allocate in mid-run unless it is told not to
 
     def apply(self, backend: Backend, config: Any, embedded_libraries: Sequence[str]) -> None:
         trt = backend.trt
@@ -91,12 +93,19 @@ class Settings:
         (config.set_flag if self.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
         if self.layer_details:
             config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-        # A TensorRT-RTX engine runs on every GPU that it supports anyway.
+        if self.turing:
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+        if self.capturable:
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        # So that a run needs memory for its own shapes, and not for the profile's largest.
+        config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+        # A TensorRT-RTX engine runs on every later GPU that it supports anyway.
         if self.hardware_compatible and backend.name == "tensorrt":
             config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
         if self.version_compatible and backend.name == "rtx":
             raise ArgumentError(
-                "TensorRT-RTX has no version-compatible mode; it needs --backend tensorrt"
+                'TensorRT-RTX has no version-compatible mode; it needs `backend="tensorrt"`'
             )
         if self.version_compatible:
             config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)

@@ -14,14 +14,14 @@ from pydantic import (
     Field,
     PlainValidator,
     SerializerFunctionWrapHandler,
-    ValidationError,
     model_serializer,
     model_validator,
 )
 
-from opgraft.engine.profiles import Profile, make_range
+from opgraft.engine.profiles import Profile, Range, make_range
 from opgraft.errors import FileError
 from opgraft.onnx_model.analysis.precisions import Precision
+from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import TensorSpec
@@ -52,18 +52,18 @@ def _file_name(name: object) -> str:
 FileName = Annotated[str, PlainValidator(_file_name)]
 
 
-def _from_words(value: Any) -> Any:
+def _parse_infinities(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_from_words, value))
+        return list(map(_parse_infinities, value))
     return float(value) if value in ("inf", "-inf", "nan") else value
 
 
-def _to_words(value: Any) -> Any:
+def _spell_infinities(value: Any) -> Any:
     """JSON has no infinity, and other programs read manifests too."""
     if isinstance(value, dict):
-        return {key: _to_words(item) for key, item in value.items()}
+        return {key: _spell_infinities(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_to_words, value))
+        return list(map(_spell_infinities, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -87,22 +87,23 @@ class ShapeRange(_Record):
     opt: list[int]
     max: list[int]
 
+    @classmethod
+    def of(cls, shapes: Range) -> "ShapeRange":
+        return cls(min=list(shapes.min), opt=list(shapes.opt), max=list(shapes.max))
+
 
 class Node(_Record):
     name: str
     op_type: str
     implementation: Implementation
     options: dict[
-        str, Annotated[int | float | list[int] | list[float], BeforeValidator(_from_words)]
+        str, Annotated[int | float | list[int] | list[float], BeforeValidator(_parse_infinities)]
     ]
 
 
 class PlanDigest(_Record):
     sha256: Digest
     bytes: int
-
-
-Plan = PlanDigest
 
 
 class SourceModel(_Record):
@@ -145,6 +146,7 @@ class Manifest(_Record):
     # Not strict, since JSON gives a list for its tuple.
     detections: Annotated[Detections | None, Field(strict=False)] = None  # its boxes and labels
     recipe: dict[str, Any] | None = None  # the build's options; if None, it is never up to date
+    renamed_outputs: dict[str, str] | None = None  # the model's name for an output of the engine
 
     @model_validator(mode="after")
     def _check_profiles(self) -> "Manifest":
@@ -154,18 +156,18 @@ class Manifest(_Record):
         return self
 
     @model_serializer(mode="wrap")
-    def _with_its_versions_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _drop_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
         document = serialize(self)
         if self.format_version == 1:
             document.pop("size_limits", None)
-        for key in ("detections", "recipe"):
+        for key in ("detections", "recipe", "renamed_outputs"):
             if getattr(self, key) is None:
                 document.pop(key, None)
         return document
 
     def encode(self) -> bytes:
         """Return the file's content. json, unlike pydantic, can write any file name."""
-        return json.dumps(_to_words(self.model_dump()), indent=2).encode() + b"\n"
+        return json.dumps(_spell_infinities(self.model_dump()), indent=2).encode() + b"\n"
 
     def limits(self, name: str = "the manifest") -> Limits:
         return Limits.from_json(self.size_limits, name)
@@ -187,24 +189,7 @@ def manifest_path(engine: files.PathLike) -> Path:
 
 def parse_manifest(data: bytes, name: str) -> Manifest:
     remedy = "rebuild the engine, or delete the manifest to run the plan without it"
-    try:
-        # json, unlike pydantic, takes the byte order marks and UTF-16 that editors write.
-        document = json.loads(data)
-        version = document.get("format_version") if isinstance(document, dict) else None
-        if type(version) is int and version > FORMAT_VERSION:
-            raise FileError(
-                f"the manifest {name} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade opgraft"
-            )
-        manifest = Manifest.model_validate(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "top level"
-        raise FileError(
-            f"the manifest {name} is damaged ({where}: {first['msg']}); {remedy}"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"the manifest {name} is not valid JSON ({error}); {remedy}") from None
+    manifest = versioned.parse(Manifest, data, f"the manifest {name}", remedy)
     manifest.limits(f"the manifest {name}")
     return manifest
 

@@ -1,18 +1,17 @@
-"""Carries the integer types that TensorRT's layers lack in wider ones that hold every value."""
+"""Replaces the integer types that TensorRT's layers lack by wider ones that hold every value."""
 
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from opgraft.onnx_model import editing
-from opgraft.operators.base import nodes
+from opgraft.onnx_model.io import external_data
 
 _Type = ir.DataType
 
 # uint8 is a type of an engine's inputs and outputs only, and they cast only to and from floats.
-CARRIERS: dict[int, ir.DataType] = {
+WIDER: dict[int, ir.DataType] = {
     _Type.UINT8: _Type.FLOAT16,
     _Type.INT16: _Type.INT32,
     _Type.UINT16: _Type.INT32,
@@ -30,13 +29,11 @@ _BRANCHING = ("If", "Loop", "Scan")
 _ARITHMETIC = ("Abs", "Add", "Div", "Mod", "Mul", "Neg", "Sub")
 
 
-def occur_in(model: onnx.ModelProto) -> bool:
-    found = {value.type.tensor_type.elem_type for value in model.graph.input}
-    for graph in nodes.graphs(model.graph):
-        found |= {weight.data_type for weight in graph.initializer}
-        for attribute in (a for node in graph.node for a in node.attribute):
-            found.add(attribute.i if attribute.name == "to" else attribute.t.data_type)
-    return not found.isdisjoint(CARRIERS)
+def occur_in(model: ir.Model) -> bool:
+    found: set[object] = {value.dtype for value in model.graph.inputs}
+    found |= {tensor.dtype for tensor in external_data.stored_tensors(model)}
+    found |= {node.attributes.get_int("to") for node in model.graph.all_nodes() if not node.domain}
+    return not found.isdisjoint(WIDER)
 
 
 def _only_selects(node: ir.Node) -> bool:
@@ -70,20 +67,20 @@ class WidenIntegers(ir.passes.InPlacePass):
     def _type(self, value: ir.Value | None) -> ir.DataType | None:
         """Return the value's type in the model as given, if it is a narrow one."""
         dtype = None if value is None else self._types.get(value.name)
-        return dtype if dtype in CARRIERS else None
+        return dtype if dtype in WIDER else None
 
-    def _carried(self, value: ir.Value | None, reader: ir.Node) -> ir.Value | None:
+    def _widened(self, value: ir.Value | None, reader: ir.Node) -> ir.Value | None:
         if value is None or (dtype := self._type(value)) is None:
             return value
         if value in self._wide:
             return self._wide[value]
         if (constant := ir.convenience.get_const_tensor(value)) is not None:
-            array = constant.numpy().astype(CARRIERS[dtype].numpy())
+            array = constant.numpy().astype(WIDER[dtype].numpy())
             return self._add(reader, "Constant", value=ir.tensor(array))
-        return self._add(reader, "Cast", value, to=CARRIERS[dtype])
+        return self._add(reader, "Cast", value, to=WIDER[dtype])
 
     def _wrapped(self, before: ir.Node, whole: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """Overflow an int64 as `dtype` does, and return it in the carrier."""
+        """Overflow an int64 as `dtype` does, and return it in the wider type."""
         span = self._add(before, "Constant", value=ir.tensor(np.array(1 << dtype.bitwidth)))
         if dtype.is_signed():
             half = self._add(before, "Constant", value=ir.tensor(np.array(1 << dtype.bitwidth - 1)))
@@ -91,7 +88,7 @@ class WidenIntegers(ir.passes.InPlacePass):
             whole = self._add(before, "Sub", shifted, half)
         else:
             whole = self._add(before, "Mod", whole, span)
-        return self._add(before, "Cast", whole, to=CARRIERS[dtype])
+        return self._add(before, "Cast", whole, to=WIDER[dtype])
 
     def _replace(self, node: ir.Node, results: list[ir.Value]) -> None:
         """A narrow result is cast back under its own name, for readers that need it so."""
@@ -102,7 +99,7 @@ class WidenIntegers(ir.passes.InPlacePass):
             new.name, new.type, new.shape = old.name, old.type, old.shape
             if dtype is not None:
                 self._wide[new] = wide
-                new.type = ir.TensorType(dtype if new is not wide else CARRIERS[dtype])
+                new.type = ir.TensorType(dtype if new is not wide else WIDER[dtype])
             ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
         assert node.graph is not None
         node.graph.remove(node, safe=True)
@@ -114,7 +111,7 @@ class WidenIntegers(ir.passes.InPlacePass):
             if to:
                 self._replace(node, [self._add(node, "Cast", source, to=to)])
         elif result == given:
-            self._replace(node, [self._add(node, "Cast", source, to=CARRIERS[result])])
+            self._replace(node, [self._add(node, "Cast", source, to=WIDER[result])])
         else:
             whole = self._add(node, "Cast", source, to=_Type.INT64)
             self._replace(node, [self._wrapped(node, whole, result)])
@@ -125,17 +122,17 @@ class WidenIntegers(ir.passes.InPlacePass):
             given = node.inputs[0]
             legal = given is not None and given.is_graph_input() and given.graph is node.graph
             if not (legal and node.attributes.get_int("to") in (_Type.FLOAT, _Type.FLOAT16)):
-                source = self._carried(given, node)
+                source = self._widened(given, node)
                 assert source is not None
                 self._cast(node, source)
         elif node.op_type in _ARITHMETIC and result:
-            carried = filter(None, [self._carried(value, node) for value in node.inputs])
-            whole = [self._add(node, "Cast", value, to=_Type.INT64) for value in carried]
+            widened = filter(None, [self._widened(value, node) for value in node.inputs])
+            whole = [self._add(node, "Cast", value, to=_Type.INT64) for value in widened]
             options = {name: attribute.value for name, attribute in node.attributes.items()}
             computed = self._add(node, node.op_type, *whole, **options)
             self._replace(node, [self._wrapped(node, computed, result)])
         elif node.op_type == "ConstantOfShape" and result:
-            fill = node.attributes["value"].as_tensor().numpy().astype(CARRIERS[result].numpy())
+            fill = node.attributes["value"].as_tensor().numpy().astype(WIDER[result].numpy())
             inputs = filter(None, node.inputs)
             self._replace(node, [self._add(node, node.op_type, *inputs, value=ir.tensor(fill))])
         elif _only_selects(node):
@@ -149,7 +146,7 @@ class WidenIntegers(ir.passes.InPlacePass):
                     )
 
     def _copy(self, node: ir.Node) -> None:
-        inputs = [self._carried(value, node) for value in node.inputs]
+        inputs = [self._widened(value, node) for value in node.inputs]
         count = len(node.outputs)
         copy = ir.node(
             node.op_type, inputs, dict(node.attributes), num_outputs=count, name=node.name
@@ -163,9 +160,9 @@ class WidenIntegers(ir.passes.InPlacePass):
         body = list(graph)
         for value in graph.inputs:
             if (dtype := self._type(value)) and (is_body or dtype is not _Type.UINT8):
-                value.type, self._wide[value] = ir.TensorType(CARRIERS[dtype]), value
+                value.type, self._wide[value] = ir.TensorType(WIDER[dtype]), value
             elif dtype and body:
-                self._wide[value] = self._add(body[0], "Cast", value, to=CARRIERS[dtype])
+                self._wide[value] = self._add(body[0], "Cast", value, to=WIDER[dtype])
         for node in body:
             if node.op_type in _BRANCHING and not node.domain:
                 for attribute in node.attributes.values():
@@ -176,9 +173,9 @@ class WidenIntegers(ir.passes.InPlacePass):
         for slot, value in enumerate(graph.outputs if is_body else ()):
             if (dtype := self._type(value)) and self._wide.get(value) is not value:
                 graph.append(end := ir.node("Identity", [value], name=self._name(value)))
-                end.replace_input_with(0, self._carried(value, end))
+                end.replace_input_with(0, self._widened(value, end))
                 result = graph.outputs[slot] = end.outputs[0]
-                result.name, result.type = end.name, ir.TensorType(CARRIERS[dtype])
+                result.name, result.type = end.name, ir.TensorType(WIDER[dtype])
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         self._widen_graph(model.graph, is_body=False)

@@ -1,17 +1,16 @@
 """Chooses the rewrites for a model that TensorRT has refused."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper, inliner
+from onnx import inliner
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from opgraft.engine.workarounds import integers
-from opgraft.onnx_model import editing, tensors
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.io import loading, serde
 
 
 def _is_integer_bias(node: ir.Node) -> bool:
@@ -28,7 +27,7 @@ def _is_integer_bias(node: ir.Node) -> bool:
 
 
 class DequantizeBiases(ir.passes.InPlacePass):
-    """Leaves the integers behind, unused."""
+    """Turns a quantised int32 bias into a float constant, which is what TensorRT takes."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         biases = list(filter(_is_integer_bias, model.graph.all_nodes()))
@@ -69,50 +68,42 @@ def _has_definition(op_type: str, opset: int) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def with_definitions(model: onnx.ModelProto, op_types: Collection[str]) -> list[str]:
+def with_definitions(model: ir.Model, op_types: Collection[str]) -> list[str]:
     """Return those of the model's operators that ONNX defines by simpler ones."""
-    opset = standard_forms.opset_version(model)
-    used = {node.op_type for node in nodes.all_nodes(model) if not node.domain}
+    used = {node.op_type for node in model.graph.all_nodes() if not node.domain}
+    opset = model.opset_imports.get("", 1)
     return sorted(op_type for op_type in used & set(op_types) if _has_definition(op_type, opset))
 
 
-def expand(model: onnx.ModelProto, chosen: Collection[str]) -> onnx.ModelProto | None:
+def expand(model: ir.Model, op_types: Collection[str]) -> ir.Model | None:
     """Return the model with these operators' definitions in their place, or None if none fits."""
-    users = [n for n in nodes.all_nodes(model) if n.op_type in chosen and not n.domain]
-    if not users:
+
+    def count(graph: ir.Graph) -> int:
+        return sum(node.op_type in op_types and not node.domain for node in graph.all_nodes())
+
+    if not op_types:
         return None
-    # A definition may depend on its inputs' types.
-    types = tensors.value_types(model)
-    declared = {value.name for value in (*model.graph.input, *model.graph.value_info)}
-    model.graph.value_info.extend(
-        helper.make_value_info(name, types[name])
-        for name in sorted({name for node in users for name in node.input} - declared)
-        if name in types
-    )
+    editing.infer_types(model)  # a definition may depend on its inputs' types
+    chosen = [("", op_type) for op_type in op_types]
     try:
-        expanded = inliner.inline_selected_functions(
-            model, [("", op_type) for op_type in chosen], inline_schema_functions=True
+        proto = inliner.inline_selected_functions(
+            serde.to_proto(model), chosen, inline_schema_functions=True
         )
     except (RuntimeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return None
-    left = sum(n.op_type in chosen and not n.domain for n in nodes.all_nodes(expanded))
-    return expanded if left < len(users) else None
+    expanded = serde.from_proto(proto, loading.path_of(model))
+    return expanded if count(expanded.graph) < count(model.graph) else None
 
 
-def has_odd_tensors(model: onnx.ModelProto) -> bool:
-    return integers.occur_in(model) or bool(model.graph.sparse_initializer)
-
-
-def tidy(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto | None:
-    """Apply every rewrite that loses no fused layer. Return None if none changes the model."""
-    odd = has_odd_tensors(model)
-    loaded = editing.from_proto(model, keep_plugins=True)
-    ir.external_data.set_base_dir(loaded.graph, folder)
-    before = _outline(loaded)
-    widening = [integers.WidenIntegers(loaded)] if odd else []
+def apply_workarounds(model: ir.Model) -> ir.Model | None:
+    """Return a copy with every rewrite that loses no fused layer, or None if none changes it."""
+    has_narrow_integers = integers.occur_in(model)
+    model = editing.normalized(model, keep_plugins=True)
+    before = _outline(model)
+    widening = [integers.WidenIntegers(model)] if has_narrow_integers else []
     passes = DequantizeBiases(), AddLoopConditions(), *widening, RemoveUnusedNodesPass()
-    ir.passes.Sequential(*passes)(loaded)
-    return editing.to_proto(loaded) if odd or _outline(loaded) != before else None
+    ir.passes.Sequential(*passes)(model)
+    return model if has_narrow_integers or _outline(model) != before else None
 
 
 def _outline(model: ir.Model) -> list[tuple[str, int]]:

@@ -1,4 +1,4 @@
-"""Arrays on the GPU: reading other libraries', and offering ours to them."""
+"""Exchanges GPU arrays with other libraries, through DLPack and the CUDA array interface."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from opgraft import _native
-from opgraft.errors import ArgumentError
+from opgraft.errors import ArgumentError, install_extra, require
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base import arrays
 from opgraft.operators.base.arrays import BFLOAT16, Array
-from opgraft.runtime.cuda.buffers import DeviceBlock
 from opgraft.runtime.cuda.driver import ORDINAL, Device, Stream
 
 # DLPack's numbers.
@@ -21,7 +20,7 @@ _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool
 
 
 @dataclass(frozen=True)
-class OnDevice:
+class DeviceTensor:
     """A dense tensor on the GPU."""
 
     address: int
@@ -29,7 +28,7 @@ class OnDevice:
     nbytes: int
     owner: object = None  # keeps the memory alive
 
-    def overlaps(self, other: "OnDevice") -> bool:
+    def overlaps(self, other: "DeviceTensor") -> bool:
         end = min(self.address + self.nbytes, other.address + other.nbytes)
         return max(self.address, other.address) < end
 
@@ -47,52 +46,63 @@ def can_be_on_device(dtype: np.dtype[Any]) -> bool:
 
 
 class DeviceArray:
-    """An output on the GPU, complete, and owned by the caller.
+    """A finished array on the GPU that belongs to the caller.
 
-    `torch.from_dlpack`, `cupy.from_dlpack` and their `asarray`s wrap it without a copy.
+    `torch.from_dlpack` and `cupy.from_dlpack` wrap it without a copy. `array[0, :5]` is a view.
     """
 
-    def __init__(
-        self, device: Device, block: DeviceBlock, shape: Shape, dtype: np.dtype[Any]
-    ) -> None:
-        self.shape, self.dtype = shape, dtype
-        self._device, self._block = device, block
+    def __init__(self, device: Device, tensor: DeviceTensor, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = tensor.shape, dtype
+        self._device, self._tensor = device, tensor
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "DeviceArray":
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        rows, shape = range(self.shape[0])[first], self.shape[1:]
+        row_bytes = math.prod(shape) * self.dtype.itemsize
+        if isinstance(rows, range):
+            if rows.step != 1 or rest:
+                raise ArgumentError("a view on the GPU must be contiguous; call numpy() first")
+            rows, shape = rows.start, (len(rows), *shape)
+        address, size = self._tensor.address + rows * row_bytes, math.prod(shape)
+        tensor = DeviceTensor(address, shape, size * self.dtype.itemsize, self)
+        view = DeviceArray(self._device, tensor, self.dtype)
+        return view[tuple(rest)] if rest else view
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        address = self._block.address if math.prod(self.shape) else 0
-        return {
-            "version": 3,
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "data": (address, False),
-        }
+        data = self._tensor.address if self._tensor.nbytes else 0, False
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, ORDINAL
 
     def __dlpack__(self, *, stream: object = None, **options: Any) -> Any:
         # The run has finished, so the consumer's stream has nothing to wait for.
-        layout = self._block.address, self.shape, _dlpack_type(self.dtype), ORDINAL
+        layout = self._tensor.address, self.shape, _dlpack_type(self.dtype), ORDINAL
         return _native.to_dlpack(*layout, self).__dlpack__(**options)
+
+    def to_pycuda(self) -> Any:
+        """Wrap the array as a pycuda `GPUArray`, without a copy."""
+        gpuarray = require("pycuda.gpuarray", install_extra("pycuda"))
+        return gpuarray.GPUArray(self.shape, self.dtype, gpudata=self._tensor.address, base=self)
 
     def numpy(self) -> Array:
         """Copy the array to the host."""
         array = np.empty(self.shape, self.dtype)
         if array.size:
             with self._device.current():
-                self._device.read(arrays.address(array), self._block.address, array.nbytes)
+                self._device.read(arrays.address(array), self._tensor.address, array.nbytes)
         return array
 
 
-def stream_handle(stream: Any) -> int:
-    """Take a raw handle, or a stream of torch, CuPy or another library."""
+def _stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    names = "cuda_stream", "ptr", "handle"  # in torch, CuPy and pycuda
+    handle = next((getattr(stream, name) for name in names if hasattr(stream, name)), stream)
     if type(handle) is not int or not 0 <= handle < 2**64:
         raise ArgumentError(
-            f"stream must be a torch or CuPy stream, or its handle as an int, got {stream!r}"
+            f"stream must be a torch, CuPy or pycuda stream, or its handle, got {stream!r}"
         )
     return handle
 
@@ -104,30 +114,30 @@ def _is_dense(shape: Shape, strides: Sequence[int] | None, itemsize: int) -> boo
     return all(extent == 1 or a == b for extent, a, b in zip(shape, strides, dense, strict=True))
 
 
-class Borrowing:
-    """Reads one run's GPU arrays, and holds its stream back until their producers are done."""
+class ArrayReader:
+    """Reads one run's GPU arrays, and makes the run wait for the work that writes them."""
 
     def __init__(self, device: Device, stream: Stream, producer: object) -> None:
         self._device, self._stream = device, stream
         self._named = producer is not None
         if self._named:
-            stream.wait_for(stream_handle(producer))
-        self.unordered = False  # an array names no stream, so only a wait for all of them is safe
+            stream.wait_for(_stream_handle(producer))
+        self.needs_device_wait = False  # true once an array names no stream
 
-    def _by_dlpack(self, value: Any) -> tuple[OnDevice, np.dtype[Any] | None, bool] | None:
-        # Ours may have been changed through a wrapper, on a stream that it does not know.
+    def _by_dlpack(self, value: Any) -> tuple[DeviceTensor, np.dtype[Any] | None, bool] | None:
+        # A DeviceArray may have been written through a wrapper, on a stream unknown to it.
         if isinstance(value, DeviceArray) or not hasattr(value, "__dlpack_device__"):
             return None
         if value.__dlpack_device__()[0] not in (_CUDA, _CUDA_MANAGED):
             return None
         capsule = value.__dlpack__(stream=_NO_ORDERING if self._named else self._stream.handle)
         address, shape, strides, (code, bits), owner = _native.from_dlpack(capsule)
-        found = OnDevice(address, tuple(shape), math.prod(shape) * bits // 8, owner)
+        found = DeviceTensor(address, tuple(shape), math.prod(shape) * bits // 8, owner)
         return found, _DTYPES.get((code, bits)), _is_dense(found.shape, strides, 1)
 
     def _by_interface(
         self, value: Any, written: bool
-    ) -> tuple[OnDevice, np.dtype[Any], bool] | None:
+    ) -> tuple[DeviceTensor, np.dtype[Any], bool] | None:
         if (interface := getattr(value, "__cuda_array_interface__", None)) is None:
             return None
         address, read_only = interface["data"]
@@ -136,14 +146,14 @@ class Borrowing:
         if producer := interface.get("stream"):
             self._stream.wait_for(producer)
         elif not self._named:
-            self.unordered = True
+            self.needs_device_wait = True
         shape, text = tuple(interface["shape"]), interface["typestr"]
         dtype = BFLOAT16 if text == BFLOAT16.str else np.dtype(text)
-        found = OnDevice(address, shape, math.prod(shape) * dtype.itemsize, value)
+        found = DeviceTensor(address, shape, math.prod(shape) * dtype.itemsize, value)
         return found, dtype, _is_dense(shape, interface.get("strides"), dtype.itemsize)
 
-    def read(self, spec: TensorSpec, value: Any, written: bool = False) -> OnDevice | None:
-        """Describe a torch, CuPy or other GPU array. Returns None for anything else."""
+    def read(self, spec: TensorSpec, value: Any, written: bool = False) -> DeviceTensor | None:
+        """Describe a GPU array of any library. Returns None for anything else."""
         if type(value) is np.ndarray:
             return None
         what = f"out[{spec.name!r}]" if written else f"input {spec.name!r}"
@@ -154,7 +164,7 @@ class Borrowing:
         if described is None:
             return None
         found, dtype, dense = described
-        # Converting would take a trip to the host, which is what a device array is meant to avoid.
+        # A conversion would need a copy to the host, which the caller wants to avoid.
         if dtype is None or dtype != spec.dtype:
             raise ArgumentError(
                 f"{what} must be {spec.dtype}, got {dtype or 'another type'} on the GPU; cast it "
@@ -167,4 +177,6 @@ class Borrowing:
                 f"{what} is not on GPU {ORDINAL}, where the model runs; move it there, or choose "
                 "the model's GPU with CUDA_VISIBLE_DEVICES"
             )
+        if found.nbytes:
+            self._device.wait_if_foreign(self._device.context_of_memory(found.address))
         return found

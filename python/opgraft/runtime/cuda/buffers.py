@@ -1,4 +1,4 @@
-"""Device, pinned and fresh host memory. All are slow to get, so each run reuses them."""
+"""Device memory, pinned memory and host pages. Allocating them is slow, so runs reuse them."""
 
 import contextlib
 import mmap
@@ -35,7 +35,7 @@ class DeviceBlock(Block):
 
 
 class HostBlock(Block):
-    """Pages of its own, which go back to the system with the last array in them."""
+    """Separately mapped pages, which are freed when the last array in them is dropped."""
 
     def __init__(self, size: int) -> None:
         self.size = max(size, ALIGNMENT)
@@ -49,7 +49,7 @@ class HostBlock(Block):
         return np.ndarray(shape, dtype, self._bytes)
 
     def lend(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        # Every view of the result keeps this array alive, so its end is the end of the loan.
+        # Every view of the result keeps this array alive, so the block is free once it is gone.
         root = np.frombuffer(self._pages, np.uint8)
         self.borrower = weakref.ref(root)
         return np.ndarray(shape, dtype, root)
@@ -111,7 +111,7 @@ class Buffer:
             self._pinned = PinnedBlock(self._device, size)
         return self._pinned
 
-    def stage(self, array: Array) -> int:
+    def pinned_address(self, array: Array) -> int:
         """Return a pinned address that holds the array."""
         if is_pinned(self._device, array):
             return arrays.address(array)
@@ -129,7 +129,7 @@ def is_pinned(device: Device, array: Array) -> bool:
 
 
 def copy_on_host(target: Array, source: Array) -> None:
-    """One core copies at a fraction of the speed of the GPU's link. `source` is dense."""
+    """Copy a dense array on several cores, since one is slower than the link to the GPU."""
     if source.nbytes >= LARGE_BYTES and target.flags.c_contiguous:
         _native.copy(arrays.address(target), arrays.address(source), source.nbytes, calling.limit())
     else:

@@ -7,17 +7,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opgraft.errors import OpgraftError, require
-from opgraft.runtime import processes
 from opgraft.support import gpu
 
 ORDINAL = 0
 
-# Waiting for the whole device would ruin a capture that another thread has begun.
+# A wait for the whole device would break a capture that another thread has begun.
 capturing = threading.RLock()
 
 
 def import_driver() -> Any:
     return require("cuda.bindings.driver", "install it with `pip install cuda-bindings`")
+
+
+def forked_error() -> OpgraftError:
+    return OpgraftError(
+        "CUDA does not work in a process that was forked after its parent used the GPU; start the "
+        "workers with multiprocessing's 'spawn' or 'forkserver'"
+    )
 
 
 def _check(result: tuple[Any, ...]) -> Any:
@@ -28,7 +34,7 @@ def _check(result: tuple[Any, ...]) -> Any:
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise OpgraftError("the GPU is out of memory; free some or use smaller inputs")
     if status.name == "CUDA_ERROR_NOT_INITIALIZED":  # though every `Device` initialises it
-        raise processes.no_gpu()
+        raise forked_error()
     raise OpgraftError(f"CUDA failed ({status.name}); `opgraft doctor` checks the driver")
 
 
@@ -77,6 +83,32 @@ class Device:
         with capturing:
             _check(self.driver.cuCtxSynchronize())
 
+    def caller_context(self) -> Any:
+        """Return this thread's own context. Call this outside `current()`."""
+        return _check(self.driver.cuCtxGetCurrent())
+
+    def context_of_stream(self, stream: int) -> Any:
+        return _check(self.driver.cuStreamGetCtx(stream))
+
+    def context_of_memory(self, address: int) -> Any:
+        attribute = self.driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+        return _check(self.driver.cuPointerGetAttribute(attribute, address))
+
+    def wait_if_foreign(self, context: Any) -> bool:
+        """Wait for all work in a context that is not ours, such as `pycuda.autoinit` makes.
+
+        Our events and waits do not reach its streams. Returns whether it was such a context.
+        """
+        # Memory from a pool belongs to no context.
+        if int(context or 0) in (0, int(self._context)):
+            return False
+        _check(self.driver.cuCtxPushCurrent(context))
+        try:
+            self.synchronize()
+        finally:
+            self.driver.cuCtxPopCurrent()
+        return True
+
     def allocate(self, owner: object, size: int) -> int:
         """Return the address of device memory that lives as long as `owner`."""
         address = int(_check(self.driver.cuMemAlloc(size)))
@@ -124,7 +156,7 @@ class Graph:
 
 
 class Stream:
-    """It waits for no other stream unless it is told to."""
+    """A non-blocking stream: it waits for another one only through `wait_for`."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._driver = device, device.driver
@@ -137,9 +169,10 @@ class Stream:
         _check(self._driver.cuStreamSynchronize(self.handle))
 
     def wait_for(self, producer: int) -> None:
-        """Hold later work back until the producer's stream has done what it has been given."""
-        self._produced.record(producer)
-        _check(self._driver.cuStreamWaitEvent(self.handle, self._produced.handle, 0))
+        """Make later work on this stream wait for the work now queued on another one."""
+        if not self._device.wait_if_foreign(self._device.context_of_stream(producer)):
+            self._produced.record(producer)
+            _check(self._driver.cuStreamWaitEvent(self.handle, self._produced.handle, 0))
 
     def upload(self, target: int, source: int, size: int) -> None:
         if size:
@@ -170,7 +203,7 @@ class Stream:
             self._driver.cuGraphDestroy(captured)
 
     def abandon_capture(self) -> None:
-        """End a capture that failed halfway, which would block this stream and others for good."""
+        """End a capture that failed halfway, which would block this stream and others forever."""
         status, captured = self._driver.cuStreamEndCapture(self.handle)
         if not status:
             self._driver.cuGraphDestroy(captured)
@@ -181,6 +214,5 @@ class Stream:
 
 def cannot_capture(reason: str) -> OpgraftError:
     return OpgraftError(
-        f"the model cannot be captured as a CUDA graph: {reason}; leave out cuda_graph "
-        "(--cuda-graph)"
+        f"the model cannot be captured as a CUDA graph: {reason}; leave out `cuda_graph`"
     )

@@ -1,6 +1,7 @@
 """A run on the GPU, the same for every runtime: place the inputs, execute, collect the results."""
 
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -15,9 +16,9 @@ from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base import arrays
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime import model, processes
+from opgraft.runtime import forking, model
 from opgraft.runtime.cuda import buffers
-from opgraft.runtime.cuda.arrays import Borrowing, DeviceArray, OnDevice
+from opgraft.runtime.cuda.arrays import ArrayReader, DeviceArray, DeviceTensor
 from opgraft.runtime.cuda.buffers import (
     ALIGNMENT,
     LARGE_BYTES,
@@ -26,8 +27,30 @@ from opgraft.runtime.cuda.buffers import (
     PinnedBlock,
     Pool,
 )
-from opgraft.runtime.cuda.driver import Device, Event, Stream
+from opgraft.runtime.cuda.driver import Device, Event, Stream, forked_error
 from opgraft.runtime.model import OnConversion, Timing, check_out
+
+
+def _lend(device: Device, block: DeviceBlock, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+    size = math.prod(shape) * dtype.itemsize
+    array = DeviceArray(device, DeviceTensor(block.address, shape, size, block), dtype)
+    block.borrower = weakref.ref(array)
+    return array
+
+
+class Uploader:
+    """Copies inputs to the GPU on a stream of its own, so that a run can go on meanwhile."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._stream, self._lock = device, Stream(device), threading.Lock()
+        self._buffer, self._pool = Buffer(device), Pool(partial(DeviceBlock, device))
+
+    def upload(self, array: Array) -> DeviceArray:
+        with self._lock:
+            block = self._pool.take(array.nbytes)
+            self._stream.upload(block.address, self._buffer.pinned_address(array), array.nbytes)
+            self._stream.synchronize()
+            return _lend(self._device, block, array.shape, array.dtype)
 
 
 class OutputMemory:
@@ -39,8 +62,8 @@ class OutputMemory:
         self.lent_on_host = Pool(partial(PinnedBlock, device))
 
 
-class Collection:
-    """Where one run's results go. `resident` describes those of `out` that are on the GPU."""
+class OutputCollector:
+    """Delivers one run's outputs. `resident` describes the arrays of `out` on the GPU."""
 
     def __init__(
         self,
@@ -48,44 +71,39 @@ class Collection:
         stream: Stream,
         memory: Mapping[str, OutputMemory],
         out: Mapping[str, Any],
-        resident: Mapping[str, OnDevice],
+        resident: Mapping[str, DeviceTensor],
         keep_on_device: bool,
     ) -> None:
         self._device, self._stream, self._memory = device, stream, memory
         self._out, self._resident, self._keep_on_device = out, resident, keep_on_device
         self._blocks: dict[str, DeviceBlock] = {}
-        self._inputs: Sequence[OnDevice] = ()
-        self._settled = False
+        self.inputs: Sequence[DeviceTensor] = ()  # which no output may overwrite
+        self._waited = False
 
-    def settle(self) -> None:
-        """Wait for every stream, once."""
-        if not self._settled:
+    def wait_for_device(self) -> None:
+        if not self._waited:
             self._device.synchronize()
-            self._settled = True
-
-    def avoid(self, inputs: Sequence[OnDevice]) -> None:
-        """No runtime may write over an input while it still reads it."""
-        self._inputs = inputs
+            self._waited = True
 
     def _block(self, spec: TensorSpec, shape: Shape) -> DeviceBlock:
         if spec.name not in self._blocks:
             block = self._memory[spec.name].lent_on_device.take(spec.nbytes(shape))
             if block.borrower:
                 # The caller has dropped it, but may have queued work that reads it.
-                self.settle()
+                self.wait_for_device()
             self._blocks[spec.name] = block
         return self._blocks[spec.name]
 
-    def final_place(self, spec: TensorSpec, shape: Shape | None) -> OnDevice | None:
+    def destination(self, spec: TensorSpec, shape: Shape | None) -> DeviceTensor | None:
         """Return where a runtime can write an output so that it needs no copy, if anywhere."""
         if given := self._resident.get(spec.name):
             usable = (
                 given.nbytes and given.address % ALIGNMENT == 0 and shape in (None, given.shape)
             )
-            return given if usable and not any(map(given.overlaps, self._inputs)) else None
+            return given if usable and not any(map(given.overlaps, self.inputs)) else None
         if shape is None or not self._keep_on_device or spec.name in self._out:
             return None
-        return OnDevice(self._block(spec, shape).address, shape, spec.nbytes(shape))
+        return DeviceTensor(self._block(spec, shape).address, shape, spec.nbytes(shape))
 
     def _check(self, spec: TensorSpec, shape: Shape) -> None:
         if given := self._resident.get(spec.name):
@@ -96,17 +114,15 @@ class Collection:
         elif spec.name in self._out:
             check_out(spec, self._out[spec.name], shape)
 
-    def _to_device(self, spec: TensorSpec, result: OnDevice) -> Any:
+    def _to_device(self, spec: TensorSpec, result: DeviceTensor) -> Any:
         if given := self._resident.get(spec.name):
             self._stream.copy(given.address, result.address, result.nbytes)
             return self._out[spec.name]
         block = self._block(spec, result.shape)
         self._stream.copy(block.address, result.address, result.nbytes)
-        array = DeviceArray(self._device, block, result.shape, spec.dtype)
-        block.borrower = weakref.ref(array)
-        return array
+        return _lend(self._device, block, result.shape, spec.dtype)
 
-    def _to_host(self, spec: TensorSpec, result: OnDevice) -> tuple[Array, Array]:
+    def _to_host(self, spec: TensorSpec, result: DeviceTensor) -> tuple[Array, Array]:
         """Start the download. Return the caller's array, and the pinned one that receives it."""
         memory, array = self._memory[spec.name], self._out.get(spec.name)
         if array is None and result.nbytes >= LARGE_BYTES:
@@ -120,7 +136,7 @@ class Collection:
         return array, pinned
 
     def collect(
-        self, specs: Sequence[TensorSpec], results: Mapping[str, OnDevice | Array]
+        self, specs: Sequence[TensorSpec], results: Mapping[str, DeviceTensor | Array]
     ) -> dict[str, Any]:
         for spec in specs:
             self._check(spec, results[spec.name].shape)
@@ -128,7 +144,7 @@ class Collection:
         last_steps: list[Callable[[], None]] = []
         for spec in specs:
             name, result = spec.name, results[spec.name]
-            if not isinstance(result, OnDevice):  # TensorRT gives shapes on the host
+            if not isinstance(result, DeviceTensor):  # TensorRT gives shapes on the host
                 if given := self._resident.get(name):
                     self._stream.upload(given.address, arrays.address(result), result.nbytes)
                     outputs[name] = self._out[name]
@@ -147,13 +163,13 @@ class Collection:
         return outputs
 
 
-Tensors = Mapping[str, OnDevice | Array]
+Tensors = Mapping[str, DeviceTensor | Array]
 # Given an output and its shape, if known: where to write it so that it needs no copy, or None.
-FinalPlace = Callable[[TensorSpec, Shape | None], OnDevice | None]
+Destination = Callable[[TensorSpec, Shape | None], DeviceTensor | None]
 
 
 class Session(Protocol):
-    """A runtime's part. The runner serialises its calls, and makes the context current."""
+    """What differs between runtimes. The runner holds a lock and the context for each call."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -162,7 +178,7 @@ class Session(Protocol):
     def accept(self, inputs: Tensors) -> None:
         """Refuse inputs that do not fit, before anything is copied."""
 
-    def execute(self, inputs: Tensors, final_place: FinalPlace) -> Tensors:
+    def execute(self, inputs: Tensors, destination: Destination) -> Tensors:
         """Return the outputs, which are complete once the runner's stream is."""
 
     def close(self) -> None: ...
@@ -176,7 +192,7 @@ def _close(device: Device, session: Session, *memories: dict[str, Any]) -> None:
 
 
 class GpuRunner:
-    """Threads take turns. With `fixed_buffers`, as a CUDA graph needs, every tensor is copied."""
+    """Runs one call at a time. A CUDA graph needs `fixed_buffers`, which copies every tensor."""
 
     def __init__(
         self,
@@ -184,54 +200,55 @@ class GpuRunner:
         stream: Stream,
         session: Session,
         fixed_buffers: bool,
-        limits: Limits | None = None,
+        limits: Limits,
         defaults: tuple[TensorSpec, ...] = (),
     ) -> None:
-        self._limits, self._defaults = limits or Limits(), defaults
+        self._limits, self._defaults = limits, defaults
         self._forked = False
         self._device, self._stream, self._session = device, stream, session
         self._fixed_buffers = fixed_buffers
         self._lock = threading.Lock()
         self._buffers = {spec.name: Buffer(device) for spec in session.inputs + defaults}
         self._memory = {spec.name: OutputMemory(device) for spec in session.outputs}
+        self._uploader: Uploader | None = Uploader(device)
         self._events = [Event(device) for _ in range(4)]
         # Also runs when the model is dropped and at exit, so no runtime outlives the context.
         self._close = weakref.finalize(self, _close, device, session, self._buffers, self._memory)
-        processes.watch(self)
+        forking.watch(self)
 
     def after_fork(self) -> None:
-        processes.never_destroy(self)
+        forking.never_destroy(self)
         self._close.detach()
         self._lock, self._forked = threading.Lock(), True
 
     def _current(self) -> contextlib.AbstractContextManager[None]:
         if self._forked:
-            raise processes.no_gpu()
+            raise forked_error()
         return self._device.current()
 
     def _read_input(
-        self, spec: TensorSpec, value: Any, borrowing: Borrowing, on_conversion: OnConversion
-    ) -> OnDevice | Array:
-        if not (resident := borrowing.read(spec, value)):
+        self, spec: TensorSpec, value: Any, reader: ArrayReader, on_conversion: OnConversion
+    ) -> DeviceTensor | Array:
+        if not (resident := reader.read(spec, value)):
             return model.prepare_input(spec, value, on_conversion)
         if spec.name in self._session.host_inputs:
             raise ArgumentError(f"input {spec.name!r} decides a shape; pass it from the host")
         model.check_shape(spec, resident.shape)
         return resident
 
-    def _place(self, name: str, value: OnDevice | Array) -> OnDevice | Array:
+    def _place(self, name: str, value: DeviceTensor | Array) -> DeviceTensor | Array:
         if name in self._session.host_inputs:
             return value
         buffer, size = self._buffers[name], value.nbytes
-        if not isinstance(value, OnDevice):
+        if not isinstance(value, DeviceTensor):
             address = buffer.on_device(size).address
-            self._stream.upload(address, buffer.stage(value), size)
+            self._stream.upload(address, buffer.pinned_address(value), size)
         elif self._fixed_buffers or not size or value.address % ALIGNMENT:
             address = buffer.on_device(size).address
             self._stream.copy(address, value.address, size)
         else:
             return value
-        return OnDevice(address, value.shape, size)
+        return DeviceTensor(address, value.shape, size)
 
     def _run(
         self,
@@ -247,41 +264,58 @@ class GpuRunner:
             raise model.closed()
         specs = model.check_input_names(session.inputs, inputs, self._defaults)
         out = model.check_out_names(session.outputs, out)
-        borrowing = Borrowing(self._device, self._stream, stream)
+        reader = ArrayReader(self._device, self._stream, stream)
         given = {
-            spec.name: self._read_input(spec, inputs[spec.name], borrowing, on_conversion)
+            spec.name: self._read_input(spec, inputs[spec.name], reader, on_conversion)
             for spec in specs
         }
         model.check_sizes(self._limits, given)
         resident = {
             spec.name: found
             for spec in session.outputs
-            if spec.name in out and (found := borrowing.read(spec, out[spec.name], written=True))
+            if spec.name in out and (found := reader.read(spec, out[spec.name], written=True))
         }
         session.accept(given)
-        collection = Collection(
+        collector = OutputCollector(
             self._device, self._stream, self._memory, out, resident, device_outputs
         )
-        if borrowing.unordered:
-            collection.settle()
+        if reader.needs_device_wait:
+            collector.wait_for_device()
         try:
             mark()
             placed = {name: self._place(name, value) for name, value in given.items()}
-            collection.avoid([value for value in placed.values() if isinstance(value, OnDevice)])
+            collector.inputs = [
+                value for value in placed.values() if isinstance(value, DeviceTensor)
+            ]
             mark()
-            results = session.execute(placed, collection.final_place)
+            results = session.execute(placed, collector.destination)
             mark()
-            return collection.collect(session.outputs, results)
+            return collector.collect(session.outputs, results)
         except BaseException:
             # The next run may free buffers that a copy still uses.
             with contextlib.suppress(OpgraftError):
                 self._stream.synchronize()
             raise
 
-    def run(self, inputs: Mapping[str, Any], *options: Any) -> dict[str, Any]:
-        """Takes the options of `Model.run`, in order."""
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        on_conversion: OnConversion,
+        device_outputs: bool,
+        out: Mapping[str, Any] | None,
+        stream: object,
+    ) -> dict[str, Any]:
+        if device_outputs and not self._forked:
+            # Kernels in the caller's context may still read an output whose memory is now reused.
+            self._device.wait_if_foreign(self._device.caller_context())
         with self._lock, self._current():
-            return self._run(inputs, lambda: None, *options)
+            return self._run(inputs, lambda: None, on_conversion, device_outputs, out, stream)
+
+    def stage(self, array: Array) -> DeviceArray:
+        if (uploader := self._uploader) is None:
+            raise model.closed()
+        with self._current():
+            return uploader.upload(arrays.dense(array))
 
     def time(self, inputs: Mapping[str, Any]) -> Timing:
         began, events = time.perf_counter(), iter(self._events)
@@ -300,4 +334,5 @@ class GpuRunner:
 
     def close(self) -> None:
         with self._lock:
+            self._uploader = None
             self._close()

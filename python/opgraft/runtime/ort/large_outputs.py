@@ -1,9 +1,9 @@
-"""Has ONNX Runtime write large results straight into memory that is the caller's alone.
+"""Makes ONNX Runtime write large outputs directly into memory that belongs to the caller.
 
-A result in the session's arena would keep all of the arena alive, and a copy can take longer than
-the run. But binding an output to other memory needs its shape beforehand: the one that it last had
-for inputs like these, or else the one that the model declares. ONNX Runtime refuses a wrong shape.
-The run is then made again the plain way, and that output is copied from then on.
+An output in the session's arena would keep the whole arena alive, and a copy can take longer than
+the run. To bind an output to other memory, its shape must be predicted: it is the shape from the
+last run with such inputs, or else the declared one. ONNX Runtime refuses a wrong shape. The run is
+then repeated without binding, and that output is copied from then on.
 """
 
 import collections
@@ -24,13 +24,13 @@ Shape = tuple[int, ...]
 Feed = Mapping[str, Any]
 
 # An integer input of at most this many values may well be a size.
-_MOST_SIZES = 8
+_MAX_SIZES = 8
 
 
 def _layout(feed: Feed) -> dict[str, object]:
     """Return what the outputs' shapes depend on, unless they depend on the data."""
     return {
-        name: (a.shape, a.tobytes() if a.dtype.kind == "i" and a.size <= _MOST_SIZES else None)
+        name: (a.shape, a.tobytes() if a.dtype.kind == "i" and a.size <= _MAX_SIZES else None)
         for name, a in feed.items()
     }
 
@@ -39,39 +39,39 @@ def _is_numbers(spec: TensorSpec) -> bool:
     return spec.is_plain and spec.dtype.isbuiltin == 1 and not spec.dtype.hasobject
 
 
-def copied(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     if type(value) is np.ndarray:
         return value if value.base is None else value.copy()
-    return [copied(item) for item in value] if type(value) is list else value
+    return [_copied(item) for item in value] if type(value) is list else value
 
 
-class LargeResults:
+class LargeOutputs:
     """Runs one session, from any threads, so that no result lies in its arena."""
 
     def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
         self._inputs = inputs
         self._outputs = {spec.name: spec for spec in outputs}
         can_bind = all(map(_is_numbers, (*inputs, *outputs)))
-        self._foreseeable = frozenset(self._outputs if can_bind else ())
-        self._expecting = True  # false after a run with only small results, to keep those quick
+        self._predictable = frozenset(self._outputs if can_bind else ())
+        self._had_large = True  # false after a run with only small results, to keep those quick
         self._last: tuple[object, dict[str, Shape]] = None, {}
         self._pools = collections.defaultdict[str, Pool[HostBlock]](lambda: Pool(HostBlock))
         self._lock = threading.Lock()
 
     def run(self, session: Any, names: Sequence[str], feed: Feed, options: Any) -> list[Any]:
-        foreseen = self._foresee(feed) if self._expecting else {}
+        predicted = self._predict(feed) if self._had_large else {}
         results: list[Any] | None = None
-        if foreseen:
-            # If the fault is not a wrong shape, the plain run raises it too.
+        if predicted:
+            # If the cause is not a wrong shape, the plain run raises it too.
             with contextlib.suppress(Exception):
-                results = self._run_bound(session, names, feed, options, foreseen)
+                results = self._run_bound(session, names, feed, options, predicted)
         if results is None:
             in_arena = session.run(names, feed, options)
-            self._expecting = False
+            self._had_large = False
             results = list(map(self._owned, names, in_arena))
-        if self._foreseeable and (foreseen or self._expecting):
+        if self._predictable and (predicted or self._had_large):
             shapes = {name: array.shape for name, array in zip(names, results, strict=True)}
-            self._foreseeable -= {name for name in foreseen if foreseen[name] != shapes[name]}
+            self._predictable -= {name for name in predicted if predicted[name] != shapes[name]}
             self._last = _layout(feed), shapes
         return results
 
@@ -82,21 +82,21 @@ class LargeResults:
 
     def _owned(self, name: str, value: Any) -> Any:
         if type(value) is not np.ndarray or value.nbytes < LARGE_BYTES or value.dtype.hasobject:
-            return copied(value)
-        self._expecting = True
+            return _copied(value)
+        self._had_large = True
         own = self._new(name, value.shape, value.dtype)
         copy_on_host(own, value)
         return own
 
-    def _foresee(self, feed: Feed) -> dict[str, Shape]:
+    def _predict(self, feed: Feed) -> dict[str, Shape]:
         """Return the likely shapes of the outputs that will be large."""
-        if not self._foreseeable:
+        if not self._predictable:
             return {}
         layout, shapes = self._last
         return {
             name: shape
             for name, shape in (shapes if layout == _layout(feed) else self._declared(feed)).items()
-            if name in self._foreseeable and self._outputs[name].nbytes(shape) >= LARGE_BYTES
+            if name in self._predictable and self._outputs[name].nbytes(shape) >= LARGE_BYTES
         }
 
     def _declared(self, feed: Feed) -> dict[str, Shape]:

@@ -4,26 +4,25 @@ import ctypes
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import custom_nodes, precisions
-from opgraft.onnx_model.io import external_data
-from opgraft.onnx_model.io.loading import Source, inline_functions
-from opgraft.onnx_model.metadata.detector import read_detections
+from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import NARROW_TYPES, Array
-from opgraft.runtime import interruption, processes
+from opgraft.runtime import forking, interruption
 from opgraft.runtime.cuda.arrays import can_be_on_device
 from opgraft.runtime.cuda.driver import Device, Stream, cannot_capture
 from opgraft.runtime.cuda.runner import GpuRunner
@@ -36,10 +35,13 @@ from opgraft.runtime.model import (
     check_out_names,
     closed,
 )
-from opgraft.runtime.ort.gpu_binding import OrtOnGpu, check_capturable
-from opgraft.runtime.ort.large_outputs import Feed, LargeResults, copied
-from opgraft.runtime.ort.session import PROVIDERS, Recipe, Sessions, choose_device, explain
+from opgraft.runtime.ort import session as sessions
+from opgraft.runtime.ort.gpu_binding import GpuSession, check_capturable
+from opgraft.runtime.ort.large_outputs import LargeOutputs
+from opgraft.runtime.ort.session import PROVIDERS, SessionCache, SessionConfig, SessionFactory
+from opgraft.support import files
 from opgraft.support.libraries import import_ort
+from opgraft.support.plugin_libraries import using_ort_plugins
 
 
 def _is_packed(dtype: np.dtype[Any]) -> bool:
@@ -47,7 +49,7 @@ def _is_packed(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize == 1 and dtype.isbuiltin != 1 and not dtype.name.startswith("float8")
 
 
-def to_ort(array: Array) -> Any:
+def _to_ort(array: Array) -> Any:
     """Hand over a type that ONNX Runtime's NumPy interface lacks. Some must be packed."""
     code = helper.np_dtype_to_tensor_dtype(array.dtype)
     if not _is_packed(array.dtype):
@@ -58,7 +60,7 @@ def to_ort(array: Array) -> Any:
     return value
 
 
-def from_ort(value: Any, dtype: np.dtype[Any]) -> Array:
+def _from_ort(value: Any, dtype: np.dtype[Any]) -> Array:
     if dtype.isbuiltin == 1:
         return np.array(value.numpy())
     array = np.empty(value.shape(), dtype)
@@ -70,52 +72,6 @@ def from_ort(value: Any, dtype: np.dtype[Any]) -> Array:
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     packed = onnx.TensorProto(data_type=value.element_type(), dims=array.shape, raw_data=data)
     return numpy_helper.to_array(packed).copy()
-
-
-class Results:
-    """Keeps results out of the session's arena, all of which lives as long as any array in it.
-
-    A model with no inner values is the exception. A copy would take longer than its run, and its
-    arena holds little but results, so those that are a good part of it stay where they are.
-    """
-
-    _LEAST_SHARE = 4
-    _LEAST_BYTES = 1 << 16
-    # For a model that was pickled without them.
-    _inputs: Sequence[tensors.TensorSpec] = ()
-    _outputs: Sequence[tensors.TensorSpec] = ()
-
-    def __init__(self, model: onnx.ModelProto, kernels: bool) -> None:
-        self._inputs = (*tensors.input_specs(model), *tensors.default_specs(model))
-        self._outputs = tensors.output_specs(model)
-        calls = any(f.domain != nodes.DOMAIN or not kernels for f in model.functions)
-        results, body = {value.name for value in model.graph.output}, list(nodes.all_nodes(model))
-        self._only_results = not calls and (
-            len(body) == 1 or all(results.issuperset(node.output) for node in body)
-        )
-        self._largest = self._LEAST_SHARE * self._LEAST_BYTES
-        if self._only_results:
-            weights = model.ByteSize() + sum(external_data.least_sizes(model).values())
-            self._largest = max(self._largest, weights)
-
-    def _kept_if_large(self, results: list[Any]) -> list[Any]:
-        for index, value in enumerate(results):
-            size = getattr(value, "nbytes", 0)
-            if size * self._LEAST_SHARE < self._largest:
-                results[index] = copied(value)
-            elif size > self._largest:
-                self._largest = size
-        return results
-
-    def run(self, session: Any, names: Sequence[str], feed: Feed, options: Any) -> list[Any]:
-        if self._only_results:
-            return self._kept_if_large(session.run(names, feed, options))
-        try:
-            large: LargeResults = session.large_results
-        except AttributeError:
-            # There, its spare memory goes when the session does, and is never pickled.
-            large = session.large_results = LargeResults(self._inputs, self._outputs)
-        return large.run(session, names, feed, options)
 
 
 def _implementation(device: str, kernels: bool) -> str:
@@ -137,8 +93,8 @@ def _typed(spec: TensorSpec, ort_type: str) -> TensorSpec:
     if spec.dtype != tensors.UNKNOWN or "sparse" in ort_type or "opaque" in ort_type:
         return spec
     text = re.sub(r"tensor\((\w+)\)", r"\1[]", ort_type)
-    graph = onnx.parser.parse_graph(f"g () => ({text} y) {{}}")
-    return replace(tensors.output_specs(onnx.ModelProto(graph=graph))[0], name=spec.name)
+    (output,) = onnx.parser.parse_graph(f"g () => ({text} y) {{}}").output
+    return replace(tensors.declared_spec(output), name=spec.name)
 
 
 def _why_not_on_device(specs: Iterable[TensorSpec]) -> str:
@@ -146,135 +102,151 @@ def _why_not_on_device(specs: Iterable[TensorSpec]) -> str:
     return next((f"{spec.name!r} is of type {spec.type_text}" for spec in odd), "")
 
 
+class _HostSession:
+    """Runs a session on NumPy arrays."""
+
+    def __init__(
+        self,
+        cache: SessionCache,
+        inputs: tuple[TensorSpec, ...],
+        outputs: tuple[TensorSpec, ...],
+        has_arena: bool,
+    ) -> None:
+        self._cache, self._outputs, self._names = cache, outputs, [spec.name for spec in outputs]
+        # ONNX Runtime's NumPy interface lacks these types, or hands over their bits as uint8.
+        self._narrow_inputs = {spec.name for spec in inputs if spec.dtype in NARROW_TYPES}
+        self._has_narrow_outputs = any(spec.dtype in NARROW_TYPES for spec in outputs)
+        self._large_outputs = LargeOutputs(inputs, outputs) if has_arena else None
+
+    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
+        session, options = self._cache.for_inputs(feed), interruption.run_options(_run_options)
+        try:
+            if self._has_narrow_outputs:
+                feed = {name: _to_ort(array) for name, array in feed.items()}
+                values = session.run_with_ort_values(self._names, feed, options)
+                results = [
+                    _from_ort(v, s.dtype) for s, v in zip(self._outputs, values, strict=True)
+                ]
+            else:
+                if self._narrow_inputs:
+                    feed = feed | {n: _to_ort(feed[n]) for n in self._narrow_inputs & feed.keys()}
+                if self._large_outputs:
+                    results = self._large_outputs.run(session, self._names, feed, options)
+                else:
+                    results = session.run(self._names, feed, options)
+        except Exception as error:
+            raise sessions.explain(error) from error
+        return dict(zip(self._names, results, strict=True))
+
+
 class OrtModel(Model):
     """A copy, like a forked child, opens a session of its own when it is first run."""
 
     def __init__(
         self,
-        source: Source,
+        model: ir.Model,
         device: str,
         threads: int | None = None,
         *,
-        kernels: bool = True,
-        optimize: bool = True,
-        cuda_graph: bool = False,
-        arena: bool = True,
-        exact_int8: bool = False,
-        configure: Callable[[Any], None] | None = None,
+        stamps: files.Stamps | None = None,
+        **options: Any,
     ) -> None:
-        model = source.model
+        """`options` are those of `SessionConfig`. Only a copy has `stamps`: its original's."""
+        model = model.ir() if hasattr(model, "ir") else model  # BRIDGE
         self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)
         self.outputs = tensors.output_specs(model)
-        self.limits = read_limits(model, source.name)
+        self.limits = read_limits(model, loading.name_of(model))
         self.precision = precisions.precision(model)
-        metadata = {entry.key: entry.value for entry in model.metadata_props}
-        self.detections = read_detections(metadata, [spec.name for spec in self.outputs])
-        self.device = choose_device(device)
+        self.device = sessions.choose_device(device)
         self.runtime = f"ONNX Runtime {import_ort().__version__}, {PROVIDERS[self.device]}"
+        config = SessionConfig(self.device, threads, **options)
+        if device in ("auto", "cuda") and config.kernels:
+            sessions.warn_of_missing_kernels(model)
         self.implementations = {
-            nodes.label(node): _implementation(self.device, kernels)
+            nodes.label(node): _implementation(self.device, config.kernels)
             for node in nodes.custom_nodes(model)
-        } | custom_nodes.implementations(model, kernels)
-        self._host_only = (
+        } | custom_nodes.implementations(model, config.kernels)
+        self._why_on_host = (
             "the model runs on the CPU"
             if self.device == "cpu"
             else _why_not_on_device(self.inputs + self.defaults + self.outputs)
         )
-        if cuda_graph:
-            if self._host_only:
-                raise cannot_capture(self._host_only)
+        if config.cuda_graph:
+            if self._why_on_host:
+                raise cannot_capture(self._why_on_host)
             if self.device != "cuda":
-                raise cannot_capture("an ONNX model needs device='cuda' for that, or to be built")
-            check_capturable(inline_functions(model))
+                raise cannot_capture('an ONNX model needs `device="cuda"` for that')
+            check_capturable(loading.inline_functions(model))
         self._feeder = Feeder(self.inputs, self.defaults, self.limits)
-        self._results = Results(model, kernels) if arena else None
-        self._recipe: Recipe | None = Recipe(
-            source,
-            self.device,
-            threads,
-            kernels,
-            optimize,
-            cuda_graph=cuda_graph,
-            arena=arena,
-            exact_int8=exact_int8,
-            configure=configure,
-        )
-        self.implementations |= dict.fromkeys(self._recipe.by_winograd, "Winograd convolution")
-        self._forget_sessions()
-        interruption.call(self._open)
+        factory = SessionFactory(model, config)
+        self._factory: SessionFactory | None = factory
+        self.detections = factory.detections
+        self.reset_sessions()
+        if stamps is None:
+            interruption.call(self._open, model)
+            self.implementations |= dict.fromkeys(factory.cpu_nodes, "Winograd convolution")
+        else:
+            factory.stamps = stamps
 
-    def _forget_sessions(self) -> None:
-        self._sessions: Sessions | None = None
+    def reset_sessions(self) -> None:
+        self._host: _HostSession | None = None
         self._runner: GpuRunner | None = None
         self._lock = threading.Lock()
-        processes.watch(self)
+        forking.watch(self)
 
-    def after_fork(self) -> None:
-        self._forget_sessions()
+    after_fork = reset_sessions
 
-    def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        return processes.VERSION, vars(self) | dict.fromkeys(("_sessions", "_runner", "_lock"))
-
-    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
-        processes.check_version(state[0])
-        vars(self).update(state[1])
-        self._forget_sessions()
-
-    def _open(self) -> None:
-        with self._lock:
-            if (recipe := self._recipe) is None:
-                raise closed()
-            if self._sessions or self._runner:
-                return
-            if self._host_only:
-                return self._open_on_host(recipe)
-            card, graph = Device(), recipe.cuda_graph
-            with card.current():
-                stream = Stream(card)
-                sessions = Sessions(recipe, stream)
-                on_gpu = OrtOnGpu(
-                    card, stream, sessions, self.inputs, self.outputs, graph, self.defaults
-                )
-                self._runner = GpuRunner(card, stream, on_gpu, graph, self.limits, self.defaults)
-
-    def _open_on_host(self, recipe: Recipe) -> None:
-        sessions = Sessions(recipe)
-        if sessions.only:
-            found = {value.name: value.type for value in sessions.only.get_outputs()}
-            self.outputs = tuple(_typed(spec, found[spec.name]) for spec in self.outputs)
-        self._names = [spec.name for spec in self.outputs]
-        # ONNX Runtime's NumPy interface lacks these types, or hands over their bits as uint8.
-        self._narrow_inputs = {
-            s.name for s in self.inputs + self.defaults if s.dtype in NARROW_TYPES
+    def _load_arguments(self) -> dict[str, Any]:
+        if (factory := self._factory) is None:
+            return {}
+        names = "device", "threads", "cuda_graph", "provider_options"
+        return {
+            "onnx": factory.serialized,
+            "path": factory.path and str(factory.path),
+            "stamps": {str(path): stamp for path, stamp in factory.stamps.items()},
+            "plugins": list(map(str, factory.libraries)),
+            "options": {name: getattr(factory.config, name) for name in names},
+            "implementations": self.implementations,
         }
-        self._narrow_outputs = any(spec.dtype in NARROW_TYPES for spec in self.outputs)
-        self._sessions = sessions
+
+    def edited(self, edit: Callable[[ir.Model], bool]) -> "OrtModel":
+        """Load the graph again after `edit`. If that returns False, return this model itself."""
+        if (factory := self._factory) is None:
+            raise closed()
+        files.check_unchanged(factory.stamps)
+        with (
+            using_ort_plugins(factory.libraries),
+            sessions.parse(factory.serialized, factory.path) as model,
+        ):
+            return OrtModel(model, **vars(factory.config)) if edit(model) else self
+
+    def _open(self, model: ir.Model | None = None) -> None:
+        with self._lock:
+            if (factory := self._factory) is None:
+                raise closed()
+            if self._host or self._runner:
+                return
+            inputs, graph = self.inputs + self.defaults, factory.config.cuda_graph
+            if self._why_on_host:
+                cache = SessionCache(factory, None, model)
+                if cache.only:
+                    found = {value.name: value.type for value in cache.only.get_outputs()}
+                    self.outputs = tuple(_typed(spec, found[spec.name]) for spec in self.outputs)
+                self._host = _HostSession(cache, inputs, self.outputs, factory.config.arena)
+                return
+            device = Device()
+            with device.current():
+                stream = Stream(device)
+                cache = SessionCache(factory, stream, model)
+                session = GpuSession(device, stream, cache, self, graph)
+                self._runner = GpuRunner(device, stream, session, graph, self.limits, self.defaults)
 
     def _run_on_host(
         self, inputs: Mapping[str, Any], on_conversion: OnConversion
     ) -> dict[str, Any]:
-        while (sessions := self._sessions) is None:
+        while (host := self._host) is None:
             self._open()
-        feed = self._feeder.feed(inputs, on_conversion)
-        session, options = sessions.for_inputs(feed), interruption.run_options(_run_options)
-        try:
-            if self._narrow_outputs:
-                feed = {name: to_ort(array) for name, array in feed.items()}
-                values = session.run_with_ort_values(self._names, feed, options)
-                return {
-                    spec.name: from_ort(value, spec.dtype)
-                    for spec, value in zip(self.outputs, values, strict=True)
-                }
-            if self._narrow_inputs:
-                narrow = self._narrow_inputs & feed.keys()
-                feed = feed | {name: to_ort(feed[name]) for name in narrow}
-            if self._results:
-                results = self._results.run(session, self._names, feed, options)
-            else:
-                results = session.run(self._names, feed, options)
-        except Exception as error:
-            raise explain(error, "to run the model") from error
-        return dict(zip(self._names, results, strict=True))
+        return host.run(self._feeder.feed(inputs, on_conversion))
 
     def _on_gpu(self) -> GpuRunner:
         while (runner := self._runner) is None:
@@ -292,13 +264,13 @@ class OrtModel(Model):
     ) -> dict[str, Any]:
         if self.detections:
             self.detections.check_pixels(inputs)
-        if not self._host_only:
+        if not self._why_on_host:
             return interruption.call(
                 self._on_gpu().run, inputs, on_conversion, device_outputs, out, stream
             )
         if device_outputs or stream is not None:
             raise ArgumentError(
-                f"device_outputs and stream are for tensors on a GPU, and {self._host_only}; "
+                f"`device_outputs` and `stream` are for tensors on a GPU, and {self._why_on_host}; "
                 "leave them out"
             )
         if out is None:
@@ -309,15 +281,18 @@ class OrtModel(Model):
             if spec.name in out:
                 if not spec.is_plain:
                     raise ArgumentError(
-                        f"{spec.name!r} is a {spec.type_text}; leave it out of out="
+                        f"{spec.name!r} is a {spec.type_text}; leave it out of `out`"
                     )
                 check_out(spec, out[spec.name], results[spec.name].shape)
         for name, array in out.items():
             array[...], results[name] = results[name], array
         return results
 
+    def stage(self, array: Array) -> Any:
+        return array if self._why_on_host else self._on_gpu().stage(array)
+
     def time(self, inputs: Mapping[str, Any]) -> Timing:
-        if not self._host_only:
+        if not self._why_on_host:
             return self._on_gpu().time(inputs)
         start = time.perf_counter()
         self.run(inputs)
@@ -326,6 +301,6 @@ class OrtModel(Model):
 
     def close(self) -> None:
         with self._lock:
-            self._recipe = self._sessions = None
+            self._factory = self._host = None
         if self._runner:
             self._runner.close()

@@ -9,11 +9,13 @@ import os
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.editing import NamePool
+from opgraft.onnx_model.io import loading, serde
 from opgraft.onnx_model.metadata import detector
 from opgraft.operators.base import nodes
 
@@ -104,3 +106,13 @@ def substituted(model: onnx.ModelProto, chosen: dict[int, onnx.TensorProto]) -> 
     if all(opset.domain != nodes.DOMAIN for opset in result.opset_import):
         result.opset_import.append(helper.make_opsetid(nodes.DOMAIN, nodes.VERSION))
     return result
+
+
+def optimized(model: ir.Model) -> tuple[ir.Model, list[str]]:
+    if not os.environ.get(SWITCH) and detector.KEY not in model.metadata_props:
+        return model, []
+    proto = serde.to_proto(model)
+    if not (chosen := convolutions(proto)):
+        return model, []
+    labels = [nodes.label(proto.graph.node[place]) for place in chosen]
+    return serde.from_proto(substituted(proto, chosen), loading.path_of(model)), labels

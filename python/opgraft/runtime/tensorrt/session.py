@@ -1,21 +1,25 @@
 """The TensorRT objects behind one loaded engine, and their execution."""
 
+import contextlib
+import hashlib
 import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from opgraft.engine.backend import Backend, numpy_dtype, quote
 from opgraft.engine.file.plan import PlanFile
 from opgraft.engine.profiles import Profile, Range, shape_text
-from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.errors import ArgumentError, FileError, OpgraftError, RunError
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime.cuda.arrays import OnDevice
+from opgraft.runtime.cuda.arrays import DeviceTensor
 from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer
 from opgraft.runtime.cuda.driver import Device, Graph, Stream, cannot_capture
-from opgraft.runtime.cuda.runner import FinalPlace, Tensors
-from opgraft.runtime.tensorrt.loading import explain_refusal
+from opgraft.runtime.cuda.runner import Destination, Tensors
+from opgraft.support import files
 
 
 def check_shared_dimensions(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> None:
@@ -53,7 +57,7 @@ def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> 
     ]
     raise ArgumentError(
         f"the inputs are outside every profile of the engine: {'; '.join(lines)}. Resize the "
-        "inputs, or rebuild with a wider --shape"
+        "inputs, or build it again with wider `shapes`"
     )
 
 
@@ -90,7 +94,7 @@ def _make_allocator(trt: Any, buffer: Buffer) -> Any:
 
 
 class Binding:
-    """Holds the context, and sets only what differs from the last run."""
+    """Holds the execution context, and sets only what differs from the last run."""
 
     def __init__(
         self, trt: Any, context: Any, buffers: dict[str, Buffer], on_host: Collection[str]
@@ -99,7 +103,7 @@ class Binding:
         self.changes = 0  # a captured graph is good only while this stays the same
         self._trt, self._buffers, self._on_host = trt, buffers, on_host
         self._allocators: dict[str, Any] = {}
-        self._profile = 0
+        self._profile, self._changes_at_sizing = 0, -1
         self._state: dict[tuple[str, str], object] = {}
 
     def _set(self, kind: str, name: str, value: object, setter: Callable[[], object]) -> None:
@@ -125,16 +129,16 @@ class Binding:
             self._profile, self._state = profile, {}
 
     def bind_input(
-        self, name: str, value: OnDevice | Array, stream: Stream, require: Require
+        self, name: str, value: DeviceTensor | Array, stream: Stream, require: Require
     ) -> None:
         def set_shape() -> None:
             accepted = self.context.set_input_shape(name, value.shape)
             require(accepted, f"the shape {value.shape} of {name!r}")
 
         self._set("shape", name, value.shape, set_shape)
-        if isinstance(value, OnDevice):
+        if isinstance(value, DeviceTensor):
             return self._set_address(name, value.address, require)
-        address = self._buffers[name].stage(value)
+        address = self._buffers[name].pinned_address(value)
         if name not in self._on_host:
             staged, address = address, self._buffers[name].on_device(value.nbytes).address
             stream.upload(address, staged, value.nbytes)
@@ -143,11 +147,10 @@ class Binding:
         self._set_address(name, address, require)
 
     def bind_output(
-        self, spec: TensorSpec, final_place: FinalPlace | None, require: Require
-    ) -> OnDevice | Array | None:
+        self, name: str, spec: TensorSpec, destination: Destination | None, require: Require
+    ) -> DeviceTensor | Array | None:
         """Return where the output will be, or None where only the run will tell."""
-        name, buffer = spec.name, self._buffers[spec.name]
-        dims = self.context.get_tensor_shape(name)
+        buffer, dims = self._buffers[name], self.context.get_tensor_shape(name)
         # Inputs that contradict each other give dimensions of rank -1, on which len() raises.
         require(dims.__len__() >= 0, f"these input shapes, which give {name!r} no shape")
         shape = tuple(dims)
@@ -158,10 +161,18 @@ class Binding:
         if name in self._on_host:
             self._set_address(name, buffer.pinned(size).address, require)
             return buffer.pinned(size).view(shape, spec.dtype)
-        place = final_place(spec, shape) if final_place else None
-        place = place or OnDevice(buffer.on_device(size).address, shape, size)
+        place = destination(spec, shape) if destination else None
+        place = place or DeviceTensor(buffer.on_device(size).address, shape, size)
         self._set_address(name, place.address, require)
         return place
+
+    def bind_activations(self, buffer: Buffer) -> None:
+        """Allocate for these shapes only. A profile's largest shapes can need gigabytes more."""
+        if self._changes_at_sizing != self.changes:
+            size = self.context.update_device_memory_size_for_shapes()
+            block = buffer.on_device(size)
+            self.context.set_device_memory(block.address, block.size)
+            self._changes_at_sizing = self.changes
 
     def _reset_allocator(self, name: str, require: Require) -> None:
         if name not in self._allocators:
@@ -180,15 +191,15 @@ class Binding:
             if allocator.failure:
                 raise allocator.failure
 
-    def allocated(self, spec: TensorSpec, require: Require) -> OnDevice:
+    def allocated(self, name: str, spec: TensorSpec, require: Require) -> DeviceTensor:
         """Return an output whose size the finished run has decided."""
-        allocator = self._allocators[spec.name]
+        allocator = self._allocators[name]
         require(allocator.shape is not None, f"to give {spec.name!r} a shape")
         if spec.nbytes(allocator.shape) > allocator.capacity:
             raise OpgraftError(
                 "TensorRT reported an output larger than it allocated; rebuild the engine"
             )
-        return OnDevice(allocator.address, allocator.shape, spec.nbytes(allocator.shape))
+        return DeviceTensor(allocator.address, allocator.shape, spec.nbytes(allocator.shape))
 
     def close(self) -> None:
         self.context = None
@@ -218,30 +229,51 @@ class EngineSession:
         self._cuda_graph = cuda_graph
         self._runtime: Any = None
         self._engine: Any = None
+        self._config: Any = None
+        self._cache: Any = None
+        self._cache_path = Path()
+        self._activations = Buffer(device)
         self._binding = Binding(backend.trt, None, {}, ())
         self._profiler: Any = None  # which must outlive the context
         self._profile = 0
         self._graph: Graph | None = None
         self._changes_at_capture = -1
 
-    def open(self, plan: PlanFile, allow_host_code: bool, on_layer: OnLayer | None = None) -> None:
+    def deserialize(self, plan: PlanFile, allow_host_code: bool) -> bool:
         self._runtime = self._backend.trt.Runtime(self._backend.logger)
         self._runtime.engine_host_code_allowed = allow_host_code
-        with self._backend.errors() as errors:
-            self._engine = self._runtime.deserialize_cuda_engine(plan.data)
-        if self._engine is None:
-            raise explain_refusal(plan, self._backend, errors, allow_host_code)
+        self._engine = self._runtime.deserialize_cuda_engine(plan.data)
+        return self._engine is not None
+
+    def prepare(self, plan: PlanFile, on_layer: OnLayer | None) -> None:
         self._read_tensors(plan)
+        strategy = self._backend.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._config = self._engine.create_runtime_config()
+        self._config.set_execution_context_allocation_strategy(strategy)
+        if self._backend.name == "rtx":
+            self._configure_compiler(plan)
         with self._backend.errors() as errors:
-            self._binding.context = self._engine.create_execution_context()
+            self._binding.context = self._engine.create_execution_context(self._config)
         if self._binding.context is None:
             raise OpgraftError(
-                f"TensorRT cannot prepare {plan.path}{quote(errors)}; free some GPU memory, or "
-                "rebuild with smaller maximum shapes"
+                f"TensorRT cannot prepare {plan.path}{quote(errors)}; free some GPU memory"
             )
         if on_layer:
             self._profiler = _make_profiler(self._backend.trt, on_layer)
             self._binding.context.profiler = self._profiler
+
+    def _configure_compiler(self, plan: PlanFile) -> None:
+        """TensorRT-RTX compiles kernels as it loads an engine, and again for each new shape."""
+        # By default it runs slow kernels meanwhile, which a benchmark or a CUDA graph would keep.
+        strategies = self._backend.trt.DynamicShapesKernelSpecializationStrategy
+        self._config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        if folder := files.cache_folder("tensorrt-rtx"):
+            self._cache_path = folder / hashlib.sha256(plan.data).hexdigest()
+            self._cache = self._config.create_runtime_cache()
+            with contextlib.suppress(OSError):
+                # It rejects a damaged cache, or one from another GPU or version, and stays empty.
+                self._cache.deserialize(self._cache_path.read_bytes())
+            self._config.set_runtime_cache(self._cache)
 
     def describe_layers(self) -> list[dict[str, Any]]:
         """Return what TensorRT tells of each layer. Unless it kept details, that is its "Name"."""
@@ -268,7 +300,13 @@ class EngineSession:
         names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
         inputs = [name for name in names if self._engine.get_tensor_mode(name).name == "INPUT"]
         self.inputs = tuple(self._spec(name, plan) for name in inputs)
-        self.outputs = tuple(self._spec(name, plan) for name in names if name not in inputs)
+        renamed = (plan.manifest and plan.manifest.renamed_outputs) or {}
+        self._outputs = {  # by the engine's name
+            name: replace(self._spec(name, plan), name=renamed.get(name, name))
+            for name in names
+            if name not in inputs
+        }
+        self.outputs = tuple(self._outputs.values())
         on_host = {n for n in names if self._engine.get_tensor_location(n).name == "HOST"}
         self.value_inputs = set(filter(self._engine.is_shape_inference_io, inputs))
         self.host_inputs = frozenset(self.value_inputs | on_host.intersection(inputs))
@@ -289,7 +327,7 @@ class EngineSession:
         extents = {name: value.shape for name, value in inputs.items()}
         check_shared_dimensions(self.inputs, extents)
         for name, value in inputs.items():
-            if name in self.value_inputs and not isinstance(value, OnDevice):
+            if name in self.value_inputs and not isinstance(value, DeviceTensor):
                 extents[name] = tuple(value.ravel().tolist())
         self._profile = choose_profile(self.profiles, extents)
 
@@ -317,40 +355,43 @@ class EngineSession:
         self._enqueue(require)
         self._graph, self._changes_at_capture = self._capture(errors), self._binding.changes
 
-    def execute(self, inputs: Tensors, final_place: FinalPlace) -> Tensors:
+    def execute(self, inputs: Tensors, destination: Destination) -> Tensors:
         with self._backend.errors() as errors:
 
             def require(succeeded: bool, what: str) -> None:
                 if not succeeded:
-                    raise OpgraftError(
+                    raise RunError(
                         f"TensorRT refused {what}{quote(errors)}; check the inputs against "
                         "`opgraft inspect`"
                     )
 
-            binding, direct = self._binding, None if self._cuda_graph else final_place
+            binding, direct = self._binding, None if self._cuda_graph else destination
             binding.select(self._profile, self._stream.handle, require)
             for name, value in inputs.items():
                 binding.bind_input(name, value, self._stream, require)
-            places = {s.name: binding.bind_output(s, direct, require) for s in self.outputs}
-            open_ended = [name for name, place in places.items() if place is None]
+            places: dict[str, Any] = {
+                n: binding.bind_output(n, s, direct, require) for n, s in self._outputs.items()
+            }
+            binding.bind_activations(self._activations)
+            data_dependent = [name for name, place in places.items() if place is None]
             if not self._cuda_graph:
                 self._enqueue(require)
-            elif open_ended:
-                raise cannot_capture(f"the size of {open_ended[0]!r} depends on the data")
+            elif data_dependent:
+                raise cannot_capture(f"the size of {data_dependent[0]!r} depends on the data")
             else:
                 self._replay(errors, require)
-            if open_ended:
+            if data_dependent:
                 self._stream.synchronize()
-            return {
-                s.name: binding.allocated(s, require)
-                if (place := places[s.name]) is None
-                else place
-                for s in self.outputs
-            }
+            for name in data_dependent:
+                places[name] = binding.allocated(name, self._outputs[name], require)
+            return {spec.name: places[name] for name, spec in self._outputs.items()}
 
     def close(self) -> None:
+        if self._cache and self._binding.context:
+            with contextlib.suppress(FileError):  # a full disk only makes the next load slower
+                files.write_bytes(self._cache_path, memoryview(self._cache.serialize()))
         # TensorRT needs this order.
         self._graph = None
         self._binding.close()
-        self._engine = None
-        self._runtime = None
+        self._activations = Buffer(self._device)
+        self._config = self._cache = self._engine = self._runtime = None
