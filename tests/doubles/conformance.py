@@ -9,6 +9,7 @@ from pathlib import Path
 
 import opgraft
 from tests.doubles import tensorrt_rtx
+from tests.helpers.processes import ROOT
 
 _TYPES = {int: "Int|int", str: "str", tuple: "tuple"}
 
@@ -55,7 +56,8 @@ def differences(double, real, path):
 def names_in_the_product(root):
     """Yield each `trt.a.b` or `self._driver.a`, in case no test reaches its line."""
     package = Path(opgraft.__file__).parent
-    for path in [*package.glob("engine/**/*.py"), *package.glob("runtime/**/*.py")]:
+    recipes = [ROOT / "export" / "pycuda_engine.py"] if root == "trt" else []
+    for path in [*package.glob("engine/**/*.py"), *package.glob("runtime/**/*.py"), *recipes]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and (
                 found := re.fullmatch(rf"(?:[\w.]+\.)?_?{root}\.([\w.]+)", ast.unparse(node))

@@ -17,6 +17,9 @@ def install(machine, monkeypatch, folder):
 
     class InferenceSession(ort_cuda.InferenceSession):
         def __init__(self, model, options, providers, **keywords):
+            if len(providers) == 1 and providers[0][0] != PROVIDER:
+                self._ranks = None
+                return super().__init__(model, options, providers, **keywords)
             if "tensorrt_libs" not in sys.modules:
                 providers = providers[1:]
             listed.append("trt_extra_plugin_lib_paths" in providers[0][1])
@@ -36,7 +39,7 @@ def install(machine, monkeypatch, folder):
             super().__init__(proto.SerializeToString(), options, providers, **keywords)
 
         def run(self, names, feed, options=None):
-            if any(array.ndim != self._ranks[name] for name, array in feed.items()):
+            if self._ranks and any(array.ndim != self._ranks[name] for name, array in feed.items()):
                 raise RuntimeError("the engine's input has another rank")
             return super().run(names, feed, options)
 

@@ -103,7 +103,7 @@ def test_a_misuse_is_caught(machine, misuse):
     driver.cuCtxPushCurrent(machine.card)
     runtime = tensorrt.Runtime(None)
     engine = runtime.deserialize_cuda_engine(Path("m.engine").read_bytes())
-    context = engine.create_execution_context(config := engine.create_runtime_config())
+    context = engine.create_execution_context()
     context.set_input_shape("x", (2, 8))
     with pytest.raises(Misuse, match=misuse.__name__.replace("_", " ")):
         misuse(machine.card.new_stream(), context)
@@ -111,6 +111,6 @@ def test_a_misuse_is_caught(machine, misuse):
     del runtime
     assert machine.card.misuses == ["Runtime destroyed out of order"]
     machine.card.misuses = []
-    del context, config, engine
+    del context, engine
     machine.card.misuses = []
     driver.cuCtxPopCurrent()

@@ -62,6 +62,17 @@ def onnxruntime(version):
     return _environment(_once(name, lambda folder: _install(folder, f"onnxruntime=={version}")))
 
 
+def pycuda_source():
+    """Return the folder of pycuda's source. Building it would take minutes."""
+
+    def make(folder):
+        options = "--no-deps", "--no-binary=:all:", "--no-build-isolation", "--dest", folder
+        run(sys.executable, "-m", "pip", "download", *options, "pycuda==2026.1")
+        run("tar", "-xf", *folder.glob("*.tar.gz"), "-C", folder, "--strip-components=1")
+
+    return _once("pycuda", make)
+
+
 def atheris():
     """Return an environment with the fuzzer, and with AddressSanitizer under Python."""
     folder = _once("atheris", lambda folder: _install(folder, "atheris"))

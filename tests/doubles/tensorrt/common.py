@@ -6,6 +6,7 @@ import sys as _sys
 from pathlib import Path as _Path
 
 from onnx import TensorProto as _Onnx
+from onnx import helper as _helper
 
 from opgraft.operators import records as _records
 from tests.doubles import card as _card
@@ -33,6 +34,15 @@ TensorLocation = _enum.Enum("TensorLocation", "DEVICE HOST")
 
 class ILogger:
     Severity = _enum.Enum("Severity", "INTERNAL_ERROR ERROR WARNING")
+
+
+class Logger(ILogger):
+    def log(self, severity, msg):
+        print(msg, file=_sys.stderr)
+
+
+def nptype(trt_type):
+    return _helper.tensor_dtype_to_np_dtype(trt_type.value).type
 
 
 class IProgressMonitor:

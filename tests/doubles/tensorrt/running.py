@@ -95,7 +95,9 @@ class ICudaEngine(_Destroyed):
     def create_runtime_config(self):
         return self._adopt(IRuntimeConfig(self._logger))
 
-    def create_execution_context(self, runtime_config):
+    def create_execution_context(self, runtime_config=None):
+        if runtime_config is None:
+            return self._adopt(IExecutionContext(self._logger, self))
         self._card.runtime_config = dict(vars(runtime_config), _children=None)
         context = IExecutionContext(self._logger, self)
         context._needs_memory = runtime_config._strategy.name == "USER_MANAGED"
@@ -122,7 +124,7 @@ class EngineInspector(_Destroyed):
 
 
 class IExecutionContext(_Destroyed):
-    profiler = _activations = None
+    profiler = _activations = _needs_memory = None
 
     def __init__(self, logger, engine):
         super().__init__(logger)
