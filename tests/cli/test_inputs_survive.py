@@ -17,7 +17,6 @@ from opgraft.onnx_model.io import saving
 from opgraft.onnx_model.io import saving as data_files
 from opgraft.onnx_model.metadata import conversion
 from opgraft.support import files
-from opgraft.support import files as drafts
 from tests.helpers import cases, models
 
 X = {"x": np.ones((2, 64), np.float32)}
@@ -103,6 +102,17 @@ def test_a_write_protected_output(cli, given, writer):
     before = contents()
     cli(*command.format(output).split()).fails("write-protected")
     assert contents() == before
+
+
+def test_an_export_replaces_only_a_model_that_opgraft_wrote(cli):
+    pytest.importorskip("torch")
+    Path("factory.py").write_text(FACTORY.replace(".read()", ".close()"))
+    before = Path(models.relu("notes.onnx")).read_bytes()
+    cli("export", "factory.py:make", "-o", "notes.onnx").fails("would be lost", "delete it first")
+    assert Path("notes.onnx").read_bytes() == before
+    Path("out.onnx").touch()
+    for _ in ("an empty file", "its own export"):
+        assert cli("export", "factory.py:make", "-o", "out.onnx", "--no-verify").code == 0
 
 
 def test_the_functions_keep_the_rule_without_the_command_line(given):
@@ -206,15 +216,15 @@ def test_a_large_model_converted_in_place_keeps_both_sets_of_weights(weights):
 
 
 def interrupt_after_the_first_rename(monkeypatch, name):
-    take_name = drafts.Draft.take_name
+    rename = files.PendingFile.rename
 
-    def interrupted(draft):
-        take_name(draft)
-        if draft.path.name == name:
-            monkeypatch.setattr(drafts.Draft, "take_name", take_name)
+    def interrupted(pending):
+        rename(pending)
+        if pending.path.name == name:
+            monkeypatch.setattr(files.PendingFile, "rename", rename)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(drafts.Draft, "take_name", interrupted)
+    monkeypatch.setattr(files.PendingFile, "rename", interrupted)
 
 
 def test_ctrl_c_does_not_part_files_that_belong_together(monkeypatch, weights):
@@ -242,7 +252,7 @@ def test_a_second_writer_and_a_reader_wait_for_a_plan_to_join_its_manifest(monke
         return opgraft.build(model, "m.engine", shapes=models.RELU_SHAPES, backend="rtx")
 
     build(1.0)
-    take_name, wait_for_lock = drafts.Draft.take_name, drafts._wait_for_lock
+    rename, wait_for_lock = files.PendingFile.rename, files._wait_for_lock
     waiting, others = threading.Semaphore(0), []
 
     def announced(*arguments):
@@ -250,15 +260,15 @@ def test_a_second_writer_and_a_reader_wait_for_a_plan_to_join_its_manifest(monke
             waiting.release()
         wait_for_lock(*arguments)
 
-    def let_others_in(draft):
-        monkeypatch.setattr(drafts.Draft, "take_name", take_name)
-        take_name(draft)
+    def let_others_in(pending):
+        monkeypatch.setattr(files.PendingFile, "rename", rename)
+        rename(pending)
         for job in ((read_plan, "m.engine"), (build, 3.0)):
             others.append(pool.submit(*job))
             assert waiting.acquire(timeout=60)
 
-    monkeypatch.setattr(drafts, "_wait_for_lock", announced)
-    monkeypatch.setattr(drafts.Draft, "take_name", let_others_in)
+    monkeypatch.setattr(files, "_wait_for_lock", announced)
+    monkeypatch.setattr(files.PendingFile, "rename", let_others_in)
     with ThreadPoolExecutor(2) as pool:
         second = build(2.0)
     read, third = (job.result() for job in others)
@@ -266,7 +276,7 @@ def test_a_second_writer_and_a_reader_wait_for_a_plan_to_join_its_manifest(monke
 
 
 def test_a_lock_that_is_never_given_up_ends_in_an_error(monkeypatch):
-    monkeypatch.setattr(drafts, "LOCK_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(files, "LOCK_TIMEOUT_SECONDS", 0.05)
     with files.locked(Path()), ThreadPoolExecutor(1) as pool:
         other = pool.submit(files.write_together, {Path("a"): b"1", Path("b"): b"2"})
         assert "locked" in str(other.exception())

@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opgraft import OpgraftError
-from opgraft.engine.file.plan import read_plan
 from tests.helpers import cases, models
 from tests.helpers.processes import python, run
 
@@ -81,14 +79,13 @@ def test_in_the_middle_of_a_write(second_job):
 
 
 @pytest.mark.parametrize("name", ["build"])
-def test_a_kill_between_the_manifest_and_the_plan_is_detected(second_job):
-    earlier = read_plan("out/m.engine")
+def test_a_kill_between_the_manifest_and_the_plan_is_detected(second_job, cli):
+    earlier, plan = contents(), Path("out/m.engine")
     assert python(WITH_FAULT, 0, *second_job, check=False).code == -signal.SIGKILL
-    assert read_plan("out/m.engine") == earlier
+    assert contents().items() >= earlier.items() and cli("inspect", plan).code == 0
     assert python(WITH_FAULT, 1, *second_job, check=False).code == -signal.SIGKILL
-    assert Path("out/m.engine").read_bytes() == earlier.data
-    with pytest.raises(OpgraftError, match="belongs to another plan"):
-        read_plan("out/m.engine")
+    assert plan.read_bytes() == earlier[plan]
+    cli("inspect", plan).fails("belongs to another plan")
 
 
 @pytest.mark.parametrize("name", ["triton"])

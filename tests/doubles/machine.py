@@ -19,7 +19,6 @@ from opgraft.support import gpu
 from tests.doubles import card, cuda_driver, ort_cuda, tensorrt, tensorrt_rtx
 from tests.helpers.processes import run
 
-
 _ask_the_driver = gpu.driver.__wrapped__
 
 

@@ -4,6 +4,7 @@ import sys
 
 import onnx
 import onnxruntime as ort
+from onnx import helper
 
 import opgraft
 from tests.doubles import ort_cuda
@@ -26,13 +27,19 @@ def install(machine, monkeypatch, folder):
             proto = onnx.load_from_string(model)
             declared = (*proto.graph.value_info, *proto.graph.output)
             typed = {value.name for value in declared if value.type.tensor_type.elem_type}
-            for node in proto.graph.node:
+            for node in list(proto.graph.node):
                 if node.domain == "trt.plugins":
                     if not listed[0]:
                         raise RuntimeError(f"trt.plugins:{node.op_type}(-1) is not a registered op")
                     if not typed.issuperset(node.output):
                         raise RuntimeError(f"type inference failed for {node.name}")
                     node.domain = "opgraft"
+                    # The plugin gives binary masks as float16, and the CPU kernel as bool.
+                    if any(a.name == "output_type" and a.i == 9 for a in node.attribute):
+                        half, node.output[0] = node.output[0], f"{node.output[0]} as bool"
+                        proto.graph.node.append(
+                            helper.make_node("Cast", node.output, [half], to=10)
+                        )
             proto.opset_import.add(domain="opgraft", version=1)
             options.register_custom_ops_library(opgraft.ort_library())
             self._ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in proto.graph.input}

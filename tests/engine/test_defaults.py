@@ -1,6 +1,5 @@
 """What `build` decides by itself: the builder, a detector's profile, and which warnings to show."""
 
-import json
 import os
 import sys
 import warnings
@@ -58,15 +57,14 @@ def test_fixed_sizes_limits_and_given_shapes_beat_the_default(machine):
     assert ends(colour_detector.save(input=None)) == ((1, 1, 1, 3), (1, 4096, 4096, 3))
     assert ends("m.onnx", shapes={"images": (3, 8, 9, 3)}) == ((3, 8, 9, 3),) * 2
     sizes, rules = {"h": [["images", 1]], "w": [["images", 2]]}, [[">=", "h", 32], ["<=", "w", 900]]
-    limits = json.dumps({"version": 1, "sizes": sizes, "rules": rules})
-    model = onnx.load("m.onnx")
-    model.metadata_props.add(key="opgraft.size_limits", value=limits)
+    model = models.with_limits(onnx.load("m.onnx"), sizes, rules)
     assert ends(model) == ((1, 32, 1, 3), (1, 4096, 900, 3))
 
 
 @pytest.mark.parametrize("kind", ["float", "uint8"])
 def test_outputs_that_no_node_computes_build(kind):
-    text = f"({kind}[n] x) => (float[n] y, {kind}[n] x, float[n] y, float[2] w) {{ y = Cast<to=1>(x) }}"
+    outputs = f"float[n] y, {kind}[n] x, float[n] y, float[2] w"
+    text = f"({kind}[n] x) => ({outputs}) {{ y = Cast<to = 1>(x) }}"
     manifest = build(models.parse(text, w=np.float32([1, 2])), shapes="x=1:2:3", backend="rtx")
     assert [tensor.name for tensor in manifest.inputs] == ["x"]
     assert [(t.name, t.shape) for t in manifest.outputs] == [
@@ -81,7 +79,10 @@ def test_an_input_that_is_an_output_keeps_its_name_when_it_runs(machine):
     build(models.save(models.parse(text)))
     with opgraft.load("m.engine") as model:
         results = model.run({"x": [1, 2]}, out={"x": (out := np.zeros(2, np.float32))})
-    assert results["x"] is out and (out.tolist(), results["x_output"].tolist()) == ([1, 2], [-1, -2])
+    assert results["x"] is out and (out.tolist(), results["x_output"].tolist()) == (
+        [1, 2],
+        [-1, -2],
+    )
     assert opgraft.verify("m.engine").passed
 
 

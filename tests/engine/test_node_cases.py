@@ -7,10 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
+import opgraft
 from opgraft import OpgraftError
-from opgraft.engine import profiles
-from opgraft.engine.building import compiling, interface
-from opgraft.onnx_model.io.loading import read_model
+from tests.doubles.machine import plug_in
 from tests.helpers import node_cases
 from tests.helpers.parsed import assert_same_results, build_and_keep
 
@@ -67,22 +66,29 @@ def false_alarms(cases):
             elif value.name in arrays(case) and case.inputs[value.name].dtype.kind in "iub":
                 constant = onnx.numpy_helper.from_array(case.inputs[value.name], value.name)
                 model.graph.initializer.append(constant)
-        for said in interface.impossible(read_model(model), profiles.read_profiles(floats)):
-            yield case.name, said
+        with warnings.catch_warnings(record=True, action="always") as said:
+            try:
+                opgraft.build(model, "m.engine", shapes=floats, backend="tensorrt", force=True)
+            except OpgraftError as error:
+                warnings.warn(str(error), stacklevel=1)
+        yield from ((case.name, one.message) for one in said if "cannot run at" in str(one.message))
 
 
 def test_a_sample():
     assert count_built(node_cases.sample()) >= 19
+
+
+def test_no_case_of_the_sample_is_said_to_fail(machine):
     assert not list(false_alarms(node_cases.sample()))
 
 
 @pytest.mark.stress
 def test_every_case_builds_or_is_refused_with_a_reason(monkeypatch):
-    # None of them crashes the builder, and thousands of forks would take minutes.
-    monkeypatch.setattr(compiling, "isolated", lambda work, progress: work(progress))
+    # None of them crashes the builder, and with a card there is no fork, which saves minutes.
+    plug_in(monkeypatch, "GeForce")
     assert count_built(node_cases.everything()) >= 1170
 
 
 @pytest.mark.stress
-def test_no_case_is_said_to_fail_at_a_size_at_which_it_runs():
+def test_no_case_is_said_to_fail_at_a_size_at_which_it_runs(machine):
     assert not list(false_alarms(node_cases.everything()))

@@ -1,5 +1,6 @@
 """Models as other tools write and store them, on the real TensorRT-RTX."""
 
+import json
 import os
 import warnings
 from pathlib import Path
@@ -10,7 +11,6 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opgraft
-from opgraft.engine.file.manifest import read_manifest
 from tests.helpers import models
 from tests.helpers.parsed import assert_same_results, build_and_keep
 
@@ -73,6 +73,10 @@ def test_sparse_weights():
     assert_same_results(build_and_keep(model)[1], model, {"x": np.float32([1, 2, 3])})
 
 
+def manifest_of(engine):
+    return json.loads(Path(f"{engine}.json").read_text())
+
+
 def save_with_data(folder):
     Path(folder).mkdir()
     onnx.save(models.linear(), f"{folder}/m.onnx", save_as_external_data=True, location="w.bin")
@@ -82,9 +86,9 @@ def test_folders_whose_names_are_not_utf_8(cli):
     save_with_data("plain")
     folder = Path("plain").rename(os.fsdecode(b"caf\xe9"))
     assert cli("build", folder / "m.onnx", "-o", "m.engine", *LINEAR, "--json").code == 0
-    assert Path(read_manifest("m.engine").source.path) == folder / "m.onnx"
+    assert Path(manifest_of("m.engine")["source"]["path"]) == folder / "m.onnx"
     assert cli("build", folder / "m.onnx", "-o", folder / "m.engine", *LINEAR).code == 0
-    assert read_manifest(folder / "m.engine").plan.bytes > 2 * 64 * 64 * 4
+    assert manifest_of(folder / "m.engine")["plan"]["bytes"] > 2 * 64 * 64 * 4
 
 
 def test_a_cache_of_links(cli):
@@ -93,7 +97,7 @@ def test_a_cache_of_links(cli):
     for name, blob in (("m.onnx", "1"), ("w.bin", "2")):
         Path("snapshot", name).symlink_to(".." / Path("blobs", name).rename(f"blobs/{blob}"))
     assert cli("build", "snapshot/m.onnx", "-o", "m.engine", *LINEAR).code == 0
-    assert read_manifest("m.engine").plan.bytes > 2 * 64 * 64 * 4
+    assert manifest_of("m.engine")["plan"]["bytes"] > 2 * 64 * 64 * 4
 
 
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])

@@ -10,10 +10,8 @@ from onnx import helper
 
 import opgraft
 from opgraft import OpgraftError, OpgraftWarning, graph
-from opgraft.engine import backend
-from opgraft.support import gpu, libraries
 from tests.doubles import tensorrt
-from tests.doubles.machine import plugin_library
+from tests.doubles.machine import plug_in, plugin_library
 from tests.helpers import models
 
 pytestmark = pytest.mark.usefixtures("machine")
@@ -48,20 +46,19 @@ def test_nodes_with_one_name_or_none_are_each_counted():
 
 def test_a_standard_form_in_a_plugins_place_is_an_error(monkeypatch):
     monkeypatch.setattr(tensorrt.IPluginRegistry, "load_library", lambda *_: object())
-    with pytest.raises(OpgraftError, match="built from its standard form.*--allow-standard"):
+    with pytest.raises(OpgraftError, match="built from its standard form.*`allow_standard=True`"):
         build()
     assert not Path("m.engine").exists()
     with pytest.warns(OpgraftWarning, match="standard form"):
         assert build(allow_standard=True).nodes[0].implementation == "standard"
 
 
-def test_plugins_that_were_not_compiled(monkeypatch, machine):
-    monkeypatch.setattr(backend, "tensorrt_library", libraries.tensorrt_library)
-    machine.restart("12.0.0.1")
-    with pytest.raises(OpgraftError, match="TensorRT 12 is missing.*headers.*--allow-standard"):
-        build()
+def test_plugins_that_were_not_compiled(machine):
+    machine.plugins = None
+    with pytest.raises(OpgraftError, match="is missing.*pip install.*`allow_standard=True`"):
+        build(backend="tensorrt")
     with pytest.warns(OpgraftWarning, match="standard form"):
-        assert build(allow_standard=True).versions.plugins is None
+        assert build(backend="tensorrt", allow_standard=True).versions.plugins is None
 
 
 def test_every_option_reaches_the_configuration(machine, cli):
@@ -77,7 +74,7 @@ def test_every_option_reaches_the_configuration(machine, cli):
 
 def test_other_peoples_plugins():
     model = models.parse("(float[2] x) => (float[2] y) { y = acme.Twirl(x) }")
-    with pytest.raises(OpgraftError, match="'twirl0' .Twirl. of domain 'acme'.*with --plugin"):
+    with pytest.raises(OpgraftError, match="'twirl0' .Twirl. of domain 'acme'.*with `plugins`"):
         build(model, None)
     with pytest.raises(OpgraftError, match="plugin library libTwirl.so does not exist"):
         build(model, None, plugins=["libTwirl.so"])
@@ -120,19 +117,19 @@ def test_a_file_that_is_no_timing_cache_is_not_overwritten():
 
 
 def test_a_failed_build_names_the_remedy():
-    with pytest.raises(OpgraftError, match="could not build.*raise --workspace"):
+    with pytest.raises(OpgraftError, match="could not build.*raise `workspace`"):
         build(workspace=1)
 
 
 def test_an_old_tensorrt_is_refused(machine):
     machine.restart("10.8.0.43")
     with pytest.raises(OpgraftError, match="10.8.0.43 is too old"):
-        build()
+        build(backend="tensorrt")
 
 
 def test_the_choice_of_builder(monkeypatch):
-    monkeypatch.setattr(gpu, "driver", lambda: gpu.Driver(problem="there is none"))
-    with pytest.raises(OpgraftError, match="needs a GPU to build.*--backend rtx"):
+    plug_in(monkeypatch, None)
+    with pytest.raises(OpgraftError, match='needs a GPU to build.*`backend="rtx"`'):
         build(backend="tensorrt")
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)

@@ -5,17 +5,11 @@ import sys
 import warnings
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 import pytest
 
 import opgraft
 from opgraft import ArgumentError, OpgraftError, OpgraftWarning
-from opgraft.engine import profiles
-from opgraft.engine.building import interface
-from opgraft.engine.file.manifest import read_manifest
-from opgraft.onnx_model.io.loading import read_model
-from opgraft.onnx_model.metadata.size_limits import Limits, record_limits
 from tests.helpers import models
 
 WEIGHTS = {
@@ -69,9 +63,16 @@ def of_tokens(body):
     return model
 
 
-def faults(model, low, high, batch=1):
-    shapes = {"x": ((1, low), (1, low), (batch, high))}
-    return interface.impossible(read_model(model), profiles.read_profiles(shapes))
+@pytest.fixture
+def faults(machine):
+    """The imaginary builder takes any profile, so only our own warnings remain."""
+
+    def find(model, low, high, batch=1):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            opgraft.build(model, "m.engine", shapes={"x": ((1, low), (1, low), (batch, high))})
+        return [str(one.message) for one in caught if "cannot run" in str(one.message)]
+
+    return find
 
 
 def runs(model, length):
@@ -87,7 +88,7 @@ def runs(model, length):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_fault_is_found_where_onnx_runtime_fails_and_only_there(name):
+def test_a_fault_is_found_where_onnx_runtime_fails_and_only_there(faults, name):
     body, op_type, bad, (low, high) = GRAPHS[name]
     model = of_tokens(body)
     assert [runs(model, length) for length in (low, high, bad)] == [True, True, False]
@@ -97,7 +98,7 @@ def test_a_fault_is_found_where_onnx_runtime_fails_and_only_there(name):
     assert f"the profile's {end}, x=1x{bad}" in said and f"({op_type}) fails" in said
 
 
-def test_an_old_opset():
+def test_an_old_opset(faults):
     text = """(int64[b, t] x) => (int64[b, t] y) {
         s = Shape(x) t = Gather(s, step) n = Unsqueeze<axes = [0]>(t)
         p = Slice(ids, zero, n, one) y = Add(x, p)
@@ -106,13 +107,13 @@ def test_an_old_opset():
     assert not faults(model, 1, 16) and "(1, 17) and (1, 16)" in faults(model, 1, 17)[0]
 
 
-def test_what_the_data_decides_is_no_fault():
+def test_what_the_data_decides_is_no_fault(faults):
     branch = f"m = ReduceMax<keepdims = 0>(x) c = Greater(m, step) {BRANCH}"
     for body in (branch, "y = Gather(table, x)"):
         assert faults(of_tokens(body), 1, 99) == []
 
 
-def test_huge_sizes_are_followed_without_their_memory():
+def test_huge_sizes_are_followed_without_their_memory(faults):
     model = of_tokens(
         "r = Range(first, t, step) s = Mul(r, x) p = Slice(ids, zero, n, one) y = Add(s, p)"
     )
@@ -140,18 +141,14 @@ def test_a_failed_build_names_the_node_too():
         )
 
 
-LIMITS = Limits(
-    {"batch": (("x", 0),), "t": (("x", 1),)},
-    ((">=", "batch", 3), ("<=", "t", 20), ("!=", ("%", "t", 8), 0)),
-)
+SIZES = {"batch": [["x", 0]], "t": [["x", 1]]}
+RULES = [[">=", "batch", 3], ["<=", "t", 20], ["!=", ["%", "t", 8], 0]]
 
 
 @pytest.fixture
 def limited(machine):
     model = opgraft.graph.thresholded_relu_model(rank=2)
-    record_limits(model, LIMITS)
-    onnx.save(model, "m.onnx")
-    return "m.onnx"
+    return models.save(models.with_limits(model, SIZES, RULES))
 
 
 @pytest.mark.parametrize(
@@ -169,5 +166,5 @@ def test_stored_limits_are_enforced(limited, shapes, message):
 
 def test_the_suggested_flags_keep_the_limits_and_the_manifest_has_them(limited, cli):
     flags = shlex.split(cli("build", limited, "-o", "m.engine").err.splitlines()[-1])
-    assert cli("build", limited, "-o", "m.engine", *flags).code == 0
-    assert read_manifest("m.engine").limits() == LIMITS
+    stored = cli("build", limited, "-o", "m.engine", *flags, "--json").json()["size_limits"]
+    assert stored == {"version": 1, "sizes": SIZES, "rules": RULES}

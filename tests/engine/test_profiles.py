@@ -1,5 +1,4 @@
 import random
-import shlex
 
 import pytest
 from hypothesis import given
@@ -11,8 +10,8 @@ from opgraft.engine.profiles import (
     make_range,
     parse_flags,
     read_profiles,
-    shape_flag,
     shape_text,
+    write_entry,
 )
 from tests.helpers import fuzzing
 
@@ -58,8 +57,7 @@ def test_shapes_as_trtexec_and_polygraphy_write_them(text, expected):
 @pytest.mark.parametrize("name", ["x", "in:0", "a,b", "a b", "'x'", '"x"', '""""', "'a':b", "it's"])
 def test_a_suggested_flag_reads_back_with_its_name(name):
     shapes = make_range(name, [[1, 3], [2, 3], [4, 3]])
-    flag, value = shlex.split(shape_flag(name, shapes))
-    assert flag == "--shape" and parse_flags([value]) == [{name: shapes}]
+    assert parse_flags([write_entry(name, shapes)]) == [{name: shapes}]
 
 
 def test_naming_an_input_again_starts_another_profile():

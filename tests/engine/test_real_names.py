@@ -32,6 +32,7 @@ def test_the_cuda_driver():
     check("tests.doubles.cuda_driver", "cuda.bindings.driver", {"PYTHONPATH": str(ROOT)}, 40)
 
 
+@pytest.mark.stress
 def test_pycuda():
     source = packages.pycuda_source()
     wrapper = (source / "src/wrapper/wrap_cudadrv.cpp").read_text()

@@ -11,12 +11,12 @@ import pytest
 
 import opgraft
 from opgraft import OpgraftError
-from opgraft.engine.building import parsing
-from opgraft.support import gpu
 from tests.helpers import models
 
-pytest.importorskip("tensorrt_rtx")
-no_gpu = pytest.mark.skipif(bool(gpu.driver().gpus), reason="this is about a machine with no GPU")
+trt = pytest.importorskip("tensorrt_rtx")
+no_gpu = pytest.mark.skipif(
+    Path("/dev/nvidiactl").exists(), reason="this needs a machine with no GPU"
+)
 
 NMS = "k = Constant<value = int64[1] {2}>() kept = NonMaxSuppression(boxes, scores, k)"
 
@@ -45,7 +45,7 @@ def test_every_unsupported_operator_is_listed_at_once():
 def test_a_missing_layer_is_not_blamed_on_the_shapes():
     said = refusal(f"(float[1, 3, 4] boxes, float[1, 1, 3] scores) => (int64[] kept) {{ {NMS} }}")
     assert "(NonMaxSuppression) is an operator that TensorRT-RTX" in said
-    assert "--backend tensorrt" in said and "shape" not in said
+    assert '`backend="tensorrt"`' in said and "shape" not in said
 
 
 @no_gpu
@@ -90,7 +90,7 @@ def test_types_that_no_engine_has_are_named():
 )
 def test_the_builders_death_is_an_error_and_loses_nothing(monkeypatch, ending, words):
     Path("m.engine").write_text("earlier")
-    monkeypatch.setattr(parsing, "parse", lambda *_: os.kill(os.getpid(), ending))
+    monkeypatch.setattr(trt, "OnnxParser", lambda *_: os.kill(os.getpid(), ending))
     with pytest.raises(OpgraftError, match=words):
         opgraft.build(models.linear(), "m.engine", shapes={"x": (1, 64)}, backend="rtx")
     assert Path("m.engine").read_text() == "earlier"

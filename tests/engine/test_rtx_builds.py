@@ -12,14 +12,13 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft import ArgumentError, OpgraftError, _native, graph
-from opgraft.demo.steps import roi_align_model
-from opgraft.operators.mask_target.function import PRESETS
-from opgraft.support import gpu
+from opgraft import ArgumentError, OpgraftError, graph
 from tests.helpers import models
 
 trt = pytest.importorskip("tensorrt_rtx")
-no_gpu = pytest.mark.skipif(bool(gpu.driver().gpus), reason="this is about a machine with no GPU")
+no_gpu = pytest.mark.skipif(
+    Path("/dev/nvidiactl").exists(), reason="this needs a machine with no GPU"
+)
 
 
 def build(model=None, shapes=models.RELU_SHAPES, **options):
@@ -27,7 +26,7 @@ def build(model=None, shapes=models.RELU_SHAPES, **options):
     return opgraft.build(model, "m.engine", shapes=shapes, backend="rtx", **options)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", ["gluoncv", "mxnet", "torchvision", "detectron2", "mmdet"])
 def test_every_preset_builds(preset):
     manifest = build(models.mask_target(preset=preset), models.MASK_SHAPES)
     assert [(n.op_type, n.implementation) for n in manifest.nodes] == [("MaskTarget", "standard")]
@@ -96,7 +95,11 @@ def test_odd_input_names(cli, name):
     assert report.json()["profiles"][0][name]["max"] == [3]
 
 
-@pytest.mark.parametrize("model", [models.mask_target, lambda: models.relu(rank=None)])
+def oddly_named():
+    return models.save(models.rename(graph.thresholded_relu_model(rank=1), "x", "it's a, b"))
+
+
+@pytest.mark.parametrize("model", [models.mask_target, lambda: models.relu(rank=None), oddly_named])
 def test_the_suggested_flags_work(cli, model):
     command = ["build", model(), "-o", "m.engine", "--backend=rtx"]
     refusal = cli(*command)
@@ -129,8 +132,10 @@ def test_an_unsupported_operator_is_named_and_not_called_a_missing_plugin(operat
 
 @no_gpu
 def test_roi_align_says_that_it_needs_a_gpu():
+    inputs = "float[1, 1, 8, 8] x, float[2, 4] boxes, int64[2] images"
+    text = f"({inputs}) => (float[] y) {{ y = RoiAlign(x, boxes, images) }}"
     with pytest.raises(OpgraftError, match="RoiAlign. needs a GPU to build"):
-        build(roi_align_model(3), models.MASK_SHAPES)
+        build(models.parse(text), None)
 
 
 def test_a_profile_at_which_the_model_cannot_work():
@@ -150,7 +155,11 @@ def test_a_profile_at_which_the_model_cannot_work():
         (["--shape", "x=1x1", "--workspace", "512"], "with its unit", 2),
         (["--shape", "x=1x1", "--plugin", "libx.so"], "plugin library libx.so does not exist", 1),
         (["--shape", "x=1x1", "--plugin", "m.onnx"], "is not a shared library", 1),
-        (["--shape", "x=1x1", "--plugin", _native.__file__], "takes no plugin libraries", 1),
+        (
+            ["--shape", "x=1x1", "--plugin", np.random.mtrand.__file__],
+            "takes no plugin libraries",
+            1,
+        ),
         (["--shape", "x=1x1", "--version-compatible"], "no version-compatible mode", 1),
         (["--shape", "x=1x1", "-o", "m.onnx"], "is also an input", 1),
     ],

@@ -12,12 +12,11 @@ from opgraft import ArgumentError, OpgraftError
 from tests.doubles import tensorrt
 from tests.doubles.machine import plugin_library
 from tests.helpers import cases, models
-from tests.operators.thresholded_relu import reference as relu_reference
 
 pytestmark = pytest.mark.usefixtures("machine")
 
 X = np.arange(-3, 5, 0.5, dtype=np.float32).reshape(2, 8)
-Y = relu_reference.thresholded_relu(X, 1.0, 0.0)
+Y = np.where(X > 1, X, np.float32(0))
 
 
 def engine(model=None, shapes=models.RELU_SHAPES, **options):
@@ -49,9 +48,7 @@ def test_buffers_are_reused_and_outputs_belong_to_the_caller(machine):
         first = model.run({"x": X})["y"]
         before = machine.card.counts["alloc"], machine.card.counts["pinned"]
         for x in (X + 5, X[:1], X[:0], X):
-            cases.assert_same(
-                model.run({"x": x})["y"], relu_reference.thresholded_relu(x, 1.0, 0.0)
-            )
+            cases.assert_same(model.run({"x": x})["y"], np.where(x > 1, x, np.float32(0)))
         model.run({"x": X * 9})
         assert (machine.card.counts["alloc"], machine.card.counts["pinned"]) == before
     assert not machine.card.blocks
@@ -162,7 +159,7 @@ def test_device_arrays_are_never_reinterpreted(machine):
 def test_sixteen_threads():
     def work(seed):
         x = np.random.default_rng(seed).normal(1, 1, (seed % 5, 1 + seed % 16)).astype(np.float32)
-        cases.assert_same(model.run({"x": x})["y"], relu_reference.thresholded_relu(x, 1.0, 0.0))
+        cases.assert_same(model.run({"x": x})["y"], np.where(x > 1, x, np.float32(0)))
 
     with opgraft.load(engine()) as model, ThreadPoolExecutor(16) as pool:
         list(pool.map(work, range(400)))
@@ -230,7 +227,7 @@ def test_compatible_engines_move_but_host_code_needs_consent(machine, manifest):
     machine.restart("10.17.0.1", "9.0")
     if not manifest:
         drop_manifest()
-    with pytest.raises(OpgraftError, match="holds host code.*--allow-host-code"):
+    with pytest.raises(OpgraftError, match="holds host code.*`allow_host_code=True`"):
         opgraft.load("m.engine")
     with opgraft.load("m.engine", allow_host_code=True) as model:
         cases.assert_same(model.run({"x": X})["y"], Y)
@@ -253,7 +250,7 @@ def test_other_libraries_must_be_named_again(machine, manifest):
     machine.restart()
     if not manifest:
         drop_manifest()
-    with pytest.raises(OpgraftError, match="with --plugin"):
+    with pytest.raises(OpgraftError, match="with `plugins`"):
         opgraft.load("m.engine")
 
 

@@ -9,8 +9,6 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft.engine import backend
-from opgraft.engine.file.manifest import read_manifest
 from tests.doubles.machine import plugin_library
 from tests.helpers import models
 
@@ -26,7 +24,7 @@ def builds(machine):
     def build(path="m.onnx", **options):
         machine.card.built = None
         usual = {"shapes": SHAPES, "plugins": ["libTwirl.so"], "workspace": "1G"}
-        assert opgraft.build(path, "e", **usual | options) == read_manifest("e")
+        assert opgraft.build(path, "e", **usual | options).encode() == Path("e.json").read_bytes()
         return machine.card.built is not None
 
     assert build()
@@ -43,8 +41,12 @@ def flip_last_byte(path):
     Path(path).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
 
+def manifest():
+    return json.loads(Path("e.json").read_text())
+
+
 def edit_manifest(change):
-    document = json.loads(Path("e.json").read_text())
+    document = manifest()
     change(document)
     Path("e.json").write_text(json.dumps(document))
 
@@ -101,9 +103,9 @@ def test_any_other_file_or_version_builds(builds, machine, change):
     assert [builds(), builds()] == [True, False]
 
 
-def test_our_own_library_counts_too(builds, monkeypatch):
+def test_our_own_library_counts_too(builds, machine):
     append(shutil.copy(plugin_library("opgraft"), "libopgraft.so"))
-    monkeypatch.setattr(backend, "tensorrt_library", lambda major: "libopgraft.so")
+    machine.plugins = "libopgraft.so"
     assert builds()
 
 
@@ -115,7 +117,7 @@ def test_a_lost_timing_cache_is_written_again(builds):
 
 def test_a_moved_model_is_not_built_but_is_found(builds):
     Path("m.onnx").rename("moved.onnx")
-    assert not builds("moved.onnx") and read_manifest("e").source.path == "moved.onnx"
+    assert not builds("moved.onnx") and manifest()["source"]["path"] == "moved.onnx"
 
 
 def test_the_command_says_so_on_the_real_builder(cli):
@@ -128,7 +130,8 @@ def test_the_command_says_so_on_the_real_builder(cli):
     assert cli(*words, "--json").json()["skipped"]
     assert not cli(*words, "--force", "--json").json()["skipped"]
     assert "Infinity" not in Path("e.json").read_text(), "which is not JSON"
-    assert read_manifest("e").nodes[0].options["threshold"] == -np.inf
+    skipped = opgraft.build(path, "e", shapes=models.RELU_SHAPES, backend="rtx")
+    assert skipped.nodes[0].options["threshold"] == -np.inf
 
 
 @pytest.mark.parametrize("size", ["2048", "2 GG", "0G", -1, 1.5])

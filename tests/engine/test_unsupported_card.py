@@ -1,14 +1,14 @@
 """The real TensorRT-RTX, on a machine whose card it cannot run on."""
 
+import json
+import sys
 import warnings
 from pathlib import Path
 
 import pytest
 
 import opgraft
-from opgraft.doctor import report as doctor
-from opgraft.engine import backend
-from opgraft.support import gpu
+from tests.doubles.machine import plug_in
 from tests.helpers import models, rigs
 
 pytest.importorskip("tensorrt_rtx")
@@ -17,8 +17,12 @@ REASON = "does not support NVIDIA H200 (SM 9.0), so this card needs the full Ten
 
 
 def install(monkeypatch, name, capability):
-    monkeypatch.setattr(gpu, "driver", lambda: gpu.Driver("13.0", (gpu.Gpu(name, capability),)))
-    monkeypatch.setattr(backend, "is_installed", lambda name: name == "rtx")
+    plug_in(monkeypatch, name, capability)
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+
+
+def diagnose(cli):
+    return json.loads(cli("doctor", "--json").out)
 
 
 @pytest.fixture
@@ -30,11 +34,12 @@ def words(text):
     return " ".join(text.split())
 
 
-def test_doctor_says_so(h200):
-    report = doctor.diagnose()
-    assert not report.abilities["run engines"] and report.abilities["build TensorRT-RTX engines"]
-    (found,) = (check for check in report.checks if REASON in check.detail)
-    assert "tensorrt-cu13" in found.fix
+def test_doctor_says_so(h200, cli):
+    report = diagnose(cli)
+    abilities = report["abilities"]
+    assert not abilities["run engines"] and abilities["build TensorRT-RTX engines"]
+    (found,) = (check for check in report["checks"] if REASON in check["detail"])
+    assert "opgraft[tensorrt]" in found["fix"]
 
 
 def test_build_warns_and_writes_and_loading_gives_advice_that_works(h200, cli):
@@ -56,9 +61,9 @@ def test_the_gpu_tests_skip_so_that_their_stage_has_not_run(h200):
 
 
 @pytest.mark.parametrize("capability", ["7.5", "8.6", "12.0"])
-def test_a_supported_card_gets_no_warning(monkeypatch, workdir, capability):
+def test_a_supported_card_gets_no_warning(monkeypatch, cli, capability):
     install(monkeypatch, "GeForce", capability)
     with warnings.catch_warnings():
         warnings.simplefilter("error", opgraft.OpgraftWarning)
-        opgraft.build(models.relu(), "m.engine", shapes=models.RELU_SHAPES)
-    assert doctor.diagnose().abilities["run engines"]
+        opgraft.build(models.relu(), "m.engine", shapes=models.RELU_SHAPES, backend="rtx")
+    assert diagnose(cli)["abilities"]["run engines"]

@@ -47,7 +47,10 @@ def test_a_model_opens_in_a_process_that_has_not_imported_opgraft():
 
 
 def test_a_detector_keeps_its_record_and_its_limits():
-    model, expected = pickle.loads(stored("detector.pickle")), dict(np.load(RELEASE / "detector.npz"))
+    model, expected = (
+        pickle.loads(stored("detector.pickle")),
+        dict(np.load(RELEASE / "detector.npz")),
+    )
     assert (model.detections.masks, model.detections.mask_size) == ("masks", 8)
     assert model.limits.describe() == ["batch >= 1", "height >= 1", "width >= 1"]
     assert model.inputs[0].shape == ("batch", 3, "height", "width")
@@ -73,7 +76,7 @@ def test_a_closed_model_stays_closed():
 
 
 def test_an_engine(machine, workdir):
-    # The pickle is text. It names /stored/by/release/m.engine, with its size and time.
+    # The pickle is text. Its path was changed to /stored/by/release/m.engine.
     data = stored("engine.pickle").replace(b"V/\n", f"V{workdir}\n".encode())
     (folder := Path("stored/by/release")).mkdir(parents=True)
     for suffix in ("engine", "engine.json"):

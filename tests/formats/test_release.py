@@ -59,7 +59,7 @@ def test_an_int8_model_finds_its_original(linear, cli):
 
 
 def test_saved_results_are_compared(linear, cli):
-    command = "verify", "linear.onnx", "--expect", "results.npz", "-i"
-    assert cli(*command, "x.npy").code == 0
-    np.save("other.npy", np.load("x.npy") + 0.5)
-    assert cli(*command, "other.npy").code == 1
+    command = "verify", "linear.onnx", "-i", "x.npy", "--expect"
+    assert cli(*command, "results.npz").code == 0
+    np.savez("other.npz", y=np.load("results.npz")["y"] + 0.5)
+    assert cli(*command, "other.npz").code == 1

@@ -11,11 +11,10 @@ import onnx
 import pytest
 
 import opgraft
+from opgraft import FileError
 from opgraft.engine.file.manifest import parse_manifest
-from opgraft.errors import FileError
 from tests.helpers import cases, models
 from tests.helpers.sessions import session
-from tests.operators.thresholded_relu import reference as relu_reference
 
 V1 = Path(__file__).parent / "v1"
 V2 = Path(__file__).parent / "v2"
@@ -38,7 +37,7 @@ def test_a_model_of_version_1(how):
     else:
         outputs = session(onnx.load(V1 / "model.onnx"), library=how == "library").run(None, inputs)
     cases.assert_matches_reference(outputs[:2], inputs, **OPTIONS)
-    cases.assert_same(outputs[2], relu_reference.thresholded_relu(outputs[1], 0.25, -2.0))
+    cases.assert_same(outputs[2], np.where(outputs[1] > 0.25, outputs[1], np.float32(-2)))
 
 
 def test_a_model_of_version_1_builds(machine):

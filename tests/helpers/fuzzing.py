@@ -5,7 +5,6 @@ Under atheris: python -m support.fuzzing TARGET [libFuzzer's arguments]
 
 import contextlib
 import json
-import shlex
 import sys
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def shape_flags(data):
     except OpgraftError:
         return False
     for profile in found:
-        advice = [shlex.split(profiles.shape_flag(*entry))[1] for entry in profile.items()]
+        advice = [profiles.write_entry(*entry) for entry in profile.items()]
         assert profiles.parse_flags(advice) == [profile]
         assert all(r.holds(r.opt) and min(r.min, default=0) >= 0 for r in profile.values())
         with contextlib.suppress(OpgraftError):

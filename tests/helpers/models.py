@@ -1,5 +1,7 @@
 """Small ONNX models for the tests."""
 
+import json
+
 import numpy as np
 import onnx
 from onnx import numpy_helper, parser
@@ -42,6 +44,12 @@ def linear(size=64):
         y = MatMul(b, second)
     }}"""
     return parse(text, first=first, second=second)
+
+
+def with_limits(model, sizes, rules):
+    stored = {"version": 1, "sizes": sizes, "rules": rules}
+    model.metadata_props.add(key="opgraft.size_limits", value=json.dumps(stored))
+    return model
 
 
 def rename(model, old, new):

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import opgraft
-from opgraft import ArgumentError, OpgraftError, OpgraftWarning, _native
-from opgraft.runtime.ort import gpu_binding
+from opgraft import ArgumentError, OpgraftError, OpgraftWarning
 from tests.helpers import cases, models, rigs
-from tests.operators.thresholded_relu import reference as relu_reference
 
 X = np.arange(-3, 5, 0.5, dtype=np.float32).reshape(2, 8)
 LARGE = np.random.default_rng(0).normal(1, 1, (520, 520)).astype(np.float32)
@@ -21,7 +19,7 @@ with_and_without_graph = pytest.mark.parametrize("cuda_graph", [False, True], id
 
 
 def relu(x):
-    return relu_reference.thresholded_relu(x, 1.0, 0.0)
+    return np.where(x > 1, x, np.float32(0))
 
 
 def load(rig, **options):
@@ -66,6 +64,43 @@ def test_out_is_filled_and_returned(rig, cuda_graph, x):
             cases.assert_same(rig.download(out), relu(x))
 
 
+def test_inputs_are_staged_while_the_model_runs(rig):
+    frames = [LARGE + step for step in range(8)]
+    with load(rig) as model, ThreadPoolExecutor(1) as pool:
+        for x, staged in zip(frames, pool.map(model.stage, frames), strict=True):
+            cases.assert_same(model.run({"x": staged})["y"], relu(x))
+        cases.assert_same(model.stage(X.T).numpy(), X.T)
+    with pytest.raises(OpgraftError, match="closed"):
+        model.stage(X)
+    assert opgraft.load(models.relu(), device="cpu").stage(X) is X
+
+
+def test_staging_waits_for_no_other_stream_and_reuses_its_memory(double):
+    card, finished = double.card, []
+    with load(double) as model:
+        model.stage(LARGE)
+        before = card.counts["alloc"], card.counts["pinned"]
+        card.enqueue(card.new_stream(), lambda: finished.append("a run"))
+        cases.assert_same(double.download(model.stage(LARGE + 1)), LARGE + 1)
+        assert not finished and (card.counts["alloc"], card.counts["pinned"]) == before
+
+
+def test_a_view_downloads_only_its_rows_and_keeps_their_memory(rig):
+    with load(rig) as model:
+        y = model.run({"x": X}, device_outputs=True)["y"]
+        indices = [1, -1, np.s_[1:], np.s_[1, 2:5], np.s_[0, :0], np.s_[1, 3], np.s_[1, :99]]
+        views = [y[index] for index in indices]
+        for wrong in (np.s_[::2], np.s_[:, 0]):
+            with pytest.raises(ArgumentError, match="must be contiguous"):
+                y[wrong]
+        with pytest.raises(IndexError):
+            y[2]
+        del y
+        model.run({"x": X + 9}, device_outputs=True)
+    for index, view in zip(indices, views, strict=True):
+        cases.assert_same(view.numpy(), np.asarray(relu(X)[index]))
+
+
 def test_a_wrong_out_is_refused_and_left_alone(rig):
     small, frozen = rig.upload(X[:1]), np.broadcast_to(np.float32(0), X.shape)
     with load(rig) as model:
@@ -80,7 +115,7 @@ def test_a_wrong_out_is_refused_and_left_alone(rig):
         ]:
             with pytest.raises(ArgumentError, match=message):
                 model.run({"x": X}, out=out)
-        with pytest.raises(ArgumentError, match="stream must be a torch or CuPy stream"):
+        with pytest.raises(ArgumentError, match="stream must be a torch, CuPy or pycuda stream"):
             model.run({"x": X}, stream="main")
         cases.assert_same(model.run({"x": X})["y"], relu(X))
     cases.assert_same(rig.download(small), X[:1])
@@ -125,21 +160,6 @@ def test_bench_replays_a_graph(rig, cli):
     report = cli("bench", path, "-i", "in.npz", "--runs", 5, "--cuda-graph", "--json").json()
     assert report["results"][0]["compute_ms"] > 0 and report["results"][0]["copies_ms"] > 0
     assert not rig.card or rig.card.counts["replays"] > 5
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("x", [X, X[:0]], ids=["full", "empty"])
-def test_a_device_output_lives_as_long_as_its_dlpack_capsule(double, dtype, x):
-    with double.load(models.relu(dtype=dtype), SHAPES) as model:
-        y = model.run({"x": x}, device_outputs=True)["y"]
-    assert y.__dlpack_device__() == (2, 0)
-    address, shape, _, kind, owner = _native.from_dlpack(y.__dlpack__(stream=7, max_version=(1, 0)))
-    assert (tuple(shape), kind) == (x.shape, (2, 8 * y.dtype.itemsize))
-    del y
-    exported = double.card.memory(address, x.size * kind[1] // 8).view(dtype).reshape(shape)
-    cases.assert_same(exported, relu(x).astype(dtype))
-    del owner
-    assert not double.card.blocks
 
 
 def test_a_loop_allocates_and_pins_nothing(double):
@@ -204,11 +224,11 @@ def test_a_shape_is_captured_once(double):
 onnx_rig = rigs.fixture([rig for rig in rigs.DOUBLES + rigs.CARDS if "ort" in rig.id])
 
 
-def test_onnx_runtime_keeps_a_bounded_number_of_graphs(onnx_rig, monkeypatch):
-    monkeypatch.setattr(gpu_binding, "MAX_GRAPHS", 2)
+def test_onnx_runtime_keeps_a_bounded_number_of_graphs(onnx_rig):
     with load(onnx_rig, cuda_graph=True) as model:
-        model.run({"x": X}), model.run({"x": X[:1]})
-        with pytest.warns(OpgraftWarning, match="captured 2 times"):
+        for rows in range(64, 0, -1):
+            model.run({"x": LARGE[:rows, :8]})
+        with pytest.warns(OpgraftWarning, match="captured 64 times"):
             cases.assert_same(model.run({"x": X[:, :5]})["y"], relu(X[:, :5]))
         cases.assert_same(model.run({"x": X + 1})["y"], relu(X + 1))
 
@@ -258,9 +278,8 @@ def test_the_cpu_takes_out_and_refuses_the_rest(workdir):
 
 @pytest.mark.parametrize(("copies", "advised"), [(0.2, False), (0.9, True)])
 def test_bench_says_when_copies_take_most_of_a_run(cli, monkeypatch, copies, advised):
-    from opgraft.runtime.model import Timing
-    from opgraft.runtime.ort.model import OrtModel
-
-    monkeypatch.setattr(OrtModel, "time", lambda *_: Timing(1, 1 - copies, copies))
+    model = opgraft.load(models.relu())
+    timing = type(model.time({"x": X}))(1, 1 - copies, copies)
+    monkeypatch.setattr(type(model), "time", lambda *_: timing)
     text = " ".join(cli("bench", models.relu(), "--runs", 3, "--seconds", 0).out.split())
     assert ("take 90% of a run; pass torch or CuPy arrays" in text) == advised

@@ -59,7 +59,10 @@ def test_the_callers_options_win_and_survive_a_pickle(cuda):
     stored = pickle.dumps(opgraft.load(models.relu(dtype="float16"), provider_options=given))
     cuda.sessions.clear()
     assert pickle.loads(stored).run({"x": X[None]})["y"].tolist() == [[0, 2]]
-    assert last_options(cuda, CUDA).items() >= {("prefer_nhwc", "0"), ("gpu_mem_limit", "1073741824")}
+    assert last_options(cuda, CUDA).items() >= {
+        ("prefer_nhwc", "0"),
+        ("gpu_mem_limit", "1073741824"),
+    }
 
 
 def test_options_that_cannot_work_are_not_taken_in_silence(cuda):
@@ -76,7 +79,9 @@ def test_options_that_cannot_work_are_not_taken_in_silence(cuda):
 
 def test_a_card_without_our_kernels_gets_the_command(cuda, machine):
     machine.remove_cuda_kernels()
-    with pytest.warns(OpgraftWarning, match="without its CUDA kernels.*OPGRAFT_CUDA=ON pip install"):
+    with pytest.warns(
+        OpgraftWarning, match="without its CUDA kernels.*OPGRAFT_CUDA=ON pip install"
+    ):
         opgraft.load(models.relu())
     with warnings.catch_warnings(action="error", category=OpgraftWarning):
         opgraft.load(models.relu(), device="cpu")

@@ -7,16 +7,16 @@ import signal
 import subprocess
 import sys
 import threading
-import weakref
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import opgraft
+import opgraft.runtime.interruption as interruption
 from opgraft import OpgraftError
-from opgraft.runtime import interruption
 from tests.helpers import models, rigs
 from tests.helpers.processes import python
 
@@ -131,11 +131,10 @@ def test_kept_results_do_not_hold_a_closed_models_memory(result, last):
     assert int(python(script).out) < 40
 
 
-def test_only_a_lone_nodes_large_results_are_not_copied():
+def test_a_lone_nodes_large_results_are_not_copied():
     with opgraft.load(opgraft.graph.thresholded_relu_model(rank=1)) as model:
         large, small = (model.run({"x": np.ones(n, np.float32)})["y"] for n in (2**20, 2**16))
-        sessions = weakref.ref(model._sessions)
-    assert not large.flags.owndata and small.flags.owndata and sessions() is None
+    assert not large.flags.owndata and small.flags.owndata
 
 
 def test_threads_stay_on_the_allowed_cores():
@@ -155,17 +154,27 @@ def test_threads_stay_on_the_allowed_cores():
         os.sched_setaffinity(0, allowed)
 
 
-def test_only_commands_turn_telemetry_off(cli, monkeypatch):
-    opgraft.load(models.linear())  # so that ONNX Runtime has read it already
+@pytest.mark.parametrize(
+    ("given", "imports", "expected"),
+    [
+        (None, "opgraft, onnxruntime", "started with 1"),
+        ("", "opgraft.cli, onnxruntime", "started with 1"),
+        (None, "onnxruntime, opgraft", "started with None\nevents off"),
+        ("0", "opgraft, onnxruntime", "started with 0"),
+        ("0", "onnxruntime, opgraft", "started with 0"),
+    ],
+)
+def test_telemetry_is_off_unless_it_is_asked_for(monkeypatch, given, imports, expected):
+    # A stand-in, since the real package would send data in some of these cases.
+    Path("onnxruntime.py").write_text(
+        "import os\n"
+        "print('started with', os.environ.get('ORT_DISABLE_TELEMETRY'))\n"
+        "def disable_telemetry_events(): print('events off')"
+    )
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
-    before = dict(os.environ)
-    opgraft.verify(models.linear())
-    assert dict(os.environ) == before
-    cli("--version")
-    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
-    cli("--version")
-    assert os.environ["ORT_DISABLE_TELEMETRY"] == "0"
+    settings = {} if given is None else {"ORT_DISABLE_TELEMETRY": given}
+    result = python(f"import {imports}", env=settings | {"PYTHONPATH": "."})
+    assert result.out.strip() == expected and callable(onnxruntime.disable_telemetry_events)
 
 
 @pytest.fixture

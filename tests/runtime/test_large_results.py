@@ -9,7 +9,6 @@ import onnxruntime as ort
 import pytest
 
 import opgraft
-from opgraft.runtime.ort import large_outputs
 from tests.helpers import models, pasting
 
 LARGE = 300_000  # floats, which is over a megabyte
@@ -26,7 +25,7 @@ def ramp(count=LARGE, start=1):
 
 @pytest.fixture
 def work(monkeypatch):
-    """Lists the runs and the large copies."""
+    """Lists the runs. Only a plain one copies its results."""
     done = []
 
     def note(owner, name, label):
@@ -35,14 +34,19 @@ def work(monkeypatch):
 
     note(ort.InferenceSession, "run", "plain")
     note(ort.InferenceSession, "run_with_iobinding", "bound")
-    note(large_outputs, "copy_on_host", "copy")
     return done
 
 
-def test_a_declared_shape_is_never_copied(work):
+def test_a_declared_shape_is_never_copied(work, monkeypatch):
+    addresses, bind = [], ort.IOBinding.bind_output
+    monkeypatch.setattr(
+        ort.IOBinding, "bind_output", lambda *a: (addresses.append(a[-1]), bind(*a))
+    )
     with twice_negated() as model:
         for count in (LARGE, 3 * LARGE, LARGE + 1):
-            np.testing.assert_array_equal(model.run({"x": ramp(count)})["y"], ramp(count))
+            y = model.run({"x": ramp(count)})["y"]
+            np.testing.assert_array_equal(y, ramp(count))
+            assert y.ctypes.data == addresses[-1]
     assert work == ["bound"] * 3
 
 
@@ -64,7 +68,7 @@ def test_an_undeclared_shape_is_copied_once_for_each_size(work):
             inputs = pasting.random_inputs((1, 3), size, seed)
             (y,) = model.run(dict(zip(("x", "boxes", "size"), inputs, strict=True))).values()
             np.testing.assert_array_equal(y, opgraft.paste_masks(*inputs, binarize=0.5))
-    assert work == ["plain", "copy", "bound"] * 2
+    assert work == ["plain", "bound"] * 2
 
 
 @pytest.mark.parametrize("declared", ["k", "n"])
@@ -109,13 +113,15 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
         assert model.run({"x": ramp()})["y"].ctypes.data == address
 
 
-def test_closing_frees_the_spare_memory_and_spares_the_results():
+def test_closing_frees_the_spare_memory_and_spares_the_results(monkeypatch):
+    sessions, bind = weakref.WeakSet(), ort.InferenceSession.io_binding
+    monkeypatch.setattr(ort.InferenceSession, "io_binding", lambda s: (sessions.add(s), bind(s))[1])
     with twice_negated() as model:
         kept, dropped = (model.run({"x": ramp()})["y"] for _ in range(2))
-        pages, session = weakref.ref(dropped.base.base.obj), weakref.ref(model._sessions.only)
+        pages = weakref.ref(dropped.base.base.obj)
         del dropped
-        assert pages() is not None and len(pickle.dumps(model)) < 10_000
-    assert pages() is None and session() is None
+        assert pages() is not None and sessions and len(pickle.dumps(model)) < 10_000
+    assert pages() is None and not sessions
     kept += 1
     np.testing.assert_array_equal(kept, ramp(start=2))
 

@@ -1,5 +1,6 @@
 """`opgraft.load(...).run` on ONNX models."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,16 +12,15 @@ from hypothesis.extra.numpy import from_dtype
 
 import opgraft
 from opgraft import ArgumentError, OpgraftError, graph
-from opgraft.operators.base import arrays
-from opgraft.runtime.model import prepare_input
-from opgraft.runtime.ort.session import PROVIDERS
-from opgraft.support import gpu
+from tests.doubles.machine import plug_in
 from tests.helpers import cases, models
 
+PROVIDERS = {"cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
 INTEGERS = ["bool", "uint8", "int8", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
 
 
+@functools.cache
 def identity(kind):
     return opgraft.load(models.parse(f"({kind}[n] x) => ({kind}[n] y) {{ y = Identity(x) }}"))
 
@@ -71,15 +71,18 @@ def test_conversion_succeeds_exactly_when_the_value_survives(source, data):
         with np.errstate(all="ignore"):
             survives = np.array(value).astype(target).item() == value.item()  # Python is exact
         try:
-            assert arrays.convert("x", np.array([value]), target).item() == value.item()
+            kind = {"float32": "float", "float64": "double"}.get(target, target)
+            assert identity(kind).run({"x": np.array([value])})["y"].item() == value.item()
         except ArgumentError:
             assert not survives
 
 
-def test_a_right_input_is_not_copied_and_outputs_are_the_callers():
-    model, x = identity("float"), np.arange(4, dtype=np.float32)
-    assert prepare_input(model.inputs[0], x) is x
+def test_a_right_input_is_not_copied_and_outputs_are_the_callers(monkeypatch):
+    model, x = identity.__wrapped__("float"), np.arange(4, dtype=np.float32)
+    fed, run = [], ort.InferenceSession.run
+    monkeypatch.setattr(ort.InferenceSession, "run", lambda *a: (fed.append(a[2]), run(*a))[1])
     first = model.run({"x": x})["y"]
+    assert fed[0]["x"] is x
     model.run({"x": x + 1})
     x[:] = 9
     assert first.tolist() == [0, 1, 2, 3] and first.flags.writeable
@@ -112,7 +115,7 @@ def test_other_mistakes():
         opgraft.load(models.linear(), device="gpu")
     with pytest.raises(ArgumentError, match="must be given as a path, got bytes"):
         opgraft.load(b"\x08")
-    with identity("float") as model:
+    with identity.__wrapped__("float") as model:
         pass
     with pytest.raises(OpgraftError, match="closed"):
         model.run({"x": [1]})
@@ -142,8 +145,8 @@ def test_a_missing_provider_is_never_a_fall_back(request, monkeypatch, recwarn, 
     with pytest.raises(OpgraftError, match=f"needs {PROVIDERS[device]}.*onnxruntime-gpu"):
         opgraft.load(model, device=device)
     monkeypatch.setattr(ort, "get_available_providers", lambda: list(PROVIDERS.values()))
-    monkeypatch.setattr(gpu, "driver", lambda: gpu.Driver(problem="there is none"))
-    with pytest.raises(OpgraftError, match="needs a GPU, and there is none"):
+    plug_in(monkeypatch, None)
+    with pytest.raises(OpgraftError, match="needs a GPU, and the NVIDIA driver sees no GPU"):
         opgraft.load(model, device=device)
     # ONNX Runtime itself carries on with the CPU when a listed provider does not start.
     request.getfixturevalue("machine")

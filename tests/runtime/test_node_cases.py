@@ -1,16 +1,13 @@
 """What plain ONNX Runtime runs of the onnx package's operator tests, we run too."""
 
-from pathlib import Path
-
+import numpy as np
 import onnx
 import pytest
 
 import opgraft
 from opgraft import graph
-from opgraft.doctor.inspection import inspect
-from opgraft.inputs import batch
-from opgraft.inputs.files import arrays, paths
 from tests.helpers import node_cases
+from tests.helpers.npz import flattened
 
 # Many cases have an empty or a constant result, of which the checks rightly warn.
 pytestmark = pytest.mark.filterwarnings("ignore::opgraft.OpgraftWarning")
@@ -41,14 +38,13 @@ def failures(request, workdir):
     return collect
 
 
-def test_run_on_arrays_and_on_files(failures):
+def test_run_on_arrays_and_on_files(failures, cli):
     def check(case):
-        arrays.write_arrays("in.npz", case.inputs)
+        np.savez("in.npz", **flattened(case.inputs))
         with opgraft.load("m.onnx", device="cpu", threads=1) as model:
             results = model.run(case.inputs)
-            samples, _ = paths.find_samples(["in.npz"], model.input_names)
-            list(batch.run_samples(model, samples, [Path("out.npz")]))
-        written = arrays.read_arrays("out.npz"), dict(arrays.flatten(case.outputs))
+        assert cli("run", "m.onnx", "-i", "in.npz", "-o", "out.npz", "--threads=1").code == 0
+        written = dict(np.load("out.npz")), flattened(case.outputs)
         for actual, expected in ((results, case.outputs), written):
             assert list(actual) == list(expected)
             node_cases.assert_close(list(actual.values()), list(expected.values()))
@@ -56,9 +52,9 @@ def test_run_on_arrays_and_on_files(failures):
     assert failures(check) == {}
 
 
-def test_inspect(failures):
+def test_inspect(failures, cli):
     def check(case):
-        facts = inspect("m.onnx")
+        facts = cli("inspect", "m.onnx", "--json").json()
         assert [t["name"] for t in facts["inputs"]] == [v.name for v in case.model.graph.input]
         assert [t["name"] for t in facts["outputs"]] == list(case.outputs)
 

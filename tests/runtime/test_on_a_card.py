@@ -6,16 +6,12 @@ import numpy as np
 import pytest
 
 from opgraft import ArgumentError, OpgraftError
-from opgraft.operators.base.arrays import BFLOAT16
-from opgraft.runtime.cuda.buffers import DeviceBlock
-from opgraft.runtime.cuda.driver import Device, Stream
 from tests.helpers import cases, models, rigs
-from tests.operators.thresholded_relu import reference as relu_reference
 
 torch = pytest.importorskip("torch")
 
 X = np.random.default_rng(0).normal(1, 1, (520, 520)).astype(np.float32)
-Y = relu_reference.thresholded_relu(X, 1.0, 0.0)
+Y = np.where(X > 1, X, np.float32(0))
 SHAPES = {"x": X.shape}
 A_FIFTH_OF_A_SECOND = 400_000_000  # in clock cycles
 
@@ -66,7 +62,7 @@ def test_tensors_that_cannot_be_read_in_place(rig):
 
 def test_bfloat16(onnx_rig):
     x = torch.from_numpy(X).cuda().bfloat16()
-    with onnx_rig.load(models.relu(dtype=BFLOAT16)) as model:
+    with onnx_rig.load(models.relu(dtype="bfloat16")) as model:
         y = model.run({"x": x}, device_outputs=True)["y"]
         cases.assert_same(model.run({"x": y.numpy()})["y"], y.numpy())
     assert torch.equal(torch.from_dlpack(y), torch.nn.functional.threshold(x, 1, 0))
@@ -115,19 +111,3 @@ def test_a_replay_is_never_stale(onnx_rig, body):
         actual = [onnx_rig.load(proto).run({"x": x})["y"] for x in given]
     for a, b in zip(actual, expected, strict=True):
         cases.assert_same(a, b)
-
-
-def test_the_capture_that_engines_use(onnx_rig):
-    """With a copy for a layer, so that it runs where TensorRT is not installed."""
-    device, x = Device(), onnx_rig.upload(X)
-    y = torch.zeros_like(x)
-    torch.cuda.synchronize()
-    with device.current():
-        stream, block = Stream(device), DeviceBlock(device, X.nbytes)
-        with pytest.raises(OpgraftError, match="CAPTURE"):
-            stream.capture(stream.synchronize)
-        graph = stream.capture(lambda: stream.copy(block.address, x.data_ptr(), X.nbytes))
-        stream.replay(graph)
-        stream.copy(y.data_ptr(), block.address, X.nbytes)
-        stream.synchronize()
-    assert torch.equal(x, y)

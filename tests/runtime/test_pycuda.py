@@ -63,7 +63,9 @@ def pycuda(rig, primary, monkeypatch):
 def write_slowly(rig, pycuda, target, stream):
     if rig.card:
         return target.set_async(X, stream)
-    kernel = pytest.importorskip("pycuda.compiler").SourceModule(SLOW_COPY).get_function("slow_copy")
+    kernel = (
+        pytest.importorskip("pycuda.compiler").SourceModule(SLOW_COPY).get_function("slow_copy")
+    )
     source = pycuda.gpuarray.to_gpu(X)
     kernel(target, source, np.int32(X.size), block=(1024, 1, 1), stream=stream)
     return kernel, source

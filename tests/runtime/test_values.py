@@ -11,10 +11,8 @@ import pytest
 
 import opgraft
 from opgraft import ArgumentError
-from opgraft.inputs.files.arrays import write_arrays
-from opgraft.inputs.files.paths import Sample
-from opgraft.onnx_model.metadata import size_limits
 from tests.helpers import models, rigs
+from tests.helpers.npz import flattened
 
 rig = rigs.fixture(rigs.DOUBLES)
 
@@ -44,7 +42,7 @@ GAIN = parse("(float[n] x, float[1] gain) => (float[n] y) { y = Mul(x, gain) }",
     [
         (identity("seq(float[n])"), [ONES, ONES[:1]], [ONES, ONES[:1]], "sequence of float32"),
         (identity("seq(float[n])"), [], [], "sequence of float32"),
-        (identity("seq(int32[n])"), np.eye(2), [[1, 0], [0, 1]], "sequence of int32"),
+        (identity("seq(int32[n])"), np.eye(2), list(np.eye(2, dtype=int)), "sequence of int32"),
         (identity("optional(float[2])"), None, None, "optional float32"),
         (identity("optional(seq(float[2]))"), [ONES], [ONES], "optional sequence of float32"),
         (identity("string[n]"), np.array(["é".encode(), b"c"]), ["é", "c"], "string"),
@@ -54,9 +52,9 @@ GAIN = parse("(float[n] x, float[1] gain) => (float[n] y) { y = Mul(x, gain) }",
 )
 def test_a_value_passes_through_python_and_files(cli, model, given, expected, shown):
     np.testing.assert_equal(opgraft.load(model).run({"x": given})["y"], expected)
-    write_arrays("in.npz", {"x": given})
+    np.savez("in.npz", **flattened({"x": given}))
     assert cli("run", models.save(model), "-i", "in.npz", "-o", "out.npz").code == 0
-    np.testing.assert_equal(Sample([(None, Path("out.npz"))]).read(["y"]).get("y"), expected)
+    np.testing.assert_equal(dict(np.load("out.npz")), flattened({"y": expected}))
     assert shown in cli("inspect", "m.onnx").out
     assert cli("bench", "m.onnx", "--runs", 1, "--seconds", 0).code == 0
 
@@ -98,13 +96,14 @@ def test_a_wrong_value_is_named(model, given, message):
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"])
-def test_types_that_numpy_lacks_keep_their_values(name):
+def test_types_that_numpy_lacks_keep_their_values(cli, name):
     dtype, x = np.dtype(getattr(ml_dtypes, name)), np.array([1, 2, 6], np.float32)
     kind, code = name.replace("_", ""), onnx.helper.np_dtype_to_tensor_dtype(dtype)
     narrowing = parse(f"(float[n] x) => ({kind}[n] y) {{ y = Cast<to = {code}>(x) }}")
     widening = parse(f"({kind}[n] x) => (float[n] y) {{ y = Cast<to = 1>(x) }}")
     narrow = opgraft.load(narrowing).run({"x": x})["y"]
-    write_arrays("out.npz", {"y": narrow})
+    np.save("x.npy", x)
+    cli("run", models.save(narrowing), "-i", "x.npy", "-o", "out.npz")
     assert narrow.dtype == dtype and np.load("out.npz")["y"].tolist() == [1, 2, 6]
     for given in (narrow, x):
         assert opgraft.load(widening).run({"x": given})["y"].tolist() == [1, 2, 6]
@@ -134,15 +133,15 @@ def test_a_default_is_replaced_on_a_gpu_too(machine):
 
 
 @pytest.mark.parametrize(
-    ("operator", "shown"), [("Relu", "float32"), ("com.microsoft.Gelu", "unknown")]
+    ("operator", "shown"), [("Relu", "float32"), ("com.microsoft.Inverse", "unknown")]
 )
 def test_an_output_that_is_only_a_name(cli, operator, shown):
-    model = parse(f"(float[2] x) => (float[2] y) {{ t = {operator}(x) y = Neg(t) }}")
+    model = parse(f"(float[1, 1] x) => (float[1, 1] y) {{ t = {operator}(x) y = Neg(t) }}")
     model.opset_import.add(domain="com.microsoft", version=1)
     model.graph.output.add(name="t")
     assert cli("inspect", models.save(model), "--json").json()["outputs"][1]["dtype"] == shown
     with opgraft.load("m.onnx") as loaded:
-        results = loaded.run({"x": ONES})
+        results = loaded.run({"x": [[2]]})
         assert loaded.outputs[1].dtype == np.float32
     np.testing.assert_array_equal(results["t"], -results["y"])
 
@@ -159,11 +158,8 @@ def test_placeholder_dimensions_need_not_be_equal(rig, name):
 
 def limited():
     model = models.parse("(float[b, t] x) => (float[b, t] y) { y = Neg(x) }")
-    rules = (">=", "b", 3), ("!=", ("%", "t", 8), 0)
-    size_limits.record_limits(
-        model, size_limits.Limits({"b": (("x", 0),), "t": (("x", 1),)}, rules)
-    )
-    return model
+    rules = [">=", "b", 3], ["!=", ["%", "t", 8], 0]
+    return models.with_limits(model, {"b": [["x", 0]], "t": [["x", 1]]}, rules)
 
 
 def check_limits(loaded):

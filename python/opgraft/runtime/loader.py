@@ -134,7 +134,7 @@ def load_version_1_engine(
     return load(path, plugins=plugins, allow_host_code=allow_host_code, cuda_graph=cuda_graph)
 
 
-class Version1Model:
+class Version1Model(OrtModel):
     """Reads the private state that release 0.1 pickled, and then becomes an `OrtModel`."""
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
@@ -152,4 +152,4 @@ class Version1Model:
         # pickle has made this object already, so it cannot be replaced by another.
         vars(self).update(vars(_unpickle(stored)))
         self.__class__ = OrtModel  # type: ignore[assignment]
-        OrtModel.reset_sessions(self)  # type: ignore[arg-type]
+        self.reset_sessions()

@@ -52,7 +52,7 @@ def ort_include() -> str:
 def installed_tensorrt_major() -> int | None:
     """Return TensorRT's major version without importing it, which is slow."""
     for name in ("tensorrt", "tensorrt_lean"):
-        if name in sys.modules:
+        if sys.modules.get(name):
             return int(sys.modules[name].__version__.split(".")[0])
     for package in _TENSORRT_PACKAGES:
         try:

@@ -181,6 +181,8 @@ class IExecutionContext(_Destroyed):
 
     def get_tensor_shape(self, name):
         self._card.check(self._shapes.keys() == set(self._inputs), "an unset shape")
+        if name in self._inputs:
+            return _trt.Dims(self._shapes[name])
         if name in self._by_data:
             return _trt.Dims([self._tensors[name].shape[0], -1])
         feed = {n: _np.zeros(self._shapes[n], self._dtype(n)) for n in self._inputs}

@@ -1,4 +1,4 @@
-"""What TensorRT-RTX refuses as it stands, and builds once it is mended.
+"""What TensorRT-RTX refuses as it stands, and builds after a workaround.
 
 No engine runs here, so ONNX Runtime shows that the model which was parsed gives the same results.
 """
