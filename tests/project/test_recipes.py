@@ -11,7 +11,7 @@ import torch
 import opgraft
 from opgraft.engine import backend
 from opgraft.onnx_model.io.loading import read_model
-from opgraft.verification.trials import Judge
+from opgraft.verification.judge import Judge
 from tests.helpers import cases, work
 from tests.helpers.processes import ROOT, run
 

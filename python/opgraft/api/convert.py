@@ -1,36 +1,47 @@
 """`opgraft convert`: changes a model's precision, operators or extent, and checks the result."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
-import onnx
+import onnx_ir as ir
 
 from opgraft.conversion import options
-from opgraft.conversion.baseline import Baseline, try_baseline
-from opgraft.conversion.half.converter import Halving
-from opgraft.conversion.int8.converter import Calibration, Quantising
-from opgraft.conversion.kept import KeptNode, read_patterns
-from opgraft.conversion.options import OPS, PRECISIONS
-from opgraft.conversion.writing import write_checked, write_quantised
-from opgraft.errors import ArgumentError, OpgraftWarning
+from opgraft.conversion.baseline import AccuracyLimit, Baseline
+from opgraft.conversion.int8.converter import Calibration, tolerance_for
+from opgraft.conversion.kept_fp32 import KeptNode, read_patterns
+from opgraft.conversion.pipeline import Pipeline
+from opgraft.detection.evaluation import Dataset
+from opgraft.detection.inputs import input_source
+from opgraft.detection.matching import comparator_for
+from opgraft.errors import ArgumentError, FileError, OpgraftError, OpgraftWarning, RunError
 from opgraft.inputs.images.options import Normalize, Resize, refuse_without_images
 from opgraft.inputs.samples import Inputs, Samples
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import saving
-from opgraft.onnx_model.io.loading import read_model
-from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
+from opgraft.onnx_model.metadata import conversion, detector
 from opgraft.onnx_model.passes import cleanup, cutting, rewrites
-from opgraft.onnx_model.passes import rounding as simulation
 from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
+from opgraft.runtime.loader import ModelLike
 from opgraft.support import files, protection
+from opgraft.support.numbers import real_number
 from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
+from opgraft.verification import cases
+from opgraft.verification.compare.tolerances import check_tolerance
+from opgraft.verification.judge import Judge
+from opgraft.verification.references import find_original
 from opgraft.verification.reports import Case, Progress, Rounding
 from opgraft.verification.runnable import Runnable
-from opgraft.verification.standards import check_tolerance, random_outputs, standards_of
+from opgraft.verification.variations import CheckInputs
+
+_MAX_DROP = 0.01
 
 
 @dataclass(frozen=True)
@@ -48,14 +59,56 @@ class ConvertedModel:
     calibration: Calibration | None = None  # of INT8
     removed_nodes: int = 0  # by cutting and folding
     preparation: list[str] = field(default_factory=list)  # what was done to images
+    ap_drop: float | None = None  # the AP that it loses on the annotated images
 
 
-Conversion = ConvertedModel
+def _baseline(judge: Judge, source: ir.Model, samples: Samples | None) -> Baseline | str:
+    """Return the reason if the source cannot be run. A fault in the user's inputs is raised."""
+    reference = judge.reference
+    # Only the first file of a chain of conversions holds example images.
+    metadata = {**find_original(source)[0].metadata_props, **reference.graph.metadata_props}
+    inputs = CheckInputs(reference, source, partial(input_source, reference, metadata), bool(samples))
+    try:
+        return Baseline(judge, inputs, samples)
+    except OpgraftError as error:
+        if samples and isinstance(error, ArgumentError | FileError | RunError):
+            raise
+        advice = f". {cases.GENERATED_ADVICE}" if isinstance(error, RunError) else ""
+        return f"the result is unchecked, since {name_of(source)} cannot be run here: {error}{advice}"
+
+
+def _accuracy_limit(
+    reference: Runnable,
+    annotations: files.PathLike | None,
+    images: object,
+    max_drop: float | None,
+    verify: bool,
+) -> AccuracyLimit | None:
+    if annotations is None:
+        if max_drop is not None:
+            raise ArgumentError("`max_drop` needs `annotations`, to measure the AP on")
+        return None
+    if not verify:
+        raise ArgumentError("`annotations` are for the check that `verify=False` skips; give only one")
+    if not 0 <= (limit := _MAX_DROP if max_drop is None else real_number("max_drop", max_drop)) <= 1:
+        raise ArgumentError(f"`max_drop` must be from 0 to 1, such as 0.01, got {max_drop!r}")
+    folder = images[0] if isinstance(images, list | tuple) and len(images) == 1 else images
+    if not (isinstance(folder, str | os.PathLike) and Path(folder).is_dir()):
+        raise ArgumentError("`annotations` need the folder of their images; pass it as `images`")
+    dataset = Dataset(annotations, folder)
+    before = dataset.evaluate(reference)
+    return AccuracyLimit(lambda converted: before.drop_to(dataset.evaluate(converted)), limit)
+
+
+def _inline_standard_forms(model: ir.Model) -> int:
+    count = len(nodes.custom_nodes(model))
+    rewrites.inline_standard_forms(model)
+    return count + rewrites.inline_own_forms(model)
 
 
 @protection.job()
 def convert(
-    model: files.PathLike | onnx.ModelProto,
+    model: ModelLike,
     path: files.PathLike,
     *,
     precision: str | None = None,
@@ -72,6 +125,10 @@ def convert(
     normalize: Normalize = None,
     resize: Resize = None,
     plugins: Plugins = (),
+    target: Literal["cpu"] | None = None,
+    annotations: files.PathLike | None = None,
+    images: files.PathLike | None = None,
+    max_drop: float | None = None,
 ) -> ConvertedModel:
     """Write a converted copy of a model, once it has given the model's own results.
 
@@ -83,106 +140,81 @@ def convert(
         ops: "standard" inlines our nodes' standard forms. "custom" turns ONNX's own nodes into
             ours where we have the operator.
         fp16_io: let the inputs and outputs of float16 nodes be float16 too.
-        inputs: samples to check with, as for `opgraft.verify`. Without them, some are made up.
+        inputs: samples to check with, as for `opgraft.verify`. Without them, some are generated.
             INT8 calibrates on most of them, and is checked on the rest.
         verify: False skips the check, and with it the search for nodes to leave in float32.
         tolerance: replaces the one that suits each output's precision. It is not for INT8.
         keep_fp32: patterns of the names, types or PyTorch modules of nodes to leave in float32.
         progress: called with (phase, steps done, steps in all).
         min_cosine: for INT8, the least cosine similarity with the source's results, after each
-            row's mean is taken off. The default is 0.99.
+            row's mean is taken off. The default is 0.99. A detector is judged by what it finds.
         outputs: the names of values, or of the nodes that compute them, at which to cut the model.
         fold: replace the nodes whose results no input can change with those results.
         normalize: for images, "imagenet", "MEAN:STD" or (mean, std).
         resize: for images, the (height, width) where the model leaves them open.
         plugins: ONNX Runtime libraries with your own operators.
+        target: "cpu" writes the graph that `opgraft.load` runs on a CPU.
+        annotations: a COCO file. A detector may then lose at most `max_drop` of AP on it.
+        images: the folder of the annotated images. The default is `inputs`.
+        max_drop: 0.01 by default.
     """
-    options.check_choice("precision", precision, PRECISIONS)
-    options.check_choice("ops", ops, OPS)
+    options.check_choice("precision", precision, options.PRECISIONS)
+    options.check_choice("ops", ops, options.OPS)
+    options.check_choice("target", target, options.TARGETS)
     check_tolerance(tolerance)
     patterns, names = read_patterns(keep_fp32, precision), options.read_outputs(outputs)
     if fp16_io and precision != "fp16":
-        raise ArgumentError("float16 inputs and outputs need --precision fp16")
+        raise ArgumentError('float16 inputs and outputs need `precision="fp16"`')
+    if target and precision in precisions.BY_PRECISION:
+        raise ArgumentError(f"a CPU gains nothing from {precision}; leave out `target` or `precision`")
     options.check_inputs(precision, inputs is not None, verify)
     min_cosine = options.read_min_cosine(min_cosine, precision, verify, tolerance)
     if inputs is None:
         refuse_without_images(normalize, resize)
-    source = read_model(model)
-    original = saving.place_for_original(source.path, path)
+    source = load_model(model)
+    original = saving.place_for_original(path_of(source), path)
     options.check_source(source, precision)
     # In place, the result replaces a link itself, and so lies in the link's own folder.
     place = Path(path).parent / original.name if original else Path(path)
-    origin = conversion.describe_origin(source.digest(), original or source.path, place)
-    half = precisions.BY_PRECISION.get(precision or "")
+    origin = conversion.describe_origin(digest(source), original or path_of(source), place)
 
     with interruptible(), using_ort_plugins(plugins):
-        whole = editing.from_proto(source.with_weights(), keep_plugins=True)
+        whole = editing.normalized(source, keep_plugins=True)
         graph = cutting.cut(whole, names) if names else whole
-        reference = Runnable(
-            simulation.widened(graph, rounded=False) if simulation.has_halves(graph) else graph
-        )
+        tolerance = tolerance_for(min_cosine) if precision == "int8" else tolerance
+        judge = Judge(graph, tolerance, comparator=comparator_for(graph))
         samples = None
         if inputs is not None:
-            samples = Samples(inputs, reference, normalize=normalize, resize=resize)
+            samples = Samples(inputs, judge.reference, normalize=normalize, resize=resize)
             samples.check()
+        accuracy = _accuracy_limit(judge.reference, annotations, images or inputs, max_drop, verify)
+        baseline = _baseline(judge, source, samples) if verify else None
         graph = cleanup.fold(graph) if fold else graph
-        removed = max(len(whole.graph) - len(graph.graph), 0)
-        adopted, checked, kept, notes = 0, list[Case](), list[KeptNode](), list[str]()
-        if ops == "custom":
-            proto = editing.to_proto(graph)
-            adopted = rewrites.adopt_standard_nodes(proto)
-            graph = editing.from_proto(proto, keep_plugins=True)
+        baseline, notes = (None, [baseline]) if isinstance(baseline, str) else (baseline, [])
+        stored = source if graph is whole else None
+        pipeline = Pipeline(graph, baseline, progress, accuracy, stored, warnings=notes)
 
+        adopted = pipeline.apply(rewrites.adopt_standard_nodes) if ops == "custom" else 0
         # Before inlining, so that our nodes' coordinates stay in float32.
-        baseline, quantising = None, None
-        if precision == "int8":
-            assert samples is not None
-            goal = min_cosine if verify else None
-            quantising = Quantising(graph, reference.graph, patterns, samples, goal, progress)
-            graph, kept, notes = quantising.result(), quantising.kept(), quantising.warnings()
-        elif verify:
-            found = try_baseline(source, reference, samples)
-            baseline, notes = (found, []) if isinstance(found, Baseline) else (None, [found])
-        if half:
-            cautious = samples is None or baseline is None
-            halving = Halving(graph, not fp16_io, patterns, cautious, half)
-            if baseline:
-                checked = halving.repair(
-                    reference, baseline.trials, tolerance, progress, baseline.extremes()
-                )
-            graph, kept = halving.result(), halving.kept()
-        proto = source.model if graph is whole else editing.to_proto(graph)
-        inlined = len(nodes.custom_nodes(proto)) if ops == "standard" else 0
-        if ops == "standard":
-            rewrites.inline_standard_forms(proto)
-            inlined += rewrites.inline_own_forms(proto)
-            graph = editing.from_proto(proto, keep_plugins=True)
-
-        conversion.record_origin(proto, origin)
-        if baseline:
-            # The repair has seen every sample, and one more run shows that the file is that graph.
-            trials = [baseline.first] if checked and not inlined else baseline.trials()
-            written = write_checked(proto, graph, path, reference, trials, tolerance, original)
-            checked = checked or written
-            notes += [*random_outputs(standards_of(graph)), *baseline.evidence.gaps()]
-        elif quantising and quantising.examination:
-            examination = quantising.examination
-            checked = write_quantised(proto, graph, path, examination, min_cosine, original)
-            notes += random_outputs(standards_of(graph))
-        else:
-            saving.save_model(proto, path, keep_original_as=original)
-    for note in notes:
+        if precision in precisions.BY_PRECISION:
+            pipeline.to_half(precision, patterns, keep_io=not fp16_io)
+        elif precision == "int8" and samples:
+            pipeline.to_int8(samples, patterns, min_cosine)
+        inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0
+        pipeline.save(path, {conversion.SOURCE_KEY: origin, detector.IMAGES_KEY: None}, original)
+    for note in (notes := pipeline.notes()):
         warnings.warn(note, OpgraftWarning, stacklevel=3)
     return ConvertedModel(
-        precisions.precision(proto),
+        precisions.precision(pipeline.model),
         inlined,
         adopted,
-        checked,
-        "simulated" if checked and half else None,
-        kept,
-        [*(samples.warnings if samples else ()), *notes],
+        pipeline.cases,
+        pipeline.rounding,
+        pipeline.kept,
+        notes,
         str(original) if original else None,
-        quantising.summary() if quantising else None,
-        removed,
+        pipeline.calibration,
+        max(len(whole.graph) - len(graph.graph), 0),
         samples.preparation if samples else [],
+        pipeline.accuracy_drop,
     )

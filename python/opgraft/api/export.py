@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch import nn
 
-from opgraft.conversion.exported import Export, finish_export
+from opgraft.exporter.finish import Export, finish_export
 from opgraft.conversion.options import check_precision
 from opgraft.detection.export import recipe as detectors
+from opgraft.detection.matching import comparator_for
 from opgraft.errors import (
     ArgumentError,
     FileError,
@@ -27,13 +29,13 @@ from opgraft.exporter.module.reference import shape_lazy_layers
 from opgraft.exporter.size_check import Progress
 from opgraft.exporter.tracing.trace import Tracer
 from opgraft.exporter.translation import check_opset
-from opgraft.onnx_model import tensors
-from opgraft.onnx_model.io.loading import Source
+from opgraft.onnx_model import editing, tensors
+from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.metadata.size_limits import record_limits
 from opgraft.support import files, protection
 from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
-from opgraft.verification.standards import check_tolerance
-from opgraft.verification.trials import Judge
+from opgraft.verification.compare.tolerances import check_tolerance
+from opgraft.verification.judge import Judge
 
 
 @contextlib.contextmanager
@@ -132,8 +134,12 @@ def export(
     # On a GPU, torch itself rounds float32 convolutions.
     tf32 = any(tensor.is_cuda for tensor in example.tensors)
 
+    def judge_of(model: ir.Model) -> Judge:
+        graph = editing.normalized(model)
+        return Judge(graph, tolerance, tf32, comparator_for(graph))
+
     def make_judge(model: onnx.ModelProto) -> Judge | None:
-        return Judge(Source(implemented(model)), tolerance, tf32) if verify else None
+        return judge_of(serde.from_proto(implemented(model))) if verify else None
 
     with using_ort_plugins(plugins), contextlib.ExitStack() as stack:
         with exclusive(), detectors.refusing_unwrapped(example.module):
@@ -152,13 +158,12 @@ def export(
         tensors.record_example_shapes(draft.model, shapes)
         record_limits(draft.model, draft.limits)
         result = finish_export(
-            draft.model,
+            model := serde.from_proto(draft.model),
+            judge_of(model),
             path,
             draft.trials,
             precision=precision,
             verify=verify,
-            tolerance=tolerance,
-            tf32=tf32,
             keep_fp32=keep_fp32,
             progress=progress,
             evaluate=evaluate,

@@ -3,34 +3,34 @@
 import contextlib
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from opgraft.detection.inputs import input_source
+from opgraft.detection.matching import comparator_for
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, OpgraftWarning
-from opgraft.inputs.files.results import Origin
-from opgraft.inputs.generated.ranges import Ranges, is_within, read_ranges
+from opgraft.inputs.generated.ranges import Ranges
 from opgraft.inputs.images.options import Normalize, Resize, refuse_without_images
-from opgraft.inputs.samples import Inputs, Run, Samples
+from opgraft.inputs.samples import Inputs, Samples, Signature
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io.loading import read_model
 from opgraft.onnx_model.metadata import conversion
 from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike, engine_path, load
 from opgraft.runtime.model import OnConversion
 from opgraft.support import files
 from opgraft.support.plugin_libraries import Plugins, using_plugins
-from opgraft.verification import cases
-from opgraft.verification.baselines import Baseline, GraphBaseline
+from opgraft.verification import cases, references
+from opgraft.verification.check import Check
+from opgraft.verification.compare.comparator import Comparator
+from opgraft.verification.compare.tolerances import TOLERANCES, check_tolerance
 from opgraft.verification.expectations import Expect, Expectations
-from opgraft.verification.judging import Check
-from opgraft.verification.peers import EngineBaseline, SavedBaseline
-from opgraft.verification.references import find_reference
+from opgraft.verification.judge import Judge
+from opgraft.verification.references import Reference, ReferenceModel
 from opgraft.verification.reports import Progress, Report
-from opgraft.verification.standards import check_tolerance
+from opgraft.verification.runnable import Runnable
 from opgraft.verification.subjects import Subject, open_subject
-from opgraft.verification.variations import Feeds
+from opgraft.verification.variations import CheckInputs
 
 
 def _refuse_clashes(
@@ -41,39 +41,38 @@ def _refuse_clashes(
     expect: object,
     layers: bool,
 ) -> None:
-    # For an engine, --onnx names its source, and so goes with either of the others.
-    named = {"--expect": expect, "--against": against}
-    named["--onnx"] = None if engine_path(model) else onnx_path
-    if len(given := [flag for flag in named if named[flag] is not None]) > 1:
+    # An engine's `onnx_path` names its source, and so goes with either of the others.
+    named = {"`expect`": expect, "`against`": against}
+    named["`onnx_path`"] = None if engine_path(model) else onnx_path
+    if len(given := [argument for argument in named if named[argument] is not None]) > 1:
         raise ArgumentError(f"{' and '.join(given)} each name the reference; give only one")
     if expect is not None and inputs is None:
-        raise ArgumentError("--expect needs the inputs that gave those results; add --inputs")
+        raise ArgumentError("`expect` needs the inputs that gave those results; pass `inputs`")
     if layers and (expect is not None or (against is not None and engine_path(against))):
         raise ArgumentError(
-            f"--layers and --plot need inner values, which {given[0]} does not have here; leave "
-            "them out, or compare with an ONNX model"
+            f"the layers need inner values, which {given[0]} does not have here; leave out "
+            "`layers` and any plot, or compare with an ONNX model"
         )
 
 
-def _graph_baseline(
+def _make_judge(
     subject: Subject,
-    onnx_path: ModelLike | None,
-    against: ModelLike | None,
+    found: ReferenceModel,
+    comparator: Comparator | None,
     tolerance: float | None,
-    made_up: bool,
-) -> GraphBaseline:
-    named = against if against is not None or subject.is_engine else onnx_path
-    # Made-up inputs lie outside the ranges that INT8 was calibrated for.
-    if made_up and named is None and conversion.CALIBRATION_KEY in subject.graph.metadata_props:
-        named = subject.source.path or subject.source.model
-    reference = find_reference(subject.source, subject.graph, named, not subject.on_cpu)
-    if against is None:
-        return GraphBaseline(subject, reference, tolerance, Origin())
-    # Unlike an original, a peer may be the coarser of the two.
-    peer = read_model(against)
-    reference = replace(reference, name=peer.name, is_other_file=True)
-    origin = Origin(precision=precisions.precision(peer.model))
-    return GraphBaseline(subject, reference, tolerance, origin)
+    generated: bool,
+    is_peer: bool,
+) -> Judge:
+    graph, precision = found.graph, subject.unseen_precision
+    is_calibrated = conversion.CALIBRATION_KEY in subject.graph.metadata_props
+    if generated and is_calibrated and found.is_other_file:
+        graph = references.clipped_like(graph, subject.graph)
+    if is_peer:  # unlike an original, it may be the coarser of the two
+        precision = max(precision, precisions.precision(found.source), key=TOLERANCES.__getitem__)
+    # A lone file on the CPU can only show that our kernels agree with its standard forms.
+    reference = Runnable.in_float32(graph, kernels=found.is_other_file or not subject.on_cpu)
+    model = found.graph if subject.is_opaque else subject.graph
+    return Judge(model, tolerance, subject.tf32, comparator, reference=reference, precision=precision)
 
 
 def verify(
@@ -103,12 +102,12 @@ def verify(
 
     Args:
         model: an ONNX file, an `onnx.ModelProto` or an engine's file.
-        inputs: arrays by name, a list of those, or files or a folder as for `--inputs`. Without
-            them, valid ones are made up: for an engine, at each profile's ends and optimum. A bad
-            file among many is listed in the report's `unchecked`, and fails it.
+        inputs: arrays by name, a list of those, or files or a folder. Without them, valid ones are
+            generated, and a detector gets photographs. Other sizes are tried too. A bad file among
+            many is listed in the report's `unchecked`, and fails it.
         device: where an ONNX model runs, as for `opgraft.load`.
         onnx_path: the model that an engine was built from. For an ONNX model, its original.
-        shapes: the shapes of made-up inputs, as for `opgraft.build`.
+        shapes: the shapes of generated inputs, as for `opgraft.build`.
         tolerance: replaces the one that suits each output's precision.
         plugins: libraries of your own operators, for ONNX Runtime or TensorRT.
         allow_host_code: run code stored in the engine. Only for files that you trust.
@@ -118,7 +117,7 @@ def verify(
         expect: the results that `inputs` should give: a file or a folder that `opgraft run` wrote,
             arrays by name, or a list of those.
         against: another model or engine, with the same inputs and outputs.
-        ranges: `{name: (low, high)}`, the values of made-up inputs.
+        ranges: `{name: (low, high)}`, the values of generated inputs.
         normalize: for images, "imagenet", "MEAN:STD" or (mean, std).
         resize: for images, the (height, width) where the model leaves them open.
     """
@@ -134,7 +133,7 @@ def verify(
         subject = stack.enter_context(
             open_subject(model, device, onnx_path, own, allow_host_code, needs_graph)
         )
-        signature = subject.signature
+        signature: Signature = subject.loaded or subject.runnable
         if other:
             engine = load(other, plugins=for_engines, allow_host_code=allow_host_code)
             stack.enter_context(engine)
@@ -144,31 +143,30 @@ def verify(
         if inputs is not None:
             apart = subject.outputs if expect is not None else ()
             samples = Samples(inputs, signature, normalize=normalize, resize=resize, outputs=apart)
-        baseline: Baseline
+
+        peer = None if other else against
+        named = peer if peer is not None or subject.is_engine else onnx_path
+        found = references.find_reference(subject, named)
+        comparator = comparator_for(found.graph) or comparator_for(subject.graph)
+        metadata = {**subject.source.metadata_props, **found.source.metadata_props}
+        # Values are generated from the nodes that read them, which only an ONNX file shows.
+        nodes = found.source if subject.is_opaque else subject.source
+        make_source = partial(input_source, signature, metadata)
+        feeds = CheckInputs(signature, nodes, make_source, inputs is not None, shapes, ranges)
+        generated = inputs is None and not feeds.source()
+        judge = _make_judge(subject, found, comparator, tolerance, generated, peer is not None)
+
+        reference: Reference
         if samples and expect is not None:
             saved = Expectations(expect, samples, subject.outputs)
-            baseline = SavedBaseline(subject, saved, samples.images.recipes, tolerance)
+            reference = references.SavedReference(subject, saved, samples.images.recipes, comparator)
         elif other:
-            baseline = EngineBaseline(subject, engine, str(other), tolerance)
+            reference = references.EngineReference(subject, engine, str(other), comparator)
         else:
-            baseline = _graph_baseline(subject, onnx_path, against, tolerance, inputs is None)
-        # Values are made up from the nodes that read them, which only an ONNX file shows.
-        source = subject.source
-        if subject.is_opaque and against is not None and not other:
-            source = read_model(against)
-
-        def made_up(attempt: int) -> Feeds:
-            return cases.generate(signature, source, shapes, attempt=attempt, ranges=ranges)
-
-        check = Check(subject, baseline, on_conversion, progress)
-        with cases.blaming_made_up_inputs(inputs is None):
-            if samples:
-                check.judge_given(samples)
-            else:
-                runs = (Run(label, dict(feed)) for label, feed in made_up(0))
-                check.judge_made_up(map(baseline.trial, runs))
-            allowed = partial(is_within, read_ranges(ranges))
-            check.judge_made_up(baseline.further_trials(made_up, inputs is not None, allowed))
+            reference = references.GraphReference(subject, found, judge.reference, comparator)
+        check = Check(subject, reference, judge, feeds, on_conversion, progress)
+        with cases.blaming_made_up_inputs(generated):
+            check.run(samples)
         report = check.report(layers, samples)
     for note in report.warnings:
         warnings.warn(note, OpgraftWarning, stacklevel=2)

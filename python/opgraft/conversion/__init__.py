@@ -1,1 +1,1 @@
-"""Changes a model's precision or operators, and writes it only once it is checked."""
+"""Changes a graph, checks it, and saves it."""

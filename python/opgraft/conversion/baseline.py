@@ -1,55 +1,86 @@
-"""The results of the model that is being converted, which the result is held to."""
+"""The results of the model that is being converted, which the converted one is held to."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from opgraft.errors import ArgumentError, FileError, OpgraftError
-from opgraft.inputs.samples import Samples
-from opgraft.onnx_model.io.loading import Source
-from opgraft.verification import cases, variations
-from opgraft.verification.evidence import Evidence
+import onnx_ir as ir
+
+from opgraft.errors import OpgraftError
+from opgraft.verification.coverage import GraphCoverage, at_other_sizes
+from opgraft.verification.judge import Judge, Pool, Trial
+from opgraft.verification.reports import Case, Feed
 from opgraft.verification.runnable import Runnable
-from opgraft.verification.trials import Trial
-from opgraft.verification.variations import Feeds
+from opgraft.verification.variations import CheckInputs, Feeds
+
+# Trials are kept up to this size, and computed again beyond it.
+KEPT_BYTES = 1 << 28
+
+
+def size_of(*values: Iterable[object]) -> int:
+    return sum(getattr(value, "nbytes", 0) for some in values for value in some)
+
+
+@dataclass(frozen=True)
+class AccuracyLimit:
+    """How much accuracy on labelled data a conversion may cost."""
+
+    measure_drop: Callable[[Runnable], float]
+    max_drop: float
 
 
 class Baseline:
-    """Samples are read one at a time, and only the first is held."""
+    """The same trials as `verify` would make, so that both come to the same verdict.
 
-    def __init__(self, source: Source, runnable: Runnable, samples: Samples | None) -> None:
-        self.runnable, self._source, self._samples = runnable, source, samples
-        self.evidence = Evidence(runnable)
-        label, feed = next(iter(self._made_up(0) if samples is None else samples))
-        self.first = Trial(label, feed, self.evidence.run(feed))
-        self._further: list[Trial] = []
+    Args:
+        judge: one of the unconverted model.
+        given: the user's inputs, which are read anew on each pass.
+        known: trials that take the place of those, and already have other sizes.
+        coverage: what those have put to use.
+    """
 
-    def _made_up(self, attempt: int) -> Feeds:
-        return cases.generate(self.runnable, self._source, None, attempt=attempt)
+    def __init__(
+        self, judge: Judge, inputs: CheckInputs, given: Feeds | None, known: Sequence[Trial] = (), coverage: GraphCoverage | None = None
+    ) -> None:
+        self.judge, self.inputs, self._given, self._known = judge, inputs, given, known
+        self.coverage = coverage or GraphCoverage(judge.reference, judge.comparator)
+        self._kept: dict[str, Trial] = {}
+        self._room = KEPT_BYTES
+        self.first = next(self.usual())
 
-    def trials(self) -> Iterator[Trial]:
-        yield self.first
-        for label, feed in itertools.islice(self._samples or (), 1, None):
-            yield Trial(label, feed, self.evidence.run(feed))
-        given = self._samples is not None
-        self._further += self.evidence.further_trials(self._made_up, given=given)
-        yield from self._further
+    def trial(self, label: str, feed: Feed) -> Trial:
+        if (trial := self._kept.get(label)) is None:
+            trial = self.coverage.trial(label, feed)
+            if (size := size_of(feed.values(), trial.expected.values())) <= self._room or not self._kept:
+                self._kept[label], self._room = trial, self._room - size
+        return trial
+
+    def usual(self) -> Iterator[Trial]:
+        feeds = () if self._known else self._given or self.inputs.default()
+        for trial in self._known or (self.trial(*one) for one in feeds):
+            self.inputs.note(trial.label, trial.inputs)
+            yield trial
+
+    @cached_property
+    def others(self) -> list[Trial]:
+        """Other sizes and values. They follow from a whole pass over the usual trials."""
+        sized = at_other_sizes(self.inputs, self.coverage.trial)
+        return [] if self._known else [*sized, *self.coverage.further_trials(self.inputs)]
+
+    def trials(self, pool: Pool) -> Iterator[tuple[Trial, Pool | None]]:
+        """Yield every trial, with the pool that it counts towards."""
+        yield from ((trial, pool) for trial in self.usual())
+        yield from ((trial, None) for trial in self.others)
 
     def extremes(self) -> Iterator[Trial]:
         """With no real inputs, these stand in for the ones that float16 is likeliest to fail on."""
-        if self._samples is None:
-            for label, feed in variations.extremes(self.first.inputs, self._made_up):
-                with contextlib.suppress(OpgraftError):
-                    yield Trial(label, feed, self.runnable.run(feed))
+        for label, feed in self.inputs.extremes():
+            with contextlib.suppress(OpgraftError):
+                yield Trial(label, feed, self.judge.reference.run(feed), origin=None)
 
-
-def try_baseline(source: Source, runnable: Runnable, samples: Samples | None) -> Baseline | str:
-    """Return the reason if the source cannot be run. A fault in the user's inputs is raised."""
-    try:
-        return Baseline(source, runnable, samples)
-    except OpgraftError as error:
-        failed_to_run = "to run" in str(error)
-        if samples is not None and (isinstance(error, ArgumentError | FileError) or failed_to_run):
-            raise
-        advice = f". {cases.MADE_UP}" if failed_to_run else ""
-        return f"the result is unchecked, since {source.name} cannot be run here: {error}{advice}"
+    def cases(self, model: ir.Model, tested: Runnable) -> list[Case]:
+        """Compare a model on every trial."""
+        judge, pool = self.judge.for_model(model), Pool()
+        found = [judge.case(trial, tested, pool=own) for trial, own in self.trials(pool)]
+        return found + pool.failed_cases()

@@ -21,7 +21,7 @@ from opgraft.exporter.size_check import Progress, SizeCheck, resized
 from opgraft.exporter.tracing.trace import Traced, Tracer
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.verification.trials import Judge, Trial
+from opgraft.verification.judge import Judge, Trial
 
 
 @dataclass

@@ -15,7 +15,7 @@ from opgraft.exporter.module.reference import Reference
 from opgraft.exporter.tracing.trace import Traced, Tracer
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.verification.trials import Judge, Trial
+from opgraft.verification.judge import Judge, Trial
 
 
 def _is_blank(tensor: Tensor) -> bool:

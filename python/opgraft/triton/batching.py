@@ -17,8 +17,8 @@ from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.triton.layouts import Layout
-from opgraft.verification.comparison import TOLERANCES, compare
-from opgraft.verification.trials import Judge, Trial
+from opgraft.verification.compare.tolerances import TOLERANCES, compare
+from opgraft.verification.judge import Judge, Trial
 
 DEFAULT_MAX_BATCH = 8
 

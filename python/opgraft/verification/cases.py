@@ -1,19 +1,20 @@
-"""The inputs on which a model is verified or timed when the user gives none."""
+"""Generates the inputs on which a model is verified or timed when the user gives none."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from opgraft.engine import profiles
 from opgraft.engine.file.manifest import Manifest
-from opgraft.errors import ArgumentError, FileError, MissingFileError, OpgraftError, reworded
+from opgraft.errors import ArgumentError, FileError, MissingFileError, RunError, reworded
 from opgraft.inputs.generated.ranges import Ranges, read_ranges
 from opgraft.inputs.generated.shapes import default_shapes
-from opgraft.inputs.generated.values import make_inputs, stored_images
-from opgraft.inputs.samples import Inputs, Samples, Signature
-from opgraft.onnx_model.io.loading import Source, read_model
+from opgraft.inputs.generated.values import make_inputs
+from opgraft.inputs.samples import Signature
+from opgraft.inputs.source import InputSource
+from opgraft.onnx_model.io.loading import digest, load_model
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array
@@ -24,25 +25,25 @@ from opgraft.support import files
 
 _LEVELS = ("min", "opt", "max")
 _GENERATED = "generated inputs"
-MADE_UP = "The inputs were made up; pass real ones with --inputs"
+GENERATED_ADVICE = "The inputs were generated; pass real ones as `inputs`"
 
 
 def source_of(
     engine: files.PathLike, manifest: Manifest | None, given: files.PathLike | None
-) -> Source:
+) -> ir.Model:
     """Find the ONNX model that an engine was built from."""
     if given is None and manifest and manifest.source.path:
         recorded = files.as_path(engine, "engine").resolve().parent / manifest.source.path
         given = recorded if recorded.is_file() else None
     if given is None:
         raise MissingFileError(
-            f"cannot find the ONNX model that {engine} was built from; name it with --onnx"
+            f"cannot find the ONNX model that {engine} was built from; name it with `onnx_path`"
         )
-    source = read_model(given)
-    if manifest and source.digest() != manifest.source.sha256:
+    source = load_model(given)
+    if manifest and digest(source) != manifest.source.sha256:
         raise FileError(
-            f"{given} is not the model that {engine} was built from; name that one with --onnx, or "
-            "rebuild the engine"
+            f"{given} is not the model that {engine} was built from; name that one with "
+            "`onnx_path`, or rebuild the engine"
         )
     return source
 
@@ -67,7 +68,7 @@ def check_shapes(specs: Iterable[TensorSpec], shapes: Mapping[str, Shape]) -> No
         if spec.name in shapes and not spec.accepts(shapes[spec.name]):
             raise ArgumentError(
                 f"input {spec.name!r} must have shape {spec.shape_text}, got {shapes[spec.name]}; "
-                "with --shape, give every axis, and change only the dynamic ones"
+                "in `shapes`, give every axis, and change only the dynamic ones"
             )
 
 
@@ -78,7 +79,7 @@ def made_of_values(
     for spec in specs:
         if spec.name in ranges:
             raise ArgumentError(
-                f"the values of {spec.name!r} decide a shape, so set them with --shape, not --range"
+                f"the values of {spec.name!r} decide a shape, so set them with `shapes`, not `ranges`"
             )
     return {
         spec.name: np.array(extents[spec.name], spec.dtype).reshape(() if spec.shape == () else -1)
@@ -88,18 +89,21 @@ def made_of_values(
 
 def _inputs(
     model: Signature,
-    source: Source | None,
+    source: ir.Model | None,
     extents: dict[str, Shape],
     attempt: int,
     ranges: Ranges,
+    images: InputSource | None,
 ) -> dict[str, Array]:
     by_value = model.value_inputs if isinstance(model, EngineModel) else set()
     specs = [spec for spec in model.inputs if spec.name not in by_value]
-    proto, ends = source.model if source else None, read_ranges(ranges)
+    ends = read_ranges(ranges)
     profiles.check_names(ends, model.inputs)
-    shapes = default_shapes(proto, extents) if proto else {}
+    shapes = default_shapes(source, extents) if source else {}
     check_shapes(specs, extents)
-    inputs = make_inputs(specs, shapes | extents, proto, attempt=attempt, ranges=ends)
+    inputs = make_inputs(specs, shapes | extents, source, attempt=attempt, ranges=ends)
+    if images:
+        inputs |= images.fill({name: np.shape(value) for name, value in inputs.items()}, attempt)
     return inputs | made_of_values([s for s in model.inputs if s.name in by_value], extents, ends)
 
 
@@ -119,38 +123,29 @@ def points(
 
 def generate(
     model: Signature,
-    source: Source | None,
+    source: ir.Model | None,
     shapes: profiles.Shapes,
     levels: tuple[str, ...] = _LEVELS,
     *,
     attempt: int = 0,
     ranges: Ranges = None,
+    images: InputSource | None = None,
 ) -> Iterator[tuple[str, dict[str, Array]]]:
     """Yield (label, inputs) at each distinct point of the given profiles, or the engine's own."""
     wanted = profiles.read_profiles(shapes)
     if isinstance(model, EngineModel):
         wanted = [model.profiles[0] | p for p in wanted] if shapes else model.profiles
     profiles.check_names({name for profile in wanted for name in profile}, model.inputs)
-    pictured = source and stored_images(source.model, read_ranges(ranges))
     for label, extents in points(wanted, model.limits, levels):
-        yield (
-            label.replace(_GENERATED, "example images") if pictured else label,
-            _inputs(model, source, extents, attempt, ranges),
-        )
-
-
-def given(inputs: Inputs, model: Signature) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield (label, inputs) for each of the user's samples. Files are read one at a time."""
-    return iter(Samples(inputs, model))
+        label = label.replace(_GENERATED, images.label) if images else label
+        yield label, _inputs(model, source, extents, attempt, ranges, images)
 
 
 def refuse_both(inputs: object, shapes: profiles.Shapes, ranges: Ranges = None) -> None:
     if inputs is not None and shapes:
-        raise ArgumentError("--shape sizes generated inputs; give either it or --inputs")
+        raise ArgumentError("`shapes` sizes generated inputs; give either it or `inputs`")
     if inputs is not None and ranges:
-        raise ArgumentError(
-            "--range sets the values of generated inputs; give either it or --inputs"
-        )
+        raise ArgumentError("`ranges` is for generated inputs; give either it or `inputs`")
 
 
 @contextlib.contextmanager
@@ -158,9 +153,9 @@ def blaming_made_up_inputs(made_up: bool) -> Iterator[None]:
     """Add to an error that the inputs may be its cause."""
     try:
         yield
-    except OpgraftError as error:
-        if made_up and "--inputs" not in str(error):
-            advice = f"{MADE_UP}, or change them with --shape and --range"
+    except RunError as error:
+        if made_up:
+            advice = f"{GENERATED_ADVICE}, or change them with `shapes` and `ranges`"
             raise reworded(error, f"{error}\n{advice}") from error
         raise
 
@@ -176,10 +171,10 @@ def check_fit(model: Signature, extents: Mapping[str, Shape]) -> None:
         session.choose_profile(model.profiles, extents)
 
 
-def findable_source(model: Signature, path: files.PathLike) -> Source | None:
+def findable_source(model: Signature, path: files.PathLike) -> ir.Model | None:
     """Return the ONNX model. An engine's only adds to what is known, so it may be missing."""
     if not isinstance(model, EngineModel):
-        return read_model(path)
+        return load_model(path)
     with contextlib.suppress(FileError):
         return source_of(path, model.manifest, None)
     return None
@@ -191,7 +186,7 @@ def typical_inputs(
     shapes: profiles.Shapes,
     like: Mapping[str, Shape] | None = None,
 ) -> dict[str, Array]:
-    """Make up inputs at the first profile's optimum, or `like` these if the model takes them."""
+    """Generate inputs at the first profile's optimum, or `like` these if the model takes them."""
     if like and all(spec.is_plain for spec in model.inputs):
         with contextlib.suppress(ArgumentError):
             check_fit(model, like)

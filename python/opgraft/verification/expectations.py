@@ -1,4 +1,4 @@
-"""Reads the results that `--expect` names, for one run at a time."""
+"""Reads the saved results that `expect` names, for one run at a time."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from opgraft.inputs.samples import Run, Samples
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import arrays
 from opgraft.support import files
-from opgraft.verification.comparison import Outputs
+from opgraft.verification.reports import Outputs
 
 Expect = Outputs | Sequence[Outputs] | files.PathLike
 
@@ -51,7 +51,7 @@ class Expectations:
             if (count := len(samples.files) or len(samples)) > 1:
                 raise ArgumentError(
                     f"{self._path} holds the results of one run, and there are inputs for {count}; "
-                    "give --expect the folder that `run` wrote for them"
+                    "pass as `expect` the folder that `opgraft run` wrote for them"
                 )
         elif self._path and not samples.files:
             raise ArgumentError(
@@ -61,7 +61,7 @@ class Expectations:
             len(self._given) == len(samples) and all(isinstance(e, Mapping) for e in self._given)
         ):
             raise ArgumentError(
-                f"expect must be a path, or a dict of outputs for each of the {len(samples)} runs"
+                f"`expect` must be a path, or a dict of outputs for each of the {len(samples)} runs"
             )
 
     def read(self, run: Run) -> tuple[dict[str, Any], Origin]:
@@ -79,12 +79,12 @@ class Expectations:
         except (KeyError, ValueError):
             raise MismatchError(
                 f"{paths[0]} and the files after it are not rows of one batch; write them again "
-                "with `run`"
+                "with `opgraft run`"
             ) from None
 
     def _read_file(self, path: Path) -> dict[str, Any]:
         if not path.exists():
-            raise MissingFileError(f"{path} does not exist; save these results with `run`")
+            raise MissingFileError(f"{path} does not exist; save these results with `opgraft run`")
         found = read_arrays(path)
         named = any(array_layout.owner(key, self._specs) for key in found)
         if len(found) == len(self._specs) == 1 and not named:
@@ -97,7 +97,7 @@ class Expectations:
         if not found.keys() & self._specs.keys():
             raise MismatchError(
                 f"none of the model's outputs ({', '.join(self._specs)}) is in {source}; give the "
-                "results that `run` saved for these inputs"
+                "results that `opgraft run` saved for these inputs"
             )
         self.absent |= self._specs.keys() - found.keys()
         return {

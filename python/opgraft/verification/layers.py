@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow, precisions
-from opgraft.verification import scales
-from opgraft.verification.comparison import TOLERANCES, is_floating
-from opgraft.verification.reports import Layer, Progress
-from opgraft.verification.runnable import Feed, Runnable, main_values
+from opgraft.verification.compare.statistics import blocks, is_floating
+from opgraft.verification.compare.tolerances import TOLERANCES
+from opgraft.verification.reports import Feed, Layer, Progress
+from opgraft.verification.runnable import Runnable, main_values
 
 # The values held at once, on each side. The graphs run again for each such batch.
 BATCH_ELEMENTS = 1 << 26
@@ -21,43 +21,44 @@ BATCH_ELEMENTS = 1 << 26
 # What rounding alone adds at a node, as a share of the tolerance.
 _NOISE = 1 / 100
 _WORST = 1e3
+# A score below minus this may be masked, and then does no harm as minus infinity. That only guides
+# the search for the node at fault, and decides no check.
+_MASKED = 9000
 # The error of a quantised input is that of the layer which it was quantised for.
 _NEVER_BLAMED = ("Constant", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
-class _Gap:
+class Gap:
     error: float
     peak: float
     event: Literal["overflow", "underflow", "shape"] | None = None
 
 
-def _gap(actual: Any, expected: Any) -> _Gap:
+def measure_gap(actual: Any, expected: Any) -> Gap:
+    """The error is the root mean square of the difference, over that of the expected values."""
     if actual.shape != expected.shape:
-        return _Gap(1.0, 0.0, "shape")
+        return Gap(1.0, 0.0, "shape")
     if not is_floating(expected) or not expected.size:
-        return _Gap(float(np.mean(actual != expected)) if expected.size else 0.0, 0.0)
+        return Gap(float(np.mean(actual != expected)) if expected.size else 0.0, 0.0)
     peak = max(float(expected.max()), -float(expected.min()))
-    ordinary = peak < 50  # then it has no fills, and is finite
-    scale = scales.Scale(0.0) if ordinary else scales.scale_of(expected)
-    wrong, right, lost, peak, overflows = 0.0, 0.0, 0.0, peak if ordinary else 0.0, False
-    for _, parts in scales.blocks(actual.reshape(-1, 1), expected.reshape(-1, 1)):
-        got, want = (part.ravel().astype(np.float64) for part in parts)
-        if not ordinary:
+    is_ordinary = peak < _MASKED  # then it is also finite
+    wrong, right, lost, peak = 0.0, 0.0, 0.0, peak if is_ordinary else 0.0
+    for _, pieces in blocks(actual.reshape(-1, 1), expected.reshape(-1, 1)):
+        got, want = (piece.ravel().astype(np.float64) for piece in pieces)
+        if not is_ordinary:
             peak = max(peak, np.abs(want).max(initial=0, where=np.isfinite(want)))
-            # A fill may become an infinity of its sign, and do no harm.
-            counted = scale.counts(want) | (np.isfinite(want) & ~(got * want > want * want / 2))
+            counted = np.isfinite(want) & ~((want < -_MASKED) & (got < want / 2))
             got, want = got[counted], want[counted]
         apart = got - want
         off, size = float(np.einsum("i,i", apart, apart)), float(np.einsum("i,i", want, want))
-        overflows |= not math.isfinite(off)
         lost += float(np.square(want[got == 0]).sum()) if off > 1e-4 * size else 0
         wrong, right = wrong + off, right + size
-    if overflows:
-        return _Gap(_WORST, float(peak), "overflow")
+    if not math.isfinite(wrong):
+        return Gap(_WORST, float(peak), "overflow")
     error = min(math.sqrt(wrong / right), _WORST) if right else float(wrong > 0)
     tiny = lost > wrong / 2 and peak < np.finfo(np.float16).smallest_normal
-    return _Gap(error, float(peak), "underflow" if tiny else None)
+    return Gap(error, float(peak), "underflow" if tiny else None)
 
 
 def _batches(sizes: Mapping[str, int]) -> Iterator[list[str]]:
@@ -74,14 +75,14 @@ def _batches(sizes: Mapping[str, int]) -> Iterator[list[str]]:
 
 def _measure(
     names: list[str], tested: Runnable, reference: Runnable, feed: Feed, progress: Progress | None
-) -> dict[str, _Gap]:
-    gaps: dict[str, _Gap] = {}
+) -> dict[str, Gap]:
+    gaps: dict[str, Gap] = {}
     for batch in _batches(reference.sizes(feed, names)) if names else ():
         if progress:
             progress("comparing layers", len(gaps), len(names))
         actual, expected = tested.values(feed, batch), reference.values(feed, batch)
         with np.errstate(all="ignore"):
-            gaps |= {name: _gap(actual.pop(name), expected.pop(name)) for name in batch}
+            gaps |= {name: measure_gap(actual.pop(name), expected.pop(name)) for name in batch}
     return gaps
 
 

@@ -1,28 +1,35 @@
 """A graph in ONNX Runtime whose inner values can be shown or replaced."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+import tempfile
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import onnx
+import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from opgraft.engine.building.builder import build
 from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.analysis.precisions import is_quantised
-from opgraft.onnx_model.io.loading import Source
-from opgraft.onnx_model.io.saving import EXTERNAL_FROM_BYTES
+from opgraft.onnx_model.io import saving, serde
 from opgraft.onnx_model.metadata.detector import Detections, read_detections
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
-from opgraft.onnx_model.passes import rounding
-from opgraft.operators.base import standard_forms
+from opgraft.onnx_model.passes import opset, rounding
 from opgraft.operators.base.arrays import Array
+from opgraft.runtime.loader import load
 from opgraft.runtime.model import InputNames, Model, OnConversion, check_input_names, names_of
 from opgraft.runtime.ort.model import OrtModel
+from opgraft.runtime.tensorrt.model import EngineModel
+from opgraft.support import files
+from opgraft.verification.reports import Feed
 
-Feed = Mapping[str, Any]
+_OPEN_SESSIONS = 4
+
+
+def holds_floats(value: ir.Value) -> bool:
+    return editing.is_tensor(value) and value.dtype is not None and value.dtype.is_floating_point()
 
 
 def main_values(model: ir.Model) -> dict[str, ir.Value]:
@@ -30,121 +37,121 @@ def main_values(model: ir.Model) -> dict[str, ir.Value]:
     return {editing.name(value): value for value in (*editing.given(model.graph), *computed)}
 
 
-def showing(model: ir.Model, names: Collection[str], *, only: bool = False) -> ir.Model:
-    """Return a copy with these values as further outputs, or as its only ones."""
-    model = editing.copy(model)
-    values, outputs = main_values(model), model.graph.outputs
-    wanted = dict.fromkeys([*(() if only else outputs), *(values[name] for name in names)])
-    outputs.clear()
-    outputs.extend(wanted)
-    if only:
-        RemoveUnusedNodesPass()(model)
+def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
+    """Return a copy that computes these values, and nothing else."""
+    model = serde.copy(model)
+    values = main_values(model)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
+    editing.remove_unused(model)
     return model
 
 
-def force(model: ir.Model, names: Collection[str]) -> None:
-    """Make inputs of these values."""
+def with_inputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
+    """Return a copy in which these values are inputs."""
+    model = serde.copy(model)
     editor, values = editing.Editor(model), main_values(model)
     for name in names:
-        old, new = values[name], ir.Value(name=name, type=values[name].type)
-        old.name = editor.fresh(f"{name}_unused")
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-        model.graph.inputs.append(new)
+        if not (old := values[name]).is_graph_input():
+            if old.is_initializer():
+                del model.graph.initializers[name]
+            old.name, new = editor.fresh(f"{name}_unused"), ir.Value(name=name, type=old.type)
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            model.graph.inputs.append(new)
+    return model
 
 
-def _fits(model: ir.Model) -> bool:
+def fits_in_memory(model: ir.Model) -> bool:
+    """Whether its weights can be serialised with its graph."""
     held = (value.const_value for value in model.graph.initializers.values())
-    return (
-        sum(t.nbytes for t in held if t and not isinstance(t, ir.ExternalTensor))
-        < EXTERNAL_FROM_BYTES
-    )
+    return sum(tensor.nbytes for tensor in held if tensor) < saving.EXTERNAL_FROM_BYTES
+
+
+def _stays_in_the_graph(weight: ir.TensorProtocol) -> bool:
+    """A session reads external weights itself, and takes only NumPy's own types as inputs."""
+    return isinstance(weight, ir.ExternalTensor) or weight.dtype.numpy().kind not in "biuf"
 
 
 class Runnable:
-    """`path` leads to external weights. `loaded` is the same model as a user would load it."""
+    """`graph` is as `editing.normalized` gives it. `loaded` is the same, as a user loads it."""
 
     shows_cheaply = True
 
     def __init__(
         self,
         graph: ir.Model,
-        path: Path | None = None,
         *,
         kernels: bool = True,
         optimize: bool = False,
         loaded: Model | None = None,
     ) -> None:
-        self.graph, self.path, self._loaded = graph, path, loaded
-        self._kernels, self._optimize = kernels, optimize
+        self.graph, self._loaded, self.kernels, self._optimize = graph, loaded, kernels, optimize
         self._device = loaded.device if loaded else "cpu"
-        self._sessions: dict[tuple[str, ...], tuple[Model, dict[str, Array]]] = {}
+        self._sessions: dict[object, tuple[Model, dict[str, Array]]] = {}
 
     @classmethod
-    def as_stored(cls, graph: ir.Model, path: Path | None = None) -> "Runnable":
+    def as_stored(cls, graph: ir.Model) -> "Runnable":
         """Run a graph on the CPU with its half precision really rounded."""
-        halves = rounding.has_halves(graph)
-        return cls(
-            rounding.widened(graph, rounded=True) if halves else graph, path, optimize=not halves
-        )
+        if rounding.has_halves(graph):
+            return cls(rounding.widened(graph, rounded=True))
+        return cls(graph, optimize=True)
+
+    @classmethod
+    def in_float32(cls, graph: ir.Model, kernels: bool = True) -> "Runnable":
+        """Run a graph on the CPU with no half precision and no optimiser, as a reference."""
+        wide = rounding.widened(graph, rounded=False) if rounding.has_halves(graph) else graph
+        return cls(wide, kernels=kernels)
 
     def like(self, graph: ir.Model) -> "Runnable":
-        return Runnable(graph, self.path, kernels=self._kernels, optimize=self._optimize)
+        return Runnable(graph, kernels=self.kernels, optimize=self._optimize)
 
-    @cached_property
-    def outline(self) -> onnx.ModelProto:
-        """The model without its large weights."""
-        declared = {value.name for value in self.graph.graph.inputs}
-        proto, weights = editing.without_weights(editing.copy(self.graph))
-        for index, value in reversed(list(enumerate(proto.graph.input))):
-            if value.name in weights:
-                kind, shape = value.type.tensor_type.elem_type, weights[value.name].shape
-                proto.graph.initializer.add(name=value.name, data_type=kind, dims=shape)
-                if value.name not in declared:
-                    del proto.graph.input[index]
-        return proto
-
-    def _open(
-        self, graph: ir.Model, edit: Callable[[onnx.ModelProto], object] | None = None
-    ) -> tuple[Model, dict[str, Array]]:
+    def _open(self, graph: ir.Model) -> tuple[Model, dict[str, Array]]:
+        """With its weights as inputs, a session opens at once and copies none of them."""
         # A GPU provider wants its weights as constants, and so do the CPU's fused int8 kernels.
-        embed = self._device != "cpu" or (self._optimize and self.is_quantised and _fits(graph))
-        proto, weights = (editing.to_proto(graph), {}) if embed else editing.without_weights(graph)
-        if not self._kernels:
-            standard_forms.add_missing_forms(proto)
-        if edit:
-            edit(proto)
-        options: dict[str, Any] = {
-            "kernels": self._kernels,
-            "optimize": self._optimize,
-            "arena": False,
-            "exact_int8": True,
-        }
-        return OrtModel(Source(proto, self.path), self._device, None, **options), weights
+        fused = self._optimize and self.is_quantised and fits_in_memory(graph)
+        as_constants = fused or self._device != "cpu"
+        graph, weights = serde.without_weights(graph, lambda w: as_constants or _stays_in_the_graph(w))
+        if not self.kernels:
+            opset.add_missing_forms(graph)
+        options: dict[str, Any] = {"kernels": self.kernels, "optimize": self._optimize}
+        session = OrtModel(graph, self._device, arena=False, exact_int8=True, **options)
+        return session, {name: weight.numpy() for name, weight in weights.items()}
+
+    def _run(
+        self, feed: Feed, names: Iterable[str], forced: Feed, on_conversion: OnConversion = None
+    ) -> dict[str, Any]:
+        names = tuple(names)
+        if (opened := self._sessions.pop(key := (names, tuple(forced)), None)) is None:
+            graph = with_inputs(self.graph, forced) if forced else self.graph
+            opened = self._open(with_outputs(graph, names))
+        self._sessions = dict([*self._sessions.items(), (key, opened)][-_OPEN_SESSIONS:])
+        session, weights = opened
+        return session.run({**weights, **self._unshared(feed), **forced}, on_conversion=on_conversion)
 
     def run(
         self, feed: Feed, shown: Collection[str] = (), on_conversion: OnConversion = None
     ) -> dict[str, Any]:
         """Return the outputs, and the values named in `shown`."""
-        feed = self._spared(feed)
         if self._loaded and not shown and not (self.is_quantised and self._device == "cpu"):
-            return self._loaded.run(feed, on_conversion=on_conversion)
+            return self._loaded.run(self._unshared(feed), on_conversion=on_conversion)
         check_input_names(self.inputs, feed, self.defaults)
-        if (key := tuple(shown)) not in self._sessions:
-            self._sessions = {key: self._open(showing(self.graph, shown))}
-        session, weights = self._sessions[key]
-        return session.run({**weights, **feed}, on_conversion=on_conversion)
+        outputs = map(editing.name, self.graph.graph.outputs)
+        return self._run(feed, [*outputs, *shown], {}, on_conversion)
 
-    def run_altered(
-        self,
-        feed: Feed,
-        forced: Feed,
-        shown: Collection[str] = (),
-        edit: Callable[[onnx.ModelProto], object] | None = None,
-    ) -> dict[str, Any]:
-        """Run once, with the values in `forced` replaced."""
-        graph = showing(self.graph, shown)
-        force(graph, forced)
-        return self._run_once(graph, {**feed, **forced}, edit)
+    def values(self, feed: Feed, names: Iterable[str], forced: Feed | None = None) -> dict[str, Any]:
+        """Compute these values and nothing after them, with those in `forced` replaced."""
+        return self._run(feed, names, forced or {})
+
+    def sizes(self, feed: Feed, names: Collection[str]) -> dict[str, int]:
+        """Count these values' elements, without holding them."""
+        graph = serde.copy(self.graph)
+        editor, values = editing.Editor(graph), main_values(graph)
+        counts = {n: editing.name(editor.apply("Size", values[n], ir.DataType.INT64)) for n in names}
+        found = self.like(graph).values(feed, counts.values())
+        return {name: int(found[count]) for name, count in counts.items()}
+
+    def can_show(self, value: ir.Value) -> bool:
+        return value.type is None or editing.is_tensor(value)
 
     @cached_property
     def is_quantised(self) -> bool:
@@ -153,51 +160,19 @@ class Runnable:
     @cached_property
     def _writes_to_inputs(self) -> bool:
         """ONNX Runtime updates a training BatchNormalization's statistics where they lie."""
-        return any(
-            node.op_type == "BatchNormalization" and len(node.outputs) > 1
-            for node in self.graph.graph.all_nodes()
-        )
+        every = self.graph.graph.all_nodes()
+        return any(n.op_type == "BatchNormalization" and len(n.outputs) > 1 for n in every)
 
-    def _spared(self, feed: Feed) -> Feed:
+    def _unshared(self, feed: Feed) -> Feed:
         return copy.deepcopy(feed) if self._writes_to_inputs else feed
-
-    def can_show(self, value: ir.Value) -> bool:
-        return value.type is None or editing.is_tensor(value)
-
-    def values(self, feed: Feed, names: Collection[str]) -> dict[str, Any]:
-        """Compute these values, and nothing after them."""
-        return self._run_once(showing(self.graph, names, only=True), feed)
-
-    def sizes(self, feed: Feed, names: Collection[str]) -> dict[str, int]:
-        """Count these values' elements, without holding them."""
-        graph = editing.copy(self.graph)
-        editor, values = editing.Editor(graph), main_values(graph)
-        counts = {
-            n: editing.name(editor.apply("Size", values[n], ir.DataType.INT64)) for n in names
-        }
-        found = self._run_once(showing(graph, counts.values(), only=True), feed)
-        return {name: int(found[count]) for name, count in counts.items()}
-
-    def _run_once(
-        self, graph: ir.Model, feed: Feed, edit: Callable[[onnx.ModelProto], object] | None = None
-    ) -> dict[str, Any]:
-        session, weights = self._open(graph, edit)
-        with session:
-            return session.run({**weights, **self._spared(feed)})
 
     @cached_property
     def inputs(self) -> tuple[tensors.TensorSpec, ...]:
-        return tensors.input_specs(self.outline)
+        return tensors.input_specs(self.graph)
 
     @cached_property
     def defaults(self) -> tuple[tensors.TensorSpec, ...]:
-        return tensors.default_specs(self.outline)
-
-    @property
-    def detections(self) -> Detections | None:
-        return read_detections(
-            self.graph.metadata_props, [v.name or "" for v in self.graph.graph.outputs]
-        )
+        return tensors.default_specs(self.graph)
 
     @property
     def input_names(self) -> InputNames:
@@ -205,4 +180,49 @@ class Runnable:
 
     @cached_property
     def limits(self) -> Limits:
-        return read_limits(self.outline)
+        return read_limits(self.graph)
+
+    @cached_property
+    def detections(self) -> Detections | None:
+        outputs = list(map(editing.name, self.graph.graph.outputs))
+        return read_detections(self.graph.metadata_props, outputs)
+
+
+class RunnableEngine(Runnable):
+    """Shows an engine's inner values, by building it again with them as outputs."""
+
+    shows_cheaply = False
+
+    def __init__(self, graph: ir.Model, engine: EngineModel, plugins: Sequence[files.PathLike]) -> None:
+        super().__init__(graph, loaded=engine)
+        self._engine, self._plugins = engine, plugins
+
+    def can_show(self, value: ir.Value) -> bool:
+        # TensorRT works out integers that are shapes on the host, and may refuse them as outputs.
+        return holds_floats(value)
+
+    def values(self, feed: Feed, names: Iterable[str], forced: Feed | None = None) -> dict[str, Any]:
+        engine, manifest, names = self._engine, self._engine.manifest, list(names)
+        shapes = {
+            spec.name: np.ravel(feed[spec.name]).tolist()
+            if spec.name in engine.value_inputs
+            else np.shape(feed[spec.name])
+            for spec in engine.inputs
+        }
+        standard = bool(manifest and any(n.implementation == "standard" for n in manifest.nodes))
+        with tempfile.TemporaryDirectory() as folder:
+            source, plan = Path(folder, "layers.onnx"), Path(folder, "layers.engine")
+            outputs = map(editing.name, self.graph.graph.outputs)
+            saving.save_model(with_outputs(self.graph, [*outputs, *names]), source)
+            build(
+                source,
+                plan,
+                shapes={name: (shape, shape, shape) for name, shape in shapes.items()},
+                backend=manifest.backend if manifest else "auto",
+                tf32=manifest.tf32 if manifest else True,
+                plugins=self._plugins,
+                allow_standard=standard,
+            )
+            with load(plan, plugins=self._plugins) as rebuilt:
+                found = rebuilt.run(feed)
+        return {name: found[name] for name in names}

@@ -1,7 +1,6 @@
 """The model under test, and the ways in which it is run."""
 
 import contextlib
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,42 +10,36 @@ from opgraft.errors import ArgumentError, FileError, OpgraftError
 from opgraft.inputs.files.results import origin_of
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import custom_nodes
-from opgraft.onnx_model.io.loading import Source, read_model
-from opgraft.onnx_model.passes import rounding as simulation
+from opgraft.onnx_model.analysis.dataflow import Flow
+from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.metadata import detector
+from opgraft.onnx_model.passes import rounding
 from opgraft.onnx_model.tensors import TensorSpec, output_specs
-from opgraft.operators.base import standard_forms
 from opgraft.runtime.loader import ModelLike, engine_path, load
 from opgraft.runtime.model import Model
-from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS, choose_device
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
 from opgraft.support.libraries import import_ort
 from opgraft.verification import cases
-from opgraft.verification.engines import RunnableEngine, as_one_node
 from opgraft.verification.reports import Rounding
-from opgraft.verification.runnable import Runnable
+from opgraft.verification.runnable import Runnable, RunnableEngine
 
 
 def cpu_runtime() -> str:
     return f"ONNX Runtime {import_ort().__version__}, {PROVIDERS['cpu']}"
 
 
-def on_cpu(source: Source, *, kernels: bool = True) -> OrtModel:
-    """Load a copy of a model on the CPU. Without the kernels, the optimiser is off too."""
-    model = copy.deepcopy(source.model)
-    if not kernels:
-        standard_forms.add_missing_forms(model)
-    return OrtModel(Source(model, source.path), "cpu", kernels=kernels, optimize=kernels)
-
-
 @dataclass(frozen=True)
 class Subject:
-    source: Source  # for an engine, the model that it was built from
-    graph: ir.Model
+    source: ir.Model  # as stored; for an engine, the model that it was built from
     loaded: Model | None  # None: it has bfloat16 nodes that the CPU provider lacks
     runnable: Runnable
     is_opaque: bool = False  # an engine with no ONNX file: `source` has only its tensors
+
+    @property
+    def graph(self) -> ir.Model:
+        return self.runnable.graph
 
     @property
     def is_engine(self) -> bool:
@@ -57,27 +50,26 @@ class Subject:
         return self.loaded is None or self.loaded.device == "cpu"
 
     @property
-    def signature(self) -> Model | Runnable:
-        return self.loaded or self.runnable
-
-    @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self.loaded.outputs if self.loaded else output_specs(self.source.model)
-
-    @property
-    def precision(self) -> str:
-        return origin_of(self.loaded).precision if self.loaded else "bf16"
+        return self.loaded.outputs if self.loaded else output_specs(self.source)
 
     @property
     def rounding(self) -> Rounding | None:
-        if not simulation.has_halves(self.graph):
+        if not rounding.has_halves(self.graph):
             return None
         return "simulated" if self.on_cpu else "gpu"
 
     @property
     def tf32(self) -> bool:
-        manifest = self.loaded.manifest if isinstance(self.loaded, EngineModel) else None
-        return not self.on_cpu and (manifest is None or manifest.tf32)
+        return self.loaded is not None and origin_of(self.loaded).tf32
+
+    @property
+    def unseen_precision(self) -> str:
+        """The precision of an engine whose graph does not show it."""
+        if not (self.is_opaque and self.loaded):
+            return "fp32"
+        precision = origin_of(self.loaded).precision
+        return "tf32" if precision == "fp32" and self.tf32 else precision
 
     @property
     def description(self) -> str:
@@ -87,13 +79,56 @@ class Subject:
 
     def ways(self, with_forms: bool) -> dict[str, Runnable]:
         """List what is run, by what follows a case's label. The later ones show if they fail."""
-        ways, path = {"": self.runnable}, self.source.path
+        ways = {"": self.runnable}
         if self.rounding == "simulated":
-            ways = {"": Runnable.as_stored(self.graph, path)}
+            ways = {"": Runnable.as_stored(self.graph)}
             ways |= {", as the CPU provider runs it": self.runnable} if self.loaded else {}
-        if with_forms and self.on_cpu and custom_nodes.has_standard_forms(self.source.model):
-            ways[", with its standard forms"] = Runnable(ways[""].graph, path, kernels=False)
+        if with_forms and self.on_cpu and custom_nodes.has_standard_forms(self.source):
+            ways[", with its standard forms"] = Runnable(ways[""].graph, kernels=False)
         return ways
+
+    def warnings(self) -> list[str]:
+        """The simulation rounds a value by its type, which an unknown operator hides."""
+        values = list(editing.all_values(self.graph)) if self.rounding == "simulated" else []
+        halves = (value for value in values if value.dtype in rounding.HALVES)
+        after = Flow(self.graph).downstream(halves, lambda _, result, __: result.type is None)
+        return [
+            f"the type of {value.name!r} is unknown, so it and what follows were not rounded; "
+            "declare it in the model, or verify on a GPU"
+            for value in values
+            if value.type is None and value in after and value.uses()
+        ][:1]
+
+
+def _as_one_node(engine: EngineModel) -> ir.Model:
+    """Stand in for an engine's ONNX model, of which only the inputs and outputs are known."""
+    inputs, outputs = (
+        [ir.val(spec.name, ir.DataType.from_numpy(spec.dtype), spec.shape) for spec in specs]
+        for specs in (engine.inputs, engine.outputs)
+    )
+    node = ir.node("Engine", inputs, domain="tensorrt", outputs=outputs, name="engine")
+    opsets = {"": 18, node.domain: 1}
+    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports=opsets, name="engine")
+    record = {detector.KEY: engine.detections.model_dump_json()} if engine.detections else {}
+    return ir.Model(graph, ir_version=9, metadata_props=record)
+
+
+def _engine_subject(
+    engine: EngineModel,
+    path: ModelLike,
+    onnx_path: files.PathLike | None,
+    plugins: Sequence[files.PathLike],
+    needs_graph: bool,
+) -> Subject:
+    try:
+        source = cases.source_of(files.as_path(path, "engine"), engine.manifest, onnx_path)
+    except FileError:
+        if needs_graph or onnx_path is not None:
+            raise
+        source = _as_one_node(engine)
+        return Subject(source, engine, RunnableEngine(source, engine, plugins), is_opaque=True)
+    graph = editing.normalized(source, keep_plugins=True)
+    return Subject(source, engine, RunnableEngine(graph, engine, plugins))
 
 
 @contextlib.contextmanager
@@ -113,23 +148,12 @@ def open_subject(
     except OpgraftError:
         if engine_path(model) or choose_device(device) != "cpu":
             raise
-        graph = editing.from_proto(read_model(model).model)
-        if not simulation.has_bfloat16(graph):
+        if not rounding.has_bfloat16(editing.normalized(load_model(model))):
             raise
     with loaded or contextlib.nullcontext():
         if isinstance(loaded, EngineModel):
-            path, is_opaque = files.as_path(model, "engine"), False
-            try:
-                source = cases.source_of(path, loaded.manifest, onnx_path)
-            except FileError:
-                if needs_graph or onnx_path is not None:
-                    raise
-                source, is_opaque = Source(as_one_node(loaded), path), True
-            graph = editing.from_proto(source.model, keep_plugins=True)
-            runnable: Runnable = RunnableEngine(graph, source.path, loaded, plugins)
-            yield Subject(source, graph, loaded, runnable, is_opaque)
+            yield _engine_subject(loaded, model, onnx_path, plugins, needs_graph)
         else:
-            source = read_model(model)
-            graph = editing.from_proto(source.model)
-            runnable = Runnable(graph, source.path, optimize=True, loaded=loaded)
-            yield Subject(source, graph, loaded, runnable)
+            source = load_model(model)
+            runnable = Runnable(editing.normalized(source), optimize=True, loaded=loaded)
+            yield Subject(source, loaded, runnable)

@@ -1,23 +1,31 @@
-"""Other inputs to try, when the first ones do not show enough."""
+"""The inputs of a check: the usual ones, other sizes of them, and other values."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
-from opgraft.errors import OpgraftError
-from opgraft.verification.runnable import Feed
+from opgraft.engine import profiles
+from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.inputs.generated.ranges import Ranges, is_within, read_ranges
+from opgraft.inputs.samples import Signature
+from opgraft.inputs.source import InputSource
+from opgraft.onnx_model.tensors import Shape
+from opgraft.operators.base.arrays import Array
+from opgraft.runtime.tensorrt.model import EngineModel
+from opgraft.verification import cases
+from opgraft.verification.reports import Feed
 
-Feeds = Iterable[tuple[str, Feed]]
+Feeds = Iterable[tuple[str, Feed]]  # each with its label
+# Makes realistic inputs, from the given ones if there are any. None: generated values will do.
+MakeSource = Callable[[Any], InputSource | None]
 
 _MOST_FLAGS = 8
-
-
-def _made_up(make_up: Callable[[int], Feeds], attempt: int) -> list[Feed]:
-    with contextlib.suppress(OpgraftError):
-        return [feed for _, feed in make_up(attempt)]
-    return []
+_KEPT_FEEDS = 2
+_USUAL_STRIDE = 32
 
 
 def _peak(value: Any) -> float:
@@ -25,44 +33,150 @@ def _peak(value: Any) -> float:
     return float(np.abs(value).max(initial=0)) if floats else 0.0
 
 
-def _free_inputs(make_up: Callable[[int], Feeds]) -> set[str]:
-    """Find the floats that may have any size. Scales and boxes stay as they are in each attempt."""
-    pairs = zip(_made_up(make_up, 1), _made_up(make_up, 3), strict=False)
-    return {
-        name
-        for small, large in pairs
-        for name in small
-        if _peak(large[name]) > 8 * _peak(small[name])
-    }
-
-
 def _scaled(feed: Feed, names: set[str], by: float) -> Feed:
-    return {
-        n: np.asarray(value * by, value.dtype) if n in names else value for n, value in feed.items()
-    }
+    return {n: np.asarray(v * by, v.dtype) if n in names else v for n, v in feed.items()}
 
 
-def others(first: Feed, make_up: Callable[[int], Feeds]) -> Iterator[tuple[str, Feed]]:
-    """Yield (label, inputs), those nearest to `first` first."""
-    singles = {
-        n: np.asarray(v) for n, v in first.items() if np.isscalar(v) or getattr(v, "size", 0) == 1
-    }
-    flags = [n for n, v in singles.items() if v.dtype.kind in "biu" and v.item() in (0, 1)]
-    for name in flags[:_MOST_FLAGS]:
-        yield (
-            f"{name} flipped",
-            {**first, name: np.asarray(singles[name] == 0, singles[name].dtype)},
-        )
-    positive = _made_up(make_up, 1)
-    yield from (("positive inputs", feed) for feed in positive)
-    yield from (("larger inputs", feed) for feed in _made_up(make_up, 2))
-    if free := _free_inputs(make_up):
-        yield from (("negative inputs", _scaled(feed, free, -1)) for feed in positive)
-    yield from (("far larger inputs", feed) for feed in _made_up(make_up, 3))
+def _resized(array: Array, shape: Shape) -> Array:
+    """Crop an array, or extend it with its mirror image."""
+    cropped = array[tuple(slice(size) for size in shape)]
+    missing = [(0, size - had) for size, had in zip(shape, cropped.shape, strict=True)]
+    return np.pad(cropped, missing, "symmetric") if cropped.ndim else array
 
 
-def extremes(first: Feed, make_up: Callable[[int], Feeds]) -> Iterator[tuple[str, Feed]]:
-    """Real data has zeros, and pixels or coordinates in the hundreds. Made-up data has neither."""
-    if free := _free_inputs(make_up):
-        yield "inputs of zero", _scaled(first, free, 0)
-        yield "inputs in the hundreds", _scaled(first, free, 250)
+def _other_size(size: int, share: float) -> int:
+    """A size that is a multiple of the usual stride probably has to be one."""
+    step = _USUAL_STRIDE if size % _USUAL_STRIDE == 0 and size > _USUAL_STRIDE else 1
+    change = max(round(size * abs(share - 1) / step), 1) * step
+    return size + change if share > 1 else max(size - change, 1)
+
+
+@dataclass
+class CheckInputs:
+    """`model` is the graph from whose nodes values are generated."""
+
+    signature: Signature
+    model: ir.Model
+    make_source: MakeSource = lambda _: None
+    is_given: bool = False  # the usual inputs are the user's
+    shapes: profiles.Shapes = None
+    ranges: Ranges = None
+    first: list[tuple[str, Feed]] = field(default_factory=list, init=False)
+    _seen: dict[tuple[str, int], set[int]] = field(default_factory=dict, init=False)
+
+    def source(self) -> InputSource | None:
+        return None if self.ranges else self.make_source(self.first if self.is_given else None)
+
+    def generated(self, attempt: int) -> Feeds:
+        options = {"attempt": attempt, "ranges": self.ranges, "images": self.source()}
+        return cases.generate(self.signature, self.model, self.shapes, **options)  # type: ignore[arg-type]
+
+    def default(self) -> Feeds:
+        """The inputs to use when the user gives none."""
+        source = self.source()
+        if source and not self.shapes and not isinstance(self.signature, EngineModel):
+            return source.samples()
+        return self.generated(0)
+
+    def note(self, label: str, feed: Feed) -> None:
+        """Record that these inputs were tried."""
+        if len(self.first) < _KEPT_FEEDS and label not in dict(self.first):
+            self.first.append((label, feed))
+        for name, axis in self._dynamic_axes(feed):
+            self._seen.setdefault((name, axis), set()).add(np.shape(feed[name])[axis])
+
+    def _dynamic_axes(self, feed: Feed) -> dict[tuple[str, int], object]:
+        """Give each axis a key, which it shares with those that must have the same size."""
+        return {
+            (spec.name, axis): extent or (axis, size)
+            for spec in self.signature.inputs
+            if spec.is_plain and spec.shape and spec.name in feed
+            for axis, (extent, size) in enumerate(zip(spec.shape, np.shape(feed[spec.name]), strict=False))
+            if not isinstance(extent, int)
+        }
+
+    def _at(self, shapes: Mapping[str, Shape]) -> Feed:
+        """Bring the first inputs to these shapes. Further rows come from the second, if any."""
+        feed = dict(first := self.first[0][1])
+        for name, shape in shapes.items():
+            own, other = np.asarray(first[name]), np.asarray(self.first[-1][1].get(name, first[name]))
+            if shape and shape[0] > len(own) and other.size:
+                rows = (_resized(array, (len(own), *shape[1:])) for array in (own, other))
+                own = np.concatenate(list(rows))
+            feed[name] = _resized(own, shape)
+        return feed
+
+    def _other_shapes(self, batch: bool, shares: tuple[float, ...]) -> dict[str, Shape]:
+        feed, sizes = self.first[0][1], dict[object, int]()
+        plain = (s.name for s in self.signature.inputs if s.is_plain and s.name in feed)
+        shapes = {name: list(np.shape(feed[name])) for name in plain}
+        for (name, axis), key in self._dynamic_axes(feed).items():
+            size = shapes[name][axis]
+            if key not in sizes and axis == 0:
+                sizes[key] = size if not batch else size + 1 if size < 3 else size // 2 + 1
+            elif key not in sizes:
+                sizes[key] = _other_size(size, shares[axis % len(shares)]) if shares else size
+            shapes[name][axis] = sizes[key]
+        return self.signature.limits.nearest(shapes)
+
+    def other_sizes(self) -> Iterator[Feeds]:
+        """Yield groups of inputs. The first of a group that the reference can run is enough."""
+        if self.shapes or not self.first or all(len(sizes) > 1 for sizes in self._seen.values()):
+            return
+        if source := self.source():
+            yield from ([variation] for variation in source.variations())
+        elif all(np.size(self.first[0][1][name]) for name, _ in self._seen):
+            yield self._variants([(True, (0.875, 0.75)), (True, ()), (False, (0.875, 0.75))])
+            if any(axis for _, axis in self._seen):
+                yield self._variants([(False, (1.25, 1.125))])
+
+    def _variants(self, recipes: list[tuple[bool, tuple[float, ...]]]) -> Feeds:
+        for recipe in recipes:
+            shapes = self._other_shapes(*recipe)
+            is_new = any(shapes[name][axis] not in seen for (name, axis), seen in self._seen.items())
+            try:
+                cases.check_fit(self.signature, shapes)
+            except ArgumentError:
+                continue
+            if is_new:
+                yield "other sizes", self._at(shapes)
+
+    def untried(self) -> list[str]:
+        """Say which dynamic inputs were only ever tried at one size."""
+        names = dict.fromkeys(name for (name, _), seen in self._seen.items() if len(seen) == 1)
+        return [f"other sizes of input {name!r}: a dynamic axis had only one" for name in names]
+
+    def _generated_feeds(self, attempt: int) -> list[Feed]:
+        with contextlib.suppress(OpgraftError):
+            return [feed for _, feed in self.generated(attempt)]
+        return []
+
+    def _free_inputs(self) -> set[str]:
+        """Find the floats that may have any size. Scales and boxes are alike in every attempt."""
+        pairs = zip(self._generated_feeds(1), self._generated_feeds(3), strict=False)
+        return {n for small, large in pairs for n in small if _peak(large[n]) > 8 * _peak(small[n])}
+
+    def _other_values(self) -> Feeds:
+        first = self.first[0][1]
+        singles = {n: np.asarray(v) for n, v in first.items() if np.isscalar(v) or getattr(v, "size", 0) == 1}
+        flags = [n for n, v in singles.items() if v.dtype.kind in "biu" and v.item() in (0, 1)]
+        for name in flags[:_MOST_FLAGS]:
+            flipped = np.asarray(singles[name] == 0, singles[name].dtype)
+            yield f"{name} flipped", {**first, name: flipped}
+        positive = self._generated_feeds(1)
+        yield from (("positive inputs", feed) for feed in positive)
+        yield from (("larger inputs", feed) for feed in self._generated_feeds(2))
+        if free := self._free_inputs():
+            yield from (("negative inputs", _scaled(feed, free, -1)) for feed in positive)
+        yield from (("far larger inputs", feed) for feed in self._generated_feeds(3))
+
+    def other_values(self) -> Iterator[tuple[str, Feed]]:
+        """Yield inputs that may reach what the usual ones have not, the most similar first."""
+        ranges = read_ranges(self.ranges)
+        return (other for other in self._other_values() if is_within(ranges, other[1]))
+
+    def extremes(self) -> Feeds:
+        """Real data has zeros, and pixels or coordinates in the hundreds. Generated data has not."""
+        if not self.is_given and (free := self._free_inputs()):
+            yield "inputs of zero", _scaled(self.first[0][1], free, 0)
+            yield "inputs in the hundreds", _scaled(self.first[0][1], free, 250)

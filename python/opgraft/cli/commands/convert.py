@@ -34,6 +34,8 @@ def _show(result: "ConvertedModel", model: Path, output: Path, changes: list[str
         say(f"in INT8: {done.layers} layers, with {done.share:.1%} of the work that could be")
         if count := len(done.seven_bit_layers):
             say(f"{count} of them have 7-bit weights, for ONNX Runtime on CPUs without VNNI")
+    if result.ap_drop is not None:
+        say(f"AP lost on the annotated images: {result.ap_drop:.4f}")
     checked = f"checked against {result.original or model}" if result.cases else "not verified"
     say(f"wrote {output} ({', '.join([result.precision, *changes, checked])})")
     if result.original:
@@ -82,13 +84,26 @@ def convert(
     normalize: options.Normalize = None,
     resize: options.Resize = None,
     plugin: options.Plugins = None,
+    target: Annotated[
+        Literal["cpu"] | None, typer.Option(help="Write the graph that `load` runs on a CPU.")
+    ] = None,
+    annotations: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="COCO annotations, on which a detector must keep its AP."),
+    ] = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The annotated images. Default: --inputs.")
+    ] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(metavar="AP", help="The AP that may be lost. Default: 0.01.")
+    ] = None,
     further: Annotated[
         list[str] | None, typer.Argument(metavar="NAME", help="Further names after --outputs.")
     ] = None,
 ) -> None:
     """Change an ONNX model's precision or operators, cut or fold it, and check the result."""
-    if not (precision or ops or outputs or fold):
-        raise typer.BadParameter("say what to change, with --precision, --ops, --outputs or --fold")
+    if not (precision or ops or outputs or fold or target):
+        raise typer.BadParameter("say what to change, such as --precision, --target or --outputs")
     model, outputs = _sort_out(model, outputs or [], further or [])
     from opgraft.api import convert as converter
 
@@ -110,6 +125,10 @@ def convert(
             normalize=normalize,
             resize=resize,
             plugins=plugin or (),
+            target=target,
+            annotations=annotations,
+            images=images,
+            max_drop=max_drop,
         )
     if json:
         return print_json(result)

@@ -13,6 +13,8 @@ from opgraft.errors import MismatchError
 if TYPE_CHECKING:
     from opgraft.verification.reports import Report
 
+_NOTHING_SHOWN = "the comparison showed nothing; the warnings say why"
+
 
 def _show(report: "Report") -> None:
     say(f"tested:    {report.tested}\nreference: {report.reference}")
@@ -47,9 +49,11 @@ def _show(report: "Report") -> None:
     used = sorted({output.tolerance or 0 for case in report.cases for output in case.outputs})
     at = " to ".join(dict.fromkeys(f"{t:g}" for t in (used[:1] + used[-1:] or [report.tolerance])))
     if report.unchecked and not any(case.failures for case in report.cases):
-        say(f"FAILED: {len(report.unchecked)} not checked; the others passed at tolerance {at}")
-    else:
+        say(f"FAILED: {len(report.unchecked)} not checked; the others are within tolerance {at}")
+    elif report.passed or any(case.failures for case in report.cases):
         say(f"{'passed' if report.passed else 'FAILED'} at tolerance {at}")
+    else:
+        say(f"FAILED: {_NOTHING_SHOWN}")
 
 
 def _failure(report: "Report") -> Failure | None:
@@ -58,7 +62,7 @@ def _failure(report: "Report") -> Failure | None:
             return Failure(MismatchError.kind, f"{case.label}: {case.failures[0]}")
     if report.unchecked:
         return Failure(report.unchecked[0].kind, report.unchecked[0].error)
-    return None if report.passed else Failure(MismatchError.kind, "no output was ever finite")
+    return None if report.passed else Failure(MismatchError.kind, _NOTHING_SHOWN)
 
 
 def verify(
@@ -104,7 +108,7 @@ def verify(
 
     The reference is what you name with --expect or --against. Without those, it is the model that
     this one was converted or built from, or else the model's own graph in float32. The report says
-    which. Without --inputs, the inputs are made up.
+    which. Without --inputs, the inputs are generated.
     """
     shapes, ranges = options.read_shapes(shape), options.read_ranges(value_range)
     options.check_plot(plot)

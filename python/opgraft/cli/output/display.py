@@ -71,8 +71,9 @@ def comparison_table(cases: Iterable[Any]) -> None:
             return f"FAILED: {output.problem or f'{output.wrong} wrong'}"
         if not output.compared:
             return "random, not compared"
-        counts = {"ties": output.ties, "sensitive": output.sensitive}
-        excused = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        counts = {"tied choice": output.ties, "unstable value": output.sensitive}
+        named = (f"{name} x{counts[name]}" if name in counts else name for name in output.witnesses)
+        excused = f"witness: {', '.join(named)}" if output.witnesses else ""
         if output.paired is not None:
             pairs = f"{output.paired} of {output.paired + output.unpaired} pair"
             excused = f"{pairs}; {excused}" if excused else pairs

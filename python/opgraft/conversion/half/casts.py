@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from opgraft.conversion.half.rules import nodes_to_keep, wide_slots
+from opgraft.conversion.half.rules import wide_slots
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
 from opgraft.onnx_model.analysis.precisions import FLOAT16, Half
+from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.passes.rewrites import set_options
 from opgraft.onnx_model.passes.rounding import TYPE_ATTRIBUTES
 from opgraft.operators.base import nodes
@@ -67,7 +68,7 @@ def _has_half_form(node: ir.Node, opset: int, half: Half) -> bool:
     if not all(map(editing.is_tensor, (*editing.inputs(node), *editing.outputs(node)))):
         return False
     if node.domain == nodes.DOMAIN:
-        description = nodes.record_of(ir.to_proto(node)).description
+        description = nodes.record_of(node).description
         takes = [half.name in rule.types for rule in description.inputs]
         gives = [rule.like_input is not None for rule in description.outputs]
     elif (
@@ -93,12 +94,9 @@ def _has_half_form(node: ir.Node, opset: int, half: Half) -> bool:
     )
 
 
-def _halve_attributes(node: ir.Node, half: Half) -> None:
+def _narrow_attributes(node: ir.Node, half: Half) -> None:
     if node.domain == nodes.DOMAIN:
-        proto = ir.to_proto(node)
-        set_options(proto, Use(nodes.node_options(proto), lambda: half.dtype))
-        node.attributes.clear()
-        node.attributes.update({a.name: ir.serde.deserialize_attribute(a) for a in proto.attribute})
+        set_options(node, Use(nodes.node_options(node), lambda: half.dtype))
     elif node.op_type == "Cast" and node.outputs[0].dtype == FLOAT:
         node.attributes["to"] = ir.AttrInt64("to", int(half.type))
     elif node.op_type == "ConstantOfShape":
@@ -110,14 +108,14 @@ def gives_floats(node: ir.Node) -> bool:
     return any(value.dtype == FLOAT for value in editing.outputs(node))
 
 
-class Halver:
+class CastInserter:
     """Makes half-precision copies of one model, each with its own nodes left in float32.
 
     `keep_io`: the model's inputs and outputs keep their types. Those of subgraphs always do.
     """
 
     def __init__(self, model: ir.Model, *, keep_io: bool = True, half: Half = FLOAT16) -> None:
-        self.model, self._keep_io, self.half = editing.copy(model), keep_io, half
+        self.model, self._keep_io, self.half = serde.copy(model), keep_io, half
         _lift_constants(self.model)
         opset = model.opset_imports.get("", 0)
         self.convertible = {
@@ -128,8 +126,8 @@ class Halver:
         }
         self._rounded: dict[int, ir.Tensor[Any]] = {}
 
-    def halve(self, kept: Collection[str]) -> ir.Model:
-        model = editing.copy(self.model)
+    def convert(self, kept: Collection[str]) -> ir.Model:
+        model = serde.copy(self.model)
         half: set[ir.Node | None] = set()
         for node in model.graph.all_nodes():
             # A comparison or an ArgMax takes floats as they come. A Cast would only make ties.
@@ -138,7 +136,7 @@ class Halver:
             )
             if gains and node.name in self.convertible and node.name not in kept:
                 half.add(node)
-                _halve_attributes(node, self.half)
+                _narrow_attributes(node, self.half)
         editor = editing.Editor(model)
         for value in list(editing.all_values(model)):
             if value.dtype == FLOAT:
@@ -187,9 +185,3 @@ class Halver:
             twins = {graph: editor.cast(value, dtype, graph) for graph in readers}
         for node, slot in narrow:
             node.replace_input_with(slot, twins[node.graph])
-
-
-def convert_to_float16(model: onnx.ModelProto, *, keep_io: bool = True) -> None:
-    """Convert a model with its weights loaded, in place, by rules alone and with no check."""
-    halver = Halver(editing.from_proto(model, keep_plugins=True), keep_io=keep_io)
-    model.CopyFrom(editing.to_proto(halver.halve(nodes_to_keep(halver.model, cautious=True))))

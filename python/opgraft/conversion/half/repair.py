@@ -1,42 +1,43 @@
 """Finds the fewest nodes that must stay in float32 for half precision to meet its tolerance."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.conversion.half.casts import Halver
-from opgraft.conversion.half.rules import Reasons
-from opgraft.conversion.search import fewest
+from opgraft.conversion.baseline import Baseline
+from opgraft.conversion.half.casts import CastInserter
+from opgraft.conversion.kept_fp32 import SHARE, SHARE_AFTER_ONE_FAULT, Reasons, fewest
 from opgraft.errors import MismatchError, OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
 from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS
 from opgraft.onnx_model.analysis.precisions import FLOAT16
 from opgraft.verification import layers
-from opgraft.verification.comparison import Difference, is_broken
+from opgraft.verification.compare.statistics import is_floating
+from opgraft.verification.judge import Judge, Pool, Trial, make_case
 from opgraft.verification.layers import Trace
-from opgraft.verification.reports import Case, Progress
-from opgraft.verification.runnable import Feed, Runnable, main_values
-from opgraft.verification.standards import standards_of
-from opgraft.verification.trials import Trial, differences, make_case
+from opgraft.verification.reports import Case, Difference, Feed, Progress
+from opgraft.verification.runnable import Runnable, main_values
 
 # Each step upstream from a node that multiplies the error makes a node this much less suspect.
 _FADING = 0.8
+_NODES_OF_ONE_FAULT = 16
+_BROKEN = 0.2  # an error of this share of an output is no rounding
 
 
 class Suspects:
     """The half-precision nodes that the `failed` outputs depend on."""
 
-    def __init__(self, halver: Halver, kept: Collection[str], failed: Collection[str]) -> None:
-        self._model, self._flow = halver.model, dataflow.Flow(halver.model)
-        self._format = halver.half
-        self._half = halver.convertible.keys() - kept
+    def __init__(self, inserter: CastInserter, kept: Collection[str], failed: Collection[str]) -> None:
+        self._model, self._flow = inserter.model, dataflow.Flow(inserter.model)
+        self._format = inserter.half
+        self._half = inserter.convertible.keys() - kept
         before = self._flow.upstream(v for v in self._model.graph.outputs if v.name in failed)
         self.nodes = {
             name: node
-            for name, node in halver.convertible.items()
+            for name, node in inserter.convertible.items()
             if name in self._half and any(value in before for value in node.outputs)
         }
         self._carriers = {
@@ -94,95 +95,70 @@ class Suspects:
         ]
 
 
-# A GPU adds in another order, and other inputs round otherwise. So some allowance is left over.
-SHARE = 0.9
-SHARE_AFTER_ONE_FAULT = 0.5
-_NODES_OF_ONE_FAULT = 16
-
-
 @dataclass(frozen=True)
 class _Outcome:
-    graph: ir.Model
-    runnable: Runnable
+    judge: Judge
     outputs: list[Difference]
+    pool: Pool
 
     def over(self, share: float) -> list[Difference]:
-        return [output for output in self.outputs if not output.passed or output.share > share]
+        every = *self.outputs, *self.pool.case().outputs
+        return [output for output in every if not output.passed or output.share > share]
 
 
 class Repair:
     def __init__(
-        self,
-        halver: Halver,
-        reference: Runnable,
-        kept: Reasons,
-        tolerance: float | None,
-        progress: Progress | None,
+        self, inserter: CastInserter, baseline: Baseline, kept: Reasons, progress: Progress | None
     ) -> None:
-        self._halver, self._reference, self.kept = halver, reference, dict(kept)
-        self._tolerance, self._progress, self._runs = tolerance, progress, 0
-        self._last: tuple[set[str], ir.Model, Runnable] | None = None
+        self._inserter, self._baseline, self.kept = inserter, baseline, dict(kept)
+        self._progress, self._runs = progress or (lambda *_: None), 0
+        self._last: tuple[set[str], Judge] | None = None
 
-    def _candidate(self, trial: Trial, more: Iterable[str]) -> tuple[ir.Model, Runnable]:
+    def _candidate(self, trial: Trial, more: Iterable[str]) -> Judge:
+        """Return the judge of the graph that keeps these further nodes in float32."""
         self._runs += 1
-        if self._progress:
-            self._progress(
-                f"measuring {self._halver.half.name} on {trial.label}", self._runs - 1, self._runs
-            )
+        phase = f"measuring {self._inserter.half.name} on {trial.label}"
+        self._progress(phase, self._runs - 1, self._runs)
         kept = {*self.kept, *more}
         if self._last is None or self._last[0] != kept:
-            graph = self._halver.halve(kept)
-            self._last = kept, graph, Runnable.as_stored(graph)
-        return self._last[1:]
+            self._last = kept, self._baseline.judge.for_model(self._inserter.convert(kept))
+        return self._last[1]
 
     def _try(
         self, trial: Trial, more: Iterable[str] = (), simulated: bool = True, share: float = SHARE
     ) -> _Outcome:
-        graph, runnable = self._candidate(trial, more)
-        runnable = runnable if simulated else Runnable(graph, optimize=True)
+        judge, pool = self._candidate(trial, more), Pool()
+        tested = judge.runnable if simulated else Runnable(judge.model, optimize=True)
         try:
-            standards = standards_of(graph, self._tolerance)
-            found = differences(
-                trial, runnable.run(trial.inputs), standards, runnable, self._reference, share
-            )
+            found = judge.case(trial, tested, share=share, pool=pool).outputs
         except OpgraftError as error:
             found = [Difference(name, False, problem=str(error)) for name in trial.expected]
-        return _Outcome(graph, runnable, found)
+        return _Outcome(judge, found, pool)
 
-    def _trace(self, trial: Trial, outcome: _Outcome, failed: Sequence[str]) -> layers.Trace:
+    def _trace(self, trial: Trial, judge: Judge, failed: Sequence[str]) -> Trace:
         try:
-            return layers.trace(
-                outcome.graph,
-                outcome.runnable,
-                self._reference,
-                trial.inputs,
-                failed,
-                self._progress,
-            )
+            sides = judge.model, judge.runnable, judge.reference
+            return layers.trace(*sides, trial.inputs, failed, self._progress)
         except OpgraftError:  # such as an input that float16 cannot hold
-            return layers.Trace([], {})
+            return Trace([], {})
 
-    def _mend(self, trial: Trial, outcome: _Outcome) -> _Outcome:
+    def _repair(self, trial: Trial, outcome: _Outcome) -> _Outcome:
         failed = [output.name for output in outcome.over(SHARE)]
-        trace, suspects = (
-            self._trace(trial, outcome, failed),
-            Suspects(self._halver, self.kept, failed),
-        )
+        trace = self._trace(trial, outcome.judge, failed)
+        suspects = Suspects(self._inserter, self.kept, failed)
         if overflowing := suspects.overflowing(trace, trial.inputs):
             self.kept |= overflowing
             if not (outcome := self._try(trial)).over(SHARE):
                 return outcome
-            trace, suspects = (
-                self._trace(trial, outcome, failed),
-                Suspects(self._halver, self.kept, failed),
-            )
+            trace = self._trace(trial, outcome.judge, failed)
+            suspects = Suspects(self._inserter, self.kept, failed)
 
         tiny = {layer.node: layer.peak for layer in trace.layers if layer.event == "underflow"}
         worst = outcome.over(SHARE)[0].name
         for name in self._search(trial, outcome, suspects, suspects.ranked(trace), failed):
             self.kept[name] = (
                 f"its result is at most {tiny[name]:.3g}, which would underflow float16"
-                if name in tiny and self._halver.half.has_short_range
+                if name in tiny and self._inserter.half.has_short_range
                 else f"its rounding puts {worst!r} outside the tolerance"
             )
         return self._try(trial)
@@ -205,10 +181,10 @@ class Repair:
             return meets(share, [*chosen, *suspects.bridges(chosen)])
 
         def fewest_of(names: Sequence[str], beside: Sequence[str]) -> list[str]:
-            count = len(self._halver.convertible)
+            count = len(self._inserter.convertible)
             return fewest(names, lambda some: passes([*beside, *some]), count)
 
-        # A fault in one place is mended well. An error from everywhere is only brought in bounds.
+        # A fault in one place is repaired well. An error from everywhere is only brought in bounds.
         share, heavy = SHARE_AFTER_ONE_FAULT, list[str]()
         if passes(ranked[:_NODES_OF_ONE_FAULT]):
             ranked = ranked[:_NODES_OF_ONE_FAULT]
@@ -218,7 +194,7 @@ class Repair:
                 raise MismatchError(
                     f"no choice of float32 nodes meets the tolerance ({trial.label}), so nothing "
                     f"was written:\n  {failures[0]}\nConvert a model that is all in float32, "
-                    "raise --tolerance, or pass --no-verify"
+                    "raise `tolerance`, or pass `verify=False`"
                 )
             if not outcome.over(share := 1 if best.over(SHARE) else SHARE):
                 return []
@@ -236,9 +212,9 @@ class Repair:
     def _make_it_run(self, trial: Trial) -> None:
         """The simulation has no float16 kernels, so it cannot show that a runtime lacks one."""
         # The CPU provider lacks nearly all of bfloat16's, so there it can show nothing.
-        if self._halver.half != FLOAT16 or not self._try(trial, simulated=False).over(1):
+        if self._inserter.half != FLOAT16 or not self._try(trial, simulated=False).over(1):
             return
-        nodes = Suspects(self._halver, self.kept, trial.expected).nodes
+        nodes = Suspects(self._inserter, self.kept, trial.expected).nodes
 
         def of_types(op_types: Sequence[str]) -> list[str]:
             return [name for name, node in nodes.items() if node.op_type in op_types]
@@ -248,25 +224,29 @@ class Repair:
 
         op_types = sorted({n.op_type for n in nodes.values()}, key=lambda t: (t in HEAVY_OPS, t))
         for name in of_types(fewest(op_types, passes, len(nodes)) if passes(op_types) else []):
-            self.kept[name] = "ONNX Runtime cannot run it rightly in float16"
+            self.kept[name] = "ONNX Runtime cannot run it correctly in float16"
 
     def harden(self, trial: Trial) -> None:
         """Keep the light nodes that break an output altogether on inputs that are only a guess."""
 
         def broken(more: Iterable[str]) -> list[str]:
-            graph, runnable = self._candidate(trial, more)
-            standards = standards_of(graph)
+            judge = self._candidate(trial, more)
             try:
-                actual = runnable.run(trial.inputs)
+                actual = judge.runnable.run(trial.inputs)
             except OpgraftError:  # such as an input that float16 cannot hold
                 return []
-            judged = (name for name in trial.expected if not standards[name].random_node)
-            return [name for name in judged if is_broken(actual[name], trial.expected[name])]
+            with np.errstate(all="ignore"):
+                return [
+                    name
+                    for name, expected in trial.expected.items()
+                    if is_floating(expected) and not judge.tolerances()[name].random_node
+                    if layers.measure_gap(actual[name], expected).error > _BROKEN
+                ]
 
         if not (failed := broken(())):
             return
-        outcome = _Outcome(*self._candidate(trial, ()), [])
-        suspects = Suspects(self._halver, self.kept, failed)
+        judge = self._candidate(trial, ())
+        suspects = Suspects(self._inserter, self.kept, failed)
         light = {name for name, node in suspects.nodes.items() if node.op_type not in HEAVY_OPS}
         if broken(light):
             return
@@ -274,24 +254,25 @@ class Repair:
         def passes(chosen: Sequence[str]) -> bool:
             return not broken([*chosen, *suspects.bridges(chosen)])
 
-        ranked = [n for n in suspects.ranked(self._trace(trial, outcome, failed)) if n in light]
+        ranked = [n for n in suspects.ranked(self._trace(trial, judge, failed)) if n in light]
         if passes(ranked := ranked[:_NODES_OF_ONE_FAULT]):
-            chosen = fewest(ranked, passes, len(self._halver.convertible))
+            chosen = fewest(ranked, passes, len(self._inserter.convertible))
             reason = f"it breaks {failed[0]!r} on {trial.label}, and no real ones were given"
             self.kept |= dict.fromkeys([*chosen, *suspects.bridges(chosen)], reason)
 
-    def run(self, trials: Callable[[], Iterable[Trial]]) -> list[Case]:
+    def run(self) -> list[Case]:
         """Add to `kept` until every trial passes. A change may upset an earlier trial."""
         while True:
-            cases, settled = list[Case](), None
-            for trial in trials():
-                outcome = self._try(trial)
-                if outcome.over(SHARE):
-                    outcome = self._mend(trial, outcome)
+            cases, pool, settled = list[Case](), Pool(), None
+            for trial, own_pool in self._baseline.trials(pool):
+                if (outcome := self._try(trial)).over(SHARE):
+                    outcome = self._repair(trial, outcome)
                 settled = len(self.kept) if settled is None else settled
                 # Other inputs run other nodes only if the graph branches.
-                if not cases or list(self._halver.model.graph.subgraphs()):
+                if not cases or list(self._inserter.model.graph.subgraphs()):
                     self._make_it_run(trial)
                 cases.append(make_case(trial, outcome.outputs))
-            if settled in (None, len(self.kept)):
-                return cases
+                if own_pool:
+                    own_pool.include(outcome.pool)
+            if settled == len(self.kept):
+                return cases + pool.failed_cases()

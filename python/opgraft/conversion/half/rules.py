@@ -7,13 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from opgraft.conversion.kept_fp32 import Reasons
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS, Flow, only_moves
 from opgraft.onnx_model.analysis.precisions import FLOAT16, Half, is_quantised
 from opgraft.operators.base import nodes
 
 _SUMS = {"CumSum", "ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
-# These overflow float16 on ordinary data, which made-up inputs may not show.
+# These overflow float16 on ordinary data, which generated inputs may not show.
 _GROWING = _SUMS | {"Exp", "Pow"}
 # These bring a value of any size back into float16's range.
 _BOUNDING = {"Cos", "Div", "Erf", "Log", "LogSoftmax", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
@@ -36,7 +37,6 @@ _LARGEST_LOSS = 0.01
 _INLINED = re.compile(r".*?_standard(_\d+)?/")
 
 FLOAT = ir.DataType.FLOAT
-Reasons = dict[str, str]  # by the node's name
 
 
 def _is_wide_integer(value: ir.Value) -> bool:
@@ -56,7 +56,7 @@ def wide_slots(node: ir.Node) -> tuple[int, ...]:
     """Return the inputs that stay float32 while the node itself runs in half precision."""
     if node.domain != nodes.DOMAIN:
         return _SCALES.get(node.op_type, ())
-    record = nodes.record_of(ir.to_proto(node))
+    record = nodes.record_of(node)
     return tuple(map(record.description.input_names.index, record.float32_inputs))
 
 
@@ -106,10 +106,7 @@ def _lossy_constants(model: ir.Model, half: Half) -> Iterator[tuple[ir.Value, st
         if value.const_value is not None:
             held = [value.const_value.numpy()]
         elif node and node.domain == nodes.DOMAIN:
-            proto = ir.to_proto(node)
-            held = [
-                np.array(n) for n in nodes.record_of(proto).magnitudes(nodes.node_options(proto))
-            ]
+            held = list(map(np.array, nodes.record_of(node).magnitudes(nodes.node_options(node))))
         elif node and node.op_type == "ConstantOfShape" and "value" in node.attributes:
             held = [node.attributes["value"].value.numpy()]
         elif node and node.op_type in ("Clip", "Pad") and node.attributes:  # before opset 11
@@ -165,7 +162,7 @@ def positions(model: ir.Model, flow: Flow) -> dict[ir.Value, ir.Value]:
     )
 
 
-def _quantised(model: ir.Model, flow: Flow) -> Iterator[ir.Node]:
+def _around_quantisation(model: ir.Model, flow: Flow) -> Iterator[ir.Node]:
     """A Cast between these and their Q or DQ nodes would break the runtimes' fused kernels."""
     marks = [node for node in model.graph.all_nodes() if is_quantised(node.op_type)]
     read = [value for node in marks for value in editing.inputs(node) if value.dtype == FLOAT]
@@ -182,7 +179,7 @@ def nodes_to_keep(model: ir.Model, *, cautious: bool, half: Half = FLOAT16) -> R
         if node is not None:
             reasons.setdefault(editing.name(node), reason)
 
-    for quantised in _quantised(model, flow):
+    for quantised in _around_quantisation(model, flow):
         keep(quantised, "it belongs to a quantised layer")
     for value in positions(model, flow):
         keep(value.producer(), "its result becomes coordinates or indices")

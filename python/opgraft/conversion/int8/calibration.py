@@ -21,8 +21,8 @@ from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
 from opgraft.operators.base import standard_forms
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.reports import Progress
-from opgraft.verification.runnable import Feed, Runnable
+from opgraft.verification.reports import Feed, Progress
+from opgraft.verification.runnable import Runnable
 
 MIN_MAX, _ENTROPY = "min-max", "entropy"
 _PERCENTILES = {f"percentile {share}": share for share in (99.999, 99.99, 99.9)}
@@ -69,7 +69,7 @@ def _weight(site: Site, array: Array, reduce_range: bool) -> quantization.Weight
     if not np.isfinite(array).all():
         raise ArgumentError(
             f"the weights of node {site.node.name!r} hold NaN or infinity, which INT8 cannot; "
-            "correct the model, or name the node with --keep-fp32"
+            "correct the model, or name the node in `keep_fp32`"
         )
     graph = _reading_x()
     # It takes one channel at a time, which is quick only along the first axis.
@@ -106,12 +106,12 @@ class Ranges:
     ) -> None:
         self._names = list(dict.fromkeys(editing.name(site.value) for site in sites.values()))
         self._source, self._inputs, self._progress = source, inputs, progress
-        self.samples, self.spoilt = 0, list[str]()
+        self.samples, self.not_finite = 0, list[str]()
         # The collector adds bins for each value beyond the first sample's, without any limit.
         peaks = dict.fromkeys(self._names, 0.0)
         for label, values, is_finite in self._activations("finding ranges"):
             self.samples += 1
-            self.spoilt += [] if is_finite else [label]
+            self.not_finite += [] if is_finite else [label]
             for name, value in values.items():
                 peaks[name] = max(peaks[name], value.max(initial=0), -value.min(initial=0))
         self._histograms = self._collector("percentile")
@@ -125,8 +125,8 @@ class Ranges:
             self._progress(phase, number, len(self._inputs))
             found = self._source.run(feed, self._names)
             values = {name: found[name] for name in self._names}
-            spoilt = {n: v[np.isfinite(v)] for n, v in values.items() if not np.isfinite(v).all()}
-            yield label, values | spoilt, not spoilt
+            not_finite = {n: v[np.isfinite(v)] for n, v in values.items() if not np.isfinite(v).all()}
+            yield label, values | not_finite, not not_finite
 
     @staticmethod
     def _collector(method: str, percentile: float = 100) -> HistogramCollector:

@@ -3,31 +3,33 @@
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opgraft.conversion.half.repair import SHARE
+from opgraft.conversion.baseline import AccuracyLimit, Baseline
 from opgraft.conversion.int8 import holdout, quantization
-from opgraft.conversion.int8.layer_search import Candidates, Examination, Marks, Sparing
+from opgraft.conversion.int8.layer_search import Int8Evaluator, Int8LayerSearch
 from opgraft.conversion.int8.quantization import Plan
-from opgraft.conversion.kept import KeptNode, asked_for, listed
+from opgraft.conversion.kept_fp32 import SHARE, KeptNode, asked_for, listed
 from opgraft.conversion.options import MIN_COSINE
 from opgraft.errors import ArgumentError, MismatchError
 from opgraft.inputs.samples import Samples
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.io.loading import Source
-from opgraft.onnx_model.io.saving import EXTERNAL_FROM_BYTES
 from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.passes.opset import at_opset
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support.libraries import import_ort
-from opgraft.verification.reports import Progress
-from opgraft.verification.runnable import Feed, Runnable
+from opgraft.verification.compare.tolerances import TOLERANCES
+from opgraft.verification.judge import Pool, Trial
+from opgraft.verification.reports import Case, Feed, Progress
+from opgraft.verification.runnable import Runnable, fits_in_memory
 
 _MOST_NAMED = 5
-# The relative error that goes with the usual cosine.
-_ORDINARY_NOISE = math.sqrt(2 * (1 - MIN_COSINE))
+_MOST_ADDED_TRIALS = 4
+
+Weights = Mapping[str, quantization.Weight]
 
 
 @dataclass(frozen=True)
@@ -43,35 +45,106 @@ class Calibration:
     seven_bit_layers: list[str]  # those among them whose weights use half of the range
 
 
-class Quantising:
-    """Making one calibrates, and with a `min_cosine` chooses the layers to leave in float32.
+def tolerance_for(min_cosine: float) -> float | None:
+    """A cosine below the usual one widens INT8's tolerance as much as it widens the error."""
+    widening = math.sqrt((1 - min_cosine) / (1 - MIN_COSINE))
+    return TOLERANCES["int8"] * widening if min_cosine < MIN_COSINE else None
 
-    `reference` is the graph that the result is held to.
+
+class _Acceptance:
+    """Measures a quantised graph on the held-out samples, and on any others that it has failed.
+
+    Outputs that have a comparator of their own are judged by that alone. For other outputs, the
+    cosine on the held-out samples must be high enough as well.
     """
 
     def __init__(
         self,
+        baseline: Baseline,
+        evaluator: Int8Evaluator,
+        min_cosine: float,
+        accuracy: AccuracyLimit | None,
+    ) -> None:
+        self._baseline, self._evaluator, self._accuracy = baseline, evaluator, accuracy
+        self.by_cosine = baseline.judge.comparator is None
+        self._allowed_loss = max(1 - min_cosine, 1e-12)
+        self._failed: list[Trial] = []
+        self._pools_all, self._watches_accuracy = False, False
+        self.cases, self.together = list[Case](), Pool().case()  # of the latest whole check
+
+    def held_out(self) -> Iterable[Trial]:
+        return (self._baseline.trial(*one) for one in self._evaluator.inputs)
+
+    def _judged(self, graph: ir.Model) -> float:
+        judge, pool = self._baseline.judge.for_model(graph), Pool()
+        usual = () if self.by_cosine else self.held_out()
+        # The pool comes first, since it needs no witnesses.
+        doubtful = [
+            trial
+            for trial in (self._baseline.usual() if self._pools_all else usual)
+            if judge.case(trial, judge.runnable, share=math.inf, pool=pool).failures
+        ]
+        share = max((output.share for output in pool.case().outputs), default=0.0)
+        trials = (*self._failed, *doubtful) if share <= 1 else ()
+        return share + 1 if any(judge.case(t, judge.runnable).failures for t in trials) else share
+
+    def _accuracy_share(self, graph: ir.Model) -> float:
+        """It passes up to the limit itself, since the labelled images are the ones that count."""
+        assert self._accuracy is not None
+        drop = self._accuracy.measure_drop(Runnable.as_stored(graph))
+        return SHARE * drop / max(self._accuracy.max_drop, 1e-12)
+
+    def share(self, graph: ir.Model) -> float:
+        share = self._evaluator.evaluate(graph).loss() / self._allowed_loss if self.by_cosine else 0
+        if share <= 1:
+            share = max(share, self._judged(graph))
+        if share <= 1 and self._watches_accuracy:
+            share = max(share, self._accuracy_share(graph))
+        return share
+
+    def learns_from(self, graph: ir.Model) -> bool:
+        """Check a graph as `verify` will. Remember what it fails, and say whether that is new."""
+        judge, pool = self._baseline.judge.for_model(graph), Pool()
+        before = len(self._failed), self._pools_all, self._watches_accuracy
+        self.cases = []
+        for trial, own in self._baseline.trials(pool):
+            self.cases.append(case := judge.case(trial, judge.runnable, pool=own))
+            if case.failures and trial.label not in (failed.label for failed in self._failed):
+                self._failed.append(trial)
+            if len(self._failed) == before[0] + _MOST_ADDED_TRIALS:
+                return True
+        self.together = pool.case()
+        self._pools_all |= any(output.share > SHARE for output in self.together.outputs)
+        if self._accuracy and not self._watches_accuracy:
+            self._watches_accuracy = self._accuracy_share(graph) > SHARE
+        return before != (len(self._failed), self._pools_all, self._watches_accuracy)
+
+
+class Int8Converter:
+    """Making one calibrates it. With `hold_out`, some samples are kept for `repair`."""
+
+    def __init__(
+        self,
         graph: ir.Model,
-        reference: ir.Model,
         patterns: Sequence[str],
         samples: Samples,
-        min_cosine: float | None,
+        hold_out: bool,
         progress: Progress | None,
     ) -> None:
         import_ort()  # which says how to install it
         from opgraft.conversion.int8 import calibration
 
-        self._plan = plan = Plan(editing.at_opset(graph, quantization.OPSET))
+        self._plan = plan = Plan(at_opset(graph, quantization.OPSET))
         asked = asked_for(graph, patterns)
         self._reasons = plan.obstacles | {n: why for n, why in asked.items() if n in plan.sites}
         if not (sites := quantization.active_sites(plan, self._reasons)):
             why = "".join(f"\n  {kept.node}: {kept.reason}" for kept in self.kept()[:_MOST_NAMED])
             raise ArgumentError(
                 "the model has no convolution or matrix product that can be INT8, so nothing was "
-                f"written; use --precision fp16{why}"
+                f'written; use `precision="fp16"`{why}'
             )
         self._source, self._progress = Runnable(plan.model), progress or (lambda *_: None)
-        calibrating, self._held_out = holdout.split(samples, self._source, min_cosine is not None)
+        calibrating, self._held_out = holdout.split(samples, self._source, hold_out)
         _, feed = next(iter(calibrating))
         self._quantise_weights = functools.partial(
             calibration.quantise_weights, sites, self._source, feed, progress=self._progress
@@ -82,43 +155,66 @@ class Quantising:
         self._ranges = calibration.Ranges(sites, self._source, calibrating, self._progress)
         self._scales = functools.cache(self._ranges.scales)
         self._work = _work(plan, self._source, feed)
-        self._method, self._min_cosine = calibration.METHODS[0], min_cosine
-        self._noise: dict[str, float] = {}
-        self.examination = None
-        if min_cosine is not None:
-            self.examination = Examination(plan, reference, self._held_out)
-            self._repair(self.examination, calibration.METHODS, min_cosine)
+        self._methods, self._method = calibration.METHODS, calibration.METHODS[0]
+        self._min_cosine: float | None = None
+        self._constant: list[str] = []
 
-    def _candidates(self, weights: Mapping[str, quantization.Weight]) -> Candidates:
-        return lambda method, spared: quantization.quantised(
-            self._plan, {*self._reasons, *spared}, self._scales(method), weights
-        )
+    def _quantised(self, weights: Weights, method: str, kept: Collection[str]) -> ir.Model:
+        every = {*self._reasons, *kept}
+        return quantization.quantised(self._plan, every, self._scales(method), weights)
 
-    def _repair(self, examination: Examination, methods: Sequence[str], min_cosine: float) -> None:
-        def search(weights: Mapping[str, quantization.Weight]) -> tuple[str, list[str], Marks]:
-            work = {name: self._work[name] for name in weights}
-            candidates = self._candidates(weights)
-            sparing = Sparing(candidates, self._source, examination, work, self._progress)
-            method, spared = sparing.run(methods, min_cosine)
-            return method, spared, sparing.marks(method, spared)
+    def _search(
+        self, weights: Weights, acceptance: _Acceptance, evaluator: Int8Evaluator
+    ) -> tuple[str, list[str]]:
+        candidates = functools.partial(self._quantised, weights)
+        work = {name: self._work[name] for name in weights}
+        while True:
+            settings = acceptance.share, self._source, evaluator, work, self._progress
+            method, kept = Int8LayerSearch(candidates, *settings).run(self._methods)
+            if not acceptance.learns_from(candidates(method, kept)):
+                return method, kept
 
-        method, spared, marks = search(self._weights)
-        graph = self._candidates(self._weights)(method, spared)
-        bearable = max(marks.loss / SHARE, SHARE * (1 - max(min_cosine, MIN_COSINE)))
-        if examination.mark(graph, runner=_as_others_load_it).loss > bearable:
+    def repair(
+        self, baseline: Baseline, min_cosine: float, accuracy: AccuracyLimit | None
+    ) -> list[Case]:
+        """Choose the method and the layers to keep in float32, and return the comparisons."""
+        evaluator = Int8Evaluator(self._plan, baseline.judge, self._held_out)
+        acceptance = _Acceptance(baseline, evaluator, min_cosine, accuracy)
+        method, kept = self._search(self._weights, acceptance, evaluator)
+        graph = self._quantised(self._weights, method, kept)
+        scores = evaluator.evaluate(graph, runner=Runnable.as_stored)
+        bearable = max(scores.loss() / SHARE, SHARE * (1 - max(min_cosine, MIN_COSINE)))
+        cases = [acceptance.together, *acceptance.cases]
+        if evaluator.evaluate(graph, runner=_as_others_load_it).loss() > bearable:
             # Without VNNI, x86 adds pairs of products in 16 bits, for which 7-bit weights are safe.
             narrow = self._narrow | self._plan.fused_on_cpus()
             weights = self._quantise_weights(narrow)
-            with contextlib.suppress(MismatchError):  # `load` runs the 8-bit model rightly
-                method, spared, marks = search(weights)
+            with contextlib.suppress(MismatchError):  # `load` runs the 8-bit model correctly
+                method, kept = self._search(weights, acceptance, evaluator)
                 self._narrow, self._weights = narrow, weights
-        self._method = method
-        self._reasons |= dict.fromkeys(spared, f"INT8 there spoils a cosine of {min_cosine}")
-        self._noise = {n: max(s.worst, _ORDINARY_NOISE * s.spread) for n, s in marks.sums.items()}
+                graph = self._quantised(weights, method, kept)
+                scores = evaluator.evaluate(graph, runner=Runnable.as_stored)
+                cases = [acceptance.together, *acceptance.cases]
+        self._method, self._min_cosine = method, min_cosine
+        spoils = f"spoils a cosine of {min_cosine}" if acceptance.by_cosine else "changes the results"
+        self._reasons |= dict.fromkeys(kept, f"INT8 there {spoils}")
+        failed = [case for case in cases[1:] if case.failures]
+        if not acceptance.by_cosine:
+            if nothing := baseline.coverage.why_empty:
+                raise MismatchError(f"the result was not written: {nothing}")
+            return [cases[0], *failed]
+        if scores.loss() > 1 - min_cosine:
+            raise MismatchError(
+                f"the result's cosine is {1 - scores.loss():.6f} once ONNX Runtime has optimised "
+                "it, so it was not written; lower `min_cosine`, or name more layers in `keep_fp32`"
+            )
+        self._constant = [name for name, cosine in scores.cosines().items() if cosine is None]
+        held_out = Case("held-out samples", cases[1].shapes, scores.differences())
+        return [held_out, *failed, *cases[:1] * bool(cases[0].failures)]
 
     def result(self) -> ir.Model:
-        graph = self._candidates(self._weights)(self._method, ())
-        note = conversion.CalibrationNote(method=self._method, noise=self._noise)
+        graph = self._quantised(self._weights, self._method, ())
+        note = conversion.CalibrationNote(method=self._method)
         graph.metadata_props[conversion.CALIBRATION_KEY] = note.model_dump_json()
         return graph
 
@@ -141,21 +237,18 @@ class Quantising:
     def warnings(self) -> list[str]:
         found = [
             f"{name!r} did not vary on the held-out samples, which proves nothing; try other inputs"
-            for name, noise in self._noise.items()
-            if not noise
+            for name in self._constant
         ]
-        if spoilt := self._ranges.spoilt:
+        if labels := self._ranges.not_finite:
             found.append(
-                f"the model computes NaN or infinity on {', '.join(spoilt[:_MOST_NAMED])}; those "
+                f"the model computes NaN or infinity on {', '.join(labels[:_MOST_NAMED])}; those "
                 "values were left out of the calibration"
             )
         return found
 
 
 def _as_others_load_it(graph: ir.Model) -> OrtModel | Runnable:
-    held = (value.const_value for value in graph.graph.initializers.values())
-    fits = sum(tensor.nbytes for tensor in held if tensor) < EXTERNAL_FROM_BYTES
-    return OrtModel(Source(editing.to_proto(graph)), "cpu") if fits else Runnable(graph)
+    return OrtModel(graph, "cpu") if fits_in_memory(graph) else Runnable(graph)
 
 
 def _work(plan: Plan, source: Runnable, feed: Feed) -> dict[str, float]:

@@ -42,24 +42,15 @@ def _by_rows(samples: Samples, model: Runnable) -> Samples:
     return Samples(cut, model) if allowed else samples
 
 
-def _is_readable(samples: Samples, number: int) -> bool:
-    return any(samples.runs(lambda *_: None, [number]))
-
-
 def split(samples: Samples, model: Runnable, checked: bool) -> tuple[Part, Part]:
     """Return the samples to calibrate on, and those held out."""
     samples = _by_rows(samples, model) if len(samples) == 1 else samples
-    wanted = min(max(len(samples) // _ONE_IN, 1), _MOST_HELD_OUT) if checked else 0
-    held: set[int] = set()
-    # At random, since a folder is often in order of class. A broken file is reported later.
-    for number in map(int, np.random.default_rng(0).permutation(len(samples))):
-        if len(held) < wanted and _is_readable(samples, number):
-            held.add(number)
-    rest = [number for number in range(len(samples)) if number not in held]
-    if held and not any(_is_readable(samples, number) for number in rest):
-        list(samples)  # which names any file that could not be read
+    if checked and len(samples) < 2:
         raise ArgumentError(
             "INT8 needs two samples at the very least, one to calibrate on and one to check with; "
-            "give --inputs a folder of them, best a hundred or more"
+            "pass a folder of them as `inputs`, best a hundred or more"
         )
-    return Part(samples, rest), Part(samples, sorted(held))
+    held = min(max(len(samples) // _ONE_IN, 1), _MOST_HELD_OUT) if checked else 0
+    # At random, since a folder is often in order of class.
+    order = np.random.default_rng(0).permutation(len(samples)).tolist()
+    return Part(samples, sorted(order[held:])), Part(samples, sorted(order[:held]))

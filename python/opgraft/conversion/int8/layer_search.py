@@ -7,41 +7,48 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.conversion.half.repair import SHARE, SHARE_AFTER_ONE_FAULT
+from opgraft.conversion.baseline import KEPT_BYTES, size_of
 from opgraft.conversion.int8.holdout import Part
 from opgraft.conversion.int8.quantization import Plan
-from opgraft.conversion.search import fewest
+from opgraft.conversion.kept_fp32 import SHARE, SHARE_AFTER_ONE_FAULT, fewest
 from opgraft.errors import ArgumentError, MismatchError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
 from opgraft.runtime.model import Model
-from opgraft.verification import layers, runnable
-from opgraft.verification.noise import Sums
-from opgraft.verification.reports import Progress
-from opgraft.verification.runnable import Feed, Runnable
-from opgraft.verification.standards import standards_of
+from opgraft.verification import layers
+from opgraft.verification.compare import parts, statistics, tensors
+from opgraft.verification.compare.statistics import Similarity
+from opgraft.verification.judge import Judge
+from opgraft.verification.reports import Difference, Feed, Progress
+from opgraft.verification.runnable import Runnable, holds_floats, main_values, with_inputs, with_outputs
 
-# The source's results are kept up to this size, and computed again beyond it.
-_KEPT_BYTES = 1 << 28
+_FIRST_SUSPECTS = 4
+_SAMPLES_PER_SUSPECT = 3
+_HOPELESS = 3  # a method that was this many times worse than the best does not catch up
 
 
-@dataclass(frozen=True)
-class Marks:
-    sums: dict[str, Sums]  # by value
-    by_sample: dict[str, float] = field(default_factory=dict)  # each one's loss
+@dataclass
+class Int8Scores:
+    """How similar some values are to the source's, part by part."""
 
-    @property
-    def loss(self) -> float:
+    by_sample: dict[str, dict[str, tensors.Similarities]] = field(default_factory=dict)
+    top1: dict[str, list[float]] = field(default_factory=dict)  # by value, for each sample
+
+    def cosines(self, labels: Collection[str] = ()) -> dict[str, float | None]:
+        """Give each value the cosine of its worst part, on these samples or on all."""
+        totals = tensors.pooled([self.by_sample[label] for label in labels or self.by_sample])
+        return {name: statistics.lowest_cosine(own.values()) for name, own in totals.items()}
+
+    def loss(self, labels: Collection[str] = ()) -> float:
         """One minus the lowest cosine."""
-        return _loss(self.sums.values())
+        return max((1 - c for c in self.cosines(labels).values() if c is not None), default=0.0)
 
-
-def _loss(sums: Collection[Sums]) -> float:
-    return max((1 - cosine for one in sums if (cosine := one.cosine) is not None), default=0.0)
-
-
-def _holds_floats(value: ir.Value) -> bool:
-    return editing.is_tensor(value) and value.dtype is not None and value.dtype.is_floating_point()
+    def differences(self) -> list[Difference]:
+        top1 = {name: float(np.mean(shares)) for name, shares in self.top1.items()}
+        return [
+            Difference(name, True, precision="int8", cosine=cosine, top1=top1.get(name))
+            for name, cosine in self.cosines().items()
+        ]
 
 
 def _is_choice(value: ir.Value, node: ir.Node, moved: Collection[ir.Value]) -> bool:
@@ -59,114 +66,120 @@ def _floats_behind(starts: list[ir.Value], moved: Collection[ir.Value]) -> set[i
         if (value := waiting.pop()) in moved and value not in seen:
             seen.add(value)
             # ONNX cannot infer the types after an operator that it does not know.
-            if _holds_floats(value) or value.type is None:
+            if holds_floats(value) or value.type is None:
                 found.add(value)
             elif node := value.producer():
                 waiting += dataflow.reads(node)
     return found
 
 
-class Examination:
-    """Judges the float outputs that INT8 can move, and the scores behind every other result.
+class Int8Evaluator:
+    """Scores the float outputs that INT8 can move, and the scores behind every other result.
 
     Among near ties, INT8 picks other boxes or tokens than the source, and what follows from them
     would not line up. So a quantised graph is given the source's choices.
     """
 
-    def __init__(self, plan: Plan, source: ir.Model, inputs: Part) -> None:
-        graph, standards = plan.model.graph, standards_of(plan.model)
+    def __init__(self, plan: Plan, source: Judge, inputs: Part) -> None:
+        graph, tolerances = plan.model.graph, source.tolerances()
         moved = dataflow.Flow(plan.model).downstream(s.node.outputs[0] for s in plan.sites.values())
-        made = [(v, node) for node in graph for v in editing.outputs(node) if v in moved]
+        known = main_values(source.reference.graph)
+        made = [(v, n) for n in graph for v in editing.outputs(n) if v in moved and v.name in known]
         choices = [value for value, node in made if _is_choice(value, node, moved)]
-        steady = [v for v in graph.outputs if not standards[editing.name(v)].random_node]
+        steady = [v for v in graph.outputs if not tolerances[editing.name(v)].random_node]
         judged = _floats_behind([*steady, *choices], moved)
-        self.judged = [editing.name(value) for value, _ in made if value in judged]
-        if not self.judged:
+        self._judged = [editing.name(value) for value, _ in made if value in judged]
+        if not self._judged:
             raise ArgumentError(
                 "no output can show what INT8 costs, since each is random or follows from no "
-                "quantised layer; pass --no-verify, or cut the model earlier with --outputs"
+                "quantised layer; pass `verify=False`, or cut the model earlier with `outputs`"
             )
-        self._choices = list(map(editing.name, choices))
-        self.inputs = inputs
-        self._source = Runnable(runnable.showing(source, [*self.judged, *self._choices], only=True))
-        self._expected: dict[str, dict[str, Any]] = {}
-        self._room = _KEPT_BYTES
+        masks = (node.inputs[0] for node in graph if node.op_type == "Where")
+        masks = (mask for mask in masks if mask in moved and mask.name in known)
+        self._choices = list(dict.fromkeys(map(editing.name, (*choices, *masks))))
+        self.inputs, self._source = inputs, source.reference
+        self._parts = parts.Parts(source.reference, self._judged)
+        self._kept: dict[str, tuple[dict[str, Any], dict[str, parts.Labels]]] = {}
+        self._room = KEPT_BYTES
 
-    def _expect(self, label: str, feed: Feed) -> dict[str, Any]:
-        if label in self._expected:
-            return self._expected[label]
-        expected = self._source.run(feed)
-        if (size := sum(np.asarray(value).nbytes for value in expected.values())) <= self._room:
-            self._expected[label], self._room = expected, self._room - size
-        return expected
+    def _expect(self, label: str, feed: Feed) -> tuple[dict[str, Any], dict[str, parts.Labels]]:
+        if label in self._kept:
+            return self._kept[label]
+        expected = self._source.values(feed, [*self._judged, *self._choices])
+        floats = (name for name in self._judged if statistics.is_floating(expected[name]))
+        labels = {n: self._parts.labels(feed, n, expected[n].shape) for n in floats if expected[n].size}
+        if (size := size_of(expected.values(), labels.values())) <= self._room:
+            self._kept[label], self._room = (expected, labels), self._room - size
+        return expected, labels
 
-    def mark(
+    def evaluate(
         self,
         graph: ir.Model,
         only: Collection[str] | None = None,
         runner: Callable[[ir.Model], Runnable | Model] = Runnable,
-    ) -> Marks:
+    ) -> Int8Scores:
         """`only` names the samples to run. The usual `runner` does just what the nodes say."""
-        graph = runnable.showing(graph, self.judged, only=True)
-        known = runnable.main_values(graph)
-        runnable.force(graph, forced := [name for name in self._choices if name in known])
-        tested, marks = runner(graph), Marks({name: Sums() for name in self.judged})
+        graph = with_outputs(graph, self._judged)
+        forced = sorted(main_values(graph).keys() & set(self._choices))
+        tested, scores = runner(with_outputs(with_inputs(graph, forced), self._judged)), Int8Scores()
         for label, feed in self.inputs:
-            if only is None or label in only:
-                expected = self._expect(label, feed)
-                actual = tested.run({**feed, **{name: expected[name] for name in forced}})
-                own = [Sums.of(actual[name], expected[name]) for name in self.judged]
-                for total, one in zip(marks.sums.values(), own, strict=True):
-                    total.include(one)
-                marks.by_sample[label] = _loss(own)
-        return marks
+            if only is not None and label not in only:
+                continue
+            expected, labels = self._expect(label, feed)
+            actual = tested.run({**feed, **{name: expected[name] for name in forced}})
+            scores.by_sample[label] = {}
+            for name in labels:
+                got, want = actual[name], expected[name]
+                got = got if got.shape == want.shape else np.full_like(want, np.nan)
+                with np.errstate(all="ignore"):
+                    pieces = parts.split(labels[name], got, want)
+                    scores.by_sample[label][name] = {n: Similarity.of(*two) for n, _, two in pieces}
+                if (share := statistics.top1(got, want)) is not None:
+                    scores.top1.setdefault(name, []).append(share)
+        return scores
 
 
-# Makes the graph for a method, with these layers left in float32.
-Candidates = Callable[[str, Collection[str]], ir.Model]
+class Int8LayerSearch:
+    """Finds the method of calibration, and few layers to keep in float32.
 
-_FIRST_SUSPECTS = 4
-_SAMPLES_PER_SUSPECT = 3
-# A method that was this many times worse than the best does not catch up.
-_HOPELESS = 3
-
-
-class Sparing:
-    """`work` has each layer's share of the multiplications."""
+    Args:
+        candidates: makes the graph for a method, with these layers left in float32.
+        measure: gives the share of its allowance that a graph uses.
+        work: each layer's share of the multiplications.
+    """
 
     def __init__(
         self,
-        candidates: Candidates,
+        candidates: Callable[[str, Collection[str]], ir.Model],
+        measure: Callable[[ir.Model], float],
         source: Runnable,
-        examination: Examination,
+        evaluator: Int8Evaluator,
         work: Mapping[str, float],
         progress: Progress,
     ) -> None:
-        self._candidates, self._source, self._examination = candidates, source, examination
-        self._work, self._progress = work, progress
-        self._marks: dict[tuple[str, frozenset[str]], Marks] = {}
+        self._candidates, self._measure, self._source = candidates, measure, source
+        self._evaluator, self._work, self._progress = evaluator, work, progress
+        self._shares: dict[tuple[str, frozenset[str]], float] = {}
 
-    def marks(self, method: str, spared: Collection[str] = ()) -> Marks:
-        if (key := (method, frozenset(spared))) not in self._marks:
-            phase = f"checking {method} ranges, with {len(spared)} layers in float32"
-            self._progress(phase, len(self._marks), len(self._marks) + 1)
-            self._marks[key] = self._examination.mark(self._candidates(method, spared))
-        return self._marks[key]
+    def _share(self, method: str, kept: Collection[str] = ()) -> float:
+        if (key := (method, frozenset(kept))) not in self._shares:
+            phase = f"checking {method} ranges, with {len(kept)} layers in float32"
+            self._progress(phase, len(self._shares), len(self._shares) + 1)
+            self._shares[key] = self._measure(self._candidates(method, kept))
+        return self._shares[key]
 
-    def _ranked(self, method: str, allowed: float) -> list[str]:
+    def _ranked(self, method: str) -> list[str]:
         """List the layers worth leaving in float32, the most error for the least work first.
 
-        Comparing the layers finds suspects in one run, but blames an outlier that is rounded off on
-        the later node where it tells. So each suspect is then measured as the only INT8 layer.
+        Comparing the layers finds suspects in one run, but blames a clipped outlier on the later
+        node where it shows. So each suspect is then measured as the only INT8 layer.
         """
-        losses = self.marks(method).by_sample
-        worst = sorted(losses, key=lambda label: -losses[label])[:_SAMPLES_PER_SUSPECT]
-        feed = next(feed for label, feed in self._examination.inputs if label == worst[0])
-        graph = self._candidates(method, ())
+        scores = self._evaluator.evaluate(graph := self._candidates(method, ()))
+        worst = sorted(scores.by_sample, key=lambda one: -scores.loss([one]))[:_SAMPLES_PER_SUSPECT]
+        feed = next(feed for label, feed in self._evaluator.inputs if label == worst[0])
         blame = layers.trace(graph, Runnable(graph), self._source, feed, (), self._progress).blame
-        every = sorted(self._work, key=lambda name: -blame.get(name, 0))
-        count, roomy = _FIRST_SUSPECTS, allowed * SHARE_AFTER_ONE_FAULT
-        while count < len(every) and self.marks(method, every[:count]).loss > roomy:
+        every, count = sorted(self._work, key=lambda name: -blame.get(name, 0)), _FIRST_SUSPECTS
+        while count < len(every) and self._share(method, every[:count]) > SHARE * SHARE_AFTER_ONE_FAULT:
             count *= 2
         worth = {}
         for number, name in enumerate(suspects := every[:count]):
@@ -174,33 +187,29 @@ class Sparing:
             alone = self._candidates(method, set(every) - {name})
             # Beside its own work, a layer in float32 costs the conversions around it.
             cost = self._work[name] + 1 / len(every)
-            worth[name] = self._examination.mark(alone, worst).loss / cost
+            worth[name] = self._evaluator.evaluate(alone, worst).loss() / cost
         return sorted(worth, key=lambda name: -worth[name])
 
-    def _fewest(self, method: str, ranked: Sequence[str], allowed: float) -> list[str]:
-        def passes(chosen: Sequence[str]) -> bool:
-            return self.marks(method, chosen).loss <= allowed
+    def _fewest(self, method: str, ranked: Sequence[str]) -> list[str]:
+        nodes = len(self._source.graph.graph)
+        return fewest(ranked, lambda chosen: self._share(method, chosen) <= SHARE, nodes)
 
-        return fewest(ranked, passes, len(self._source.graph.graph))
-
-    def run(self, methods: Sequence[str], min_cosine: float) -> tuple[str, list[str]]:
+    def run(self, methods: Sequence[str]) -> tuple[str, list[str]]:
         """Return the method, and the layers. Every method is tried before any layer is given up."""
-        allowed, losses = SHARE * (1 - min_cosine), dict[str, float]()
         for method in methods:
-            losses[method] = self.marks(method).loss
-            if losses[method] <= allowed:
+            if self._share(method) <= SHARE:
                 return method, []
-        method = min(losses, key=losses.__getitem__)
-        chosen = self._fewest(method, ranked := self._ranked(method, allowed), allowed)
+        method = min(methods, key=self._share)
+        chosen = self._fewest(method, ranked := self._ranked(method))
         if len(chosen) < len(self._work):
             # The worst layers may have hidden which method suits the others.
-            rivals = [other for other in losses if losses[other] < _HOPELESS * losses[method]]
-            best = min([method, *rivals], key=lambda other: self.marks(other, chosen).loss)
-            return best, chosen if best == method else self._fewest(best, chosen, allowed)
-        if (cosine := 1 - self.marks(method, ranked[:-1]).loss) < min_cosine:
+            rivals = [m for m in methods if self._share(m) < _HOPELESS * self._share(method)]
+            best = min([method, *rivals], key=lambda other: self._share(other, chosen))
+            return best, chosen if best == method else self._fewest(best, chosen)
+        if self._share(method, ranked[:-1]) > 1:
             raise MismatchError(
-                f"no layer can be INT8 at a cosine of {min_cosine}, so nothing was written: it is "
-                f"{cosine:.6f} with only node {ranked[-1]!r} in INT8, and {1 - losses[method]:.6f} "
-                "with every layer. Lower --min-cosine, give more --inputs, or use --precision fp16"
+                f"no layer can be INT8, so nothing was written: the results differ too much even "
+                f"with only node {ranked[-1]!r} in INT8. Lower `min_cosine`, give more `inputs`, "
+                'or use `precision="fp16"`'
             )
         return method, ranked[:-1]

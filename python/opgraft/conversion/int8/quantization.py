@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.conversion.half.rules import Reasons, positions
+from opgraft.conversion.half.rules import positions
+from opgraft.conversion.kept_fp32 import Reasons
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import EXACT_OPS, HEAVY_OPS, Flow, only_moves
+from opgraft.onnx_model.io import serde
 from opgraft.operators.base.arrays import Array
 
 FLOAT = ir.DataType.FLOAT
@@ -217,7 +219,7 @@ def quantised(
     `scales` are by the name of a site's value, and `weights` by that of its node. Only the sites
     read rounded values, so every other node and every output gets what it did before.
     """
-    model = editing.copy(plan.model)
+    model = serde.copy(plan.model)
     insert, nodes = _Inserter(model), {node.name: node for node in model.graph}
     data, shared = dict[str, ir.Value](), dict[tuple[str, int], ir.Value]()
     for name, site in active_sites(plan, kept).items():

@@ -28,7 +28,7 @@ from opgraft.onnx_model.io.loading import inline_functions
 from opgraft.operators.base import nodes, standard_forms
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.torch_dispatch import Function
-from opgraft.verification.trials import Judge, Trial
+from opgraft.verification.judge import Judge, Trial
 
 _UNCHECKED = ". Pass `verify=False` to write the file without a check"
 _NODE_NAME = re.compile(r"([\w.-]+)::([A-Za-z_]\w*)", re.ASCII)

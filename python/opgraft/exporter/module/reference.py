@@ -17,8 +17,8 @@ from opgraft.exporter import errors
 from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.isolation import Snapshot, as_when_exported, quiet, same_random_numbers
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.comparison import TOLERANCES
-from opgraft.verification.trials import Trial
+from opgraft.verification.compare.tolerances import TOLERANCES
+from opgraft.verification.judge import Trial
 
 Outputs = dict[str, Array]
 Call = Callable[[Sequence[Tensor]], Outputs]

@@ -1,0 +1,41 @@
+"""The protocol for comparing outputs. Plain tensors and detections each have an implementation."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from opgraft.verification.compare.tolerances import Tolerances
+from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
+
+# A value may be off by this many times what noise did to it, since a few runs miss the worst case.
+NOISE_FACTOR = 3
+
+
+class Comparison(Protocol):
+    """The results of one run, beside the expected ones."""
+
+    def differences(self) -> list[Difference]: ...
+
+    def admit(self, other: Outputs, witness: WitnessName) -> None:
+        """Accept the differences that `other`, a result of the reference too, shows as well."""
+
+    def needs_noise(self, runs: int) -> bool:
+        """Say whether another run under noise may help, after this many."""
+
+    def summary(self) -> Any:
+        """Return the few numbers that `Comparator.pool` needs of this run."""
+
+
+class Comparator(Protocol):
+    def select(self, expected: Outputs) -> list[str]:
+        """Name the outputs that it compares."""
+
+    def compare(
+        self, feed: Feed, actual: Outputs, expected: Outputs, tolerances: Tolerances
+    ) -> Comparison:
+        """`expected` holds the selected outputs only."""
+
+    def pool(self, summaries: Sequence[Any], tolerances: Tolerances) -> list[Difference]:
+        """Judge all runs together, for errors that are too small to see in one of them."""
+
+    def why_empty(self, expected: Outputs) -> str | None:
+        """Say why these results can show nothing, if it is so."""

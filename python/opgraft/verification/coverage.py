@@ -1,0 +1,211 @@
+"""Notices comparisons that prove nothing, and looks for inputs on which they would."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from opgraft.errors import OpgraftError
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.analysis.dataflow import Flow
+from opgraft.operators.base import nodes
+from opgraft.operators.base.arrays import Array
+from opgraft.verification.compare.comparator import Comparator
+from opgraft.verification.compare.statistics import is_floating
+from opgraft.verification.judge import Trial
+from opgraft.verification.reports import Feed, Outputs
+from opgraft.verification.runnable import Runnable
+from opgraft.verification.variations import CheckInputs
+
+NOT_FINITE = "all NaN or infinite"
+_FEWEST_EQUAL_INTEGERS = 8  # a few labels or flags may well be equal
+_MOST_NAN = 1 / 3
+
+
+class Tally:
+    """Tells whether the results that a value has had say anything about how it is computed."""
+
+    def __init__(self, may_be_constant: bool = False, must_vary: bool = False) -> None:
+        self._may_be_constant, self._must_vary = may_be_constant, must_vary
+        self._varies, self._finite, self._has_nan, self._floating = False, 0, False, False
+        self._ranges: set[tuple[float, float]] = set()
+        self.is_one_number = False
+
+    def add(self, value: Any) -> None:
+        if self._varies or value is None:
+            return
+        if isinstance(value, list):
+            for item in value:
+                self.add(item)
+        elif isinstance(value, dict) or np.asarray(value).dtype.kind in "OU":
+            self._varies = True
+        elif np.size(value):
+            self._add_numbers(np.asarray(value))
+
+    def _add_numbers(self, value: Array) -> None:
+        good = np.isfinite(value)
+        finite = value if good.all() else value[good]
+        self._floating, self._finite = is_floating(value), self._finite + finite.size
+        if not finite.size or np.isnan(value).mean() > _MOST_NAN:
+            self._has_nan = True
+            return
+        low, high = float(finite.min()), float(finite.max())
+        self._ranges.add((low, high))
+        self.is_one_number = value.size == 1
+        # A network whose units are all dead gives every row its biases.
+        same_rows = value.ndim > 1 and len(value) > 1 and (value[1:] == value[0]).all()
+        self._varies = len(self._ranges) > 1 or (low < high and not same_rows)
+
+    @property
+    def has_only_nan(self) -> bool:
+        return self._has_nan and not self._ranges
+
+    @property
+    def flaw(self) -> str | None:
+        if self.has_only_nan:
+            return "largely NaN" if self._finite else NOT_FINITE
+        if self._varies or self._may_be_constant:
+            return None
+        if not self._ranges:
+            return "empty"
+        ((low, high),) = self._ranges
+        if not (self._floating or self._must_vary) and self._finite < _FEWEST_EQUAL_INTEGERS:
+            return None
+        return f"{low:g} throughout" if low == high else "the same"
+
+
+class Coverage:
+    """Keeps track of which outputs the expected results have put to use."""
+
+    def __init__(self, comparator: Comparator | None) -> None:
+        self._comparator = comparator
+        self.tallies: dict[str, Tally] = {}
+        self._emptiness: list[str | None] = []
+
+    def add(self, expected: Outputs) -> None:
+        selected = self._comparator.select(expected) if self._comparator else []
+        if self._comparator and selected:
+            self._emptiness.append(self._comparator.why_empty(expected))
+        for name in expected.keys() - selected:
+            self.tallies.setdefault(name, Tally()).add(expected[name])
+
+    @property
+    def why_empty(self) -> str | None:
+        """What the comparator says, if every result was empty."""
+        return self._emptiness[0] if self._emptiness and all(self._emptiness) else None
+
+    def _is_useless(self, tally: Tally) -> bool:
+        return tally.flaw == NOT_FINITE
+
+    @property
+    def showed_nothing(self) -> bool:
+        if self._emptiness:
+            return self.why_empty is not None
+        return bool(self.tallies) and all(map(self._is_useless, self.tallies.values()))
+
+
+class GraphCoverage(Coverage):
+    """Runs the reference graph, and also keeps track of its branches and of our nodes in it."""
+
+    def __init__(self, reference: Runnable, comparator: Comparator | None) -> None:
+        super().__init__(comparator)
+        self.reference, graph = reference, reference.graph.graph
+        self._flow = Flow(reference.graph)
+        varying = self._flow.downstream(v for v in graph.inputs if not v.is_initializer())
+        self._outputs = {editing.name(value): value for value in graph.outputs}
+        selected = comparator.select(self._outputs) if comparator else []
+        self.tallies = {n: Tally(v not in varying) for n, v in self._outputs.items() if n not in selected}
+        # By the value that must vary for a node to have been used. A detection has used them all.
+        self._nodes: dict[str, tuple[ir.Node, Tally]] = {}
+        for node in () if selected else graph:
+            value = node.inputs[0] if node.op_type == "If" else node.outputs[0]
+            if (node.op_type == "If" or node.domain == nodes.DOMAIN) and value in varying:
+                self._nodes[editing.name(value)] = node, Tally(must_vary=node.op_type == "If")
+        self._nan_on_given: list[str] = []
+
+    def _is_useless(self, tally: Tally) -> bool:
+        return tally.flaw is not None and not tally.is_one_number
+
+    def _unproven(self) -> set[str]:
+        inner = {name: tally for name, (_, tally) in self._nodes.items()}
+        return {name for name, tally in (self.tallies | inner).items() if tally.flaw}
+
+    def trial(self, label: str, feed: Feed) -> Trial:
+        inner = [name for name in self._nodes if name in self._unproven()]
+        shown = [name for name in inner if name not in feed and name not in self._outputs]
+        found = {**feed, **self.reference.run(feed, shown)}
+        for name in inner:
+            self._nodes[name][1].add(found[name])
+        self.add(expected := {name: found[name] for name in self._outputs})
+        return Trial(label, feed, expected, origin=None)
+
+    def further_trials(
+        self,
+        inputs: CheckInputs,
+        *,
+        fruitless_too: bool = False,
+        evaluate: Callable[[Feed], Outputs] | None = None,
+    ) -> Iterator[Trial]:
+        """Try other values while something is unproven.
+
+        Args:
+            fruitless_too: yield those on which the reference stays constant, as a wrong one may.
+            evaluate: gives the expected results in place of the reference.
+        """
+        if inputs.is_given:
+            self._nan_on_given = [name for name, tally in self.tallies.items() if tally.has_only_nan]
+        others = inputs.other_values()
+        while (before := self._unproven()) and (other := next(others, None)):
+            try:
+                results = evaluate(other[1]) if evaluate else None
+            except Exception:  # generated inputs may not suit the user's code
+                continue
+            with contextlib.suppress(OpgraftError):
+                trial = self.trial(*other)
+                # Such inputs may be far from real ones, so they judge only what needs them.
+                judged = self._reached(before - self._unproven())
+                judged = judged or (self._reached(before) if fruitless_too else [])
+                trial = Trial(*other, results) if results is not None else trial
+                if expected := {name: trial.expected[name] for name in judged if name in trial.expected}:
+                    yield replace(trial, expected=expected)
+
+    def _reached(self, names: set[str]) -> list[str]:
+        results = (value for n in names & self._nodes.keys() for value in self._nodes[n][0].outputs)
+        after = self._flow.downstream(results)
+        return [name for name, value in self._outputs.items() if name in names or value in after]
+
+    def _gap(self, name: str) -> str:
+        if name not in self._nodes:
+            flaw = self.tallies[name].flaw
+            return f"output {name!r} was {flaw} on every input tried, which proves nothing"
+        node, tally = self._nodes[name]
+        if node.op_type == "If":
+            return f"no input took one of the two branches of node {node.name!r} (If)"
+        return f"no input exercised node {node.name!r} ({node.op_type}): its result was {tally.flaw}"
+
+    def warnings(self) -> list[str]:
+        unproven = self._unproven()
+        found = [f"{self._gap(name)}; check it with other inputs" for name in sorted(unproven)]
+        found += filter(None, [self.why_empty])
+        return found + [
+            f"output {name!r} is NaN or infinite on the inputs given, so only generated ones "
+            "checked it; correct the inputs or the model"
+            for name in self._nan_on_given
+            if name not in unproven
+        ]
+
+
+def at_other_sizes(inputs: CheckInputs, make_trial: Callable[[str, Feed], Trial]) -> Iterator[Trial]:
+    """Sizes that the reference cannot run at are left out: a model may need multiples of 32."""
+    for group in inputs.other_sizes():
+        for label, feed in group:
+            try:
+                trial = make_trial(label, feed)
+            except OpgraftError:
+                continue
+            inputs.note(label, feed)
+            yield trial
+            break

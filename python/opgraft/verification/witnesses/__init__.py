@@ -1,0 +1,1 @@
+"""Evidence that a difference beyond the tolerance is no fault."""
