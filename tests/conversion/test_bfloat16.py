@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import opgraft
-from opgraft.errors import ArgumentError, OpgraftError
+from opgraft import ArgumentError, OpgraftError
 from opgraft.graph import convert
 from tests.helpers import models
 from tests.helpers import quantised as q

@@ -1,11 +1,11 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import TensorProto
 
 import opgraft
 from opgraft import graph
-from opgraft.onnx_model import editing, tensors
 from tests.helpers import cases, models
 from tests.helpers.sessions import session
 
@@ -28,7 +28,7 @@ def answer(model, **inputs):
 def test_fp16_keeps_inputs_and_outputs_unless_asked(cli, flags, io):
     model, _ = converted(cli, models.linear(), "--precision", "fp16", *flags)
     assert {weight.data_type for weight in model.graph.initializer} == {TensorProto.FLOAT16}
-    specs = (*tensors.input_specs(model), *tensors.output_specs(model))
+    specs = (*opgraft.load(model).inputs, *opgraft.load(model).outputs)
     assert [(spec.name, spec.dtype) for spec in specs] == [("x", io), ("y", io)]
     np.testing.assert_allclose(answer(model, x=X), answer(models.linear(), x=X), atol=5e-3)
 
@@ -110,5 +110,5 @@ def test_one_of_our_nodes_runs_in_half_precision_beside_exact_boxes(cli):
         y = opgraft.PyramidRoiAlign<scales = [0.25]>(rois, f, f, f, f, f)
     }"""
     converted(cli, models.parse(text), "--precision=fp16")
-    (node,) = (n for n in editing.from_proto(onnx.load("out.onnx")).graph if n.domain)
+    (node,) = (n for n in ir.from_proto(onnx.shape_inference.infer_shapes(onnx.load("out.onnx"))).graph if n.domain)
     assert [v.dtype for v in node.inputs] == [TensorProto.FLOAT] + 5 * [TensorProto.FLOAT16]

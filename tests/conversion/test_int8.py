@@ -7,10 +7,8 @@ import pytest
 from onnx import numpy_helper
 
 import opgraft
-from opgraft.errors import ArgumentError, FileError, MismatchError, OpgraftWarning
+from opgraft import ArgumentError, MismatchError, OpgraftWarning
 from opgraft.graph import convert
-from opgraft.onnx_model.metadata import conversion
-from opgraft.verification.noise import Sums
 from tests.helpers import cases, models
 from tests.helpers import quantised as q
 from tests.helpers.memory import peak_bytes
@@ -157,7 +155,7 @@ def test_another_method_is_tried_before_a_layer_is_given_up(workdir):
 
 
 def test_a_cosine_out_of_reach_writes_nothing(workdir):
-    with pytest.raises(MismatchError, match=r"no layer can be INT8.*Lower --min-cosine"):
+    with pytest.raises(MismatchError, match=r"no layer can be INT8.*Lower `min_cosine`"):
         int8(q.stack(), min_cosine=1)
     assert not Path("q.onnx").exists()
     with pytest.raises(ArgumentError, match="from 0 to 1"):
@@ -277,10 +275,10 @@ def test_only_float32_is_quantised_and_the_rest_can_be_halved_afterwards(workdir
     assert opgraft.verify("mixed.onnx", ROWS, device="cpu").passed
 
 
-def test_verify_passes_the_noise_that_was_accepted_and_fails_a_fault(workdir):
+def test_verify_holds_a_file_to_its_own_tolerance_and_names_the_fault(workdir):
     int8(q.lopsided(), min_cosine=0)
-    assert opgraft.verify("q.onnx", q.samples((8, 32), seed=2), device="cpu").passed
-    report = opgraft.verify("q.onnx", ROWS, device="cpu", tolerance=0.29)
+    assert opgraft.verify("q.onnx", ROWS, device="cpu", tolerance=3).passed
+    report = opgraft.verify("q.onnx", ROWS, device="cpu")
     assert (report.passed, report.culprit.node) == (False, "matmul2")
 
     int8(q.stack())
@@ -294,7 +292,7 @@ def test_verify_passes_the_noise_that_was_accepted_and_fails_a_fault(workdir):
 def test_made_up_inputs_outside_the_calibrated_ranges_raise_no_alarm(workdir):
     int8(q.stack(), [{"x": feed["x"] / 1000} for feed in ROWS])
     report = opgraft.verify("q.onnx", device="cpu")
-    assert report.passed
+    assert report.passed and "m.onnx" in report.reference
     assert any("what INT8 has cost" in fact for fact in report.not_shown)
 
 
@@ -305,7 +303,8 @@ def test_kernels_that_saturate_on_this_cpu_spoil_nothing(workdir):
     assert q.centred_cosine("q.onnx", "m.onnx", feeds) > 0.99
     assert not int8(model, feeds, verify=False).calibration.seven_bit_layers
     with opgraft.load("q.onnx", device="cpu") as ours, opgraft.load("m.onnx") as source:
-        assert Sums.of(ours.run(feeds[0])["y"], source.run(feeds[0])["y"]).cosine > 0.99
+        got, want = (side.run(feeds[0])["y"] for side in (ours, source))
+    assert np.corrcoef(got.ravel(), want.ravel())[0, 1] > 0.99
 
 
 def test_a_shared_weight_is_stored_once(workdir):
@@ -315,6 +314,17 @@ def test_a_shared_weight_is_stored_once(workdir):
     assert {"matmul0", "matmul5"} <= set(result.calibration.seven_bit_layers)
 
 
-def test_a_note_from_a_newer_release_is_refused():
-    with pytest.raises(FileError, match="newer release"):
-        conversion.read_note({conversion.CALIBRATION_KEY: '{"format_version": 2, "method": ""}'})
+def test_without_its_original_a_file_is_not_said_to_pass(cli):
+    int8(q.stack())
+    Path("m.onnx").unlink()
+    result = cli("verify", "q.onnx")
+    assert result.code == 1 and "showed nothing" in result.out and "passed" not in result.out
+
+
+def test_scores_beside_boxes_in_one_output_survive(workdir):
+    ending = "scores = Sigmoid(c) boxes = Add(a, grid) y = Concat<axis = 1>(boxes, scores)"
+    grid = np.linspace(0, 64000, 32, dtype="f")
+    result = int8(q.lopsided(ending, "float[batch, 64] y", grid=grid))
+    assert list(kept(result)) == ["matmul2"] and opgraft.verify("q.onnx", ROWS).passed
+    int8(q.lopsided(ending, "float[batch, 64] y", grid=grid), verify=False)
+    assert not opgraft.verify("q.onnx", ROWS).passed

@@ -6,9 +6,8 @@ import pytest
 from onnx import TensorProto
 
 import opgraft
-from opgraft import ArgumentError, OpgraftWarning
-from opgraft.conversion.search import fewest
-from opgraft.errors import MismatchError
+from opgraft import ArgumentError, MismatchError, OpgraftWarning
+from opgraft.conversion.kept_fp32 import fewest
 from tests.helpers import models
 from tests.helpers.checks import halved, normal, really_rounded
 
@@ -93,7 +92,7 @@ def test_one_unstable_row_of_a_trained_layer_keeps_it_in_float16(external):
     result, kept = halved("m.onnx", {"x": x})
     assert not kept and 0 < result.cases[0].outputs[0].sensitive <= 64
     assert opgraft.verify("h.onnx", {"x": x}, device="cpu").passed
-    assert halved("m.onnx", {"x": x}, tolerance=0.029)[1] == {"matmul0"}
+    assert halved("m.onnx", {"x": x}, tolerance=0.002)[1] == {"matmul0"}
 
 
 def test_one_small_weight_among_large_ones_survives():
@@ -251,7 +250,7 @@ def test_keep_fp32_takes_names_types_and_modules(cli):
     cli("convert", path, "-o", "o.onnx", "--precision=fp16", "--keep-fp32=Tan").fails(
         "did you mean 'Tanh'"
     )
-    with pytest.raises(ArgumentError, match="needs --precision fp16"):
+    with pytest.raises(ArgumentError, match="needs `precision` fp16"):
         opgraft.graph.convert(model, "o.onnx", ops="standard", keep_fp32="Sin")
 
 

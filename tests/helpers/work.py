@@ -28,8 +28,7 @@ def require_download(name):
 
 def _multiplications(path):
     """Count the multiplications of Conv, Gemm and MatMul, on made-up inputs."""
-    source = loading.read_model(path)
-    graph = editing.from_proto(source.with_weights())
+    graph = editing.normalized(source := loading.load_model(path))
     runnable = Runnable.as_stored(graph)
     _, inputs = next(cases.generate(runnable, source, None))
     heavy = [node for node in graph.graph if node.op_type in _INNER]

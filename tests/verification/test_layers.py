@@ -8,13 +8,12 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft.onnx_model import tensors
 from opgraft.verification import layers
-from opgraft.verification.comparison import TOLERANCES
 from tests.helpers import models, planting, rigs
 from tests.helpers.checks import against, halved, normal
 from tests.helpers.sessions import session
 
+TOLERANCES = {"fp32": 2e-4, "fp16": 3e-2}
 rig = rigs.fixture(rigs.DOUBLES + rigs.CARDS)
 
 
@@ -25,7 +24,7 @@ rig = rigs.fixture(rigs.DOUBLES + rigs.CARDS)
 def test_planted_faults_are_all_caught_and_nearly_all_placed(count, least):
     rng, kinds, misplaced = np.random.default_rng(0), Counter(), []
     for healthy in list(planting.healthy_models())[:count]:
-        inputs = {"x": normal(*tensors.input_specs(healthy)[0].shape, seed=1)}
+        inputs = {"x": normal(*opgraft.load(healthy).inputs[0].shape, seed=1)}
         (right,) = session(healthy, library=False).run(None, inputs)
         halved(models.save(healthy), verify=False)
         for precision, model in (("fp32", healthy), ("fp16", onnx.load("h.onnx"))):

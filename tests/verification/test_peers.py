@@ -11,9 +11,7 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft import ArgumentError, OpgraftWarning
-from opgraft.errors import MismatchError
-from opgraft.onnx_model.metadata import detector as detections
+from opgraft import ArgumentError, MismatchError, OpgraftWarning
 from tests.helpers import models
 from tests.helpers.checks import normal
 from tests.helpers.images import echo, photograph
@@ -73,7 +71,7 @@ def test_a_folder_names_the_wrong_and_the_missing_results(cli, save):
     report = opgraft.verify("a.onnx", "in", expect="out")
     assert {c.label: not c.failures for c in report.cases} == {"1.npy": False, "2.npy": True}
     assert [(u.input, u.kind) for u in report.unchecked] == [("in/0.npy", "missing_file")]
-    cli("verify", "a.onnx", "-i", "in", "--expect", "out/2.npz").fails("the folder that `run`")
+    cli("verify", "a.onnx", "-i", "in", "--expect", "out/2.npz").fails("the folder that `opgraft run`")
     assert cli("verify", "a.onnx", "-i", "in/2.npy", "--expect", "out").code == 0
 
 
@@ -129,7 +127,7 @@ def test_results_of_a_later_release(cli, save):
 def test_a_failure_recalls_how_the_images_were_prepared(save):
     photograph("a.png")
     save(echo(), "a.png", "out.npz", "--normalize", "imagenet")
-    with pytest.warns(OpgraftWarning, match="0.485.*give the same --normalize"):
+    with pytest.warns(OpgraftWarning, match="0.485.*give the same `normalize`"):
         assert not opgraft.verify("m.onnx", "a.png", expect="out.npz").passed
     assert opgraft.verify("m.onnx", "a.png", expect="out.npz", normalize="imagenet").passed
 
@@ -154,7 +152,7 @@ def test_engines_on_another_machine(machine, save, shipped):
         with warnings.catch_warnings(action="ignore"):
             wrong = opgraft.verify("there/wrong.engine", inputs, **reference)
         blind = ".onnx" not in shipped and reference != {"against": "true.onnx"}
-        assert not wrong.passed and ("name it with --onnx" in str(wrong.warnings)) == blind
+        assert not wrong.passed and ("name it with `onnx_path`" in str(wrong.warnings)) == blind
 
 
 def test_a_model_is_held_to_an_engine_within_its_profiles(cli, machine, save):
@@ -185,7 +183,7 @@ def test_saved_detections_are_paired_whatever_their_order(machine, as_engine):
         => (float[1, 3, 4] boxes, float[1, 3] scores, int64[1, 3] labels, int64[1] counts) {
         boxes = Identity(b) scores = Identity(s) labels = Identity(l) counts = Identity(c) }"""
     detector = models.parse(text)
-    detector.metadata_props.add(key=detections.KEY, value=detections.Detections().model_dump_json())
+    detector.metadata_props.add(key="opgraft.detections", value='{"input": null}')
     model = models.save(detector)
     if as_engine:
         model = built(model, None)

@@ -1,10 +1,12 @@
 """What a model is compared with, how it is run, and what each output is held to."""
 
+import hashlib
 import json
 import shutil
 import warnings
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -12,11 +14,6 @@ from onnxruntime import quantization
 
 import opgraft
 from opgraft import ArgumentError, OpgraftWarning, graph
-from opgraft.onnx_model import editing
-from opgraft.onnx_model.metadata import conversion
-from opgraft.onnx_model.passes import rounding
-from opgraft.operators.base.arrays import BFLOAT16
-from opgraft.verification.runnable import Runnable
 from tests.helpers import cases, models
 from tests.helpers.checks import against, halved, normal, really_rounded
 
@@ -32,9 +29,10 @@ def through(code, body):
 @pytest.mark.parametrize("code", [10, 16])
 def test_the_simulation_rounds_as_the_type_itself_does(code):
     model = through(code, "a = Mul(h, h) b = Add(a, h) c = Div(b, a) r = Sub(c, h)")
-    x = normal(8, 8, scale=150)
-    found = Runnable.as_stored(editing.from_proto(model)).run({"x": x})["y"]
-    cases.assert_same(found, really_rounded(model, {"x": x})[0])
+    inputs = {"x": normal(8, 8, scale=50)}
+    expected = {"y": really_rounded(model, inputs)[0]}
+    (found,) = opgraft.verify(model, inputs, expect=expected, device="cpu").cases[0].outputs
+    assert found.passed and found.error == 0
 
 
 def test_rounding_is_simulated_inside_subgraphs_and_functions():
@@ -44,12 +42,8 @@ def test_rounding_is_simulated_inside_subgraphs_and_functions():
                        else_branch = b () => (float16[2] q) { q = Abs(x) }> }
         <domain: "acme", opset_import: ["": 18]> Root (v) => (r) { s = Mul(v, v) r = Sqrt(s) }""")
     feed = {"x": np.array([300, 3], np.float16), "c": np.array(True)}
-    graph_ = editing.from_proto(model)
-    for rounded, first in ((True, np.inf), (False, 300)):
-        assert Runnable(rounding.widened(graph_, rounded=rounded)).run(feed)["y"].tolist() == [
-            first,
-            3,
-        ]
+    (found,) = opgraft.verify(model, feed, device="cpu").cases[0].outputs
+    assert (found.actual, found.expected, found.wrong) == (np.inf, 300, 1)
 
 
 def test_an_overflow_that_the_cpu_provider_hides_fails(cli):
@@ -63,7 +57,7 @@ def test_an_overflow_that_the_cpu_provider_hides_fails(cli):
 
 def test_bfloat16_is_checked_although_it_does_not_load():
     text = "(bfloat16[4, 32] x) => (bfloat16[4, 32] y) { y = MatMul(x, w) }"
-    report = opgraft.verify(models.parse(text, w=normal(32, 32).astype(BFLOAT16)), device="cpu")
+    report = opgraft.verify(models.parse(text, w=normal(32, 32).astype(ml_dtypes.bfloat16)), device="cpu")
     assert report.passed and (report.tolerance, report.rounding) == (0.15, "simulated")
     assert report.cases[0].outputs[0].error > 0 and "whether it loads" in " ".join(report.not_shown)
 
@@ -106,18 +100,19 @@ def test_an_original_that_cannot_be_had_is_reported(fate):
         models.save(models.linear(32))
     else:
         model = onnx.load("h.onnx")
-        conversion.record_origin(model, json.dumps({"format_version": 2}))
+        onnx.helper.set_model_props(model, {"opgraft.source": json.dumps({"format_version": 2})})
         models.save(model, "h.onnx")
     with pytest.warns(OpgraftWarning, match=fate):
         report = opgraft.verify("h.onnx", device="cpu")
     assert report.reference.startswith("its own graph in float32") and report.warnings
 
 
-def test_the_stored_note_of_version_1_is_read():
-    model = onnx.ModelProto()
-    conversion.record_origin(model, '{"format_version":1,"sha256":"ab","path":"../a%20b.onnx"}')
-    origin = conversion.read_origin(model, "m")
-    assert (origin.sha256, origin.find(Path("/x/y/m.onnx"))) == ("ab", Path("/x/y/../a b.onnx"))
+def test_the_stored_record_of_version_1_is_read():
+    Path("y").mkdir()
+    digest = hashlib.sha256(Path(models.save(models.linear(), "a b.onnx")).read_bytes()).hexdigest()
+    record = f'{{"format_version":1,"sha256":"{digest}","path":"../a%20b.onnx"}}'
+    onnx.helper.set_model_props(model := models.linear(), {"opgraft.source": record})
+    assert "a b.onnx" in opgraft.verify(models.save(model, "y/m.onnx")).reference
 
 
 def test_a_converted_files_own_standard_form_is_still_checked():

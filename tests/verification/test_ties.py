@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opgraft
-from opgraft.errors import MismatchError
+from opgraft import MismatchError
 from tests.helpers import models
 from tests.helpers.checks import against, halved, normal
 

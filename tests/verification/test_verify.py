@@ -5,11 +5,10 @@ import opgraft
 from opgraft import graph
 from opgraft.inputs.generated.values import make_inputs
 from opgraft.onnx_model import tensors
-from opgraft.operators.mask_target.function import PRESETS
 from tests.helpers import cases, models
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", ["gluoncv", "mxnet", "torchvision", "detectron2", "mmdet"])
 def test_the_kernels_agree_with_the_standard_forms(cli, preset):
     report = cli("verify", models.mask_target(preset=preset), "--device=cpu", "--json").json()
     assert "CPU kernel" in report["tested"] and "standard form" in report["reference"]
