@@ -110,5 +110,9 @@ def test_one_of_our_nodes_runs_in_half_precision_beside_exact_boxes(cli):
         y = opgraft.PyramidRoiAlign<scales = [0.25]>(rois, f, f, f, f, f)
     }"""
     converted(cli, models.parse(text), "--precision=fp16")
-    (node,) = (n for n in ir.from_proto(onnx.shape_inference.infer_shapes(onnx.load("out.onnx"))).graph if n.domain)
+    (node,) = (
+        n
+        for n in ir.from_proto(onnx.shape_inference.infer_shapes(onnx.load("out.onnx"))).graph
+        if n.domain
+    )
     assert [v.dtype for v in node.inputs] == [TensorProto.FLOAT] + 5 * [TensorProto.FLOAT16]

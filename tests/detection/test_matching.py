@@ -170,7 +170,9 @@ def test_in_float16_one_box_may_move_two_pixels_and_none_further():
 )
 def test_errors_that_lean_one_way_or_are_all_large_fail(precision, column, change, message):
     images = tuple(listed(4, seed) for seed in range(8))
-    report = verified(tuple(changed(r, range(4), column, change) for r in images), images, precision)
+    report = verified(
+        tuple(changed(r, range(4), column, change) for r in images), images, precision
+    )
     *each, together = report.cases
     assert not report.passed and not any(case.failures for case in each)
     assert message in together.failures[0].problem
@@ -197,7 +199,9 @@ DAMAGES = [
     spread=st.floats(0.02, 0.6),
     is_full=st.booleans(),
 )
-def test_the_best_detection_is_never_forgiven_without_a_witness(precision, damage, count, spread, is_full):
+def test_the_best_detection_is_never_forgiven_without_a_witness(
+    precision, damage, count, spread, is_full
+):
     rows = listed(count, count)
     for row, score in zip(rows, np.linspace(0.7, 0.7 - spread, count), strict=True):
         row[SCORE] = score
@@ -212,5 +216,7 @@ def test_a_lower_tolerance_is_never_kinder_to_detections(seed, precision):
     size = 10 ** rng.uniform(-3, 1)
     moved = changed(rows, range(12), BOX, lambda box: box + rng.normal(0, size, 4))
     moved = moved[: rng.integers(11, 13)]
-    verdicts = [verified(moved, rows, precision, tolerance=t).passed for t in (1e-4, 0.01, 0.03, 0.5)]
+    verdicts = [
+        verified(moved, rows, precision, tolerance=t).passed for t in (1e-4, 0.01, 0.03, 0.5)
+    ]
     assert verdicts == sorted(verdicts)

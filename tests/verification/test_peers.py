@@ -71,7 +71,9 @@ def test_a_folder_names_the_wrong_and_the_missing_results(cli, save):
     report = opgraft.verify("a.onnx", "in", expect="out")
     assert {c.label: not c.failures for c in report.cases} == {"1.npy": False, "2.npy": True}
     assert [(u.input, u.kind) for u in report.unchecked] == [("in/0.npy", "missing_file")]
-    cli("verify", "a.onnx", "-i", "in", "--expect", "out/2.npz").fails("the folder that `opgraft run`")
+    cli("verify", "a.onnx", "-i", "in", "--expect", "out/2.npz").fails(
+        "the folder that `opgraft run`"
+    )
     assert cli("verify", "a.onnx", "-i", "in/2.npy", "--expect", "out").code == 0
 
 

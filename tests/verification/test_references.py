@@ -57,7 +57,9 @@ def test_an_overflow_that_the_cpu_provider_hides_fails(cli):
 
 def test_bfloat16_is_checked_although_it_does_not_load():
     text = "(bfloat16[4, 32] x) => (bfloat16[4, 32] y) { y = MatMul(x, w) }"
-    report = opgraft.verify(models.parse(text, w=normal(32, 32).astype(ml_dtypes.bfloat16)), device="cpu")
+    report = opgraft.verify(
+        models.parse(text, w=normal(32, 32).astype(ml_dtypes.bfloat16)), device="cpu"
+    )
     assert report.passed and (report.tolerance, report.rounding) == (0.15, "simulated")
     assert report.cases[0].outputs[0].error > 0 and "whether it loads" in " ".join(report.not_shown)
 

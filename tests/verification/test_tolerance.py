@@ -162,7 +162,8 @@ def test_a_masks_fill_sets_no_scale(fill, masking):
 )
 def test_each_input_of_a_concat_has_its_own_scale(joining):
     text = f"""(float[50, 4] b, float[50, 1] s, int64[50, 1] i) => (float[m, n] y) {{
-        boxes = Add(b, db) scores = Add(s, ds) j0 = Add(i, di) ids = Cast<to = 1>(j0) {joining} }}"""
+        boxes = Add(b, db) scores = Add(s, ds) j0 = Add(i, di) ids = Cast<to = 1>(j0)
+        {joining} }}"""
     rng = np.random.default_rng(0)
     inputs = {"b": rng.uniform(0, 640, (50, 4)), "s": rng.uniform(0, 1, (50, 1))}
     inputs["i"] = np.arange(5001, 5051)[:, None]

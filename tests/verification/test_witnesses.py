@@ -70,7 +70,10 @@ def suppressing(gain=1.0, iou=0.5, shift=0.0):
     text = f"""(float[1, 3, 4] b, float[1, 3] s, int64[1, 3] groups) => (int64[1, 3] y) {{
         boxes = Add(b, shift) scores = Mul(s, gain)
         y, n = opgraft.FixedNms<iou_threshold = {iou}, max_outputs = 3>(boxes, scores, groups) }}"""
-    gains, shifts = np.float32([1, gain, 1]), np.float32([[0], [shift], [0]]) * np.float32([0, 0, 1, 0])
+    gains, shifts = (
+        np.float32([1, gain, 1]),
+        np.float32([[0], [shift], [0]]) * np.float32([0, 0, 1, 0]),
+    )
     return models.parse(text, gain=gains, shift=shifts)
 
 

@@ -67,14 +67,18 @@ def _baseline(judge: Judge, source: ir.Model, samples: Samples | None) -> Baseli
     reference = judge.reference
     # Only the first file of a chain of conversions holds example images.
     metadata = {**find_original(source)[0].metadata_props, **reference.graph.metadata_props}
-    inputs = CheckInputs(reference, source, partial(input_source, reference, metadata), bool(samples))
+    inputs = CheckInputs(
+        reference, source, partial(input_source, reference, metadata), bool(samples)
+    )
     try:
         return Baseline(judge, inputs, samples)
     except OpgraftError as error:
         if samples and isinstance(error, ArgumentError | FileError | RunError):
             raise
         advice = f". {cases.GENERATED_ADVICE}" if isinstance(error, RunError) else ""
-        return f"the result is unchecked, since {name_of(source)} cannot be run here: {error}{advice}"
+        return (
+            f"the result is unchecked, since {name_of(source)} cannot be run here: {error}{advice}"
+        )
 
 
 def _accuracy_limit(
@@ -89,8 +93,14 @@ def _accuracy_limit(
             raise ArgumentError("`max_drop` needs `annotations`, to measure the AP on")
         return None
     if not verify:
-        raise ArgumentError("`annotations` are for the check that `verify=False` skips; give only one")
-    if not 0 <= (limit := _MAX_DROP if max_drop is None else real_number("max_drop", max_drop)) <= 1:
+        raise ArgumentError(
+            "`annotations` are for the check that `verify=False` skips; give only one"
+        )
+    if (
+        not 0
+        <= (limit := _MAX_DROP if max_drop is None else real_number("max_drop", max_drop))
+        <= 1
+    ):
         raise ArgumentError(f"`max_drop` must be from 0 to 1, such as 0.01, got {max_drop!r}")
     folder = images[0] if isinstance(images, list | tuple) and len(images) == 1 else images
     if not (isinstance(folder, str | os.PathLike) and Path(folder).is_dir()):
@@ -166,7 +176,9 @@ def convert(
     if fp16_io and precision != "fp16":
         raise ArgumentError('float16 inputs and outputs need `precision="fp16"`')
     if target and precision in precisions.BY_PRECISION:
-        raise ArgumentError(f"a CPU gains nothing from {precision}; leave out `target` or `precision`")
+        raise ArgumentError(
+            f"a CPU gains nothing from {precision}; leave out `target` or `precision`"
+        )
     options.check_inputs(precision, inputs is not None, verify)
     min_cosine = options.read_min_cosine(min_cosine, precision, verify, tolerance)
     if inputs is None:

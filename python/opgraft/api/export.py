@@ -11,7 +11,6 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from opgraft.exporter.finish import Export, finish_export
 from opgraft.conversion.options import check_precision
 from opgraft.detection.export import recipe as detectors
 from opgraft.detection.matching import comparator_for
@@ -23,6 +22,7 @@ from opgraft.errors import (
 )
 from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
 from opgraft.exporter.draft import ExportRecipe, ModuleRecipe
+from opgraft.exporter.finish import Export, finish_export
 from opgraft.exporter.module.example import Example, unwrapped
 from opgraft.exporter.module.isolation import evaluating, exclusive
 from opgraft.exporter.module.reference import shape_lazy_layers

@@ -72,7 +72,9 @@ def _make_judge(
     # A lone file on the CPU can only show that our kernels agree with its standard forms.
     reference = Runnable.in_float32(graph, kernels=found.is_other_file or not subject.on_cpu)
     model = found.graph if subject.is_opaque else subject.graph
-    return Judge(model, tolerance, subject.tf32, comparator, reference=reference, precision=precision)
+    return Judge(
+        model, tolerance, subject.tf32, comparator, reference=reference, precision=precision
+    )
 
 
 def verify(
@@ -159,7 +161,9 @@ def verify(
         reference: Reference
         if samples and expect is not None:
             saved = Expectations(expect, samples, subject.outputs)
-            reference = references.SavedReference(subject, saved, samples.images.recipes, comparator)
+            reference = references.SavedReference(
+                subject, saved, samples.images.recipes, comparator
+            )
         elif other:
             reference = references.EngineReference(subject, engine, str(other), comparator)
         else:

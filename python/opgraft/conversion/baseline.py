@@ -41,7 +41,12 @@ class Baseline:
     """
 
     def __init__(
-        self, judge: Judge, inputs: CheckInputs, given: Feeds | None, known: Sequence[Trial] = (), coverage: GraphCoverage | None = None
+        self,
+        judge: Judge,
+        inputs: CheckInputs,
+        given: Feeds | None,
+        known: Sequence[Trial] = (),
+        coverage: GraphCoverage | None = None,
     ) -> None:
         self.judge, self.inputs, self._given, self._known = judge, inputs, given, known
         self.coverage = coverage or GraphCoverage(judge.reference, judge.comparator)
@@ -52,7 +57,9 @@ class Baseline:
     def trial(self, label: str, feed: Feed) -> Trial:
         if (trial := self._kept.get(label)) is None:
             trial = self.coverage.trial(label, feed)
-            if (size := size_of(feed.values(), trial.expected.values())) <= self._room or not self._kept:
+            if (
+                size := size_of(feed.values(), trial.expected.values())
+            ) <= self._room or not self._kept:
                 self._kept[label], self._room = trial, self._room - size
         return trial
 

@@ -57,7 +57,9 @@ def read_min_cosine(
     if precision != "int8":
         raise ArgumentError('`min_cosine` needs `precision="int8"`; the others take `tolerance`')
     if not verify:
-        raise ArgumentError("`min_cosine` is for the check that `verify=False` skips; give only one")
+        raise ArgumentError(
+            "`min_cosine` is for the check that `verify=False` skips; give only one"
+        )
     if not 0 <= (cosine := real_number("min_cosine", given)) <= 1:
         raise ArgumentError(f"`min_cosine` must be from 0 to 1, such as 0.99, got {given!r}")
     return cosine
@@ -67,12 +69,12 @@ def check_source(source: ir.Model, precision: str | None) -> None:
     found = precisions.precision(source)
     if precision == "fp32" and found in ("fp16", "bf16"):
         raise ArgumentError(
-            f"{name_of(source)} is in {found}, and its lost digits cannot be restored; export it again "
-            "in fp32"
+            f"{name_of(source)} is in {found}, and its lost digits cannot be restored; export "
+            "it again in fp32"
         )
     other_half = {precision, found} == {"fp16", "bf16"}
     if other_half or (precision == "int8" and found != "fp32"):
         raise ArgumentError(
-            f"{name_of(source)} is in {found} already; convert the float32 model that it came from, or "
-            "export it again in fp32"
+            f"{name_of(source)} is in {found} already; convert the float32 model that it came "
+            "from, or export it again in fp32"
         )

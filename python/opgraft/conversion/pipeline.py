@@ -68,7 +68,9 @@ class Pipeline:
         self._change(converter.result(), is_checked=True)
         self.kept = converter.kept()
 
-    def to_int8(self, samples: Samples, patterns: Sequence[str], min_cosine: float = MIN_COSINE) -> None:
+    def to_int8(
+        self, samples: Samples, patterns: Sequence[str], min_cosine: float = MIN_COSINE
+    ) -> None:
         converter = Int8Converter(self.model, patterns, samples, bool(self.baseline), self.progress)
         if self.baseline:
             self.cases = converter.repair(self.baseline, min_cosine, self.accuracy)
@@ -99,7 +101,9 @@ class Pipeline:
         except MismatchError:
             raise
         except OpgraftError as error:
-            raise MismatchError(f"the result does not run, so it was not written: {error}") from error
+            raise MismatchError(
+                f"the result does not run, so it was not written: {error}"
+            ) from error
         if (nothing := baseline.coverage.why_empty) and not baseline.inputs.is_given:
             raise MismatchError(f"the result was not written: {nothing}")
         if self.accuracy:

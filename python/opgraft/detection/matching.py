@@ -80,7 +80,9 @@ class _Image:
         record = self._record
         if name in (record.boxes, record.keypoints):
             return self._each.of_boxes(found.sides)
-        return np.full(len(found.boxes), self._each.mask if name == record.masks else self._each.score)
+        return np.full(
+            len(found.boxes), self._each.mask if name == record.masks else self._each.score
+        )
 
     def _errors(self, other: Found, found: Found, partner: Array) -> tuple[dict[str, Array], Array]:
         """Measure each row of `found` that has a partner. Also return the masks' mean errors."""
@@ -147,7 +149,9 @@ class _Image:
 
         self.lost -= set(np.flatnonzero(again < 0).tolist())
         is_new = (alike >= 0) & ~np.isin(alike, again)
-        self.extra -= set(np.flatnonzero(is_new & (gaps[self._record.scores] <= 2 * self._each.score)))
+        self.extra -= set(
+            np.flatnonzero(is_new & (gaps[self._record.scores] <= 2 * self._each.score))
+        )
         if (kept := np.flatnonzero(again >= 0)).size:
             usual = np.median(np.abs(other.scores[again[kept]] - want.scores[kept]))
             self._accept_at_the_cut(min(factor * usual, self._each.score))
@@ -171,7 +175,9 @@ class _Image:
         found["scores"] = got.scores[mine] - want.scores[rows]
         found["masks"] = self._mask_means[rows]
         if masks := self._record.masks:
-            found["mask sizes"] = np.where(np.isnan(found["masks"]), np.nan, self.errors[masks][rows])
+            found["mask sizes"] = np.where(
+                np.isnan(found["masks"]), np.nan, self.errors[masks][rows]
+            )
         if points := self._record.keypoints:
             moves = got.rows[points][mine, :, :2] - want.rows[points][rows, :, :2]
             found["keypoints"] = np.median(moves, axis=1)
@@ -203,7 +209,9 @@ class DetectionComparison:
             most = np.shape(expected[record.scores])[1]
             return None if ((got >= 0) & (got <= most)).all() else f"it is outside 0 to {most}"
         slack = _limits(_EACH, self._limit).score
-        for image, (rows, count) in enumerate(zip(got, actual.get(record.counts, ()), strict=False)):
+        for image, (rows, count) in enumerate(
+            zip(got, actual.get(record.counts, ()), strict=False)
+        ):
             if rows[count:].any():
                 return f"image {image} has values past its count of {count}"
             if name == record.scores and (np.diff(rows[:count]) > slack).any():
@@ -218,7 +226,9 @@ class DetectionComparison:
         ties = sum(one.ties for one in images) if name == self._record.boxes else 0
         agreeing = sum(int((one.shares(name)[one.paired] <= 1).sum()) for one in images)
         found = Difference(name, not any(wrong), wrong=sum(wrong), ties=ties, paired=agreeing)
-        found = replace(found, unpaired=sum(wrong) + ties, witnesses=("tied choice",) if ties else ())
+        found = replace(
+            found, unpaired=sum(wrong) + ties, witnesses=("tied choice",) if ties else ()
+        )
         at = int(np.argmax([one.shares(name).max(initial=-1) for one in images]))
         if (image := images[at]).paired.size:
             row = int(image.shares(name).argmax())
@@ -227,7 +237,9 @@ class DetectionComparison:
         if found.passed:
             return found
         at = int(np.flatnonzero(wrong)[0])
-        problem = f"{sum(wrong)} of {total} detections differ; in image {at}, {images[at].fault(name)}"
+        problem = (
+            f"{sum(wrong)} of {total} detections differ; in image {at}, {images[at].fault(name)}"
+        )
         # Lone detections have no measure, so they count as just outside the allowance.
         return replace(found, problem=problem, used=max(found.share, 2))
 
@@ -263,10 +275,14 @@ def _mean(name: str, what: str, errors: Array, limits: Array | float) -> Differe
     allowed = limit + doubt * (3.3 + 20 / (count - 2) ** 1.3)
     if abs(mean) <= allowed:
         used = min(max(abs(mean) - doubt, 0) / limit, 1) if limit else 0.0
-        return Difference(name, True, abs(mean), allowed=allowed, paired=count, unpaired=0, used=used)
+        return Difference(
+            name, True, abs(mean), allowed=allowed, paired=count, unpaired=0, used=used
+        )
     problem = f"over {count} detections, {what} {mean:.3g} on average, where {limit:.3g} is allowed"
     used = abs(mean) / limit if limit else math.inf
-    return Difference(name, False, abs(mean), allowed=allowed, wrong=count, problem=problem, used=used)
+    return Difference(
+        name, False, abs(mean), allowed=allowed, wrong=count, problem=problem, used=used
+    )
 
 
 @dataclass(frozen=True)
@@ -296,7 +312,9 @@ class DetectionComparator:
         yield _mean(record.scores, "the score changes by", scores, _LEANING_SHARE * limits.score)
         yield _mean(record.scores, "the score is off by", np.abs(scores), limits.score)
         if record.masks and "mask sizes" in pooled:
-            yield _mean(record.masks, "the mask changes by", pooled["masks"], _LEANING_SHARE * limits.mask)
+            yield _mean(
+                record.masks, "the mask changes by", pooled["masks"], _LEANING_SHARE * limits.mask
+            )
             yield _mean(record.masks, "the mask is off by", pooled["mask sizes"], limits.mask)
         if record.keypoints and "keypoints" in pooled:
             for axis, errors in zip("xy", pooled["keypoints"].T, strict=True):

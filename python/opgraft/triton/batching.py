@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opgraft.detection.matching import comparator_for
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import make_inputs
-from opgraft.onnx_model import tensors
+from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io.loading import Source
 from opgraft.onnx_model.tensors import Shape
@@ -17,7 +18,7 @@ from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.triton.layouts import Layout
-from opgraft.verification.compare.tolerances import TOLERANCES, compare
+from opgraft.verification.compare.tolerances import TOLERANCES
 from opgraft.verification.judge import Judge, Trial
 
 DEFAULT_MAX_BATCH = 8
@@ -108,15 +109,13 @@ def _dependence(
             if not _equal(array[replaced], whole[name][replaced]):
                 unmoved.discard(name)
 
-    judge = Judge(source) if model.detections else None
+    graph = editing.normalized(source.ir())
+    comparator = comparator_for(graph)
+    judge = Judge(graph, None if comparator else tolerance, comparator=comparator)
     for start, stop in itertools.pairwise(sorted({0, 1, rows // 2, rows})):
         part, expected = _rows(first, start, stop), _rows(whole, start, stop)
         actual = model.run(part)
-        for found in (
-            judge.differences(Trial("", part, expected), actual)
-            if judge
-            else compare(actual, expected, tolerance, 0.0)
-        ):
+        for found in judge.compare(Trial("", part, expected), actual, judge.runnable):
             if not found.passed:
                 return f"a row of {found.name!r} depends on the batch's size or its place in it"
     if unmoved:

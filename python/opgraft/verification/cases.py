@@ -79,7 +79,7 @@ def made_of_values(
     for spec in specs:
         if spec.name in ranges:
             raise ArgumentError(
-                f"the values of {spec.name!r} decide a shape, so set them with `shapes`, not `ranges`"
+                f"{spec.name!r} decides a shape, so set its values in `shapes`, not `ranges`"
             )
     return {
         spec.name: np.array(extents[spec.name], spec.dtype).reshape(() if spec.shape == () else -1)

@@ -40,7 +40,12 @@ class Check:
         on_conversion: OnConversion,
         progress: Progress | None,
     ) -> None:
-        self._subject, self._reference, self._judge, self._inputs = subject, reference, judge, inputs
+        self._subject, self._reference, self._judge, self._inputs = (
+            subject,
+            reference,
+            judge,
+            inputs,
+        )
         self._on_conversion, self._progress = on_conversion, progress or (lambda *_: None)
         self._ways, self._pool = subject.ways(reference.is_independent), Pool()
         self._cases: list[Case] = []
@@ -49,7 +54,9 @@ class Check:
 
     def _compare(self, trial: Trial, is_usual: bool) -> None:
         for way, tested in self._ways.items():
-            actual = tested.run(trial.inputs, (), self._on_conversion if is_usual and not way else None)
+            actual = tested.run(
+                trial.inputs, (), self._on_conversion if is_usual and not way else None
+            )
             pool = self._pool if is_usual and not way else None
             case = make_case(trial, self._judge.compare(trial, actual, tested, pool=pool))
             if case.failures or not way:
@@ -117,7 +124,7 @@ class Check:
         return layers.Trace([], {})
 
     def _saturation(self, trial: Trial) -> list[str]:
-        """Without VNNI, x86 adds pairs of products in 16 bits. The checks turn those kernels off."""
+        """Without VNNI, x86 adds pairs of products in 16 bits. Checks turn those kernels off."""
         subject = self._subject
         if not (subject.loaded and subject.on_cpu and subject.runnable.is_quantised):
             return []

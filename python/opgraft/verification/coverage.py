@@ -117,7 +117,9 @@ class GraphCoverage(Coverage):
         varying = self._flow.downstream(v for v in graph.inputs if not v.is_initializer())
         self._outputs = {editing.name(value): value for value in graph.outputs}
         selected = comparator.select(self._outputs) if comparator else []
-        self.tallies = {n: Tally(v not in varying) for n, v in self._outputs.items() if n not in selected}
+        self.tallies = {
+            n: Tally(v not in varying) for n, v in self._outputs.items() if n not in selected
+        }
         # By the value that must vary for a node to have been used. A detection has used them all.
         self._nodes: dict[str, tuple[ir.Node, Tally]] = {}
         for node in () if selected else graph:
@@ -156,7 +158,9 @@ class GraphCoverage(Coverage):
             evaluate: gives the expected results in place of the reference.
         """
         if inputs.is_given:
-            self._nan_on_given = [name for name, tally in self.tallies.items() if tally.has_only_nan]
+            self._nan_on_given = [
+                name for name, tally in self.tallies.items() if tally.has_only_nan
+            ]
         others = inputs.other_values()
         while (before := self._unproven()) and (other := next(others, None)):
             try:
@@ -169,7 +173,9 @@ class GraphCoverage(Coverage):
                 judged = self._reached(before - self._unproven())
                 judged = judged or (self._reached(before) if fruitless_too else [])
                 trial = Trial(*other, results) if results is not None else trial
-                if expected := {name: trial.expected[name] for name in judged if name in trial.expected}:
+                if expected := {
+                    name: trial.expected[name] for name in judged if name in trial.expected
+                }:
                     yield replace(trial, expected=expected)
 
     def _reached(self, names: set[str]) -> list[str]:
@@ -184,7 +190,9 @@ class GraphCoverage(Coverage):
         node, tally = self._nodes[name]
         if node.op_type == "If":
             return f"no input took one of the two branches of node {node.name!r} (If)"
-        return f"no input exercised node {node.name!r} ({node.op_type}): its result was {tally.flaw}"
+        return (
+            f"no input exercised node {node.name!r} ({node.op_type}): its result was {tally.flaw}"
+        )
 
     def warnings(self) -> list[str]:
         unproven = self._unproven()
@@ -198,7 +206,9 @@ class GraphCoverage(Coverage):
         ]
 
 
-def at_other_sizes(inputs: CheckInputs, make_trial: Callable[[str, Feed], Trial]) -> Iterator[Trial]:
+def at_other_sizes(
+    inputs: CheckInputs, make_trial: Callable[[str, Feed], Trial]
+) -> Iterator[Trial]:
     """Sizes that the reference cannot run at are left out: a model may need multiples of 32."""
     for group in inputs.other_sizes():
         for label, feed in group:

@@ -239,7 +239,9 @@ class _Hearing:
             dispute.comparison = comparison
         before = {one.name: one for one in dispute.open}
         for after in comparison.differences():
-            if after.name in before and (after.passed or not (is_final or before[after.name].passed)):
+            if after.name in before and (
+                after.passed or not (is_final or before[after.name].passed)
+            ):
                 found[after.name] = _credited(before[after.name], after, name)
         dispute.open = self._open(found.values())
 
@@ -254,7 +256,9 @@ class _Hearing:
         if not between.keys() >= trial.expected.keys():
             return {}
         own = Trial(trial.label, trial.inputs, {n: between[n] for n in trial.expected}, origin=None)
-        halved = {n: replace(one, tolerance=one.tolerance / 2) for n, one in self.tolerances.items()}
+        halved = {
+            n: replace(one, tolerance=one.tolerance / 2) for n, one in self.tolerances.items()
+        }
         hearing = self if is_tested else replace(self, tolerances=halved)
         legs = hearing.settle(own, trial.expected, None)
         if not is_tested:

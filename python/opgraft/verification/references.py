@@ -121,7 +121,10 @@ def clipped_like(original: ir.Model, quantised: ir.Model) -> ir.Model:
             maker = value.producer() if value else None
             if not maker or maker.op_type != "DequantizeLinear":
                 continue
-            integers, scale, zero = (*map(ir.convenience.get_const_tensor, editing.inputs(maker)), None)[:3]
+            integers, scale, zero = (
+                *map(ir.convenience.get_const_tensor, editing.inputs(maker)),
+                None,
+            )[:3]
             if integers is not None or scale is None or zero is None:
                 continue
             steps = np.iinfo(zero.dtype.numpy())
@@ -168,11 +171,17 @@ class GraphReference(Reference):
     coverage: GraphCoverage
 
     def __init__(
-        self, subject: Subject, model: ReferenceModel, runnable: Runnable, comparator: Comparator | None
+        self,
+        subject: Subject,
+        model: ReferenceModel,
+        runnable: Runnable,
+        comparator: Comparator | None,
     ) -> None:
         self._subject, self._model, self.is_independent = subject, model, model.is_other_file
         self.coverage = GraphCoverage(runnable, comparator)
-        which = name_of(model.source) if model.is_other_file or subject.is_engine else "its own graph"
+        which = (
+            name_of(model.source) if model.is_other_file or subject.is_engine else "its own graph"
+        )
         which += " in float32" if rounding.has_halves(model.graph) else ""
         ours = "CPU kernel" if runnable.kernels else "standard form"
         ours = f" with {ours}" if nodes.custom_nodes(model.graph) else ""
@@ -196,7 +205,9 @@ class GraphReference(Reference):
     def warnings(self, failed: bool) -> list[str]:
         found = [*self._model.warnings, *self.coverage.warnings()]
         if self._is_int8_against_itself:
-            found.append("comparing an INT8 model with itself proves nothing; name its original with `against`")
+            found.append(
+                "an INT8 model was compared with itself, which proves nothing; pass `against`"
+            )
         return found
 
     def scope(self) -> tuple[list[str], list[str]]:
@@ -211,7 +222,9 @@ class GraphReference(Reference):
             if not op.has_function:
                 unknown.append(f"whether the kernel of {op} is right: it has no standard form")
             elif op.library:
-                shown.append(f"the kernel of {op} in {op.library.name} agrees with its standard form")
+                shown.append(
+                    f"the kernel of {op} in {op.library.name} agrees with its standard form"
+                )
             else:
                 unknown.append(
                     f"whether your kernel of {op} agrees with its standard form; name its library "
@@ -225,7 +238,9 @@ class GraphReference(Reference):
             f"whether the graph itself is right{lost}: there is no independent model to compare "
             "it with; name one with `against`"
         )
-        return shown or ["it runs, and ONNX Runtime's optimiser does not change its results"], unknown
+        return shown or [
+            "it runs, and ONNX Runtime's optimiser does not change its results"
+        ], unknown
 
 
 class _Results(Reference):
@@ -265,7 +280,9 @@ class _Results(Reference):
 
 
 class EngineReference(_Results):
-    def __init__(self, subject: Subject, engine: Model, name: str, comparator: Comparator | None) -> None:
+    def __init__(
+        self, subject: Subject, engine: Model, name: str, comparator: Comparator | None
+    ) -> None:
         super().__init__(subject, name, comparator)
         self._engine, self.description = engine, f"{name}, on {engine.runtime}"
         ours, theirs = ({spec.name for spec in side.outputs} for side in (subject, engine))
@@ -285,7 +302,11 @@ class SavedReference(_Results):
     takes_any_inputs = False
 
     def __init__(
-        self, subject: Subject, saved: Expectations, images: list[str], comparator: Comparator | None
+        self,
+        subject: Subject,
+        saved: Expectations,
+        images: list[str],
+        comparator: Comparator | None,
     ) -> None:
         super().__init__(subject, saved.name, comparator)
         self._saved, self._images, self._origins = saved, tuple(images), set[Origin]()

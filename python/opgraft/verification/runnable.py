@@ -110,7 +110,9 @@ class Runnable:
         # A GPU provider wants its weights as constants, and so do the CPU's fused int8 kernels.
         fused = self._optimize and self.is_quantised and fits_in_memory(graph)
         as_constants = fused or self._device != "cpu"
-        graph, weights = serde.without_weights(graph, lambda w: as_constants or _stays_in_the_graph(w))
+        graph, weights = serde.without_weights(
+            graph, lambda w: as_constants or _stays_in_the_graph(w)
+        )
         if not self.kernels:
             opset.add_missing_forms(graph)
         options: dict[str, Any] = {"kernels": self.kernels, "optimize": self._optimize}
@@ -126,7 +128,9 @@ class Runnable:
             opened = self._open(with_outputs(graph, names))
         self._sessions = dict([*self._sessions.items(), (key, opened)][-_OPEN_SESSIONS:])
         session, weights = opened
-        return session.run({**weights, **self._unshared(feed), **forced}, on_conversion=on_conversion)
+        return session.run(
+            {**weights, **self._unshared(feed), **forced}, on_conversion=on_conversion
+        )
 
     def run(
         self, feed: Feed, shown: Collection[str] = (), on_conversion: OnConversion = None
@@ -138,7 +142,9 @@ class Runnable:
         outputs = map(editing.name, self.graph.graph.outputs)
         return self._run(feed, [*outputs, *shown], {}, on_conversion)
 
-    def values(self, feed: Feed, names: Iterable[str], forced: Feed | None = None) -> dict[str, Any]:
+    def values(
+        self, feed: Feed, names: Iterable[str], forced: Feed | None = None
+    ) -> dict[str, Any]:
         """Compute these values and nothing after them, with those in `forced` replaced."""
         return self._run(feed, names, forced or {})
 
@@ -146,7 +152,9 @@ class Runnable:
         """Count these values' elements, without holding them."""
         graph = serde.copy(self.graph)
         editor, values = editing.Editor(graph), main_values(graph)
-        counts = {n: editing.name(editor.apply("Size", values[n], ir.DataType.INT64)) for n in names}
+        counts = {
+            n: editing.name(editor.apply("Size", values[n], ir.DataType.INT64)) for n in names
+        }
         found = self.like(graph).values(feed, counts.values())
         return {name: int(found[count]) for name, count in counts.items()}
 
@@ -193,7 +201,9 @@ class RunnableEngine(Runnable):
 
     shows_cheaply = False
 
-    def __init__(self, graph: ir.Model, engine: EngineModel, plugins: Sequence[files.PathLike]) -> None:
+    def __init__(
+        self, graph: ir.Model, engine: EngineModel, plugins: Sequence[files.PathLike]
+    ) -> None:
         super().__init__(graph, loaded=engine)
         self._engine, self._plugins = engine, plugins
 
@@ -201,7 +211,9 @@ class RunnableEngine(Runnable):
         # TensorRT works out integers that are shapes on the host, and may refuse them as outputs.
         return holds_floats(value)
 
-    def values(self, feed: Feed, names: Iterable[str], forced: Feed | None = None) -> dict[str, Any]:
+    def values(
+        self, feed: Feed, names: Iterable[str], forced: Feed | None = None
+    ) -> dict[str, Any]:
         engine, manifest, names = self._engine, self._engine.manifest, list(names)
         shapes = {
             spec.name: np.ravel(feed[spec.name]).tolist()

@@ -91,7 +91,9 @@ class CheckInputs:
             (spec.name, axis): extent or (axis, size)
             for spec in self.signature.inputs
             if spec.is_plain and spec.shape and spec.name in feed
-            for axis, (extent, size) in enumerate(zip(spec.shape, np.shape(feed[spec.name]), strict=False))
+            for axis, (extent, size) in enumerate(
+                zip(spec.shape, np.shape(feed[spec.name]), strict=False)
+            )
             if not isinstance(extent, int)
         }
 
@@ -99,7 +101,10 @@ class CheckInputs:
         """Bring the first inputs to these shapes. Further rows come from the second, if any."""
         feed = dict(first := self.first[0][1])
         for name, shape in shapes.items():
-            own, other = np.asarray(first[name]), np.asarray(self.first[-1][1].get(name, first[name]))
+            own, other = (
+                np.asarray(first[name]),
+                np.asarray(self.first[-1][1].get(name, first[name])),
+            )
             if shape and shape[0] > len(own) and other.size:
                 rows = (_resized(array, (len(own), *shape[1:])) for array in (own, other))
                 own = np.concatenate(list(rows))
@@ -133,7 +138,9 @@ class CheckInputs:
     def _variants(self, recipes: list[tuple[bool, tuple[float, ...]]]) -> Feeds:
         for recipe in recipes:
             shapes = self._other_shapes(*recipe)
-            is_new = any(shapes[name][axis] not in seen for (name, axis), seen in self._seen.items())
+            is_new = any(
+                shapes[name][axis] not in seen for (name, axis), seen in self._seen.items()
+            )
             try:
                 cases.check_fit(self.signature, shapes)
             except ArgumentError:
@@ -158,7 +165,11 @@ class CheckInputs:
 
     def _other_values(self) -> Feeds:
         first = self.first[0][1]
-        singles = {n: np.asarray(v) for n, v in first.items() if np.isscalar(v) or getattr(v, "size", 0) == 1}
+        singles = {
+            n: np.asarray(v)
+            for n, v in first.items()
+            if np.isscalar(v) or getattr(v, "size", 0) == 1
+        }
         flags = [n for n, v in singles.items() if v.dtype.kind in "biu" and v.item() in (0, 1)]
         for name in flags[:_MOST_FLAGS]:
             flipped = np.asarray(singles[name] == 0, singles[name].dtype)
@@ -176,7 +187,7 @@ class CheckInputs:
         return (other for other in self._other_values() if is_within(ranges, other[1]))
 
     def extremes(self) -> Feeds:
-        """Real data has zeros, and pixels or coordinates in the hundreds. Generated data has not."""
+        """Real data has zeros, and pixels or coordinates in the hundreds. Noise has neither."""
         if not self.is_given and (free := self._free_inputs()):
             yield "inputs of zero", _scaled(self.first[0][1], free, 0)
             yield "inputs in the hundreds", _scaled(self.first[0][1], free, 250)

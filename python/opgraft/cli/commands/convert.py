@@ -89,7 +89,9 @@ def convert(
     ] = None,
     annotations: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="COCO annotations, on which a detector must keep its AP."),
+        typer.Option(
+            metavar="FILE", help="COCO annotations, on which a detector must keep its AP."
+        ),
     ] = None,
     images: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="The annotated images. Default: --inputs.")

@@ -30,7 +30,9 @@ _BROKEN = 0.2  # an error of this share of an output is no rounding
 class Suspects:
     """The half-precision nodes that the `failed` outputs depend on."""
 
-    def __init__(self, inserter: CastInserter, kept: Collection[str], failed: Collection[str]) -> None:
+    def __init__(
+        self, inserter: CastInserter, kept: Collection[str], failed: Collection[str]
+    ) -> None:
         self._model, self._flow = inserter.model, dataflow.Flow(inserter.model)
         self._format = inserter.half
         self._half = inserter.convertible.keys() - kept

@@ -125,7 +125,9 @@ class Ranges:
             self._progress(phase, number, len(self._inputs))
             found = self._source.run(feed, self._names)
             values = {name: found[name] for name in self._names}
-            not_finite = {n: v[np.isfinite(v)] for n, v in values.items() if not np.isfinite(v).all()}
+            not_finite = {
+                n: v[np.isfinite(v)] for n, v in values.items() if not np.isfinite(v).all()
+            }
             yield label, values | not_finite, not not_finite
 
     @staticmethod

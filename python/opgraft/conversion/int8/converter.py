@@ -196,7 +196,9 @@ class Int8Converter:
                 scores = evaluator.evaluate(graph, runner=Runnable.as_stored)
                 cases = [acceptance.together, *acceptance.cases]
         self._method, self._min_cosine = method, min_cosine
-        spoils = f"spoils a cosine of {min_cosine}" if acceptance.by_cosine else "changes the results"
+        spoils = (
+            f"spoils a cosine of {min_cosine}" if acceptance.by_cosine else "changes the results"
+        )
         self._reasons |= dict.fromkeys(kept, f"INT8 there {spoils}")
         failed = [case for case in cases[1:] if case.failures]
         if not acceptance.by_cosine:

@@ -20,7 +20,13 @@ from opgraft.verification.compare import parts, statistics, tensors
 from opgraft.verification.compare.statistics import Similarity
 from opgraft.verification.judge import Judge
 from opgraft.verification.reports import Difference, Feed, Progress
-from opgraft.verification.runnable import Runnable, holds_floats, main_values, with_inputs, with_outputs
+from opgraft.verification.runnable import (
+    Runnable,
+    holds_floats,
+    main_values,
+    with_inputs,
+    with_outputs,
+)
 
 _FIRST_SUSPECTS = 4
 _SAMPLES_PER_SUSPECT = 3
@@ -107,7 +113,9 @@ class Int8Evaluator:
             return self._kept[label]
         expected = self._source.values(feed, [*self._judged, *self._choices])
         floats = (name for name in self._judged if statistics.is_floating(expected[name]))
-        labels = {n: self._parts.labels(feed, n, expected[n].shape) for n in floats if expected[n].size}
+        labels = {
+            n: self._parts.labels(feed, n, expected[n].shape) for n in floats if expected[n].size
+        }
         if (size := size_of(expected.values(), labels.values())) <= self._room:
             self._kept[label], self._room = (expected, labels), self._room - size
         return expected, labels
@@ -121,7 +129,10 @@ class Int8Evaluator:
         """`only` names the samples to run. The usual `runner` does just what the nodes say."""
         graph = with_outputs(graph, self._judged)
         forced = sorted(main_values(graph).keys() & set(self._choices))
-        tested, scores = runner(with_outputs(with_inputs(graph, forced), self._judged)), Int8Scores()
+        tested, scores = (
+            runner(with_outputs(with_inputs(graph, forced), self._judged)),
+            Int8Scores(),
+        )
         for label, feed in self.inputs:
             if only is not None and label not in only:
                 continue
@@ -179,7 +190,10 @@ class Int8LayerSearch:
         feed = next(feed for label, feed in self._evaluator.inputs if label == worst[0])
         blame = layers.trace(graph, Runnable(graph), self._source, feed, (), self._progress).blame
         every, count = sorted(self._work, key=lambda name: -blame.get(name, 0)), _FIRST_SUSPECTS
-        while count < len(every) and self._share(method, every[:count]) > SHARE * SHARE_AFTER_ONE_FAULT:
+        while (
+            count < len(every)
+            and self._share(method, every[:count]) > SHARE * SHARE_AFTER_ONE_FAULT
+        ):
             count *= 2
         worth = {}
         for number, name in enumerate(suspects := every[:count]):

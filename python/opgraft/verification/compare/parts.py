@@ -16,8 +16,8 @@ import onnx_ir as ir
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS, MOVING_OPS, Flow
-from opgraft.operators.base.arrays import Array
 from opgraft.onnx_model.io import serde
+from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare.statistics import as_rows
 from opgraft.verification.reports import Feed
 from opgraft.verification.runnable import Runnable, holds_floats, main_values

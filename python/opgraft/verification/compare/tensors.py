@@ -132,7 +132,9 @@ def _compare_value(
         problem = f"{_describe(actual)} against {_describe(expected).removeprefix('shape ')}"
         return Difference(name, False, problem=problem), {}
     if isinstance(expected, list):
-        items = [_compare_value(name, *pair, limit)[0] for pair in zip(actual, expected, strict=True)]
+        items = [
+            _compare_value(name, *pair, limit)[0] for pair in zip(actual, expected, strict=True)
+        ]
         item = max(items, key=lambda one: one.share, default=Difference(name, True))
         return replace(item, index=item.index and (items.index(item), *item.index)), {}
     if isinstance(expected, dict):
@@ -242,7 +244,10 @@ class TensorComparator:
             if numbers and tolerances[name].is_8_bit:
                 error, allowed = max(n.relative_error for n in numbers), tolerances[name].tolerance
                 text = f"its error as a whole is {error:.3g} of its size; {allowed:.3g} is allowed"
-                problem, cosine = text if error > allowed else None, statistics.lowest_cosine(numbers)
+                problem, cosine = (
+                    text if error > allowed else None,
+                    statistics.lowest_cosine(numbers),
+                )
                 found.append(
                     Difference(
                         name, not problem, error, allowed=allowed, problem=problem, cosine=cosine

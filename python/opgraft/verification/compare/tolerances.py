@@ -65,7 +65,9 @@ def _is_random(node: ir.Node) -> bool:
 
 def _random_nodes(model: ir.Model, flow: Flow) -> dict[str, str]:
     """Name the random node behind each output that has one."""
-    sources = {v: node for node in model.graph.all_nodes() if _is_random(node) for v in node.outputs}
+    sources = {
+        v: node for node in model.graph.all_nodes() if _is_random(node) for v in node.outputs
+    }
     reached = flow.downstream(sources)
     behind = {editing.name(v): sources[reached[v]] for v in model.graph.outputs if v in reached}
     return {name: f"{node.name!r} ({node.op_type})" for name, node in behind.items()}
@@ -109,7 +111,9 @@ def tolerances_of(
         name, dtype = editing.name(value), value.dtype.numpy() if value.dtype else None
         precision = "tf32" if lowest[value] == "fp32" and value in rounded else lowest[value]
         usual = TOLERANCES[precision]
-        found[name] = OutputTolerance(precision, usual, scales.get(name, 0), dtype, random.get(name))
+        found[name] = OutputTolerance(
+            precision, usual, scales.get(name, 0), dtype, random.get(name)
+        )
     if all(one.tolerance < TOLERANCES[other_precision] for one in found.values()):
         found = {name: replace(one, precision=other_precision) for name, one in found.items()}
     return {

@@ -25,7 +25,14 @@ _MOST_FROM_ROUNDING = 10
 
 # Noise is uniform up to this share of each value: one unit in the last place. float32 gets a few,
 # since each runtime adds in its own order. INT8's is for weights, and is one step of a typical one.
-_NOISE = {"fp32": 2**-20, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7, "int8": 2**-6, "fp8": 2**-3}
+_NOISE = {
+    "fp32": 2**-20,
+    "tf32": 2**-10,
+    "fp16": 2**-10,
+    "bf16": 2**-7,
+    "int8": 2**-6,
+    "fp8": 2**-3,
+}
 _INT8_STEPS = 127
 _NMS_OPS = ("FixedNms", "NonMaxSuppression")
 _KEPT_BYTES = 1 << 24

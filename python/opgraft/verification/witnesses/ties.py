@@ -15,10 +15,10 @@ import onnx_ir as ir
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import RESHAPING_OPS, Flow
-from opgraft.onnx_model.passes import rewrites
-from opgraft.operators.base import nodes
-from opgraft.operators.base.arrays import Array
 from opgraft.onnx_model.io import serde
+from opgraft.onnx_model.passes import rewrites
+from opgraft.operators.base import calling, nodes
+from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare import statistics
 from opgraft.verification.runnable import Runnable, holds_floats, main_values
 from opgraft.verification.witnesses.dispute import Dispute, Evidence
@@ -206,8 +206,10 @@ class _Ties:
         for node in [node for node in model.graph if node.name in names]:
             x, y = (seen[name].astype(np.float64) for name in names[node.name])
             room = self._tolerance * (statistics.typical_size(x) + np.abs(np.nan_to_num(x)))
-            operator, options = nodes.record_of(node), nodes.node_options(node)
-            above, below = (operator.reference([x + step], options)[0] for step in (room, -room))
+            operator, options = nodes.record_of(node).description, nodes.node_options(node)
+            above, below = (
+                calling.call(operator, [x + step], options)[0] for step in (room, -room)
+            )
             _splice(model, node, x, y, np.where(np.abs(above - below) > 2.5 * room, room, 0))
         self._dispute.reference = following = self._reference.like(model)
         self._dispute.trial = replace(self._dispute.trial)  # without the first graph's noisy runs
@@ -225,7 +227,9 @@ class _Ties:
     def break_hidden_ties(self) -> Iterator[Evidence]:
         """Where a ranking cannot be seen, find the integers that change with its tied picks."""
         forced = self._dispute.choices
-        hidden = [n for n in self._choosing if n.op_type in _RANKING and _choice(n)[0] not in forced]
+        hidden = [
+            n for n in self._choosing if n.op_type in _RANKING and _choice(n)[0] not in forced
+        ]
         integers = [v for v in self._outputs if v.dtype is not None and v.dtype.is_integer()]
         if not (hidden and integers):
             return
@@ -239,7 +243,9 @@ class _Ties:
                 lean = np.linspace(0, 1, costs.shape[-1])
                 lean = lean[::-1] if turn == 0 else lean if turn == 1 else rng.permutation(lean)
                 spread = statistics.typical_spread(statistics.as_rows(costs))
-                order = np.lexsort(np.broadcast_arrays(lean, costs + lean * self._tolerance * spread))
+                order = np.lexsort(
+                    np.broadcast_arrays(lean, costs + lean * self._tolerance * spread)
+                )
                 order = order[..., : own[picks].size * costs.shape[-1] // max(costs.size, 1)]
                 choices[picks] = np.moveaxis(order, -1, _axis(node)).reshape(own[picks].shape)
             yield Evidence(self._reference.values(self._feed, _names(integers), choices))
@@ -255,7 +261,9 @@ def _splice(model: ir.Model, node: ir.Node, x: Array, y: Array, room: Array) -> 
         added.append(ir.node(op_type, inputs, attributes, outputs=[result]))
         return result
 
-    their_x, their_y, near = (add("Constant", value=ir.Tensor(a.astype(dtype))) for a in (x, y, room))
+    their_x, their_y, near = (
+        add("Constant", value=ir.Tensor(a.astype(dtype))) for a in (x, y, room)
+    )
     uses = own_y.uses()
     result = add("Where", add("Less", add("Abs", add("Sub", own_x, their_x)), near), their_y, own_y)
     result.type = own_y.type
@@ -273,7 +281,9 @@ def tied_choice(dispute: Dispute) -> Iterator[Evidence]:
         with contextlib.suppress(OpgraftError):
             yield from _Ties(dispute, dispute.reference).follow_thresholds(dispute.tested)
     ties = _Ties(dispute, dispute.reference)
-    with contextlib.suppress(OpgraftError):  # choices that the reference cannot run with are no ties
+    with contextlib.suppress(
+        OpgraftError
+    ):  # choices that the reference cannot run with are no ties
         yield from ties.follow_choices()
     yield from ties.shift_thresholds()
     if dispute.tested is None:
