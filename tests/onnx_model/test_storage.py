@@ -1,6 +1,7 @@
 import os
 import pickle
 import resource
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,6 @@ import pytest
 
 import opgraft
 from opgraft import graph
-from opgraft.onnx_model.io import saving
-from opgraft.onnx_model.io.loading import read_model
 from tests.helpers import cases, models
 
 WHOLE = models.linear().SerializeToString()
@@ -69,17 +68,73 @@ def test_external_data_is_read_and_checked():
         opgraft.load("deep/m.onnx")
 
 
-def test_large_weights_are_replaced_only_with_their_model(monkeypatch):
-    def refuse(source):
-        raise opgraft.OpgraftError("no")
+@pytest.fixture
+def small_limit(monkeypatch):
+    """Models of a few kilobytes are then saved as those above 2 GB are."""
+    monkeypatch.setattr("opgraft.onnx_model.io.saving.EXTERNAL_FROM_BYTES", 1000)
 
-    monkeypatch.setattr(saving, "EXTERNAL_FROM_BYTES", 1000)
-    for size in (32, 64):
-        saving.save_model(models.linear(size), "m.onnx")
-    with pytest.raises(opgraft.OpgraftError):
-        saving.save_model(models.linear(32), "m.onnx", refuse)
-    assert sorted(path.suffix for path in Path().iterdir()) == [".data", ".data", ".onnx"]
-    cases.assert_same(opgraft.load("m.onnx").run(X)["y"], opgraft.load(models.linear()).run(X)["y"])
+
+def test_a_copy_of_a_replaced_model_keeps_its_weights(small_limit):
+    expected = opgraft.load(models.linear()).run(X)["y"]
+    graph.convert(models.linear(), "m.onnx", ops="standard")
+    (weights,) = Path().glob("*.data")
+    shutil.copy("m.onnx", "backup.onnx")
+    with pytest.warns(opgraft.OpgraftWarning, match=f"{weights.name} holds the weights"):
+        graph.convert(models.linear(32), "m.onnx", ops="standard")
+    cases.assert_same(opgraft.load("backup.onnx").run(X)["y"], expected)
+    assert opgraft.load("m.onnx").inputs[0].shape == ("batch", 32)
+
+
+def test_a_failed_write_leaves_the_earlier_model_and_no_new_weights(small_limit, monkeypatch):
+    def fail(*_):
+        raise opgraft.FileError("the disk is full")
+
+    graph.convert(models.linear(), "m.onnx", ops="standard")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    monkeypatch.setattr("opgraft.support.files.write_bytes", fail)
+    with pytest.raises(opgraft.FileError, match="disk is full"):
+        graph.convert(models.linear(32), "m.onnx", ops="standard")
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_external_weights_survive_a_change_of_opset(small_limit):
+    text = "(float[1, 64] x) => (float[1, 64] y) { a = MatMul(x, w) y = ThresholdedRelu(a) }"
+    model = models.parse(text, opset=11, w=np.eye(64, dtype=np.float32) * 3)
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="w.bin")
+    graph.convert("m.onnx", "elsewhere/c.onnx", ops="custom")
+    Path("w.bin").unlink()
+    assert opgraft.load("elsewhere/c.onnx").run(X)["y"].tolist() == [[3] * 64]
+
+
+def test_nodes_may_come_in_any_order():
+    model = models.parse("(float[2] x) => (float[2] y) { y = Neg(a) a = Abs(x) }")
+    graph.convert(model, "c.onnx", precision="fp16")
+    for each in (model, "c.onnx"):
+        assert opgraft.load(each).run({"x": [-1, 2]})["y"].tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Add(x, lost)", "no node computes 'lost'"),
+        ("y = Add(x, a) a = Neg(y)", "cycle"),
+        ("y = Neg(x) y = Abs(x)", "'y' is redeclared"),
+    ],
+)
+def test_a_broken_graph_is_explained(cli, body, message):
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) {{ {body} }}'
+    )
+    cli("convert", models.save(model), "-o", "c.onnx", "--fold").fails("graph is invalid", message)
+
+
+def test_a_model_in_memory_is_left_as_it_was():
+    model = models.parse('(float["?"] x) => (float["?"] y) { y = Add(x, w) }', w=np.ones(1, "f4"))
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "?"
+    before = model.SerializeToString()
+    assert opgraft.load(model).inputs[0].shape == (None,)
+    graph.convert(model, "c.onnx", precision="fp16")
+    assert model.SerializeToString() == before
 
 
 def test_our_node_inside_someone_elses_function_is_found():
@@ -106,8 +161,6 @@ def test_only_functions_around_our_nodes_are_inlined(cli):
         "Outer (a) => (c) { b = acme.Inner(a) c = acme.Plain(b) }",
         "Plain (a) => (b) { b = Add(a, a) }",
     )
-    kept = read_model(model).model
-    assert [node.op_type for node in kept.graph.node] == ["ThresholdedReluEx", "Plain", "Plain"]
     assert opgraft.load(model).run({"x": [0, 2]})["y"].tolist() == [36, 8]
     facts = cli("inspect", models.save(model), "--json").json()
     assert (facts["local_functions"], facts["other_custom_operators"]) == (["acme::Plain"], [])
@@ -180,7 +233,8 @@ def test_more_data_files_than_may_be_open(cli):
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, limit[1]))
     try:
         assert opgraft.load("m.onnx").run({"v0": [0, 1]})[f"v{count}"].tolist() == [300, 301]
-        assert read_model("m.onnx").with_weights().graph.initializer[299].raw_data
+        graph.convert("m.onnx", "flat.onnx", ops="standard")
+        assert onnx.load("flat.onnx", load_external_data=False).graph.initializer[299].raw_data
         assert "301 files" in cli("inspect", "m.onnx").out
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limit)
@@ -192,7 +246,9 @@ def test_a_weight_in_a_function_may_be_external():
     model.functions[0].node[0].attribute.append(onnx.helper.make_attribute("value", weight))
     options = {"location": "w.bin", "size_threshold": 0, "convert_attribute": True}
     onnx.save(model, "m.onnx", save_as_external_data=True, **options)
-    source = read_model("m.onnx")
-    assert source.data_files() == [Path("w.bin")]
-    for model in ("m.onnx", source.with_weights()):
-        assert opgraft.load(model).run({"x": [0, 1]})["y"].tolist() == [3, 5]
+    assert opgraft.load("m.onnx").run({"x": [0, 1]})["y"].tolist() == [3, 5]
+    graph.convert("m.onnx", "flat.onnx", ops="standard")
+    Path("w.bin").unlink()
+    assert opgraft.load("flat.onnx").run({"x": [0, 1]})["y"].tolist() == [3, 5]
+    with pytest.raises(opgraft.MissingFileError, match="w.bin"):
+        opgraft.load("m.onnx")

@@ -139,17 +139,23 @@ def add_standard_forms_to_proto(model: onnx.ModelProto) -> onnx.ModelProto:
             f"model must be an onnx.ModelProto, got {type(model).__name__}; "
             "opgraft.torch.add_standard_forms also takes a path"
         )
-    edited = serde.from_proto(model)
-    graph = edited.graph
-    add_standard_forms(edited)
-    if edited.graph is not graph:  # the opset was raised
+    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), None)
+    graphs = (graph for body in (model.graph, *model.functions) for graph in serde.graphs(body))
+    ours = [node for graph in graphs for node in graph.node if node.domain == nodes.DOMAIN]
+    if ours and opset and opset < standard_forms.MIN_OPSET:
+        add_standard_forms(edited := serde.from_proto(model))
         model.CopyFrom(serde.to_proto(edited))
         return model
     # Otherwise the user's graph stays as it is, and no weight is copied.
-    edited.graph = ir.Graph([], [], nodes=[], opset_imports=edited.opset_imports)
-    written = serde.to_proto(edited)
-    del model.functions[:], model.opset_import[:]
-    model.functions.extend(written.functions)
-    model.opset_import.extend(written.opset_import)
-    model.ir_version = written.ir_version
+    calls = [ir.Node(nodes.DOMAIN, node.op_type, []) for node in ours]
+    graph = ir.Graph([], [], nodes=calls, opset_imports={"": opset} if opset else {})
+    standard_forms.write_standard_forms(forms := ir.Model(graph, ir_version=model.ir_version))
+    for entries in (model.functions, model.opset_import):
+        for index in reversed(range(len(entries))):
+            if entries[index].domain == nodes.DOMAIN:
+                del entries[index]
+    model.functions.extend(map(ir.serde.serialize_function, forms.functions.values()))
+    added = ((name, v) for name, v in forms.opset_imports.items() if name or not opset)
+    model.opset_import.extend(helper.make_opsetid(*entry) for entry in added)
+    model.ir_version = forms.ir_version
     return model
