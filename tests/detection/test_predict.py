@@ -124,6 +124,35 @@ def test_an_image_beyond_an_engines_profile_is_shrunk(machine, masks):
     assert (found.masks & expected).sum() > 0.8 * (found.masks | expected).sum()
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+def test_the_model_pastes_nothing_and_drops_low_scores_itself(monkeypatch, loaded):
+    seen, make = [], opgraft.Prediction.from_outputs
+
+    def spy(outputs, *arguments, **options):
+        seen.append((outputs["counts"].tolist(), outputs["masks"].shape))
+        return make(outputs, *arguments, **options)
+
+    monkeypatch.setattr(opgraft.Prediction, "from_outputs", spy)
+    opgraft.convert(colours.save(masks="soft"), "half.onnx", precision="fp16", verify=False)
+    for path in ("m.onnx", "half.onnx"):
+        model = opgraft.load(path) if loaded else path
+        for min_score in (0.9, 0.5, 0):
+            next(opgraft.predict(model, scene(), min_score=min_score))
+    assert seen == [([count], (1, 3, 4, 4)) for count in (1, 2, 3)] * 2
+
+
+def test_a_file_whose_pasting_is_inlined_still_predicts():
+    opgraft.convert(colours.save(masks="soft"), "plain.onnx", ops="standard", verify=False)
+    assert_is_the_scene(*opgraft.predict("plain.onnx", scene()))
+
+
+def test_a_closed_model_predicts_no_more():
+    with opgraft.load(colours.save(masks="soft")) as model:
+        next(opgraft.predict(model, scene()))
+    with pytest.raises(opgraft.OpgraftError, match="closed"):
+        next(opgraft.predict(model, scene()))
+
+
 def test_the_next_image_is_read_meanwhile_and_a_reused_buffer_is_safe():
     buffer, asked = scene(), [threading.Event() for _ in range(4)]
 
@@ -149,7 +178,10 @@ def test_broken_files_are_named_after_all_others_are_done():
     scene("in/a.png"), scene("in/c.png")
     Path("in/b.png").write_bytes(Path("in/a.png").read_bytes()[:60])
     seen = []
-    with pytest.raises(opgraft.FileError, match=r"(?s)b\.png is a truncated.*gone.png does not"):
+    with (
+        pytest.warns(opgraft.OpgraftWarning, match="left out: in/b.png"),
+        pytest.raises(opgraft.FileError, match=r"(?s)b\.png is a truncated.*gone.png does not"),
+    ):
         for found in opgraft.predict(colours.save(), ["in", "gone.png"]):
             seen.append(found.source.name)
     assert seen == ["a.png", "c.png"]

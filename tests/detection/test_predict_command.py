@@ -27,7 +27,7 @@ def video(path, frames, turn=0, times=None, codec="h264", **options):
     with av.open(str(Path(path).absolute()), "w", options=options) as container:
         stream = container.add_stream(codec, 10, {"crf": "0"} if codec == "h264" else {})
         stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "yuv444p"
+        stream.pix_fmt = "yuvj444p" if codec == "mjpeg" else "yuv444p"
         if turn:
             stream.set_display_rotation(turn)
         for time, pixels in zip(times or range(len(frames)), frames, strict=True):
@@ -91,6 +91,7 @@ def test_an_output_folder_inside_the_source_is_not_read_back(cli):
         ("in -o link", "would replace an input"),
         ("in -o in/cats", "holds images that are sources"),
         ("in/a.png in/cats/b.png -o in/cats", "would replace an input"),
+        ("in/cats -o in", "would replace in/a.png"),
         ("in -o m.onnx", "cannot write"),
         ("in gone.png -o out", "gone.png does not exist"),
         ("empty -o out", "holds no images or videos"),
@@ -185,6 +186,16 @@ def test_a_video_that_is_cut_off_keeps_its_first_frames(cli, name, options):
     cli("predict", colours.save(), name, "z.png", "-o", "out").fails(f"{name} is a truncated")
     *frames, last = lines()
     assert 10 < len(frames) == len(played(f"out/{name}")) < 20 and last["source"] == "z.png"
+
+
+def test_a_video_goes_on_after_a_damaged_frame(cli):
+    video("a.mkv", [scene(shift=shift) for shift in range(4)], codec="mjpeg")
+    data = Path("a.mkv").read_bytes()
+    with av.open("a.mkv") as container:
+        second = bytes(list(container.demux())[1])
+    Path("a.mkv").write_bytes(data.replace(second, bytes(len(second))))
+    cli("predict", colours.save(), "a.mkv", "-o", "out").fails("(3 frames could be read)")
+    assert [line["boxes"][0][0] for line in lines()] == [30, 32, 33]
 
 
 def test_video_without_pyav_names_the_extra_before_any_work(cli, monkeypatch):

@@ -5,7 +5,6 @@ import functools
 import itertools
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
@@ -16,17 +15,13 @@ from pycocotools import mask as rle
 from opgraft.detection import coco
 from opgraft.detection.coco import Annotation, Entry, Id, ImageEntry, normalize_id
 from opgraft.detection.frames import Frame
-from opgraft.errors import ArgumentError, FileError, MissingFileError, OpgraftWarning
+from opgraft.errors import ArgumentError, FileError, MissingFileError, warn
 from opgraft.inputs.images import decoding
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.operators.base.arrays import Array
 from opgraft.support import files, protection
 
 _MOST_LISTED = 5
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, OpgraftWarning, stacklevel=1)
 
 
 def _some(items: Sequence[object]) -> str:
@@ -77,24 +72,24 @@ class AnnotatedImages:
                 f"{annotations} has no annotations but crowd regions, which do not count; give a "
                 "file with objects whose iscrowd is 0"
             )
-        self._files = _find_files(self.images, files.as_path(images, "folder of images"))
-        protection.protect(*self._files)
-        self.ground_truth("bbox")  # so that a bad entry is found before any model runs
+        paths = _find_files(self.images, files.as_path(images, "folder of images"))
+        self._files = {image.id: path for image, path in zip(self.images, paths, strict=True)}
+        protection.protect(*paths)
 
     @functools.cached_property
     def _ignores_exif(self) -> bool:
         """Tools differ in whether they turn an image. The listed sizes show what this one did."""
-        for entry, path in zip(self.images, self._files, strict=True):
-            with decoding.open_image(path) as image:
+        for entry in self.images:
+            with decoding.open_image(self._files[entry.id]) as image:
                 image.load()
                 size, turn = image.size, decoding.exif_turn(image)
                 if entry.width and turn is not None and image.transpose(turn).size != size:
                     return (entry.width, entry.height) == size
-        _warn("some images have an EXIF orientation; their annotations are taken to be upright")
+        warn("some images have an EXIF orientation; their annotations are taken to be upright")
         return False
 
-    def _pixels(self, entry: ImageEntry, path: Path) -> Array:
-        with decoding.open_image(path) as image:
+    def _pixels(self, entry: ImageEntry) -> Array:
+        with decoding.open_image(path := self._files[entry.id]) as image:
             upright = decoding.rgb_pixels(image)
             is_turned = decoding.exif_turn(image) is not None
             stored = decoding.rgb_pixels(image, upright=False) if is_turned else None
@@ -111,9 +106,8 @@ class AnnotatedImages:
             )
         return fitting[-1] if len(fitting) > 1 and self._ignores_exif else fitting[0]
 
-    def frames(self) -> Iterator[tuple[ImageEntry, Frame]]:
-        for entry, path in zip(self.images, self._files, strict=True):
-            yield entry, Frame(self._pixels(entry, path), path)
+    def frames(self) -> Iterator[Frame]:
+        return (Frame(self._pixels(entry), self._files[entry.id]) for entry in self.images)
 
     def has(self, part: str) -> bool:
         return any(getattr(annotation, part) for annotation in self._annotations) or part == "bbox"
@@ -121,7 +115,7 @@ class AnnotatedImages:
     def _entry(self, annotation: Annotation, part: str) -> Entry:
         image = self._images[annotation.image_id]
         if not (image.height and image.width):
-            image.height, image.width = self._pixels(image, self._file_of(image)).shape[:2]
+            image.height, image.width = self._pixels(image).shape[:2]
         size, mask, box = (image.height, image.width), None, annotation.bbox
         if annotation.segmentation and (part != "bbox" or not any(box)):
             mask = coco.encode_segmentation(annotation.segmentation, *size)
@@ -146,11 +140,8 @@ class AnnotatedImages:
             return entry | {part: rle.frPyObjects(np.array([box]), *size)[0], "iscrowd": 1}
         return entry | {"segmentation": mask}
 
-    def _file_of(self, image: ImageEntry) -> Path:
-        return self._files[self.images.index(image)]
-
     def ground_truth(self, part: str) -> list[Entry]:
-        """Return the annotations as pycocotools needs them for "bbox", "segmentation" or so."""
+        """Return the annotations as pycocotools needs them for one kind of AP."""
         entries = []
         for annotation in self._annotations:
             try:
@@ -164,7 +155,7 @@ class AnnotatedImages:
         if part == "segmentation" and (
             ids := [a.id for a in self._annotations if not a.segmentation]
         ):
-            _warn(f"the mask AP leaves out annotations with no segmentation: {_some(ids)}")
+            warn(f"the mask AP leaves out annotations with no segmentation: {_some(ids)}")
         return entries
 
     def keypoint_sigmas(self, count: int, of_people: Array) -> Array:
@@ -179,7 +170,7 @@ class AnnotatedImages:
             raise FileError(f"the categories in {self._path} must share one list of {count} sigmas")
         if stated or count == len(of_people):
             return np.array(stated.pop()) if stated else of_people
-        _warn(
+        warn(
             f"COCO's sigmas are for 17 keypoints, so their mean, {of_people.mean():.3f}, is used; "
             'to choose others, add a list "sigmas" to the category'
         )
@@ -197,7 +188,7 @@ class AnnotatedImages:
     def _numbers_do_not_fit(self, cause: str) -> ArgumentError:
         return ArgumentError(
             f"without names, the model's labels must be the category ids in {self._path}, but "
-            f"{cause}; export the model with --classes, and give each category a name"
+            f"{cause}; export the model with its class names, and give each category a name"
         )
 
     def check_labels(self, record: Detections, confident: Sequence[int]) -> None:
@@ -250,4 +241,4 @@ class AnnotatedImages:
                 f"({_some(spare_classes)}); give them the same names"
             )
         if names:
-            _warn(f"the model has no class {_some(names)}, so the AP of those categories is 0")
+            warn(f"the model has no class {_some(names)}, so the AP of those categories is 0")

@@ -3,14 +3,13 @@
 import colorsys
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from opgraft.errors import OpgraftWarning
+from opgraft.errors import warn
 from opgraft.operators.base.arrays import Array
 
 _MASK_OPACITY = 115  # of 255
@@ -39,11 +38,9 @@ def _font_file(text: str) -> str | None:
             face = ft2font.FT2Font(path)
             if face.scalable and all(face.get_char_index(ord(c)) for c in text.replace(" ", "")):
                 return path
-    warnings.warn(
+    warn(
         f"no font on this system can show the class name {text!r}, so its label is drawn; install "
-        "a font for that script, such as Noto",
-        OpgraftWarning,
-        stacklevel=1,
+        "a font for that script, such as Noto"
     )
     return None
 

@@ -78,9 +78,8 @@ def _indexed(images: Sequence[Entry], categories: Sequence[int], entries: Sequen
 class Dataset(AnnotatedImages):
     """Annotated images, on which any number of models can be evaluated."""
 
-    def _precisions(self, part: str, results: Sequence[Entry]) -> dict[Id, float]:
+    def _precisions(self, part: str, truth: list[Entry], results: list[Entry]) -> dict[Id, float]:
         """Return the AP of each category that has objects."""
-        truth = self.ground_truth(part)
         # pycocotools needs ids that it can sort, so it gets each one's place in the list.
         images = [
             {"id": number, "height": image.height, "width": image.width}
@@ -119,7 +118,12 @@ class Dataset(AnnotatedImages):
             predictor = open_predictor(stack, model, 0.0, **options)
             record = predictor.record
             categories = self.match_categories(record)
-            for image, frame in read_ahead(self.frames()):
+            given = {"bbox": True, "segmentation": record.masks, "keypoints": record.keypoints}
+            truths = {
+                part: self.ground_truth(part) for part in given if given[part] and self.has(part)
+            }
+            frames = read_ahead(map(predictor.prepare, self.frames()))
+            for image, frame in zip(self.images, frames, strict=True):
                 found = predictor.predict(frame)
                 self.check_labels(record, found.labels[found.scores >= 0.5].tolist())
                 results += [
@@ -130,9 +134,7 @@ class Dataset(AnnotatedImages):
                 seconds.append(predictor.seconds)
                 if progress:
                     progress(len(seconds), len(self.images))
-        given = {"bbox": record.boxes, "segmentation": record.masks, "keypoints": record.keypoints}
-        parts = [part for part in given if given[part] and self.has(part)]
-        tables = {_FIELDS[part]: self._precisions(part, results) for part in parts}
+        tables = {_FIELDS[part]: self._precisions(part, truths[part], results) for part in truths}
         per_class = {
             name: AveragePrecision(**{metric: table.get(key) for metric, table in tables.items()})
             for key, name in self.distinct_names().items()

@@ -1,6 +1,5 @@
 """Turns files, folders, videos and images in memory into one stream of RGB frames."""
 
-import itertools
 import os
 import queue
 import threading
@@ -47,6 +46,10 @@ class Frame:
     number: int | None = None  # None for a still image
     start: float = 0  # in seconds
     duration: float = 0
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.pixels.shape[0], self.pixels.shape[1]
 
 
 @dataclass(frozen=True)
@@ -102,26 +105,36 @@ def _image_frames(path: Path) -> Iterator[Frame]:
     yield Frame(pixels, path)
 
 
+def _end_time(packet: Any) -> float:
+    ticks = max(packet.pts or 0, packet.dts or 0) + (packet.duration or 0)
+    return float(ticks * (packet.time_base or 0))
+
+
 def _decode_video(container: Any, path: Path) -> Iterator[Frame]:
+    """Yield every frame that can be decoded, and only then report any damage."""
     if (video := container.streams.best("video")) is None:
         raise FileError(f"{path} holds no video; check the file")
-    step, end, numbers = 1 / float(video.guessed_rate or _USUAL_FRAME_RATE), 0.0, itertools.count()
+    step = 1 / float(video.guessed_rate or _USUAL_FRAME_RATE)
+    number, end, is_damaged = 0, 0.0, False
     for packet in container.demux():
-        if packet.is_corrupt:
-            raise EOFError("a part of it is missing")
-        if packet.pts is not None or packet.dts is not None:
-            last = max(packet.pts or 0, packet.dts or 0) + (packet.duration or 0)
-            end = max(end, float(last * packet.time_base))
-        for frame in packet.decode() if packet.stream.index == video.index else ():
+        end = max(end, _end_time(packet))
+        if packet.stream.index != video.index:
+            continue
+        try:
+            frames = packet.decode()
+        except import_av().InvalidDataError:
+            frames, is_damaged = [], True
+        for frame in frames:
+            is_damaged |= frame.is_corrupt
             # A phone stores its frames sideways, with the angle by which a player turns them.
             pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-            number = next(numbers)
             start = number * step if frame.time is None else frame.time
             yield Frame(np.ascontiguousarray(pixels), path, number, start, step)
+            number += 1
     # FFmpeg reports no error for a file that is cut off between two frames.
-    stated = (container.duration or 0) / 1e6
-    if not next(numbers) or 0 < end < stated - _FRAMES_OF_SLACK * step:
-        raise EOFError(f"it ends after {end:.2f} of {stated:.2f} seconds")
+    is_cut_off = 0 < end < (container.duration or 0) / 1e6 - _FRAMES_OF_SLACK * step
+    if is_damaged or is_cut_off or not number:
+        raise EOFError(f"{number} frames could be read")
 
 
 def _video_frames(path: Path) -> Iterator[Frame]:
@@ -138,23 +151,30 @@ def _video_frames(path: Path) -> Iterator[Frame]:
         ) from error
 
 
-def is_one_source(sources: object) -> bool:
+def _is_one_source(sources: object) -> bool:
     is_batch = isinstance(sources, np.ndarray) and sources.ndim == 4
     is_array = hasattr(sources, "shape") and not is_batch
     return is_array or isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
 
 
+def _file_frames(path: Path) -> Iterator[Frame | FailedSource]:
+    try:
+        if path.is_dir():
+            for file in list_files(path):
+                yield from _file_frames(file)
+        else:
+            yield from _video_frames(path) if is_video(path) else _image_frames(path)
+    except OpgraftError as error:
+        yield FailedSource(path, reworded(error, about(path, error)))
+
+
 def read_frames(sources: Any, bgr: bool = False) -> Iterator[Frame | FailedSource]:
     """Decode one frame at a time."""
-    for source in [sources] if is_one_source(sources) else sources:
-        if not isinstance(source, str | os.PathLike):
+    for source in [sources] if _is_one_source(sources) else sources:
+        if isinstance(source, str | os.PathLike):
+            yield from _file_frames(Path(source))
+        else:
             yield Frame(as_pixels(source, bgr))
-            continue
-        for path in list_files(source):
-            try:
-                yield from _video_frames(path) if is_video(path) else _image_frames(path)
-            except OpgraftError as error:
-                yield FailedSource(path, reworded(error, about(path, error)))
 
 
 def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:

@@ -2,9 +2,8 @@
 
 import contextlib
 import time
-import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,23 @@ import numpy as np
 from opgraft.detection.frames import FailedSource, Frame, Sources, read_ahead, read_frames
 from opgraft.detection.inputs import DetectorInput
 from opgraft.detection.prediction import Prediction, check_min_score
-from opgraft.errors import ArgumentError, OpgraftError, OpgraftWarning, about, reworded
+from opgraft.detection.trimming import load_trimmed, trimmed
+from opgraft.errors import ArgumentError, OpgraftError, about, reworded, warn
 from opgraft.inputs.images.decoding import resized
 from opgraft.inputs.samples import Feed
-from opgraft.runtime.loader import load
 from opgraft.runtime.model import Model
 from opgraft.support import files
 from opgraft.support.numbers import flag
 
-
-def load_detector(path: files.PathLike, min_score: float, **options: Any) -> Model:
-    return load(path, **options)
+Size = tuple[int, int]
 
 
-def _for_prediction(model: Model, min_score: float) -> Model:
-    return model
+@dataclass(frozen=True)
+class PreparedFrame:
+    frame: Frame
+    feed: Feed
+    size: Size  # that of the image in the feed
+    filled: Size  # that of the frame in it. The rest is padding
 
 
 class Predictor:
@@ -47,63 +48,73 @@ class Predictor:
             )
         self._model, self._min_score = model, min_score
         self._input = DetectorInput(model, record.input)
+        self._on_gpu = isinstance(model, Model) and model.device != "cpu"
         self._has_warned = False
         self.seconds = 0.0  # that the model took for the last frame
 
-    def _prepare(self, frame: Frame) -> tuple[Feed, tuple[int, int], tuple[int, int]]:
-        """Return the feed, its size, and the size of the part that the frame fills."""
-        pixels, size = self._input.from_photograph(frame.pixels), frame.pixels.shape[:2]
-        batch, height, width = self._input.nearest_size(1, *size)
-        if (batch, height, width) == (1, *size):
-            return self._input.feed(pixels[None]), size, size
-        scale = min(height / size[0], width / size[1])
-        filled = max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
-        frames = np.zeros((batch, height, width, pixels.shape[2]), np.uint8)
-        frames[:, : filled[0], : filled[1]] = resized(pixels, *filled)
-        return self._input.feed(frames), (height, width), filled
+    def prepare(self, frame: Frame) -> PreparedFrame:
+        """Fit a frame to the model, and upload it. Another thread may run the model meanwhile."""
+        frames, own = self._input.from_photograph(frame.pixels)[None], frame.size
+        batch, height, width = self._input.nearest_size(1, *own)
+        scale = min(height / own[0], width / own[1])
+        filled = max(round(own[0] * scale), 1), max(round(own[1] * scale), 1)
+        if (batch, height, width) != (1, *own):
+            pixels, frames = frames[0], np.zeros((batch, height, width, frames.shape[3]), np.uint8)
+            frames[:, : filled[0], : filled[1]] = resized(pixels, *filled)
+        feed = self._input.feed(frames)
+        if self._on_gpu:
+            feed = {name: self._model.stage(array) for name, array in feed.items()}
+        return PreparedFrame(frame, feed, (height, width), filled)
 
-    def _warn_of_resizing(self, size: tuple[int, ...], taken: tuple[int, int]) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"the model does not take {size[0]}x{size[1]}, so such images are resized in "
-                f"proportion and padded to {taken[0]}x{taken[1]}; the results are in their own "
-                "pixels",
-                OpgraftWarning,
-                stacklevel=1,
-            )
+    def _run(self, feed: Feed) -> Any:
+        record = self.record
+        if not (self._on_gpu and record.masks and record.mask_kind != "crops"):
+            return self._model.run(feed)
+        # Pasted masks can take a gigabyte, so only those that will be kept are downloaded.
+        on_gpu = self._model.run(feed, device_outputs=True)
+        outputs = {name: on_gpu[name].numpy() for name in record.outputs if name != record.masks}
+        scores = outputs[record.scores][0, : outputs[record.counts][0]].astype(np.float32)
+        rows = int(np.flatnonzero(scores >= self._min_score).max(initial=-1)) + 1
+        return outputs | {record.masks: on_gpu[record.masks][0, :rows].numpy()[None]}
 
-    def predict(self, frame: Frame) -> Prediction:
-        feed, taken, filled = self._prepare(frame)
-        start = time.perf_counter()
-        outputs = self._model.run(feed)
-        self.seconds = time.perf_counter() - start
-        found = Prediction.from_outputs(outputs, taken, self.record, min_score=self._min_score)
-        if taken != (size := frame.pixels.shape[:2]):
-            self._warn_of_resizing(size, taken)
-            found = _scaled_back(found, filled, size)
+    def predict(self, prepared: PreparedFrame) -> Prediction:
+        frame, size, start = prepared.frame, prepared.size, time.perf_counter()
+        try:
+            outputs = self._run(prepared.feed)
+            self.seconds = time.perf_counter() - start
+            found = Prediction.from_outputs(outputs, size, self.record, min_score=self._min_score)
+        except OpgraftError as error:
+            raise reworded(error, about(frame.source or "", error)) from error
+        if size != frame.size:
+            found = _scaled_back(found, prepared.filled, frame.size)
+            if not self._has_warned:
+                self._has_warned = True
+                warn(
+                    "the model does not take {}x{}, so such images are resized in proportion and "
+                    "padded to {}x{}; results are in their own pixels".format(*frame.size, *size)
+                )
         return replace(found, source=frame.source, frame=frame.number, _pixels=frame.pixels)
 
     def stream(
-        self, frames: Iterator[Frame | FailedSource]
+        self, frames: Iterable[Frame | FailedSource]
     ) -> Iterator[tuple[Frame, Prediction] | FailedSource]:
-        """Decode the next frame while the model runs. A file that fails does not stop the rest."""
+        """Prepare the next frame while the model runs. A file that fails does not stop the rest."""
         failed = None
-        for frame in read_ahead(frames):
-            if isinstance(frame, FailedSource):
-                yield frame
-            elif frame.source is None or frame.source != failed:
+        for item in read_ahead(self.prepare(f) if isinstance(f, Frame) else f for f in frames):
+            if isinstance(item, FailedSource):
+                yield item
+            elif failed is None or item.frame.source != failed:
                 try:
-                    found = self.predict(frame)
+                    found = self.predict(item)
                 except OpgraftError as error:
-                    if (failed := frame.source) is None:
+                    if (failed := item.frame.source) is None:
                         raise
-                    yield FailedSource(failed, reworded(error, about(failed, error)))
+                    yield FailedSource(failed, reworded(error, str(error)))
                 else:
-                    yield frame, found
+                    yield item.frame, found
 
 
-def _scaled_back(found: Prediction, filled: tuple[int, int], size: tuple[int, int]) -> Prediction:
+def _scaled_back(found: Prediction, filled: Size, size: Size) -> Prediction:
     """Move a prediction from the resized and padded image to the original one."""
     factors = np.array([size[1] / filled[1], size[0] / filled[0]], np.float32)
     boxes, masks, keypoints = found.boxes * np.tile(factors, 2), found._masks, found.keypoints
@@ -125,22 +136,26 @@ def open_predictor(
     """A model that is loaded here is closed with the stack. `options` are those of `load`."""
     min_score = check_min_score(min_score)
     if isinstance(model, Model):
-        return Predictor(_for_prediction(model, min_score), min_score)
+        return Predictor(trimmed(model, min_score), min_score)
     if hasattr(model, "detections"):
         return Predictor(model, min_score)
-    return Predictor(stack.enter_context(load_detector(model, min_score, **options)), min_score)
+    return Predictor(stack.enter_context(load_trimmed(model, min_score, **options)), min_score)
 
 
 def _predictions(
     stack: contextlib.ExitStack, stream: Iterable[tuple[Frame, Prediction] | FailedSource]
 ) -> Iterator[Prediction]:
-    errors: list[OpgraftError] = []
+    errors, warned = list[OpgraftError](), 0
     with stack:
         for item in stream:
             if isinstance(item, FailedSource):
                 errors.append(item.error)
-            else:
-                yield item[1]
+                continue
+            # The caller may never reach the end, where the error is raised.
+            for error in errors[warned:]:
+                warn(f"a file was left out: {error}")
+            warned = len(errors)
+            yield item[1]
     if errors:
         raise reworded(errors[0], "\n".join(map(str, errors)))
 
@@ -150,8 +165,8 @@ def predict(
 ) -> Iterator[Prediction]:
     """Find objects, and yield a `Prediction` for each image or frame.
 
-    The next image is read in a thread while the model runs. A broken file does not stop the
-    others: one error at the end names all such files.
+    The next image is read in a thread while the model runs. A broken file gives a warning and
+    does not stop the others. One error at the end names all such files.
 
     Args:
         model: a detector's ONNX file or engine, or a loaded `Model`.

@@ -10,6 +10,7 @@ from opgraft.errors import ArgumentError
 from opgraft.inputs.images.decoding import COLOURS, resized, with_channels
 from opgraft.inputs.samples import Feed, Signature
 from opgraft.inputs.source import InputSource
+from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import KEY, Detections, ImageInput, read_images
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.arrays import Array
@@ -107,7 +108,7 @@ def input_source(
 
     Returns None for a model that is not known to take images.
     """
-    record = Detections.model_validate_json(metadata[KEY]) if KEY in metadata else None
+    record = versioned.read(Detections, metadata, KEY, "the detector's record", "export it again")
     if not (form := record and record.input):
         return None
     target = DetectorInput(model, form)

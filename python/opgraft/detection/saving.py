@@ -27,6 +27,10 @@ _TICK = Fraction(1, 90_000)
 Drawn = Iterable[tuple[Frame, Image.Image]]
 
 
+def _holds_results(folder: Path) -> bool:
+    return (folder / RESULTS).exists() or (folder / UNFINISHED).exists()
+
+
 def _list_sources(source: Path, folder: Path) -> list[Path]:
     """List a source's files, without the copies that an earlier job drew inside it."""
     listed, real = list_files(source), folder.resolve()
@@ -37,7 +41,7 @@ def _list_sources(source: Path, folder: Path) -> list[Path]:
     inside = {path for path in listed if path.parent.resolve().is_relative_to(real)}
     if not inside or source.resolve() not in real.parents:
         return listed
-    if not ((folder / RESULTS).exists() or (folder / UNFINISHED).exists()):
+    if not _holds_results(folder):
         raise ArgumentError(f"{folder} holds images that are sources; give `output` a new folder")
     return [path for path in listed if path not in inside]
 
@@ -64,6 +68,9 @@ def plan_copies(sources: Sequence[Path], folder: Path) -> dict[Path, Path]:
     copies = {path: folder / _drawn_name(name) for path, name in names.items()}
     protection.protect(*copies)
     files.check_outputs(folder / RESULTS, folder / UNFINISHED, *copies.values())
+    # The user did not choose these names, so a file that has one may well be an original.
+    if not _holds_results(folder) and (taken := next(filter(Path.exists, copies.values()), None)):
+        raise ArgumentError(f"a drawn copy would replace {taken}; give `output` a new folder")
     return copies
 
 
@@ -88,10 +95,11 @@ def _json_line(found: Prediction, copy: Path) -> str:
 def _write_image(file: BinaryIO, suffix: str, drawn: Drawn) -> None:
     pages = [(picture, round(frame.duration * 1000)) for frame, picture in drawn]
     (first, *others), durations = zip(*pages, strict=True)
-    animation = {"append_images": others, "duration": list(durations), "loop": 0} if others else {}
     kind = Image.registered_extensions()[suffix]
-    quality = {"quality": 90} if kind in ("JPEG", "WEBP") else {"compress_level": 1}
-    first.save(file, kind, save_all=bool(others), **animation, **quality)
+    options: dict[str, Any] = {"quality": 90} if kind in ("JPEG", "WEBP") else {"compress_level": 1}
+    if others and kind in Image.SAVE_ALL:
+        options |= {"save_all": True, "append_images": others, "duration": [*durations], "loop": 0}
+    first.save(file, kind, **options)
 
 
 def _write_video(file: BinaryIO, suffix: str, drawn: Drawn) -> None:

@@ -11,7 +11,7 @@ from opgraft.inputs.files.paths import Sample
 from opgraft.inputs.files.results import origin_of
 from opgraft.inputs.samples import Samples
 from opgraft.runtime.model import InputConversion, Model, describe
-from opgraft.support import files, protection
+from opgraft.support import files
 
 
 @dataclass
@@ -25,29 +25,20 @@ class Outcome:
     preparation: list[str] = field(default_factory=list)  # what this image needed
 
 
-def destinations(
-    samples: Sequence[Sample], output: Path, many: bool, *protected: Path
-) -> list[Path]:
+def result_paths(samples: Samples, output: Path) -> list[Path]:
     """Name each run's output file, and refuse any that would replace an input or another output."""
-    paths = [sample.results_in(output) for sample in samples] if many else [output]
+    paths = [sample.results_in(output) for sample in samples.files] if samples.many else [output]
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise ArgumentError(
             f"{twice[0]} would replace an input or another result; give the input files "
             "different names"
         )
-    with protection.job():
-        protection.protect(*protected)
-        protection.protect_found(lambda: (path for s in samples for _, path in s.parts))
-        files.check_outputs(*paths)
+    files.check_outputs(*paths)
     return paths
 
 
-def run_samples(
-    model: Model, samples: Samples | Sequence[Sample], paths: Sequence[Path]
-) -> Iterator[Outcome]:
+def run_samples(model: Model, samples: Samples, paths: Sequence[Path]) -> Iterator[Outcome]:
     """Write each sample's results to its path. Images that share a batch each get their own row."""
-    if not isinstance(samples, Samples):
-        samples = Samples(samples, model, outputs=model.outputs)
     places = dict(zip(samples.files, paths, strict=True))
     note, ready = origin_of(model, samples.images.recipes).encode(), deque[Outcome]()
 

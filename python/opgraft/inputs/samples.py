@@ -53,7 +53,7 @@ class Run:
 
 
 class Samples:
-    """The runs that a user's inputs stand for. Files are read one run at a time, on every pass.
+    """A user's inputs, divided into runs. Files are read one run at a time, on every pass.
 
     Iterating gives (label, inputs by name). A file that is broken, or does not suit the model, is
     an error.
@@ -62,13 +62,13 @@ class Samples:
         inputs: arrays by name, a list of those, or the paths of files and folders.
         normalize: for images, "imagenet", "MEAN:STD" or (mean, std).
         resize: for images, the (height, width) to use where the model leaves them open.
-        outputs: the model's, if each image's results must be told apart. Images share a fixed
-            batch only if it is the first axis of all of these.
+        outputs: the model's outputs, if each image needs results of its own. Images then share a
+            batch only if the batch is the first axis of every output.
     """
 
     def __init__(
         self,
-        inputs: Inputs | Sequence[Sample],
+        inputs: Inputs,
         model: Signature,
         *,
         normalize: Normalize = None,
@@ -93,8 +93,6 @@ class Samples:
         listed: Sequence[Any] = inputs if isinstance(inputs, list | tuple) else [inputs]
         if listed and all(isinstance(entry, Mapping) for entry in listed):
             self._given = [dict(entry) for entry in listed]
-        elif listed and all(isinstance(entry, Sample) for entry in listed):
-            self.files, self.many = list(listed), len(listed) > 1
         elif listed and all(isinstance(entry, str | os.PathLike) for entry in listed):
             paths = [os.fspath(entry) for entry in listed]
             self.files, self.many = find_samples(paths, self._names, self.images.are_expected)
@@ -104,7 +102,7 @@ class Samples:
                 f"inputs must be a dict such as {{{names}}}, a list of such dicts, or the paths of "
                 f"NumPy files or images, got {type(inputs).__name__ if listed else 'an empty list'}"
             )
-        self._distinct = len({sample.path.name for sample in self.files}) == len(self.files)
+        self._names_differ = len({sample.path.name for sample in self.files}) == len(self.files)
         self.images.plan(
             name for s in self.files for name, path in s.targets(self._names) if is_image(path)
         )
@@ -132,13 +130,13 @@ class Samples:
     def check(self) -> None:
         """Read every file once, and raise one error that names all the bad ones."""
         errors: list[OpgraftError] = []
-        for _ in self.runs(lambda sample, error: errors.append(self._naming(sample, error))):
+        for _ in self.runs(lambda sample, error: errors.append(self._with_path(sample, error))):
             pass
         if errors:
             raise reworded(errors[0], "\n".join(map(str, errors)))
 
     def _raise(self, sample: Sample, error: OpgraftError) -> None:
-        raise self._naming(sample, error)
+        raise self._with_path(sample, error)
 
     def runs(self, on_error: OnError, numbers: Iterable[int] | None = None) -> Iterator[Run]:
         """Like `take`, for callers that need each run's files and deal with bad ones themselves."""
@@ -155,14 +153,13 @@ class Samples:
                 try:
                     read[sample] = sample.read(self._names, self.images.read)
                 except OpgraftError as error:
-                    # The traceback would keep the file's arrays alive.
-                    on_error(sample, _bare(error) if len(self.files) > 1 else error)
-            for members in _of_one_size(read):
+                    on_error(sample, _without_traceback(error) if len(self.files) > 1 else error)
+            for members in _grouped_by_size(read):
                 try:
                     run = self._run(number, members, [read[sample] for sample in members])
                 except OpgraftError as error:
                     for sample in members:
-                        on_error(sample, _bare(error))
+                        on_error(sample, _without_traceback(error))
                 else:
                     yield run
 
@@ -173,12 +170,12 @@ class Samples:
             self._detections.check_pixels(feed)
         for spec in check_input_names(model.inputs, feed, model.defaults):
             prepare_value(spec, feed[spec.name])
-        label = first.name if self._distinct else str(first)
+        label = first.name if self._names_differ else str(first)
         label += f" and {len(members) - 1} more" * (len(members) > 1)
         rows = self._rows if is_image(first) else None
         return Run(label if len(self.files) > 1 else _GIVEN, feed, number, members, rows)
 
-    def _naming(self, sample: Sample, error: OpgraftError) -> OpgraftError:
+    def _with_path(self, sample: Sample, error: OpgraftError) -> OpgraftError:
         """Among many files, an error must say which one it is about."""
         return error if len(self.files) == 1 else reworded(error, about(sample.path, error))
 
@@ -192,11 +189,12 @@ class Samples:
         return []
 
 
-def _bare(error: OpgraftError) -> OpgraftError:
+def _without_traceback(error: OpgraftError) -> OpgraftError:
+    """A traceback would keep the file's arrays alive."""
     return reworded(error, str(error))
 
 
-def _of_one_size(read: Mapping[Sample, Feed]) -> Iterable[list[Sample]]:
+def _grouped_by_size(read: Mapping[Sample, Feed]) -> Iterable[list[Sample]]:
     """Images that keep their own sizes cannot share a batch."""
     alike: dict[object, list[Sample]] = {}
     for sample, feed in read.items():

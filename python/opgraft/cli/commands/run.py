@@ -43,7 +43,7 @@ def run(
         samples = Samples(
             inputs, loaded, normalize=normalize, resize=resize, outputs=loaded.outputs
         )
-        paths = batch.destinations(samples.files, output, samples.many, model)
+        paths = batch.result_paths(samples, output)
         with progress_bar() as progress:
             for outcome in batch.run_samples(loaded, samples, paths):
                 outcomes.append(outcome)

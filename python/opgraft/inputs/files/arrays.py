@@ -1,4 +1,9 @@
-"""Reading inputs from NumPy files, and writing outputs to them. Nothing is ever unpickled."""
+"""Reads inputs from NumPy files, and writes outputs to them. Nothing is ever unpickled.
+
+In an .npz file, a sequence `y` is the arrays `y[0]`, `y[1]` and so on, or one array whose rows are
+its items. A map is an array of records with the fields `key` and `value`. An empty optional is
+left out.
+"""
 
 import math
 import re
@@ -16,11 +21,6 @@ from opgraft.errors import FileError
 from opgraft.operators.base.arrays import Array, widened
 from opgraft.support import files
 
-# How values that are not plain arrays lie in an .npz file, with no pickling.  A sequence `y` is the
-# arrays `y[0]`, `y[1]` and so on, or one array whose rows are its items. A map is an array of
-# records with the fields `key` and `value`. An empty optional is left out.
-
-
 VERSION = 1
 COMMENT = b"opgraft values %d" % VERSION
 
@@ -28,7 +28,7 @@ _FIELDS = ("key", "value")
 _ITEM = re.compile(r"(.*)\[([0-9]{1,9})\]", re.DOTALL)
 
 
-def check_version(comment: bytes, path: Path) -> None:
+def _check_version(comment: bytes, path: Path) -> None:
     found = re.match(rb"opgraft values ([0-9]{1,9})\b", comment)
     if found and int(found[1]) > VERSION:
         raise FileError(f"{path} was written by a later release; upgrade opgraft")
@@ -84,7 +84,7 @@ def _value(array: Array) -> Any:
 
 
 def owner(key: str, names: Collection[str]) -> str | None:
-    """Return the one of these values that an array is, or is an item of."""
+    """Return the input or output that a stored array belongs to: `y` for both `y` and `y[0]`."""
     if key in names:
         return key
     return item[1] if (item := _ITEM.fullmatch(key)) and item[1] in names else None
@@ -161,7 +161,7 @@ def read_arrays(path: files.PathLike, name: str | None = None) -> dict[str, Arra
                 )
             arrays = {}
             with zipfile.ZipFile(file) as archive:
-                check_version(archive.comment, path)
+                _check_version(archive.comment, path)
                 for entry in archive.infolist():
                     if entry.filename.endswith(".pkl"):
                         raise _pickled(str(path))

@@ -59,7 +59,7 @@ class Sample:
             if read_image and is_image(path):
                 found = read_image(name, path)
             else:
-                found = _named(read_arrays(path, name or only), name, only, known, path)
+                found = _assign_to_inputs(read_arrays(path, name or only), name, only, known, path)
             if twice := arrays.keys() & found.keys():
                 raise ArgumentError(
                     f"input {min(twice)!r} is given twice; for many runs, save the inputs of each "
@@ -69,7 +69,7 @@ class Sample:
         return array_layout.assemble(arrays, known, self.path)
 
 
-def _named(
+def _assign_to_inputs(
     found: dict[str, Array], name: str | None, only: str | None, known: list[str], path: Path
 ) -> dict[str, Array]:
     """A file's one array goes to the input that the user named, or else to the only one."""
@@ -151,8 +151,8 @@ def _contents(folder: Path, expects_images: bool) -> list[Path]:
     raise FileError(f"{folder} holds no .npz or .npy files and no images; check the path")
 
 
-def _varying(parts: Sequence[Part], known: Sequence[str]) -> list[Part]:
-    """Pick the parts that each stand for runs of their own. The others join every run."""
+def _per_run_parts(parts: Sequence[Part], known: Sequence[str]) -> list[Part]:
+    """Pick the parts that each give separate runs. The other parts are used in every run."""
     if all(name is None and path.suffix == ".npz" for name, path in parts):
         return list(parts)
     return [
@@ -169,7 +169,7 @@ def find_samples(
     """Read each PATH or NAME=PATH. Returns the runs, and whether their results need a folder."""
     parts, known = [_split(argument) for argument in arguments], _all_names(input_names)
     protection.protect(*(path for _, path in parts))
-    varying = _varying(parts, known)
+    varying = _per_run_parts(parts, known)
     if len(varying) < 2 and not any(path.is_dir() for _, path in varying):
         return [Sample(sorted(parts, key=lambda part: not is_image(part[1])))], False
     if len({name for name, _ in varying}) > 1:

@@ -7,15 +7,14 @@ import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from opgraft.errors import FileError
 from opgraft.onnx_model.analysis.precisions import Precision
+from opgraft.onnx_model.metadata import versioned
 from opgraft.runtime.model import Model
 from opgraft.runtime.tensorrt.model import EngineModel
-
-VERSION = 1
 
 _LINE = re.compile(rb"^opgraft results ([0-9]{1,9}) (.*)$", re.MULTILINE)
 
@@ -23,13 +22,14 @@ _LINE = re.compile(rb"^opgraft results ([0-9]{1,9}) (.*)$", re.MULTILINE)
 class Origin(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+    format_version: Annotated[Literal[1], Field(exclude=True)] = 1  # it stands before the JSON
     runtime: str = ""
     precision: Precision = "fp32"
     tf32: bool = False
     images: tuple[str, ...] = ()  # how they were prepared
 
     def encode(self) -> bytes:
-        return b"opgraft results %d %s" % (VERSION, self.model_dump_json().encode())
+        return b"opgraft results %d %s" % (self.format_version, self.model_dump_json().encode())
 
 
 def origin_of(model: Model, images: Sequence[str] = ()) -> Origin:
@@ -43,14 +43,12 @@ def origin_of(model: Model, images: Sequence[str] = ()) -> Origin:
 
 
 def read_origin(path: Path) -> Origin:
-    """Results with no note, as NumPy writes them, count as exact."""
+    """Results with no note, such as those that NumPy writes, count as float32."""
     if not zipfile.is_zipfile(path):
         return Origin()
     with zipfile.ZipFile(path) as archive:
         line = _LINE.search(archive.comment)
-    if line and int(line[1]) > VERSION:
-        raise FileError(f"{path} was written by a later release; upgrade opgraft")
-    try:
-        return Origin.model_validate_json(line[2]) if line else Origin()
-    except ValidationError:
-        raise FileError(f"the note in {path} is damaged; write it again with `run`") from None
+    if not line:
+        return Origin()
+    text = b'{"format_version": %d, %s' % (int(line[1]), line[2].removeprefix(b"{"))
+    return versioned.parse(Origin, text, f"the note in {path}", "write it again with `opgraft run`")

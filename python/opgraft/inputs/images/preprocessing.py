@@ -1,4 +1,4 @@
-"""Reads the images of one job for one model, and remembers what was done to them."""
+"""Prepares images for a model's inputs, and records what was done to them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ def _image_score(spec: TensorSpec) -> int:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How images reach one input."""
+    """How images are prepared for one input."""
 
     spec: TensorSpec
     axes: str
@@ -186,11 +186,11 @@ class ImageReader:
 
     @property
     def are_expected(self) -> bool:
-        """Whether the options or the model's shapes speak of images."""
+        """Whether the options or the model's shapes show that it takes images."""
         return bool(self._normalization or self._size) or 2 in map(_image_score, self._needed)
 
     def plan(self, names: Iterable[str | None]) -> None:
-        """Settle how images reach these inputs, before any is read. None is the likeliest one."""
+        """Decide how to prepare images for these inputs. None means the most likely input."""
         given = dict.fromkeys(names)
         if not given:
             refuse_without_images(self._normalization, self._size)
@@ -242,7 +242,7 @@ class ImageReader:
         own_size = self._inputs and not any(any(t.size) for t in self._inputs.values())
         if not own_size or isinstance(error, FileError | MismatchError):
             return error
-        advice = "The image kept its size; if the model needs another, pass `resize`"
+        advice = "The image was not resized; if the model needs another size, pass `resize`"
         error.args = (f"{error}\n{advice}",)
         return error
 
