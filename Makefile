@@ -40,6 +40,8 @@ reference: develop
 	$(BIN)/python -m tools.reference
 
 bench: develop
+	@# A peer only. Without its dependencies it has no telemetry.
+	-@$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 stress: develop

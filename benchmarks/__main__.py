@@ -35,7 +35,7 @@ CPU_SUITES = (
     "serving",
 )
 GPU_SUITES = ("gpu", "gpu_calls")
-_PEERS = ("onnxruntime", "onnxruntime-gpu", "torch", "torchvision", "tensorrt-rtx-cu13")
+_PEERS = ("onnxruntime", "onnxruntime-gpu", "openvino", "torch", "torchvision", "tensorrt-rtx-cu13")
 
 
 def _results(selection: str, work: Workload) -> Iterator[Result]:

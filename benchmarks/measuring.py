@@ -105,6 +105,16 @@ def race(*calls: Call, seconds: float = 1.0, rounds: int = ROUNDS) -> list[float
     return paired_medians(medians)
 
 
+def take_turns(*calls: Call, rounds: int = 5) -> list[float]:
+    """As `race`, for warm calls that take a second or more. Each runs once in a round."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, found in zip(calls, times, strict=True):
+            time.sleep(_SETTLE_SECONDS)
+            found.append(timed(call))
+    return paired_medians(times)
+
+
 def _status_bytes(field: str) -> int:
     match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert match

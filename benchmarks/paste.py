@@ -91,6 +91,30 @@ def against_torchvision(work: Workload) -> Iterator[Result]:
             yield faster(case, (ours, peer), None if place else target)
 
 
+def run_lengths(work: Workload) -> Iterator[Result]:
+    from pycocotools.mask import encode
+
+    torch.set_num_threads(work.threads)
+    size = 1080, 1920
+    # Rough ellipses, as a mask head gives them.
+    rng, (noise, boxes) = np.random.default_rng(0), _inputs(size)
+    ellipses = np.asarray(samples.masks(rng, noise.shape))
+    masks = (0.6 * ellipses + 0.4 * noise).astype(np.float32)
+
+    def encoded(pasted: Array) -> list[str]:
+        return [encode(np.asfortranarray(mask))["counts"].decode() for mask in pasted]
+
+    def peer() -> list[str]:
+        crops = torch.from_numpy(masks[0, :, None])
+        soft = paste_masks_in_image(crops, torch.from_numpy(boxes[0]), size)
+        return encoded((soft[:, 0] >= 0.5).numpy())
+
+    ours = partial(opgraft.run_lengths, masks[0], boxes[0], size)
+    assert ours() == encoded(opgraft.paste_masks(masks, boxes, size, binarize=0.5)[0])
+    case = "100 masks at 1080×1920 to run lengths, against torchvision's paste and pycocotools"
+    yield faster(case, race(ours, peer, seconds=0.1, rounds=3), 50)
+
+
 def through_load(work: Workload) -> Iterator[Result]:
     """With a node in front, so that the session's arena holds more than the result."""
     model = opgraft.graph.paste_masks_model()
@@ -150,4 +174,4 @@ def on_gpu(_: Workload) -> Iterator[Result]:
         yield faster("The same against torchvision, in wall time", times)
 
 
-CASES = (against_torchvision, through_load, against_a_fill, standard_form)
+CASES = (against_torchvision, run_lengths, through_load, against_a_fill, standard_form)

@@ -30,6 +30,27 @@ def session(model: onnx.ModelProto, threads: int, device: str = "cpu") -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options, [PROVIDERS[device]])
 
 
+def file_session(path: Path, threads: int, profile: Path | None = None) -> Any:
+    """A session on the CPU as a user would open it, with our library."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.register_custom_ops_library(opgraft.ort_library())
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    return onnxruntime.InferenceSession(path, options, [PROVIDERS["cpu"]])
+
+
+def openvino(path: Path, feed: dict[str, Array], threads: int) -> Any:
+    """Compile a file for the shapes of `feed`. On some CPUs the default would be bfloat16."""
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: array.shape for name, array in feed.items()})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    return core.compile_model(model, "CPU", settings)
+
+
 def onnx_thresholded_relu() -> onnx.ModelProto:
     node = onnx.helper.make_node("ThresholdedRelu", ["x"], ["y"])
     return make_model([node], [tensor("x", "float32", ["n"])], [tensor("y", "float32", ["n"])])

@@ -42,7 +42,7 @@ def inputs(height):
 
 def assert_right(module, libraries=(True, False)):
     model, feed = onnx.load("m.onnx"), inputs(12)
-    assert {node.op_type for node in nodes.custom_nodes(model)} == records().keys()
+    assert {node.op_type for node in nodes.custom_nodes(model)} == {n for n, r in records().items() if not r.cpu_only}
     for library in libraries:
         results = session(model, library=library).run(None, {n: t.numpy() for n, t in feed.items()})
         for actual, expected in zip(results, module(**feed), strict=True):

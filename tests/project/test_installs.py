@@ -1,13 +1,18 @@
 """Each way to install, from a copy of the sources and outside the checkout."""
 
+import json
+import os
+import re
 import shutil
 import sys
 import sysconfig
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
 
+import opgraft
 from opgraft import _native
 from tests.helpers import native
 from tests.helpers.processes import ROOT, run
@@ -105,11 +110,124 @@ def test_a_mandatory_part_is_never_left_out(workdir, option, message):
     assert code and message in log
 
 
-def test_missing_headers_skip_only_the_plugins(workdir):
-    hidden = ";".join([*native.tensorrt_headers(), "/usr/local/include"])
-    unset = {"TENSORRT_INCLUDE_DIR": "", "TENSORRT_ROOT": ""}
-    code, log = configure("-DOPGRAFT_ORT=OFF", f"-DCMAKE_IGNORE_PATH={hidden}", env=unset)
-    assert not code and "skipping OPGRAFT_TENSORRT: the TensorRT headers were not found" in log
+def conda_channel(packages):
+    """Serve each folder as that version of libnvinfer-headers, and return the settings for it."""
+    listed = {}
+    for subdir in ("linux-64", "noarch"):
+        Path("channel", subdir).mkdir(parents=True)
+    for version, headers in packages.items():
+        record = {"name": "libnvinfer-headers", "version": version, "build": "0"}
+        record |= {"build_number": 0, "depends": [], "subdir": "linux-64"}
+        files = [*Path(headers).glob("Nv*.h"), *Path(headers).glob("impl/*.h")]
+        paths = {f"include/{file.relative_to(headers)}": file for file in files}
+        Path("index.json").write_text(json.dumps(record))
+        Path("files").write_text("\n".join(paths))
+        name = f"libnvinfer-headers-{version}-0.tar.bz2"
+        with tarfile.open(f"channel/linux-64/{name}", "w:bz2", dereference=True) as archive:
+            for path, file in {"info/index.json": "index.json", "info/files": "files", **paths}.items():
+                archive.add(file, path)
+        listed[name] = record
+    for subdir, records in (("linux-64", listed), ("noarch", {})):
+        index = {"info": {"subdir": subdir}, "packages": records, "packages.conda": {}}
+        Path("channel", subdir, "repodata.json").write_text(json.dumps(index))
+    return {
+        "OPGRAFT_CONDA_CHANNEL": Path("channel").resolve().as_uri(),
+        # These packages must not enter the user's own cache.
+        "RATTLER_CACHE_DIR": str(Path("cache").resolve()),
+        "CONDA_PKGS_DIRS": str(Path("cache").resolve()),
+        "TENSORRT_INCLUDE_DIR": "",
+        "TENSORRT_ROOT": "",
+        "ONNXRUNTIME_INCLUDE_DIR": opgraft.ort_include(),
+    }
+
+
+def version_header(version):
+    (folder := Path(version)).mkdir()
+    parts = zip(("MAJOR", "MINOR", "PATCH", "BUILD"), version.split("."), strict=True)
+    text = "".join(f"#define NV_TENSORRT_{part} {number}\n" for part, number in parts)
+    (folder / "NvInferVersion.h").write_text(text)
+    return folder
+
+
+HIDDEN_HEADERS = ";".join([*native.tensorrt_headers(), "/usr/local/include"])
+
+
+@pytest.mark.skipif(not (_native.CUDA_VERSION and shutil.which("nvcc")), reason="needs nvcc")
+def test_missing_headers_are_fetched_for_each_version_that_the_channel_has(workdir):
+    def plugins(*versions):
+        shutil.rmtree("channel", ignore_errors=True)
+        env = conda_channel({v: version_header(v) for v in versions}) | {"CUDAARCHS": "86"}
+        options = "-GNinja", "-DOPGRAFT_ORT=OFF", f"-DCMAKE_IGNORE_PATH={HIDDEN_HEADERS}"
+        code, log = configure(*options, env=env)
+        assert not code, log
+        found = set(re.findall(r"libopgraft_trt(\d+)\.so", Path("build/build.ninja").read_text()))
+        assert ("skipping OPGRAFT_TENSORRT: the TensorRT headers were not" in log) != bool(found)
+        return found
+
+    assert plugins("10.15.0.1", "12.0.0.1") == set()
+    assert plugins("10.16.1.11") == {"10"}
+    assert plugins("11.1.0.106") == {"10", "11"}
+
+
+def without_a_toolkit(cards=None, nvcc=None):
+    """Return a PATH with every program but CUDA's, and stand-ins for those that are described."""
+    (folder := Path("programs").resolve()).mkdir()
+    for place in reversed(os.get_exec_path()):
+        for program in Path(place).glob("*"):
+            if not re.match("nv|ptxas|cudafe|fatbinary|bin2c|cicc", program.name):
+                (folder / program.name).unlink(missing_ok=True)
+                (folder / program.name).symlink_to(program)
+    for name, answer in {"nvidia-smi": cards, "nvcc": nvcc}.items():
+        if answer is not None:
+            (folder / name).write_text(f"#!/bin/sh\necho '{answer}'\n")
+            (folder / name).chmod(0o755)
+    return {"PATH": str(folder), "CUDACXX": "", "CUDA_PATH": "", "OPGRAFT_CUDA": "AUTO"}
+
+
+@pytest.mark.parametrize(
+    ("cards", "nvcc", "choice", "fetches"),
+    [
+        ("8.6, 580.65.06", None, "AUTO", True),
+        ("6.1, 580.65.06\n12.0, 580.65.06", "release 11.5, V11.5.119", "AUTO", True),
+        (None, None, "ON", True),
+        (None, None, "AUTO", False),
+        ("8.6, 580.65.06", None, "OFF", False),
+        ("8.6, 580.65.06", "release 12.4, V12.4.131", "ON", False),
+        ("8.6, 570.86.15", None, "AUTO", False),
+        ("6.1, 580.65.06", None, "AUTO", False),
+        ("Failed to initialize NVML: Driver/library version mismatch", None, "AUTO", False),
+    ],
+)
+def test_nvcc_is_fetched_only_where_it_is_missing_and_of_use(cards, nvcc, choice, fetches):
+    env = without_a_toolkit(cards, nvcc) | {"OPGRAFT_CUDA": choice}
+    required = run(sys.executable, ROOT / "cmake/build_backend.py", env=env).out
+    assert required.startswith("cuda-toolkit[nvcc") if fetches else not required.strip()
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("headers", native.header_versions()[:1])
+def test_a_wheel_built_without_a_toolkit_holds_the_kernels_and_the_plugins(source, headers):
+    folder = native.tensorrt_headers()[headers]
+    header = Path(folder, "NvInferVersion.h").read_text()
+    major = re.search(r"MAJOR\w* (\d+)", header)[1]
+    env = without_a_toolkit("8.6, 580.65.06") | conda_channel({f"{major}.16.0.0": folder})
+    env["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # which compiles sooner
+    options = "-Cbuild-dir=../compiled", f"-Ccmake.define.CMAKE_IGNORE_PATH={HIDDEN_HEADERS}"
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", *options, source, env=env)
+
+    commands = Path("compiled/build.ninja").read_text() + Path("compiled/CMakeFiles/rules.ninja").read_text()
+    assert "nvidia/cu13/bin/nvcc" in commands and "/usr/local/cuda" not in commands
+    assert f"tensorrt-{major}" in commands
+    (wheel,) = Path("dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert not [name for name in archive.namelist() if "NvInfer" in name]
+        (metadata,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
+        assert b"nvcc" not in b"".join(re.findall(rb"Requires-Dist.*", archive.read(metadata)))
+        for library in ("ort", f"trt{major}", f"trt{major}_autoload"):
+            assert b"-arch sm_86" in archive.read(f"opgraft/lib/libopgraft_{library}.so")
+    assert_installs(wheel, with_plugins=True)
+    script = "from opgraft import _native; print(_native.CUDA_ARCHITECTURES)"
+    assert run("env/bin/python", "-c", script).out.split() == ["86"]
 
 
 @pytest.mark.parametrize("target", ["demo", "test"])

@@ -10,7 +10,7 @@ from tests.helpers.processes import ROOT, python, run
 
 TESTS = {
     "operators/base/test_records.py": "test_a_backend_gives_the_reference and ort-",
-    "runtime/test_winograd.py": "test_threads_and_pickling",
+    "onnx_model/test_cpu_convolutions.py": "test_threads_and_pickling",
     "runtime/test_values.py": "keep_their_values and float8",
     "conversion/test_int8.py": "test_another_method_is_tried",
 }

@@ -18,20 +18,23 @@ FOLDERS = {
     "FixedNms": "fixed_nms",
     "PasteMasks": "paste_masks",
 }
+# The others stand in for ONNX's own Conv on a CPU, so they have no NumPy or PyTorch function.
+ALL_FOLDERS = FOLDERS | {"WinogradConv": "winograd_conv", "GemmConv": "gemm_conv"}
 
 
 class _Records(Mapping[str, "Record"]):
     """An operator's folder is imported only when its record is read."""
 
     def __getitem__(self, op_type: str) -> "Record":
-        record: Record = importlib.import_module(f"{__name__}.{FOLDERS[op_type]}.record").RECORD
+        module = importlib.import_module(f"{__name__}.{ALL_FOLDERS[op_type]}.record")
+        record: Record = module.RECORD
         return record
 
     def __iter__(self) -> Iterator[str]:
-        return iter(FOLDERS)
+        return iter(ALL_FOLDERS)
 
     def __len__(self) -> int:
-        return len(FOLDERS)
+        return len(ALL_FOLDERS)
 
 
 def records() -> Mapping[str, "Record"]:

@@ -4,13 +4,14 @@ These are also the few tests of the operators that need inner names.
 """
 
 import importlib
+import re
 
 import numpy as np
 import pytest
 from onnx import helper
 
 import opgraft
-from opgraft.operators import FOLDERS, records
+from opgraft.operators import ALL_FOLDERS, records
 from opgraft.operators.base import calling
 from opgraft.operators.base.protobuf import example_model
 from opgraft.operators.base.writer import Writer
@@ -18,18 +19,19 @@ from tests.helpers import nms_cases
 from tests.helpers.backends import BACKENDS, described_in_torch
 from tests.helpers.sessions import session
 
-each_example = pytest.mark.parametrize(
-    ("record", "example"),
-    [
-        pytest.param(record, example, id=f"{op_type}-{number}")
-        for op_type, record in records().items()
-        for number, example in enumerate(record.examples)
-    ],
+EXAMPLES = [
+    pytest.param(record, example, id=f"{op_type}-{number}")
+    for op_type, record in records().items()
+    for number, example in enumerate(record.examples)
+]
+each_example = pytest.mark.parametrize(("record", "example"), EXAMPLES)
+each_pytorch_example = pytest.mark.parametrize(
+    ("record", "example"), [param for param in EXAMPLES if not param.values[0].cpu_only]
 )
 
 
 def check(record, example, inputs, outputs):
-    folder = FOLDERS[record.description.op_type]
+    folder = ALL_FOLDERS[record.description.op_type]
     reference = importlib.import_module(f"tests.operators.{folder}.reference")
     expected = reference.of_node(inputs, record.options(example.attributes))
     for actual, wanted in zip(outputs, expected, strict=True):
@@ -38,8 +40,15 @@ def check(record, example, inputs, outputs):
         np.testing.assert_allclose(actual.astype(float), wanted.astype(float), 0, record.tolerance)
 
 
-@each_example
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "record", "example"),
+    [
+        pytest.param(*backend.values, *case.values, id=f"{backend.id}-{case.id}", marks=backend.marks)
+        for backend in BACKENDS
+        for case in EXAMPLES
+        if not (case.values[0].cpu_only and re.search("emulated-cuda|plugin|torch", backend.id))
+    ],
+)
 def test_a_backend_gives_the_reference(backend, record, example):
     inputs = record.make_inputs(example)
     check(
@@ -50,7 +59,7 @@ def test_a_backend_gives_the_reference(backend, record, example):
     )
 
 
-@each_example
+@each_pytorch_example
 def test_pytorch_exports_the_node(tmp_path, record, example):
     torch = pytest.importorskip("torch")
     function, inputs = described_in_torch(record), record.make_inputs(example)
@@ -67,7 +76,7 @@ def test_pytorch_exports_the_node(tmp_path, record, example):
         check(record, example, inputs, list(model.run(feed).values()))
 
 
-@each_example
+@each_pytorch_example
 def test_pytorch_keeps_sizes_symbolic(record, example):
     torch = pytest.importorskip("torch")
     function, inputs = described_in_torch(record), record.make_inputs(example)

@@ -2,30 +2,11 @@
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
-import opgraft
-from opgraft import _native
 from tests.helpers import models
-from tests.helpers.backends import BACKENDS
+from tests.helpers.convolutions import each_level, operands
 from tests.helpers.sessions import session
-
-ON_THE_CPU = [p for p in BACKENDS if p.id.startswith("sanitized-") or p.id == "emulated-aarch64"]
-each_level = pytest.mark.parametrize("backend", ON_THE_CPU)
-
-
-def operands(batch, channels, outputs, height, width, seed=0):
-    """Each output is of about size 1."""
-    rng = np.random.default_rng(seed)
-    x = rng.standard_normal((batch, channels, height, width), np.float32)
-    weights = rng.standard_normal((outputs, channels, 3, 3), np.float32)
-    return [x, weights / max(9 * channels, 1) ** 0.5, rng.standard_normal(outputs, np.float32)]
-
-
-def plain_sum(x, weights, bias):
-    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), (1, 1), (1, 1)])
-    windows = sliding_window_view(padded, (3, 3), (2, 3))
-    return np.einsum("bchwij,kcij->bkhw", windows, weights, optimize=True) + bias[:, None, None]
+from tests.operators.gemm_conv.reference import plain_sum
 
 
 def convolved(backend, inputs, relu=0):
@@ -45,15 +26,16 @@ def in_a_session(inputs):
     "sizes",
     [
         pytest.param((1, 1, 1, 1, 1), id="one pixel"),
-        pytest.param((1, 16, 64, 8, 16), id="no remainder"),
-        pytest.param((1, 17, 65, 5, 19), id="every remainder"),
-        pytest.param((1, 150, 3, 4, 7), id="three chunks of channels"),
-        pytest.param((1, 2, 200, 3, 3), id="bands shared among tasks"),
+        pytest.param((2, 70, 9, 7, 7), id="too few tiles"),
+        pytest.param((1, 16, 64, 24, 16), id="no remainder"),
+        pytest.param((1, 17, 65, 17, 19), id="every remainder"),
+        pytest.param((1, 150, 3, 16, 23), id="three chunks of channels"),
+        pytest.param((1, 2, 200, 19, 19), id="bands shared among tasks"),
         pytest.param((1, 3, 5, 2, 385), id="a row longer than a task"),
-        pytest.param((1, 3, 5, 4, 192), id="the longest run"),
-        pytest.param((1, 3, 5, 192, 2), id="the most runs"),
+        pytest.param((1, 3, 5, 4, 768), id="the longest run"),
+        pytest.param((1, 3, 5, 768, 2), id="the most runs"),
         pytest.param((7, 4, 4, 14, 14), id="tasks that span images"),
-        pytest.param((2, 0, 5, 3, 3), id="only the bias"),
+        pytest.param((2, 0, 5, 15, 15), id="only the bias"),
     ],
 )
 def test_it_gives_the_plain_sum(backend, sizes):
@@ -71,18 +53,28 @@ def test_an_empty_result(backend, sizes):
 
 @each_level
 def test_an_image_does_not_depend_on_its_batch(backend):
-    x, *constants = operands(5, 20, 20, 13, 14)
+    x, *constants = operands(5, 20, 20, 21, 18)
     alone = convolved(backend, [x[3:4], *constants])
     x[[0, 1, 2, 4]] = np.nan
     assert np.array_equal(convolved(backend, [x, *constants])[3:4], alone)
 
 
 @each_level
-def test_a_nan_passes_the_relu_and_stays_in_its_tile(backend):
-    inputs = operands(1, 2, 2, 12, 12)
-    inputs[0][0, 1, 5, 6] = np.nan
-    spoilt = np.isnan(convolved(backend, inputs, 1))
-    assert spoilt[..., 4:7, 5:8].all() and spoilt.sum() == spoilt[..., 4:8, 4:8].sum()
+@pytest.mark.parametrize("relu", [0, 1])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(("tensor", "place"), [(0, (1, 1, 5, 6)), (0, (0, 0, 16, 18)), (1, (1, 0, 1, 1))])
+def test_a_value_that_is_not_finite_spoils_only_what_the_plain_sum_spoils(backend, relu, value, tensor, place):
+    inputs = operands(2, 2, 2, 17, 19)
+    inputs[tensor][place] = value
+    expected = plain_sum(*inputs).clip(0 if relu else -np.inf)
+    np.testing.assert_allclose(convolved(backend, inputs, relu), expected, rtol=0, atol=2e-5)
+
+
+@each_level
+def test_huge_values_do_not_overflow_in_the_transforms(backend):
+    x, weights, bias = operands(1, 1, 1, 20, 20)
+    inputs = [np.sign(x) * np.float32(3e38), weights / 100, bias]
+    np.testing.assert_allclose(convolved(backend, inputs), plain_sum(*inputs), rtol=0, atol=1e32)
 
 
 @pytest.mark.stress
@@ -96,7 +88,7 @@ def test_random_sizes(backend):
 
 
 def test_a_wide_layer_rounds_to_within_a_millionth():
-    inputs = operands(1, 512, 64, 16, 16)
+    inputs = operands(1, 512, 64, 20, 20)
     assert (in_a_session(inputs) - plain_sum(*inputs)).std() < 1e-6
 
 
@@ -108,9 +100,13 @@ def test_a_wide_layer_rounds_to_within_a_millionth():
         ([(1, 4, 5, 5), (2, 4, 1, 3), (2,)], "weights must have shape"),
         ([(1, 4, 5, 5), (2, 4, 3, 5), (2,)], "weights must have shape"),
         ([(1, 4, 5, 5), (2, 4, 3, 3), (3,)], "bias must have shape"),
-        ([(0, 2**50, 1, 1), (1, 2**50, 3, 3), (1,)], "at most 65536 channels"),
+        ([(0, 2**50, 1, 1), (0, 2**50, 3, 3), (0,)], "at most 65536 channels"),
     ],
 )
 def test_shapes_that_do_not_fit_are_refused(shapes, message):
-    with pytest.raises(opgraft.OpgraftError, match=message):
-        _native.Node("WinogradConv", {}).plan([(1, shape, 0) for shape in shapes], True)
+    inputs = ", ".join(f"float[{', '.join('?' * len(s))}] {n}" for n, s in zip("xwb", shapes, strict=True))
+    model = models.parse(f"({inputs}) => (y) {{ y = opgraft.WinogradConv(x, w, b) }}")
+    del model.functions[:]  # or ONNX would refuse some of them first
+    feed = {name: np.ones(shape, np.float32) for name, shape in zip("xwb", shapes, strict=True)}
+    with pytest.raises(Exception, match=message):
+        session(model, library=True).run(None, feed)

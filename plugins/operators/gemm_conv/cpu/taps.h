@@ -8,7 +8,7 @@ namespace opgraft::cpu::OPGRAFT_LEVEL {
 
 OPGRAFT_INLINE Floats load_every_second(const float* from) {
   const Floats low = load<Floats>(from), high = load<Floats>(from + kLanes);
-  Floats even;
+  Floats even{};
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) even[i] = 2 * i < kLanes ? low[2 * i] : high[2 * i - kLanes];
   return even;

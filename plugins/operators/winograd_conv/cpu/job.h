@@ -20,8 +20,8 @@ inline constexpr int kBandChannels = 64;
 
 // This many tiles share each load of a filter, in registers.
 inline constexpr int kTilesAtOnce = 6;
-// And this many share it in the cache. More would push their sums out of the second level.
-inline constexpr int kMostTiles = 8 * kTilesAtOnce;
+// And this many share it in the cache. With more, their own points are read from farther away.
+inline constexpr int kMostTiles = 16 * kTilesAtOnce;
 
 // Tiles are numbered along the rows, through all of the images.
 struct TileJob {

@@ -28,11 +28,22 @@ int64_t bands_of(const WinogradCall& call) {
   return divide_up<int64_t>(call.out_channels, kBandChannels);
 }
 
+int64_t cores() {
+  static const int64_t count = larger<int64_t>(std::thread::hardware_concurrency(), 1);
+  return count;
+}
+
+// Blocks come in multiples of the cores, as long as each has enough tiles to share the filters.
+int64_t tiles_per_block(int64_t tiles) {
+  const int64_t fewest = divide_up<int64_t>(tiles, kMostTiles);
+  const int64_t even = smaller(divide_up(fewest, cores()) * cores(), tiles / (kMostTiles / 3));
+  return divide_up(divide_up<int64_t>(tiles, kTilesAtOnce), larger(even, fewest)) * kTilesAtOnce;
+}
+
 // A small map has too few tiles for a large machine. Its tasks then take some of the bands each,
 // at the price of transforming the same tiles again.
 int64_t bands_per_task(int64_t bands, int64_t blocks) {
-  static const int64_t cores = larger<int64_t>(std::thread::hardware_concurrency(), 1);
-  return divide_up(bands, divide_up(cores, blocks));
+  return divide_up(bands, divide_up(cores(), blocks));
 }
 
 void plain_sum(const WinogradCall& call, int64_t first_image, int64_t images,
@@ -65,9 +76,7 @@ void winograd_conv(const WinogradCall& call, void* workspace, const Executor& ex
   if (tiles < kFewestTiles) return plain_sum(call, 0, call.batch, executor);
   float* const filters = static_cast<float*>(next_cache_line(workspace));
   const int64_t groups = groups_of(call), bands = bands_of(call);
-  const int64_t rounds = divide_up<int64_t>(tiles, kTilesAtOnce);
-  const int64_t step = divide_up(rounds, divide_up<int64_t>(tiles, kMostTiles)) * kTilesAtOnce;
-  const int64_t blocks = divide_up(tiles, step);
+  const int64_t step = tiles_per_block(tiles), blocks = divide_up(tiles, step);
   const int64_t band_step = bands_per_task(bands, blocks), parts = divide_up(bands, band_step);
   std::vector<uint8_t> not_finite(call.batch);
 

@@ -54,11 +54,15 @@ def _specialised_form(node: ir.Node, op: Writer, *inputs: Value) -> list[Value]:
 @bridge.edits
 def inline_standard_forms(model: ir.Model) -> None:
     """Replace each of our nodes with standard operators, specialised to its options."""
-    if ours := _typed_nodes(model):
-        editor = editing.Editor(model)
-        for node in ours:
-            editing.replace_node(editor, node, functools.partial(_specialised_form, node))
+    inline_nodes(model, _typed_nodes(model))
     standard_forms.remove_standard_forms(model)
+
+
+def inline_nodes(model: ir.Model, chosen: list[ir.Node]) -> None:
+    if chosen:
+        editor = editing.Editor(model)
+        for node in chosen:
+            editing.replace_node(editor, node, functools.partial(_specialised_form, node))
 
 
 @bridge.edits

@@ -72,6 +72,7 @@ class Record(abc.ABC):
     tolerance: float  # the largest absolute error of a backend against the tests' float64 reference
     least_scale = 1e-3  # `verify` judges errors as if its outputs were at least this large
     float32_inputs: tuple[str, ...] = ()  # coordinates, which float16 would move
+    cpu_only = False  # it has no CUDA kernel and no plugin, so a GPU gets its standard form
     replaces: str | None = None  # an operator of ONNX's own that it can stand in for
 
     @abc.abstractmethod

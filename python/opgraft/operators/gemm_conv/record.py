@@ -1,0 +1,66 @@
+"""GemmConv's record. It computes `Conv(x, weights, bias) + addend`, and then Relu if asked."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.writer import Value, Writer
+
+
+def optional_relu(op: Writer, sums: Value, relu: Value, use: Use | None) -> Value:
+    """A runtime resolves the If as it loads the model, and can then fuse the Relu."""
+    if use:
+        return op.Relu(sums) if use.options["relu"] else sums
+    with_relu = op.branch(lambda inner: inner.Relu(sums), typed=False)
+    without = op.branch(lambda inner: inner.Identity(sums), typed=False)
+    return op.If(relu > 0, then_branch=with_relu, else_branch=without)
+
+
+def float32_example(*shapes: Shape, **attributes: int | list[int]) -> Example:
+    return Example(attributes, [(shape, "float32") for shape in shapes])
+
+
+class Convolution(Record):
+    """What the two convolutions share."""
+
+    cpu_only = True
+    tolerance = 5e-5
+
+    def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
+        # These keep the outputs as large as the inputs.
+        return {"weights": lambda rng, shape: rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)}
+
+
+class _GemmConv(Convolution):
+    description = Description("GemmConv")
+    examples = (
+        float32_example((2, 5, 7, 9), (11, 5, 1, 1), (11,), (2, 11, 7, 9), relu=1),
+        float32_example(
+            (1, 3, 9, 40), (4, 3, 3, 2), (4,), (1, 4, 1, 1), strides=[1, 2], pads=[1, 0, 2, 1]
+        ),
+    )
+    typical = float32_example((1, 128, 100, 136), (512, 128, 1, 1), (512,), (1, 512, 100, 136))
+
+    def standard_form(
+        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
+    ) -> list[Value]:
+        window = {
+            name: use.options[name] if use else ir.RefAttr(name, name, ir.AttributeType.INTS)
+            for name in ("strides", "pads")
+        }
+        sums, addend = op.Conv(*inputs[:3], **window), inputs[3]
+        if not (use and _is_nothing(addend.raw)):
+            sums = sums + addend
+        return [optional_relu(op, sums, options["relu"], use)]
+
+
+def _is_nothing(addend: ir.Value) -> bool:
+    """Whether it is the single zero that a node without an addition holds."""
+    held = None if addend.is_graph_input() else addend.const_value
+    return held is not None and held.size == 1 and not held.numpy().any()
+
+
+RECORD = _GemmConv()

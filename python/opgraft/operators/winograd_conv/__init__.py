@@ -1,0 +1,1 @@
+"""WinogradConv: a 3×3 convolution for the CPU, with a quarter of the products."""
