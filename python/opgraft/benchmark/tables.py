@@ -1,16 +1,17 @@
-"""Sorts models into tables. All in one table get the same made-up inputs, value for value."""
+"""Sorts models into tables. All models in one table get exactly the same generated inputs."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from opgraft.benchmark.signatures import Entrant, Extents
+from opgraft.benchmark.models import Extents, ModelInfo
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, reworded
 from opgraft.inputs.generated.ranges import Ends
 from opgraft.inputs.generated.uses import InputUses, Use
-from opgraft.inputs.generated.values import make_inputs, stored_images
+from opgraft.inputs.generated.values import make_inputs
+from opgraft.onnx_model.metadata.detector import FLOAT_INPUT
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import is_float, is_real
 from opgraft.verification import cases
@@ -18,14 +19,14 @@ from opgraft.verification import cases
 Item = TypeVar("Item")
 
 
-def _alike(a: TensorSpec, b: TensorSpec) -> bool:
+def _takes_same_values(a: TensorSpec, b: TensorSpec) -> bool:
     numbers = all(spec.is_plain and is_real(spec.dtype) for spec in (a, b))
     return numbers or a.type_text == b.type_text
 
 
 @dataclass(frozen=True)
 class Member:
-    entrant: Entrant
+    info: ModelInfo
     names: dict[str, str]  # its name for each input of the table's first model
 
     def own(self, values: Mapping[str, Item]) -> dict[str, Item]:
@@ -35,15 +36,17 @@ class Member:
         return {name: values[own] for name, own in self.names.items() if own in values}
 
 
-def member_beside(first: Entrant, entrant: Entrant) -> Member | None:
+def _paired_with(first: ModelInfo, info: ModelInfo) -> Member | None:
     """Pair two models' inputs by name, and those that are left over by their order."""
-    firsts, seconds = ({spec.name: spec for spec in e.inputs} for e in (first, entrant))
-    if len(firsts) != len(seconds):
+    firsts, seconds = ({spec.name: spec for spec in e.inputs} for e in (first, info))
+    # Two layouts of an image would agree only on a meaningless shape, such as (1, 3, 480, 3).
+    layouts = {(m.detections and m.detections.input) or FLOAT_INPUT for m in (first, info)}
+    if len(firsts) != len(seconds) or len(layouts) > 1:
         return None
     left_over = iter([name for name in seconds if name not in firsts])
     names = {name: name if name in seconds else next(left_over) for name in firsts}
-    alike = all(_alike(firsts[name], seconds[own]) for name, own in names.items())
-    return Member(entrant, names) if alike else None
+    alike = all(_takes_same_values(firsts[name], seconds[own]) for name, own in names.items())
+    return Member(info, names) if alike else None
 
 
 class Table:
@@ -55,49 +58,56 @@ class Table:
         wanted: Sequence[profiles.Profile],
         ranges: Mapping[str, Ends],
     ) -> None:
-        self.members, self._first = members, members[0].entrant
+        self.members, self._first = members, members[0].info
         self._by_value = {
-            name for m in members for name in m.common(dict.fromkeys(m.entrant.value_inputs))
+            name for m in members for name in m.common(dict.fromkeys(m.info.value_inputs))
         }
         self._ranges = self._in_common(ranges)
+        # The model whose graph guides the generated values.
+        self._guide = next((member for member in members if member.info.graph), members[0])
+        images = self._guide.info.detections and self._guide.info.detections.input
+        has_range = images and images.name in self._guide.own(self._ranges)
+        self.source = None if has_range else self._guide.info.real_inputs()
         sweep = cases.points([self._in_common(p) for p in wanted], self._first.limits)
         self.sizes = [self._complete(given) for _, given in sweep]
 
     def _in_common(self, values: Mapping[str, Item]) -> dict[str, Item]:
-        """A flag may call an input by any member's name for it."""
+        """The user may call an input by the name that it has in any of the models."""
         merged: dict[str, Item] = {}
         for name, value in (item for m in self.members for item in m.common(values).items()):
             if merged.setdefault(name, value) != value:
                 raise ArgumentError(f"{name!r} is set twice, under different names")
         return merged
 
-    def _for(self, member: Member, extents: Mapping[str, Shape]) -> Extents:
+    def _extents_for(self, member: Member, extents: Mapping[str, Shape]) -> Extents:
         """An ONNX model sees an ordinary vector where its engine sees the values of a shape."""
-        own, specs = member.own(extents), member.entrant.inputs
+        own, specs = member.own(extents), member.info.inputs
         vectors = set(member.own(dict.fromkeys(self._by_value & extents.keys())))
         return own | {
             spec.name: () if spec.shape == () else (len(own[spec.name]),)
             for spec in specs
-            if spec.name in vectors - member.entrant.value_inputs
+            if spec.name in vectors - member.info.value_inputs
         }
 
     def _complete(self, given: Extents) -> Extents:
-        """Try each member's own favourite shapes, moved towards what the others take."""
-        for member in (member for member in self.members if not member.entrant.engine):
-            cases.check_shapes(member.entrant.inputs, self._for(member, given))
+        """Try each member's typical shapes, moved towards what the others accept."""
+        for member in (member for member in self.members if not member.info.engine):
+            cases.check_shapes(member.info.inputs, self._extents_for(member, given))
         refusal = ArgumentError("no engine has all the inputs that decide shapes")
         for proposer in self.members:
-            if len(proposer.entrant.value_inputs) < len(self._by_value):
+            if len(proposer.info.value_inputs) < len(self._by_value):
                 continue
-            extents = proposer.common(proposer.entrant.typical(self._for(proposer, given)))
+            extents = proposer.common(proposer.info.typical(self._extents_for(proposer, given)))
             for member in self.members:
-                moved = member.entrant.nearest(self._for(member, extents), self._for(member, given))
+                moved = member.info.nearest(
+                    self._extents_for(member, extents), self._extents_for(member, given)
+                )
                 extents |= {
                     n: s for n, s in member.common(moved).items() if n not in self._by_value
                 }
             try:
                 for member in self.members:
-                    member.entrant.check(self._for(member, extents))
+                    member.info.check(self._extents_for(member, extents))
             except ArgumentError as error:
                 refusal = error
             else:
@@ -106,59 +116,53 @@ class Table:
 
     def _narrowest(self, spec: TensorSpec) -> TensorSpec:
         """Values of the narrowest type reach every member unchanged."""
-        same = (s for m in self.members for s in m.entrant.inputs if s.name == m.names[spec.name])
+        same = (s for m in self.members for s in m.info.inputs if s.name == m.names[spec.name])
         dtype = min((s.dtype for s in same), key=lambda t: (is_float(t), t.itemsize, t.kind))
         return replace(spec, dtype=dtype)
 
     def inputs(self, extents: Extents, attempt: int = 0) -> dict[str, Any]:
         """Make up values that suit every member's nodes, such as the smallest vocabulary."""
-        maker, *others = sorted(self.members, key=lambda member: member.entrant.graph is None)
+        guide, shapes = self._guide, self.shapes(self._guide, extents)
         uses: dict[str, list[Use]] = {name: [] for name in extents}
-        for member in others:
-            if member.entrant.graph:
-                sketch = InputUses(member.entrant.graph, self.shapes(member, extents))
+        for member in self.members:
+            if member.info.graph and member is not guide:
+                found = InputUses(member.info.graph, self.shapes(member, extents))
                 for name, own in member.names.items():
-                    uses[name] += sketch.uses(own)
+                    uses[name] += found.uses(own)
         specs = list(map(self._narrowest, self._first.inputs))
         made = make_inputs(
-            [replace(s, name=maker.names[s.name]) for s in specs if s.name not in self._by_value],
-            self.shapes(maker, extents),
-            maker.entrant.graph,
+            [replace(s, name=guide.names[s.name]) for s in specs if s.name not in self._by_value],
+            shapes,
+            guide.info.graph,
             attempt=attempt,
-            ranges=maker.own(self._ranges),
-            other_uses=maker.own(uses),
+            ranges=guide.own(self._ranges),
+            other_uses=guide.own(uses),
         )
+        made |= self.source.fill(shapes, attempt) if self.source else {}
         by_value = [spec for spec in specs if spec.name in self._by_value]
-        return maker.common(made) | cases.made_of_values(by_value, extents, self._ranges)
+        return guide.common(made) | cases.made_of_values(by_value, extents, self._ranges)
 
     def shapes(self, member: Member, extents: Extents) -> Extents:
         return member.own({n: shape for n, shape in extents.items() if n not in self._by_value})
 
-    @property
-    def is_pictured(self) -> bool:
-        """Whether its inputs are the example images that a detector's file holds."""
-        maker = next((member for member in self.members if member.entrant.graph), None)
-        graph = maker and maker.entrant.graph
-        return bool(maker and graph and stored_images(graph, maker.own(self._ranges)))
-
 
 def arrange(
-    entrants: Sequence[Entrant], wanted: Sequence[profiles.Profile], ranges: Mapping[str, Ends]
+    infos: Sequence[ModelInfo], wanted: Sequence[profiles.Profile], ranges: Mapping[str, Ends]
 ) -> list[Table]:
     """Put each model into the first table whose inputs it can share, or else into a new one."""
-    specs = list({spec.name: spec for entrant in entrants for spec in entrant.inputs}.values())
+    specs = list({spec.name: spec for info in infos for spec in info.inputs}.values())
     profiles.check_names([*ranges, *(name for profile in wanted for name in profile)], specs)
     tables: list[Table] = []
-    for entrant in entrants:
+    for info in infos:
         for number, table in enumerate(tables):
-            if member := member_beside(table.members[0].entrant, entrant):
+            if member := _paired_with(table.members[0].info, info):
                 with contextlib.suppress(ArgumentError):
                     tables[number] = Table([*table.members, member], wanted, ranges)
                     break
         else:
-            alone = Member(entrant, {spec.name: spec.name for spec in entrant.inputs})
+            alone = Member(info, {spec.name: spec.name for spec in info.inputs})
             try:
                 tables.append(Table([alone], wanted, ranges))
             except ArgumentError as error:
-                raise reworded(error, f"{entrant.path}: {error}") from error
+                raise reworded(error, f"{info.path}: {error}") from error
     return tables

@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from opgraft.benchmark.layers.steps import Origin, Profile, Run, Step, origin_of, principal
-from opgraft.benchmark.loading import Loading
-from opgraft.benchmark.signatures import Entrant
+from opgraft.benchmark.models import ModelInfo, ModelLoader
 from opgraft.engine.backend import TITLES
 from opgraft.engine.file.plan import read_plan
 from opgraft.inputs.samples import Feed
@@ -21,7 +20,7 @@ from opgraft.runtime.model import Model
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support.plugin_libraries import tensorrt_plugins
 
-# A node that was written out in standard operators, by opgraft.graph.rewrites.
+# A node that was written out in standard operators.
 STANDARD_FORM = re.compile(r"(.+?)_standard(?:_[0-9]+)?/")
 
 _PROFILE_SUFFIX = re.compile(r" \[profile [0-9]+\]")
@@ -34,18 +33,18 @@ _NO_SOURCE = (
     "the ONNX model that it was built from is missing or changed, so layers have no modules"
 )
 _NO_DETAILS = (
-    "some layers' names do not say which nodes they compute; build the engine with --layer-details"
+    "some layers' names do not say which nodes they compute; use `opgraft build --layer-details`"
 )
 
 
 class _Origins:
-    def __init__(self, graph: onnx.ModelProto | None, layers: Sequence[Mapping[str, Any]]) -> None:
-        self._nodes = {node.name: node for node in nodes.all_nodes(graph)} if graph else {}
+    def __init__(self, graph: ir.Model | None, layers: Sequence[Mapping[str, Any]]) -> None:
+        self._nodes = {node.name: node for node in graph.graph.all_nodes()} if graph else {}
         self._layers = {_PROFILE_SUFFIX.sub("", layer.get("Name", "")): layer for layer in layers}
-        self.are_vague = False
+        self.lack_details = False
         self.find = functools.cache(self._find)
 
-    def _known(self, names: Sequence[str]) -> list[onnx.NodeProto]:
+    def _known(self, names: Sequence[str]) -> list[ir.Node]:
         def whole(name: str) -> str:
             return (
                 form[1] if name not in self._nodes and (form := STANDARD_FORM.match(name)) else name
@@ -66,25 +65,25 @@ class _Origins:
         if copy := next((op for word, op in _COPIES.items() if word in f"{kind} {name}"), None):
             return Origin(name, copy, added=True)
         if region := _REGION.fullmatch(name):
-            # Only the ends of it are named, and neither stands for the whole.
-            self.are_vague |= not layer.get("Metadata")
+            # Only its first and last node are named, and neither stands for the whole region.
+            self.lack_details |= not layer.get("Metadata")
             ends = [(module_of(node) or "").split(".") for node in self._known(region.groups())]
             alike = itertools.takewhile(
                 lambda parts: len(set(parts)) == 1, zip(*ends, strict=False)
             )
             shared = ".".join(parts[0] for parts in alike) if len(ends) == 2 else ""
             inside = self._known(_METADATA.findall(layer.get("Metadata", "")))
-            return Origin(name, "ForeignNode", shared or None, tuple(node.name for node in inside))
+            return Origin(name, "ForeignNode", shared or None, tuple(map(nodes.label, inside)))
         listed = _METADATA.findall(layer.get("Metadata", ""))
         parts = [name] if name in self._nodes else _JOINTS.split(name)
         if group := self._known(listed) or self._known(parts):
             return origin_of(principal(group, kind), group)
-        self.are_vague |= "LayerType" not in layer
+        self.lack_details |= "LayerType" not in layer
         return Origin(name, kind)
 
 
 def profile(
-    entrant: Entrant, loading: Loading, drive: Callable[[Model, Callable[[Feed], Feed]], None]
+    info: ModelInfo, loader: ModelLoader, drive: Callable[[Model, Callable[[Feed], Feed]], None]
 ) -> Profile:
     """`drive` makes the runs, and passes each run's inputs through the function that it gets."""
     reported: list[list[tuple[str, float]]] = []
@@ -93,15 +92,15 @@ def profile(
         reported.append([])
         return feed
 
-    plan = read_plan(entrant.path)
+    plan = read_plan(info.path)
     with EngineModel(
         plan,
-        tensorrt_plugins(loading.libraries(entrant.path)),
-        loading.allow_host_code,
+        tensorrt_plugins(loader.libraries(info.path)),
+        loader.allow_host_code,
         on_layer=lambda name, ms: reported[-1].append((_PROFILE_SUFFIX.sub("", name), ms)),
     ) as model:
         drive(model, begin_run)
-    origins, runs, clock = _Origins(entrant.graph, model.layers), [], 0.0
+    origins, runs, clock = _Origins(info.graph, model.layers), [], 0.0
     # TensorRT gives no start times, so the layers are laid end to end.
     for layers in filter(None, reported):
         *starts, end = itertools.accumulate((ms for _, ms in layers), initial=clock)
@@ -112,10 +111,8 @@ def profile(
         runs.append(Run(clock, end - clock, steps))
         clock = end
     implementations = dict(model.implementations)
-    if entrant.graph and not (plan.manifest and plan.manifest.plugin_libraries):
-        marked = (
-            operator for operator in custom_nodes.operators(entrant.graph) if operator.is_marked
-        )
+    if info.graph and not (plan.manifest and plan.manifest.plugin_libraries):
+        marked = (operator for operator in custom_nodes.operators(info.graph) if operator.is_marked)
         implementations |= {label: "standard form" for o in marked for label in o.labels}
-    notes = [_NO_SOURCE] if entrant.graph is None else [_NO_DETAILS] * origins.are_vague
+    notes = [_NO_SOURCE] if info.graph is None else [_NO_DETAILS] * origins.lack_details
     return Profile(TITLES[plan.backend], "tensorrt", runs, implementations, notes)

@@ -1,11 +1,10 @@
 """The costs in a profile that are easy to miss, each with its remedy."""
 
-import contextlib
+import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import onnx
-from onnx import TensorProto
+import onnx_ir as ir
 
 from opgraft.benchmark.latency import Measurement
 from opgraft.benchmark.layers.engine_profile import STANDARD_FORM
@@ -18,8 +17,7 @@ from opgraft.benchmark.layers.steps import (
     Totals,
     flattened,
 )
-from opgraft.errors import OpgraftError
-from opgraft.onnx_model import tensors
+from opgraft.onnx_model import editing
 from opgraft.operators import records
 from opgraft.operators.base import nodes
 
@@ -27,7 +25,7 @@ _MOST_NAMES = 4
 # Below these shares of a run, a remedy would not show in its time.
 _LEAST_FOR_CASTS = 0.02
 _LEAST_FOR_TRANSFERS = 0.1
-_HALVES = TensorProto.FLOAT16, TensorProto.BFLOAT16
+_HALVES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 
 
 def _names(steps: Sequence[Step]) -> list[str]:
@@ -43,30 +41,30 @@ def _is_added_cast(step: Step) -> bool:
     return step.origin.added and step.ran_as == "Cast"
 
 
-def _narrow_regions(model: onnx.ModelProto) -> dict[str, str]:
+def _low_precision_regions(model: ir.Model) -> dict[str, str]:
     """Give one name to all the nodes that pass half or quantised values to each other."""
-    types: dict[str, int] = {}
-    with contextlib.suppress(OpgraftError):
-        types = tensors.element_types(model)
-    makers = {name: node for node in nodes.all_nodes(model) for name in node.output if name}
-    leaders: dict[str, str] = {}
-
-    def leader(name: str) -> str:
-        while (above := leaders.setdefault(name, name)) != name:
-            leaders[name], name = leaders[above], above
-        return name
-
-    for node in nodes.all_nodes(model):
-        for name in (name for name in node.input if name in makers):
-            quantised = makers[name].op_type in QUANTISERS or node.op_type == "QuantizeLinear"
-            if quantised or types.get(name) in _HALVES:
-                leaders[leader(nodes.label(node))] = leader(nodes.label(makers[name]))
-    return {name: leader(name) for name in list(leaders)}
+    editing.infer_types(model)
+    neighbours: dict[ir.Node, list[ir.Node]] = collections.defaultdict(list)
+    for node in model.graph.all_nodes():
+        for value in editing.inputs(node):
+            if producer := value.producer():
+                quantised = producer.op_type in QUANTISERS or node.op_type == "QuantizeLinear"
+                if quantised or value.dtype in _HALVES:
+                    neighbours[node].append(producer)
+                    neighbours[producer].append(node)
+    regions: dict[str, str] = {}
+    for start in neighbours:
+        waiting = [start]
+        while waiting:
+            if (name := nodes.label(node := waiting.pop())) not in regions:
+                regions[name] = nodes.label(start)
+                waiting += neighbours[node]
+    return regions
 
 
 class Findings:
     def __init__(
-        self, profile: Profile, totals: Totals, model: onnx.ModelProto | None, plain: Measurement
+        self, profile: Profile, totals: Totals, model: ir.Model | None, plain: Measurement
     ) -> None:
         self._profile, self._totals, self._model, self._plain = profile, totals, model, plain
         self._replaceable = {record.replaces for record in records().values()}
@@ -117,12 +115,13 @@ class Findings:
                 added,
                 f"ONNX Runtime has no float16 kernel here for {_listed(served)}, so it added casts "
                 "that save nothing",
-                "use the float32 model on this device, or leave those nodes out with --keep-fp32",
+                "use the float32 model on this device, or keep those nodes in float32 with "
+                "`opgraft convert --keep-fp32`",
             )
 
     def _own_casts(self) -> Iterator[Finding]:
-        """Narrower numbers about halve a layer's time, so it saves about what it now takes."""
-        totals, regions = self._totals, _narrow_regions(self._model) if self._model else {}
+        """Low precision about halves a layer's time, so a layer saves about what it now takes."""
+        totals, regions = self._totals, _low_precision_regions(self._model) if self._model else {}
         by_region: dict[str, list[Step]] = {}
         for step in totals.steps:
             if region := regions.get(step.origin.serves or step.origin.node):
@@ -141,7 +140,7 @@ class Findings:
                 casts,
                 f"the casts {_listed(_names(casts))} cost more than "
                 + (between if layers else "they save, as no layer runs between them"),
-                "leave that part in float32, with --keep-fp32 for `opgraft convert` or `export`",
+                "keep that part in float32 with `opgraft convert --keep-fp32`",
             )
 
     def _standard_form_in(self, step: Step) -> tuple[str, str] | None:
@@ -175,11 +174,11 @@ class Findings:
 
     def _remedy(self, name: str) -> str:
         if self._profile.profiler == "ONNX Runtime":
-            return "pass its ONNX Runtime library with --plugin"
+            return "pass its ONNX Runtime library with `opgraft bench --plugin`"
         if self._profile.profiler == "TensorRT-RTX":
-            return "TensorRT-RTX takes no plugins, so build with --backend tensorrt"
+            return "TensorRT-RTX takes no plugins, so use `opgraft build --backend tensorrt`"
         own = self._model and name not in {node.name for node in nodes.custom_nodes(self._model)}
-        return "build with its library as --plugin" if own else "build without --allow-standard"
+        return "build it with `opgraft build --plugin`" if own else "build it with our plugins"
 
     def all(self) -> list[Finding]:
         found = [

@@ -9,16 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 
 from opgraft.benchmark.layers import fusions
-from opgraft.benchmark.layers.fusions import NODE_TAG, Tags, bodies
+from opgraft.benchmark.layers.fusions import Tags
 from opgraft.benchmark.layers.steps import Origin, Profile, Run, Step, origin_of
-from opgraft.benchmark.loading import Loading
+from opgraft.benchmark.models import ModelLoader
+from opgraft.engine.building.parsing import name_nodes
 from opgraft.errors import OpgraftError
 from opgraft.inputs.samples import Feed
 from opgraft.onnx_model.analysis import custom_nodes
-from opgraft.onnx_model.io.loading import read_model
+from opgraft.onnx_model.analysis.dataflow import bodies
+from opgraft.onnx_model.io import serde
+from opgraft.onnx_model.io.loading import Source, load_model, parse_model
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS, choose_device
@@ -33,7 +36,7 @@ _LAUNCHES_ONLY = (
 )
 _OPAQUE = (
     "TensorRT runs each of its parts as one step. For the layers inside, build an engine and time "
-    "that with --layers"
+    "that with `opgraft bench --layers`"
 )
 
 
@@ -74,37 +77,33 @@ def _is_shape_arithmetic(event: dict[str, Any]) -> bool:
 class _Scope:
     """The optimised nodes that can run at one level: the main graph's, or one node's bodies'."""
 
-    def __init__(
-        self, graphs: Sequence[onnx.GraphProto], traced: list[tuple[onnx.GraphProto, list[Origin]]]
-    ) -> None:
-        self._traced, self._inner = traced, dict[str, _Scope]()
-        self._named: dict[str, tuple[onnx.NodeProto, Origin]] = {}
-        self._unnamed: dict[str, list[tuple[onnx.NodeProto, Origin]]] = {}
-        for graph, origins in (pair for pair in traced if any(pair[0] is g for g in graphs)):
-            for node, origin in zip(graph.node, origins, strict=True):
-                if node.name:
-                    self._named[node.name] = node, origin
-                else:
-                    self._unnamed.setdefault(node.op_type, []).append((node, origin))
+    def __init__(self, graphs: Sequence[ir.Graph], origins: dict[ir.Node, Origin]) -> None:
+        self._origins, self._inner = origins, dict[str, _Scope]()
+        self._named: dict[str, ir.Node] = {}
+        self._unnamed: dict[str, list[ir.Node]] = {}
+        for node in (node for graph in graphs for node in graph):
+            if node.name:
+                self._named[node.name] = node
+            else:
+                self._unnamed.setdefault(node.op_type, []).append(node)
 
     def find(self, name: str, op_type: str) -> tuple[Origin | None, "_Scope"]:
-        # The profiler makes up a name for a node with none. Such nodes run in the file's order.
+        # The profiler invents a name for a node with none. Such nodes run in the file's order.
         if name not in self._named and self._unnamed.get(op_type):
             self._named[name] = self._unnamed[op_type].pop(0)
-        node, origin = self._named.get(name, (None, None))
-        if node is None or not (graphs := bodies(node)):
-            return origin, self
+        if (node := self._named.get(name)) is None:
+            return None, self
         if name not in self._inner:
-            self._inner[name] = _Scope(graphs, self._traced)
-        return origin, self._inner[name]
+            self._inner[name] = _Scope(bodies(node), self._origins)
+        return self._origins[node], self._inner[name]
 
 
 def _step(call: _Call, scope: _Scope, tags: Tags) -> Step:
     event, details = call.event, call.event["args"]
     name, op_type = event["name"].removesuffix(_SUFFIX), details["op_name"]
     origin, inner = scope.find(name, op_type)
-    if origin is None and (tag := NODE_TAG.search(name)):
-        origin = origin_of(tags.nodes[tag[0]])
+    if origin is None and (original := tags.node_in(name)):
+        origin = origin_of(original)
     return Step(
         origin or Origin(name, op_type, added=fusions.is_added(name, op_type)),
         op_type,
@@ -130,16 +129,12 @@ def read_events(folder: Path) -> list[dict[str, Any]]:
 
 
 def profile(
-    path: Path, loading: Loading, drive: Callable[[Model, Callable[[Feed], Feed]], None]
+    path: Path, loader: ModelLoader, drive: Callable[[Model, Callable[[Feed], Feed]], None]
 ) -> Profile:
     """`drive` makes the runs. It gets the model, and a function that renames inputs for it."""
-    source, device = read_model(path), choose_device(loading.device)
-    tags = Tags(source.model)
-    implementations = {
-        tags.nodes[tag].name: how
-        for tag, how in custom_nodes.implementations(source.model, kernels=True).items()
-        if tag in tags.nodes
-    }
+    original, device = load_model(path), choose_device(loader.device)
+    name_nodes(original)
+    tags, implementations = Tags(original), custom_nodes.implementations(original, kernels=True)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as name:
         optimised = Path(name, "optimised.onnx")
 
@@ -150,17 +145,13 @@ def profile(
                 key = "session.optimized_model_external_initializers_file_name"
                 options.add_session_config_entry(key, "weights")
 
-        with OrtModel(source, device, loading.threads, configure=configure) as model:
-            del source
-            drive(model, lambda feed: {tags.values[key]: value for key, value in feed.items()})
+        with OrtModel(Source.of(tags.tagged), device, loader.threads, configure=configure) as model:
+            drive(model, lambda feed: {tags.input_tags[key]: value for key, value in feed.items()})
         events = read_events(Path(name))
-        saved = (
-            onnx.load(optimised, load_external_data=False)
-            if optimised.exists()
-            else onnx.ModelProto()
-        )
-    graph = saved.graph
-    scope = _Scope([graph], fusions.trace_back(graph, tags))
+        scope = _Scope([], {})
+        if optimised.exists():
+            saved = serde.from_proto(parse_model(optimised), optimised)
+            scope = _Scope([saved.graph], fusions.trace_back(saved, tags))
     runs = [
         Run(
             run.event["ts"] / 1e3,
@@ -170,7 +161,7 @@ def profile(
         for run in _nested(events)
     ]
     notes = [_OPAQUE] if device == "tensorrt" else []
-    is_blind = device != "cpu" and not any(event["cat"] == "Kernel" for event in events)
-    if is_blind and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+    sees_no_kernels = device != "cpu" and not any(event["cat"] == "Kernel" for event in events)
+    if sees_no_kernels and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
         notes.append(_LAUNCHES_ONLY)
     return Profile("ONNX Runtime", device, runs, implementations, notes)

@@ -1,4 +1,4 @@
-"""Profiles one model on the inputs that it was timed on, and holds the result to that timing."""
+"""Profiles one model on the inputs that it was timed on, and compares the two results."""
 
 import itertools
 import json
@@ -13,8 +13,7 @@ from opgraft.benchmark import latency
 from opgraft.benchmark.layers import engine_profile, ort_profile
 from opgraft.benchmark.layers.findings import Findings
 from opgraft.benchmark.layers.steps import Breakdown, Run, Step, Totals, flattened
-from opgraft.benchmark.loading import Loading
-from opgraft.benchmark.signatures import Entrant
+from opgraft.benchmark.models import ModelInfo, ModelLoader
 from opgraft.engine.building.parsing import name_nodes
 from opgraft.errors import OpgraftError
 from opgraft.inputs.samples import Feed
@@ -26,6 +25,8 @@ _WARM_UP = 2
 _MOST_RUNS = 40
 _MOST_SECONDS = 2.0
 _CLOSE_ENOUGH = 0.15
+
+Event = dict[str, Any]  # of a trace file
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _median_steps(runs: Sequence[Sequence[Step]], scale: float) -> list[Step]:
 
 
 def _typical(runs: Sequence[Run]) -> Sequence[Run]:
-    """Share out the median run's time by each step's median.
+    """Divide the median run's time among the steps, in proportion to their medians.
 
     A pause of the whole process is then spread over the nodes, and not blamed on one of them.
     """
@@ -58,8 +59,8 @@ def _typical(runs: Sequence[Run]) -> Sequence[Run]:
 
 
 def profile(
-    entrant: Entrant,
-    loading: Loading,
+    info: ModelInfo,
+    loader: ModelLoader,
     feeds: Sequence[Feed],
     plain: latency.Measurement,
     seconds: float,
@@ -79,22 +80,22 @@ def profile(
         ):
             spans.extend(map(run, chosen))
 
-    if entrant.graph:
-        name_nodes(entrant.graph)
-    if entrant.engine:
-        found = engine_profile.profile(entrant, loading, drive)
+    if info.graph:
+        name_nodes(info.graph)
+    if info.engine:
+        found = engine_profile.profile(info, loader, drive)
     else:
-        found = ort_profile.profile(entrant.path, loading, drive)
+        found = ort_profile.profile(info.path, loader, drive)
     # ONNX Runtime stops recording at a million events.
     if not (runs := found.runs[_WARM_UP:] or found.runs[-1:]):
         raise OpgraftError(
-            f"{found.profiler}'s profiler recorded no whole run of {entrant.path}, as happens when "
-            "a loop turns very often; use smaller inputs, or leave out --layers"
+            f"{found.profiler}'s profiler recorded no whole run of {info.path}, as happens when "
+            "a loop has very many iterations; use smaller inputs, or leave out `layers`"
         )
     notes = list(found.notes)
     if len(chosen) < len(feeds):
         notes.append(f"{len(chosen)} of the {len(feeds)} samples were profiled, at even steps")
-    if loading.cuda_graph:
+    if loader.cuda_graph:
         notes.append("the profiled runs use no CUDA graph, whose replay hides its layers")
     if len(feeds) == 1:
         totals = Totals(_typical(runs))
@@ -121,13 +122,10 @@ def profile(
         totals.operators(),
         totals.modules(),
         totals.blocks(),
-        Findings(found, totals, entrant.graph, plain).all(),
+        Findings(found, totals, info.graph, plain).all(),
         notes,
     )
     return breakdown, Timeline(f"{plain.model}: {latency.describe_shapes(plain.shapes)}", runs)
-
-
-Event = dict[str, Any]
 
 
 def _slices(steps: Sequence[Step], start: int, end: int) -> Iterator[Event]:

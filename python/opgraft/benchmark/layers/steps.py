@@ -4,11 +4,12 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import onnx
+import onnx_ir as ir
 
 from opgraft.onnx_model.analysis.contents import module_of
+from opgraft.operators.base.nodes import label
 
-# Of several nodes that run as one, these take the time.
+# In a fusion of several nodes, these take most of the time.
 _HEAVY = "Attention", "Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"
 
 QUANTISERS = "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"
@@ -77,21 +78,21 @@ def is_heavy(op_type: str) -> bool:
     return any(word in op_type for word in _HEAVY)
 
 
-def principal(group: Sequence[onnx.NodeProto], ran_as: str) -> onnx.NodeProto:
+def principal(group: Sequence[ir.Node], ran_as: str) -> ir.Node:
     """Of nodes that were fused, in the graph's order, choose the one to name the step after."""
 
-    def claim(node: onnx.NodeProto) -> tuple[bool, bool, int]:
+    def rank(node: ir.Node) -> tuple[bool, bool, int]:
         kind = node.op_type
         return is_heavy(kind), kind not in CONVERSIONS, len(kind) * (kind in ran_as)
 
-    return max(reversed(group), key=claim)
+    return max(reversed(group), key=rank)
 
 
-def origin_of(node: onnx.NodeProto, group: Iterable[onnx.NodeProto] = ()) -> Origin:
-    others = [other for other in group if other.name != node.name]
+def origin_of(node: ir.Node, group: Iterable[ir.Node] = ()) -> Origin:
+    others = [other for other in group if other is not node]
     # A rewrite often leaves the module's name on only some of the nodes that it makes.
     module = next(filter(None, map(module_of, (node, *others))), None)
-    return Origin(node.name, node.op_type, module, tuple(other.name for other in others))
+    return Origin(label(node), node.op_type, module, tuple(map(label, others)))
 
 
 @dataclass(frozen=True)

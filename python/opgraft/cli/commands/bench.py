@@ -9,6 +9,7 @@ import typer
 
 from opgraft.cli import options
 from opgraft.cli.output.display import note, progress_bar
+from opgraft.cli.output.flags import with_flags
 from opgraft.cli.output.json_document import print_json
 from opgraft.inputs.images import options as image_options
 
@@ -54,9 +55,9 @@ def bench(
     options.check_plot(plot)
     if seconds and math.isnan(seconds):
         raise typer.BadParameter("give a number", param_hint="--seconds")
-    from opgraft.benchmark.job import Job
+    from opgraft.benchmark.job import Benchmark
     from opgraft.benchmark.layers.profiling import write_trace
-    from opgraft.benchmark.loading import Loading
+    from opgraft.benchmark.models import ModelLoader
     from opgraft.cli.output import timings
     from opgraft.support import files
     from opgraft.verification import cases
@@ -67,8 +68,8 @@ def bench(
     check_outputs = functools.partial(files.check_outputs, *filter(None, (plot, trace)))
     check_outputs()
     with progress_bar() as progress:
-        job = Job(
-            Loading(models, device, threads, plugin or (), allow_host_code, cuda_graph),
+        job = Benchmark(
+            ModelLoader(models, device, threads, plugin or (), allow_host_code, cuda_graph),
             seconds=seconds,
             runs=runs,
             layers=layers or trace is not None,
@@ -79,7 +80,7 @@ def bench(
         if inputs:
             results = job.on_given_inputs(inputs, normalize, resize)
         else:
-            results = job.on_made_up_inputs(shapes, ranges)
+            results = job.on_generated_inputs(shapes, ranges)
     if trace:
         write_trace(trace, job.timelines)
     if plot:
@@ -87,7 +88,7 @@ def bench(
 
         plot_timings(plot, results)
     if json:
-        print_json({"results": results, "warnings": job.left_out + job.warnings})
+        print_json({"results": results, "warnings": list(map(with_flags, job.warnings))})
     else:
         timings.show(results)
     for warning in job.warnings:

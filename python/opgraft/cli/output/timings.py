@@ -16,6 +16,7 @@ _MOST_FUSED = 3
 _INPUTS = {
     "made up": "The inputs were made up; pass --inputs to time real ones.",
     "example images": "The inputs were made up from the export's example images.",
+    "sample photographs": "The inputs were sample photographs; pass --inputs to time your own.",
 }
 
 

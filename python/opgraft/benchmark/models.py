@@ -1,0 +1,223 @@
+"""The models to be timed: how each is loaded, and what is known of it without running it."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from opgraft.detection.inputs import input_source
+from opgraft.engine.profiles import MAX_EXTENT, Profile
+from opgraft.errors import ArgumentError
+from opgraft.inputs.generated.shapes import default_shapes
+from opgraft.inputs.source import InputSource
+from opgraft.onnx_model import tensors
+from opgraft.onnx_model.analysis.dataflow import Flow, bodies
+from opgraft.onnx_model.analysis.shapes import ShapeWalker
+from opgraft.onnx_model.io import serde
+from opgraft.onnx_model.io.loading import inline_functions, load_model
+from opgraft.onnx_model.metadata import detector
+from opgraft.onnx_model.metadata.size_limits import read_limits
+from opgraft.onnx_model.tensors import Shape
+from opgraft.operators.base import nodes
+from opgraft.runtime.loader import engine_path, load
+from opgraft.runtime.model import InputNames, Model, names_of
+from opgraft.runtime.tensorrt.model import EngineModel
+from opgraft.runtime.tensorrt.session import choose_profile
+from opgraft.support.plugin_libraries import ort_libraries, using_plugins
+from opgraft.verification import cases
+
+Extents = dict[str, Shape]  # for an input that decides an engine's shapes, its values
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """The options of `opgraft.load`, for a list of models that may mix engines and ONNX files."""
+
+    paths: Sequence[Path]
+    device: str = "auto"
+    threads: int | None = None
+    plugins: Sequence[Path] = ()
+    allow_host_code: bool = False
+    cuda_graph: bool = False
+
+    def _for_runtime(self, is_engine: bool) -> list[Path]:
+        with using_plugins(self.plugins) as for_engines:
+            for_onnx = [path for path in self.plugins if path.resolve() in ort_libraries()]
+        return for_engines if is_engine else for_onnx
+
+    def libraries(self, path: Path) -> Sequence[Path]:
+        """If engines and ONNX files are mixed, each gets only the libraries for its runtime."""
+        is_mixed = len({engine_path(other) is None for other in self.paths}) > 1
+        return self._for_runtime(engine_path(path) is not None) if is_mixed else self.plugins
+
+    def load(self, path: Path) -> Model:
+        return load(
+            path,
+            device=self.device,
+            threads=self.threads,
+            plugins=self.libraries(path),
+            allow_host_code=self.allow_host_code,
+            cuda_graph=self.cuda_graph,
+        )
+
+    def unused_options(self, models: Sequence["ModelInfo"]) -> Iterator[str]:
+        """Yield a warning for each option that none of the models uses."""
+        engines = sum(info.engine is not None for info in models)
+        for_onnx = {"`threads`": self.threads, '`device="cuda"`': self.device == "cuda"}
+        if engines == len(models):
+            unused = (option for option, given in for_onnx.items() if given)
+            yield from (f"{option} has no effect, since it is for ONNX models" for option in unused)
+        if self.allow_host_code and not engines:
+            yield "`allow_host_code` has no effect, since it is for engines"
+        used = {path for info in models for path in self._for_runtime(info.engine is not None)}
+        for library in (path for path in self.plugins if path not in used):
+            yield f"the library {library} has no effect, since it is for another runtime"
+
+
+class ModelInfo:
+    """One of the models to be timed. It holds neither weights nor a runtime's memory."""
+
+    def __init__(self, path: Path, loader: ModelLoader) -> None:
+        self.path, self.engine = path, None
+        self.profiles: list[Profile] = []
+        self.value_inputs: set[str] = set()
+        if engine_path(path):
+            with loader.load(path) as engine:
+                assert isinstance(engine, EngineModel)
+            self.engine, self.profiles = engine, engine.profiles
+            self.inputs, self.defaults, self.limits = engine.inputs, engine.defaults, engine.limits
+            self.value_inputs, self.detections = engine.value_inputs, engine.detections
+            model = (found := cases.findable_source(engine, path)) and found.ir()
+        else:
+            model = load_model(path)
+            self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)
+            self.limits = read_limits(model, str(path))
+            outputs = [spec.name for spec in tensors.output_specs(model)]
+            self.detections = detector.read_detections(model.metadata_props, outputs)
+        self.graph: ir.Model | None = None  # an engine's ONNX model may be gone
+        if model:
+            self.graph = _with_blank_weights(model)
+            serde.release_weights(model)
+
+    @property
+    def input_names(self) -> InputNames:
+        return names_of(self.inputs, self.defaults)
+
+    def real_inputs(self) -> InputSource | None:
+        """Return the inputs to use in place of generated values, if the model has any."""
+        metadata = dict(self.graph.metadata_props) if self.graph else {}
+        if self.detections:
+            metadata[detector.KEY] = self.detections.model_dump_json()
+        return input_source(self, metadata)
+
+    def check(self, extents: Mapping[str, Shape]) -> None:
+        cases.check_fit(self.engine or self, extents)
+
+    def _profile(self, given: Mapping[str, Shape]) -> Profile:
+        with contextlib.suppress(ArgumentError):
+            return self.profiles[choose_profile(self.profiles, given) if given else 0]
+        return self.profiles[0]
+
+    def typical(self, given: Mapping[str, Shape]) -> Extents:
+        """Choose shapes for the inputs that have none, to suit those that are given."""
+        if not self.engine:
+            assert self.graph
+            return default_shapes(self.graph, given) | dict(given)
+        _, best = next(cases.points([self._profile(given)], self.limits, ("opt",)))
+        shaped = [spec for spec in self.inputs if spec.name not in self.value_inputs]
+        return best | tensors.guess_shapes(shaped, given, best) | dict(given)
+
+    def nearest(self, extents: Extents, given: Mapping[str, Shape]) -> Extents:
+        """Move the shapes that are not given towards some that this model takes."""
+        moved = dict(extents)
+        for spec in self.inputs:
+            if self.engine:
+                low, _, high = self._profile(given)[spec.name]
+            else:
+                low = tuple(e if isinstance(e, int) else 0 for e in spec.shape or ())
+                high = tuple(e if isinstance(e, int) else MAX_EXTENT for e in spec.shape or ())
+            if spec.name not in given and len(low) == len(extents.get(spec.name, ())) > 0:
+                moved[spec.name] = tuple(map(int, np.clip(extents[spec.name], low, high)))
+        return self.limits.nearest(moved, keep=given)
+
+
+def _with_blank_weights(model: ir.Model) -> ir.Model:
+    """Return a copy whose large weights keep their types and shapes, and take no memory."""
+    blank, weights = serde.without_weights(model)
+    declared = {value.name for value in model.graph.inputs}
+    for value in [value for value in blank.graph.inputs if value.name in weights]:
+        weight = weights[value.name or ""]
+        zeros = np.broadcast_to(np.zeros((), weight.dtype.numpy()), weight.shape.numpy())
+        value.const_value = ir.Tensor(zeros, weight.dtype)
+        blank.graph.register_initializer(value)
+        if value.name not in declared:
+            blank.graph.inputs.remove(value)
+    return blank
+
+
+# The inputs of each operator whose values decide the size of its results.
+_SIZE_SLOTS: dict[str, Collection[int]] = {
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape"), (0,)),
+    **dict.fromkeys(("ImageDecoder", "NonZero", "StringNormalizer", "StringSplit", "Unique"), (0,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "Compress", "DFT", "Expand"), (1,)),
+    **dict.fromkeys(("OneHot", "Pad", "Split", "SplitToSequence", "Tile", "TopK"), (1,)),
+    **dict.fromkeys(("Range", "NonMaxSuppression", "MelWeightMatrix"), range(5)),
+    **dict.fromkeys(("Resize", "Slice", "Upsample"), range(1, 5)),
+    "If": (0,),
+    "MaxUnpool": (2,),
+    "Reshape": (1,),
+    "STFT": (1, 3),
+}
+_READING_NO_VALUES = {"EyeLike", "RandomNormalLike", "RandomUniformLike"}
+
+
+def _passes_values(value: ir.Value, _: ir.Value, node: ir.Node | None) -> bool:
+    if node and node.op_type == "CastLike":
+        return value is node.inputs[0]
+    return not (node and node.op_type in _READING_NO_VALUES)
+
+
+def _inputs_that_decide_sizes(node: ir.Node) -> list[ir.Value | None]:
+    if node.op_type == "Loop":
+        count, condition = [*node.inputs, None][:2]
+        return [count, condition, condition and bodies(node)[0].outputs[0]]
+    slots = _SIZE_SLOTS.get(node.op_type, ())
+    if node.domain == nodes.DOMAIN:
+        slots = nodes.record_of(node).description.size_inputs
+    return [value for slot, value in enumerate(node.inputs) if slot in slots]
+
+
+def work_that_depends_on_values(
+    model: ir.Model, shapes: Mapping[str, Shape], with_loops: bool
+) -> str | None:
+    """Describe an output's size, or else a loop, that depends on the inputs' values."""
+    model = inline_functions(model)
+    flow, walker = Flow(model), ShapeWalker(model, shapes, trust_declared=True)
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    varying = flow.downstream(inputs, _passes_values)
+    causes = {
+        output: node
+        for node in model.graph.all_nodes()
+        if any(value in varying for value in _inputs_that_decide_sizes(node))
+        for output in node.outputs
+    }
+    loops = [node for node in causes.values() if node.op_type == "Loop"]
+    unknown = [value for value in causes if walker.shape(value) is None]
+    starts = flow.downstream(unknown, lambda _, value, __: walker.shape(value) is None)
+    named = {size for spec in tensors.input_specs(model) for size in spec.shape or ()} - {None}
+    for value, spec in zip(model.graph.outputs, tensors.output_specs(model), strict=True):
+        is_open = spec.shape is None or any(not isinstance(n, int) for n in {*spec.shape} - named)
+        if value in starts and is_open:
+            node = causes[starts[value]]
+            return (
+                f"the size of output {spec.name!r} depends on the inputs' values, through node "
+                f"{nodes.label(node)!r} ({node.op_type})"
+            )
+    if loops and with_loops:
+        return (
+            f"the number of iterations of {nodes.label(loops[0])!r} depends on the inputs' values"
+        )
+    return None
