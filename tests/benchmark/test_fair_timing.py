@@ -1,5 +1,9 @@
 """`bench` gives models the same inputs, obeys every option, and says what it made up."""
 
+import base64
+import json
+from pathlib import Path
+
 import matplotlib.image
 import numpy as np
 import onnx
@@ -7,10 +11,7 @@ import pytest
 from PIL import Image
 
 import opgraft
-from opgraft.benchmark import latency
-from opgraft.onnx_model import tensors
-from opgraft.onnx_model.metadata import detector
-from tests.helpers import models
+from tests.helpers import colour_detector, models
 
 ONCE = "--runs", 1
 
@@ -18,20 +19,27 @@ ONCE = "--runs", 1
 def negation(path, declared, name="x", example=None):
     model = models.parse(f"({declared} {name}) => ({declared} y) {{ y = Neg({name}) }}")
     if example:
-        tensors.record_example_shapes(model, {name: example})
+        model.metadata_props.add(key="opgraft.example_shapes", value=json.dumps({name: example}))
     return models.save(model, path)
 
 
 @pytest.fixture
 def fed(monkeypatch):
-    """The first sample of each timing."""
-    seen, measure = [], latency.measure
+    """The first inputs that each model was timed on."""
+    timed, seen = [], []
 
-    def spy(name, model, feeds, **options):
-        seen.append(feeds[0])
-        return measure(name, model, feeds, **options)
+    def spying(time):
+        def spy(model, inputs):
+            if model not in timed:
+                timed.append(model)
+                seen.append(inputs)
+            return time(model, inputs)
 
-    monkeypatch.setattr(latency, "measure", spy)
+        return spy
+
+    assert opgraft.load  # which defines the kinds of model
+    for kind in (opgraft.Model, *opgraft.Model.__subclasses__()):
+        monkeypatch.setattr(kind, "time", spying(kind.time))
     return seen
 
 
@@ -100,7 +108,7 @@ def test_images_of_unlike_sizes_are_not_compared(cli):
     found = results(cli, *paths, "-i", "a.png", "--normalize", "imagenet")
     assert [(r["table"], r["made_up"]) for r in found] == [(0, False), (1, False)]
     assert "0.485" in " ".join(found[0]["preparation"])
-    cli("bench", paths[0], "--normalize", "imagenet").fails("is for JPEG and PNG")
+    cli("bench", paths[0], "--normalize", "imagenet").fails("is for image files")
 
 
 @pytest.mark.parametrize(
@@ -177,13 +185,38 @@ def test_a_size_that_depends_on_made_up_values_is_warned_of(cli, body, cause):
     assert report.code == 0 and "made up" not in report.out + report.err
 
 
-def test_stored_example_images_replace_noise(cli, fed):
-    model = onnx.load(negation("m.onnx", "float[b, 3, 8, 8]"))
-    note = detector.describe_images("x", [np.ones((3, 4, 4), np.float32)])
-    model.metadata_props.add(key=detector.IMAGES_KEY, value=note)
+@pytest.mark.parametrize("uint8", [True, False])
+def test_a_detector_is_timed_on_photographs(cli, fed, uint8):
+    shape = "images=1x40x60x3" if uint8 else "images=1x3x40x60"
+    report = cli("bench", colour_detector.save(uint8=uint8), "--shape", shape, *ONCE)
+    assert "sample photographs" in report.out and not report.err
+    image = fed[0]["images"][0] / 255 if uint8 else np.moveaxis(fed[0]["images"][0], 0, 2)
+    assert image.std() > 0.1 and np.abs(np.diff(image, axis=0)).mean() < 0.1, "it is not noise"
+    assert results(cli, "m.onnx", "--range", "images=1")[0]["inputs"] == "made up"
+    assert np.unique(fed[1]["images"]).tolist() == [1]
+
+
+def test_images_that_the_file_holds_come_first(cli, fed):
+    Image.new("L", (4, 12), 255).save("white.png")
+    png = base64.urlsafe_b64encode(Path("white.png").read_bytes()).decode()
+    stored = {"input": "images", "pictures": [{"channels": 3, "black": 0, "white": 1, "png": png}]}
+    model = onnx.load(colour_detector.save(uint8=False))
+    model.metadata_props.add(key="opgraft.example_images", value=json.dumps(stored))
     assert results(cli, models.save(model))[0]["inputs"] == "example images"
-    assert results(cli, "m.onnx", "--range", "x=5")[0]["inputs"] == "made up"
-    assert [np.unique(feed["x"]).tolist() for feed in fed] == [[1], [5]]
+    assert np.unique(fed[0]["images"]).tolist() == [1]
+
+
+def test_an_engine_without_its_model_is_still_timed_on_photographs(cli, machine):
+    opgraft.build(colour_detector.save(), "m.engine", shapes={"images": (1, 40, 60, 3)})
+    Path("m.onnx").unlink()
+    assert results(cli, "m.engine")[0]["inputs"] == "sample photographs"
+
+
+def test_detectors_with_other_layouts_share_only_real_images(cli):
+    paths = colour_detector.save("a.onnx"), colour_detector.save("b.onnx", uint8=False)
+    assert [r["table"] for r in results(cli, *paths)] == [0, 1]
+    colour_detector.scene("a.png")
+    assert [r["table"] for r in results(cli, *paths, "-i", "a.png")] == [0, 0]
 
 
 def test_a_loop_that_the_values_end_is_warned_of(cli):
@@ -194,7 +227,7 @@ def test_a_loop_that_the_values_end_is_warned_of(cli):
         }>
     }"""
     path = models.save(models.parse(text, one=np.float32(1), go=True))
-    assert "how often loop 'loop0' turns" in cli("bench", path, *ONCE).err
+    assert "iterations of 'loop0' depends" in cli("bench", path, *ONCE).err
 
 
 def test_a_bare_engine_shows_its_dependence_by_running(cli, machine):

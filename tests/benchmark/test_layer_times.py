@@ -1,6 +1,7 @@
 """`bench --layers`, on ONNX Runtime's real profiler and on the TensorRT double."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib.image
@@ -12,13 +13,14 @@ import pytest
 import opgraft
 from opgraft import graph
 from opgraft.benchmark.layers import ort_profile
-from opgraft.onnx_model.analysis.contents import module_of
 from opgraft.onnx_model.metadata import conversion
 from opgraft.operators.base import nodes
+from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS
 from tests.helpers import models, rigs
 
 RNG = np.random.default_rng(0)
+FAR = "more than 15% from a plain run"
 QUICK = "--runs", 5, "--json"
 
 
@@ -31,8 +33,8 @@ def profile(cli, model, *flags):
     threads = [] if path.endswith("engine") else ["--threads", 1]
     (result,) = cli("bench", path, "--layers", *threads, *QUICK, *flags).json()["results"]
     layers = result["layers"]
-    is_far = abs(layers["nodes_ms"] / layers["plain_ms"] - 1) > 0.15
-    assert not is_far or "more than 15% from a plain run" in layers["notes"].pop()
+    # This note depends on the machine's noise. A test below gives it fixed times.
+    layers["notes"] = [note for note in layers["notes"] if FAR not in note]
     return layers
 
 
@@ -84,6 +86,24 @@ def test_a_planted_slow_node_comes_first_under_its_own_name(cli):
         assert sum(item["share"] for item in layers[key]) == pytest.approx(1)
     assert layers["overhead"] == pytest.approx(layers["profiled_ms"] / layers["plain_ms"] - 1)
     assert layers["findings"] == layers["notes"] == []
+
+
+@pytest.mark.parametrize(
+    ("node_us", "is_far"), [(840, True), (860, False), (1140, False), (1160, True)]
+)
+def test_a_sum_that_is_far_from_a_plain_run_is_noted(cli, monkeypatch, node_us, is_far):
+    def retimed(folder, read=ort_profile.read_events):
+        return [event | {"dur": node_us} for event in read(folder)]
+
+    def one_millisecond(model, inputs, time=OrtModel.time):
+        return replace(time(model, inputs), total=1e-3, compute=1e-3)
+
+    monkeypatch.setattr(ort_profile, "read_events", retimed)
+    monkeypatch.setattr(OrtModel, "time", one_millisecond)
+    path = models.save(models.parse("(float[9] x) => (float[9] y) { y = Sin(x) }"))
+    layers = cli("bench", path, "--layers", *QUICK).json()["results"][0]["layers"]
+    assert (layers["plain_ms"], layers["nodes_ms"]) == pytest.approx((1, node_us / 1e3))
+    assert [FAR in note for note in layers["notes"]] == [True] * is_far
 
 
 def test_a_pause_is_not_blamed_on_a_node(cli, monkeypatch):
@@ -364,10 +384,13 @@ def test_an_engines_standard_form_is_pointed_out(cli, machine, monkeypatch):
         ("/Conv", {}, "conv.weight", None),
     ],
 )
-def test_modules_from_any_exporter(name, notes, weight, module):
-    node = onnx.helper.make_node("Conv", ["x", weight], ["y"], name)
-    onnx.helper.set_metadata_props(node, notes)
-    assert module_of(node) == module
+def test_modules_from_any_exporter(cli, name, notes, weight, module):
+    text = "(float[1, 1, 1] x, float[1, 1, 1] w) => (float[1, 1, 1] y) { y = Conv(x, w) }"
+    model = models.rename(models.parse(text), "w", weight)
+    model.graph.node[0].name = name
+    onnx.helper.set_metadata_props(model.graph.node[0], notes)
+    (layer,) = cli("inspect", models.save(model), "--layers", "--json").json()["layers"]
+    assert layer["module"] == module
 
 
 @pytest.mark.gpu

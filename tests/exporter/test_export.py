@@ -1,5 +1,4 @@
 import copy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,12 @@ from torch.export import Dim
 
 import opgraft
 from opgraft import OpgraftError
-from opgraft.exporter.module.factory import call_factory
-from opgraft.onnx_model.io import saving
-from opgraft.operators.mask_target.function import INPUT_NAMES
 from opgraft.torch import MaskTarget, ThresholdedRelu
 from tests.helpers import cases
 from tests.helpers.export_zoo import Lambda
 from tests.helpers.sessions import session
 
+INPUT_NAMES = "rois", "gt_masks", "matches", "cls_targets"
 BATCH = {"x": {0: "batch"}}
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
@@ -101,12 +98,6 @@ def test_the_module_is_left_as_it_was(precision):
     assert [layer.training for layer in module] == [True, True, False, True]
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert str(Path(__file__).parent).encode() not in Path("m.onnx").read_bytes()
-
-
-def test_large_weights_go_into_external_data(monkeypatch):
-    monkeypatch.setattr(saving, "EXTERNAL_FROM_BYTES", 10_000)
-    opgraft.export(nn.Sequential(nn.Linear(4, 4000), ThresholdedRelu(0.1)), X, "m.onnx")
-    assert len(list(Path().glob("m.onnx.*.data"))) == 1 and opgraft.verify("m.onnx").passed
 
 
 @pytest.mark.stress
@@ -201,22 +192,6 @@ def test_unusual_scripts(capfd, prepare, count):
     result = opgraft.export(script, X, "m.onnx", dynamic_shapes=[{0: "n"}])
     assert (result.custom_nodes, result.outputs[0].shape) == (count, ("n", 4))
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize("origin", ["shop.nets.layers", ".layers"])
-@pytest.mark.parametrize("marker", ["__init__.py", "notes.txt"])
-def test_a_factory_in_a_package(monkeypatch, origin, marker):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    Path("shop/nets").mkdir(parents=True)
-    Path("shop", marker).touch()
-    Path("shop/nets", marker).touch()
-    Path("shop/nets/layers.py").write_text("WIDTH = 7")
-    Path("shop/nets/net.py").write_text(f"from {origin} import WIDTH\ndef make(): return WIDTH, 1")
-    try:
-        assert call_factory("shop/nets/net.py", "make") == {"module": 7, "example_inputs": 1}
-    finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:
-            del sys.modules[name]
 
 
 FACTORY = """

@@ -1,5 +1,6 @@
 """Whatever PyTorch's default exporter gets right, ours does too."""
 
+import dataclasses
 import warnings
 
 import numpy as np
@@ -8,7 +9,6 @@ import pytest
 import torch
 
 import opgraft
-from opgraft.exporter.module.example import as_tensor, leaves
 from tests.helpers.export_zoo import ZOO
 
 QUICK = {"deep lstm", "batch of one", "scripted loop"}
@@ -22,16 +22,27 @@ def prepared(name):
         return entry, entry.make().eval(), entry.inputs(*entry.example)
 
 
+def flattened(result):
+    if isinstance(result, torch.Tensor | int):
+        return [result]
+    if hasattr(result, "layers"):  # a cache of transformers
+        result = [(layer.keys, layer.values) for layer in result.layers]
+    elif isinstance(result, dict) or dataclasses.is_dataclass(result):
+        result = list((result if isinstance(result, dict) else vars(result)).values())
+    parts = result if isinstance(result, list | tuple) else []
+    return [leaf for part in parts for leaf in flattened(part)]
+
+
 def assert_right(path, module, inputs):
     session = onnxruntime.InferenceSession(path)
     actual = session.run(
         None, {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), inputs, strict=True)}
     )
     with torch.enable_grad():  # which keeps torch off its fused path, where padding differs
-        expected = leaves(module(*inputs), numbers=True)
+        expected = flattened(module(*inputs))
     assert expected
-    for got, (_, wanted) in zip(actual, expected, strict=True):
-        wanted = as_tensor(wanted).detach().numpy()
+    for got, wanted in zip(actual, expected, strict=True):
+        wanted = torch.as_tensor(wanted).detach().numpy()
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4, strict=True)
 
 

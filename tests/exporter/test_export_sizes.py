@@ -5,17 +5,12 @@ import runpy
 import warnings
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch.export import Dim
 from torch.nn.functional import pad
 
 import opgraft
-from opgraft.engine import backend
-from opgraft.exporter.dynamic_shapes.search import Outcome, Search
-from opgraft.onnx_model.metadata import size_limits
-from opgraft.onnx_model.metadata.size_limits import read_limits
 from tests.helpers.export_zoo import Lambda, Pair
 from tests.helpers.processes import ROOT
 
@@ -63,11 +58,10 @@ def test_every_size_is_right_or_refused(function, limits, warned_at):
     assert [note.split(" the ")[0] for note in notes] == [f"at n = {warned_at}"] * (
         warned_at is not None
     )
-    stored = read_limits(onnx.load("m.onnx"))
     with opgraft.load("m.onnx") as model:
         for size in range(1, 320):
             x = torch.randn(size, 8)
-            if stored.allows({"x": x.shape}):
+            if model.limits.allows({"x": x.shape}):
                 np.testing.assert_allclose(
                     model.run({"x": x.numpy()})["output"], function(x), atol=1e-4
                 )
@@ -114,46 +108,6 @@ def test_check_inputs_catch_what_the_example_does_not():
         export(module, X, None, check_inputs=[X * 2, X * 99])
 
 
-def search(outcome, sizes, traced):
-    found = Search({name: ((name, 0),) for name in sizes}, outcome, lambda _: [])
-    found.run(sizes, traced, [])
-    return found.limits().describe()
-
-
-def test_a_bound_moves_to_where_the_module_stops_working():
-    def outcome(sizes):
-        return Outcome.RIGHT if sizes["n"] >= 400 else Outcome.REFUSED
-
-    assert search(outcome, {"n": 16000}, [(">=", "n", 10), (">=", "n", 720)]) == ["n >= 400"]
-
-
-def test_a_bound_stays_where_sizes_beyond_it_may_agree_by_chance():
-    def outcome(sizes):
-        return Outcome.RIGHT if sizes["n"] < 337 else Outcome.WRONG
-
-    assert search(outcome, {"n": 4}, [("<=", "n", 300)]) == ["n <= 300"]
-
-
-@pytest.mark.parametrize("term", [(">=", ("max", "h", "w"), 32), ("<=", ("min", "h", "w"), 999)])
-def test_an_assumption_that_breaks_only_where_two_sizes_move(term):
-    def outcome(sizes):
-        return Outcome.RIGHT if size_limits.holds(term, sizes) else Outcome.WRONG
-
-    assert search(outcome, {"h": 200, "w": 300}, [term]) == [size_limits.text(term)]
-
-
-def test_other_sizes_are_tried_within_a_relation():
-    tried = []
-
-    def outcome(sizes):
-        tried.append(sizes)
-        return Outcome.RIGHT if sizes["total"] == sizes["a"] + sizes["b"] else Outcome.REFUSED
-
-    relation = ("==", "total", ("+", "a", "b"))
-    found = search(outcome, {"total": 8, "a": 5, "b": 3}, [(">=", "b", 2), relation])
-    assert found == ["total == a + b"] and {"total": 6, "a": 5, "b": 1} in tried
-
-
 @pytest.mark.stress
 def test_a_stock_decoder_takes_and_returns_its_cache():
     transformers = pytest.importorskip("transformers")
@@ -184,8 +138,7 @@ def test_distilgpt2_generates_as_pytorch_does_and_builds():
     expected = step.model.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
     assert recipe["generate"]("m.onnx", prompt, 20) == expected[0, len(prompt) :].tolist()
 
-    if not backend.is_installed("rtx"):
-        pytest.skip("exported and run; TensorRT-RTX is not installed to build it")
+    pytest.importorskip("tensorrt_rtx", reason="exported and run, but not built")
     ends = (1, 1, 0), (1, 1, 64), (4, 128, 512)
     shapes = {
         "input_ids": [(batch, new) for batch, new, _ in ends],

@@ -13,9 +13,6 @@ import torch
 from torch import nn
 
 import opgraft
-from opgraft.exporter.module.example import Example
-from opgraft.exporter.module.isolation import evaluating
-from opgraft.exporter.module.reference import Reference
 
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
@@ -86,8 +83,8 @@ def record(self, x):
 def test_state_is_told_from_a_cache_and_both_are_put_back(step, names):
     module = Holder(step)
     before = module.contents()
-    with evaluating(module) as state:
-        notes = Reference(Example(module, X), state).notes
+    with warnings.catch_warnings(action="ignore"):
+        notes = opgraft.export(module, X, "m.onnx", verify=False).warnings
     assert [note.partition("(")[2].partition(")")[0] for note in notes] == names
     torch.testing.assert_close(module.contents(), before, rtol=0, atol=0)
 
@@ -102,6 +99,19 @@ def test_the_file_repeats_the_first_call(step):
     with opgraft.load("m.onnx") as model, torch.no_grad():
         got = model.run({"x": X.numpy()})["output"]
         torch.testing.assert_close(torch.from_numpy(got), module(X))
+
+
+def test_the_file_keeps_weights_that_eval_merged_and_the_export_restored():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += 0 if mode else 1
+            return super().train(mode)
+
+    module = Merging(4, 4)
+    expected = copy.deepcopy(module).eval()(X).detach()
+    opgraft.export(module, X, "m.onnx", verify=False)
+    actual = opgraft.load("m.onnx").run({"input": X.numpy()})["output"]
+    torch.testing.assert_close(torch.from_numpy(actual), expected)
 
 
 def test_a_failed_export_puts_the_module_back_too():
@@ -130,17 +140,3 @@ def test_exports_in_threads_leave_the_process_alone(capsys):
         list(pool.map(lambda name: opgraft.export(module, X, name), ["a.onnx", "b.onnx"]))
     assert settings() == before and warnings.filters == filters and module.training
     assert capsys.readouterr().err == "meanwhile\n" * 2
-
-
-def test_a_custom_operator_may_be_an_attribute():
-    from opgraft.exporter.module.isolation import Snapshot
-
-    @torch.library.custom_op("state_test::twice", mutates_args=())
-    def twice(x: torch.Tensor) -> torch.Tensor:
-        return 2 * x
-
-    module = torch.nn.Linear(2, 2)
-    module.step, module.kernels = twice, {torch._C.DispatchKey.CPU: []}
-    state = Snapshot(module)
-    module.kernels[torch._C.DispatchKey.CPU].append(1)
-    assert state.changes() == ["kernels.DispatchKey.CPU"]

@@ -1,5 +1,8 @@
 """Factories in real projects, and the arguments that `--arg` gives them."""
 
+import builtins
+import json
+import re
 import sys
 from pathlib import Path
 
@@ -7,10 +10,7 @@ import onnx
 import pytest
 import torch
 
-from opgraft import ArgumentError, OpgraftError
-from opgraft.exporter.module.factory import call_factory
-
-MAKE = "\ndef make(): return Net, 1\n"
+MAKE = "\ndef make(): return keep(Net)\n"
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +21,23 @@ def own_imports(monkeypatch, workdir):
     for name in sys.modules.keys() - before:
         if name.partition(".")[0] in ("shop", "nets", "src", "layers", "_opgraft_package"):
             del sys.modules[name]
+
+
+@pytest.fixture
+def call(cli, monkeypatch):
+    """Run the command, and return what the factory gave to `keep`. Nothing is exported."""
+    kept = []
+    monkeypatch.setattr(builtins, "keep", lambda value: (kept.append(value), 1), raising=False)
+
+    def call(factory, *flags):
+        cli("export", factory, "-o", "m.onnx", *flags).fails("must be a torch.nn.Module")
+        return kept.pop()
+
+    return call
+
+
+def error_of(cli, *words):
+    return json.loads(cli("export", *words, "-o", "m.onnx", "--json").out)["error"]
 
 
 def write(files):
@@ -36,38 +53,46 @@ def write(files):
         (".", [], "..layers"),
         (".", ["shop/nets"], "shop.layers"),
         (".", ["shop/nets"], "..layers"),
+        (".", ["shop", "shop/nets"], "shop.layers"),
+        (".", [], "shop.layers"),
         ("src", ["shop", "shop/nets"], "shop.layers"),
         ("elsewhere/my-project", ["shop"], "shop.layers"),
         ("elsewhere/shop", ["shop", "shop/nets"], "shop.layers"),
         ("stray", [".", "shop", "shop/nets"], "shop.layers"),
     ],
 )
-def test_a_file_sees_its_projects_own_classes(root, marked, origin):
+def test_a_file_sees_its_projects_own_classes(call, root, marked, origin):
     write({f"{root}/{folder}/__init__.py": "" for folder in marked})
     write({f"{root}/shop/layers.py": "class Net: ...", f"{root}/shop/nets/types.py": "1 / 0"})
     write({f"{root}/shop/nets/net.py": f"from {origin} import Net{MAKE}"})
-    made = call_factory(f"{root}/shop/nets/net.py", "make")
-    assert made["module"] is sys.modules["shop.layers"].Net
+    assert call(f"{root}/shop/nets/net.py:make") is sys.modules["shop.layers"].Net
     assert "shop.nets.net" in sys.modules
 
 
-def test_a_package_with_the_name_of_a_standard_module():
+@pytest.mark.parametrize("marker", ["__init__.py", "notes.txt"])
+def test_a_file_imports_its_neighbour(call, marker):
+    write({f"shop/{marker}": "", f"shop/nets/{marker}": "", "shop/nets/layers.py": "Net = 7"})
+    write({"shop/nets/net.py": f"from .layers import Net{MAKE}"})
+    assert call("shop/nets/net.py:make") == 7
+
+
+def test_a_package_with_the_name_of_a_standard_module(call):
     write({"json/__init__.py": "", "json/layers.py": "Net = 7"})
     write({"json/net.py": f"from .layers import Net{MAKE}"})
-    assert call_factory("json/net.py", "make")["module"] == 7
+    assert call("json/net.py:make") == 7
 
 
-def test_a_script_may_parse_its_own_command_line():
+def test_a_script_may_parse_its_own_command_line(call):
     parser = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--n', default=7)\n"
     write({"train-v2.py": f"{parser}Net = p.parse_args().n{MAKE}"})
-    assert call_factory("train-v2.py", "make")["module"] == 7
+    assert call("train-v2.py:make") == 7
 
 
 @pytest.mark.parametrize("root", [".", "src"])
-def test_a_module_by_its_name(root):
-    source = "from .layers import Net\nclass Zoo:\n    small = staticmethod(lambda: (Net, 1))"
+def test_a_module_by_its_name(call, root):
+    source = "from .layers import Net\nclass Zoo:\n    small = staticmethod(lambda: keep(Net))"
     write({f"{root}/shop/net.py": source, f"{root}/shop/layers.py": "Net = 7"})
-    assert call_factory("shop.net", "Zoo.small")["module"] == 7
+    assert call("shop.net:Zoo.small") == 7
 
 
 @pytest.mark.parametrize(
@@ -80,19 +105,18 @@ def test_a_module_by_its_name(root):
         ("shop.extra", "unknown key 'translation'; did you mean 'translations'"),
     ],
 )
-def test_what_is_wrong_is_placed(source, message):
+def test_what_is_wrong_is_placed(cli, source, message):
     write({"shop/needy.py": "\nimport absent", "shop/garbled.py": "def"})
     write({"shop/broken.py": "from . import layers", "shop/layers.py": "1 / 0"})
     write({"shop/extra.py": "make = lambda: dict(module=1, example_inputs=1, translation={})"})
-    with pytest.raises(OpgraftError, match=message):
-        call_factory(source, "make")
+    assert re.search(message, error_of(cli, f"{source}:make")["message"])
 
 
-def received(parameters, **texts):
+def command_for(parameters, **texts):
     imports = "from __future__ import annotations\nfrom pathlib import Path\n"
-    write({"m.py": f"{imports}def make({parameters}): return locals(), 1"})
+    write({"m.py": f"{imports}def make({parameters}): return keep(locals())"})
     Path("m.py").rename(path := f"m{abs(hash(parameters))}.py")
-    return call_factory(path, "make", texts)["module"]
+    return f"{path}:make", *(f"--arg={name}={text}" for name, text in texts.items())
 
 
 @pytest.mark.parametrize(
@@ -117,8 +141,8 @@ def received(parameters, **texts):
         ("a: OnlyForTypeCheckers = 'x'", "5", "5"),
     ],
 )
-def test_an_argument_has_its_parameters_type(parameter, text, value):
-    got = received(parameter, a=text)["a"]
+def test_an_argument_has_its_parameters_type(call, parameter, text, value):
+    got = call(*command_for(parameter, a=text))["a"]
     assert (got, type(got)) == (value, type(value))
 
 
@@ -130,9 +154,9 @@ def test_an_argument_has_its_parameters_type(parameter, text, value):
         ("checkpoint, **rest", {"other": "2"}, "needs checkpoint; pass --arg checkpoint=VALUE"),
     ],
 )
-def test_wrong_arguments(parameters, texts, message):
-    with pytest.raises(ArgumentError, match=message):
-        received(parameters, **texts)
+def test_wrong_arguments(cli, parameters, texts, message):
+    error = error_of(cli, *command_for(parameters, **texts))
+    assert error["kind"] == "argument" and message in error["message"]
 
 
 FACTORY = """

@@ -1,6 +1,5 @@
-"""Exports at a chosen opset, and models that are raised to a later one."""
+"""The opset of an export."""
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -9,13 +8,8 @@ from torch.nn import functional
 
 import opgraft
 from opgraft import ArgumentError
-from opgraft.operators import records
-from opgraft.operators.base import nodes
-from opgraft.operators.base import standard_forms as functions
-from opgraft.operators.base import standard_forms as models
 from opgraft.torch import thresholded_relu
 from tests.helpers.export_zoo import Lambda
-from tests.helpers.sessions import session
 
 X = torch.randn(2, 3, 6, 6, generator=torch.Generator().manual_seed(0))
 
@@ -31,7 +25,8 @@ def export(module, opset, x=X, **options):
     opgraft.export(module, x, "m.onnx", opset=opset, **options)
     model = onnx.load("m.onnx")
     onnx.checker.check_model(model, full_check=True)
-    assert {functions.opset_version(body) for body in (model, *model.functions)} == {opset}
+    imports = (entry for body in (model, *model.functions) for entry in body.opset_import)
+    assert {entry.version for entry in imports if not entry.domain} == {opset}
     return model
 
 
@@ -97,37 +92,3 @@ def test_bfloat16_does_not_raise_a_chosen_opset():
 def test_what_is_no_opset(opset):
     with pytest.raises(ArgumentError, match="opset must be a whole number from 11 to"):
         export(nn.ReLU(), opset)
-
-
-@pytest.mark.parametrize("opset", [16, 23])
-@pytest.mark.parametrize("op_type", records())
-def test_each_standard_form_holds_at_other_opsets(op_type, opset):
-    record = records()[op_type]
-    example = record.examples[0]
-    inputs = record.make_inputs(example)
-    model = models.example_model(record, example.attributes, inputs)
-    feed = dict(zip(record.description.input_names, inputs, strict=True))
-    expected = session(model, library=False).run(None, feed)
-    model.opset_import[0].version, model.ir_version = opset, 11
-    onnx.checker.check_model(functions.add_standard_forms(model), full_check=True)
-    for actual, wanted in zip(session(model, library=False).run(None, feed), expected, strict=True):
-        np.testing.assert_array_equal(actual, wanted)
-
-
-@pytest.mark.stress
-def test_raising_keeps_functions_weights_and_module_names():
-    def net(x, conv):
-        y = thresholded_relu(conv(x), 0.1).mean(1, keepdim=True)
-        return torch.onnx.ops.symbolic("own::Top", [y], {"gain": 2.0}, dtype=y.dtype, shape=[2, 1])
-
-    forms = {"own::Top": lambda y, gain: gain * y.amax((2, 3))}
-    model = export(Lambda(net, conv=nn.Conv2d(3, 64, 3)), 16, standard_forms=forms)
-    (expected,) = session(model, library=False).run(None, {"x": X.numpy()})
-    functions.raise_opset(model, 22)
-    onnx.checker.check_model(model, full_check=True)
-    assert [functions.opset_version(body) for body in (model, *model.functions)] == [22] * 3
-    assert [(e.key, e.value) for e in model.graph.node[0].metadata_props] == [
-        (nodes.MODULE_KEY, "layers.conv")
-    ]
-    (actual,) = session(model, library=False).run(None, {"x": X.numpy()})
-    np.testing.assert_array_equal(actual, expected)

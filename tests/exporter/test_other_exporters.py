@@ -8,11 +8,10 @@ from torch import nn
 
 import opgraft
 import opgraft.torch
-from opgraft.operators import records
-from opgraft.operators.base import nodes
 from tests.helpers.sessions import session
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+OPERATORS = {"FixedNms", "MaskTarget", "PasteMasks", "PyramidRoiAlign", "ThresholdedReluEx"}
 
 
 class EveryOperator(nn.Module):
@@ -40,9 +39,13 @@ def inputs(height):
     }
 
 
+def our_operators(model):
+    return {node.op_type for node in model.graph.node if node.domain == "opgraft"}
+
+
 def assert_right(module, libraries=(True, False)):
     model, feed = onnx.load("m.onnx"), inputs(12)
-    assert {node.op_type for node in nodes.custom_nodes(model)} == {n for n, r in records().items() if not r.cpu_only}
+    assert our_operators(model) == OPERATORS
     for library in libraries:
         results = session(model, library=library).run(None, {n: t.numpy() for n, t in feed.items()})
         for actual, expected in zip(results, module(**feed), strict=True):
@@ -82,7 +85,7 @@ def test_the_torchscript_exporter(opset):
     onnx.checker.check_model("m.onnx", full_check=True)
     assert_right(module)
     torch.onnx.export(module.relu, (example["image"],), "after.onnx", **options)
-    assert not nodes.custom_nodes(onnx.load("after.onnx"))
+    assert not our_operators(onnx.load("after.onnx"))
 
 
 @pytest.mark.stress

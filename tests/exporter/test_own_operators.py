@@ -1,5 +1,6 @@
 """Users' own operators in an export: their translations and their standard forms."""
 
+import importlib.util
 import re
 
 import numpy as np
@@ -11,12 +12,12 @@ from torch import Tensor
 
 import opgraft
 from opgraft import ArgumentError, MismatchError, OpgraftError, OpgraftWarning
-from opgraft.engine import backend
 from opgraft.torch import thresholded_relu
 from tests.helpers.export_zoo import Lambda
 from tests.helpers.parsed import assert_same_results, build_and_keep
 from tests.helpers.sessions import session
 
+HAS_RTX = importlib.util.find_spec("tensorrt_rtx")
 BATCH = {"x": {0: "batch"}}
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
@@ -84,7 +85,7 @@ def test_nodes_with_other_attributes_share_one_function():
     (slope,) = (a for a in model.graph.node[0].attribute if a.name == "slope")
     slope.f = 0
     np.testing.assert_allclose(run(model, x)[0], bend(x, 0.25, 3), rtol=1e-5)
-    if backend.is_installed("rtx"):
+    if HAS_RTX:
         _, parsed = build_and_keep("m.onnx", shapes={"x": ((1, 4), (2, 4), (8, 4))})
         assert_same_results(parsed, onnx.load("m.onnx"), {"x": X.numpy()}, rtol=1e-6)
 
@@ -100,7 +101,7 @@ def test_forms_that_take_other_steps_are_kept_apart():
     assert [(f.domain, f.name) for f in model.functions] == [("own", "mix")] * 2
     for actual, expected in zip(run(model), net(X), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5)
-    if backend.is_installed("rtx"):
+    if HAS_RTX:
         assert_same_results(build_and_keep("m.onnx")[1], model, {"x": X.numpy()}, rtol=1e-6)
 
 
@@ -131,7 +132,7 @@ def test_a_wrong_form_is_refused(workdir):
 
 def test_a_node_with_no_implementation():
     options = {"translations": {bend: "own::Bend"}}
-    remedies = r"node 'node_bend' \(own::Bend\).*--plugin.*standard_forms=.*translations="
+    remedies = r"node 'node_bend' \(own::Bend\).*`plugins`.*standard_forms=.*`translations`"
     with pytest.raises(OpgraftError, match=f"{remedies}.*verify=False"):
         export(lambda x: bend(x, 0.5), **options)
     with pytest.warns(OpgraftWarning, match="no own::Bent node.*it has own::Bend"):
@@ -146,7 +147,7 @@ def test_a_node_with_no_implementation():
 
 @pytest.mark.stress
 def test_an_operator_with_no_translation_or_a_wrong_one():
-    with pytest.raises(OpgraftError, match=r"uses own\.bend .*translations="):
+    with pytest.raises(OpgraftError, match=r"uses own\.bend .*`translations`"):
         export(lambda x: bend(x, 0.5))
     with pytest.raises(ArgumentError, match=r"translation of own\.bend.*belongs in standard_forms"):
         export(lambda x: bend(x, 0.5), translations={bend: lambda x, slope: torch.sin(x)})

@@ -1,6 +1,7 @@
 """Model repositories, read back with Triton's own schema."""
 
 import csv
+import json
 import os
 import resource
 import shlex
@@ -10,12 +11,11 @@ import numpy as np
 import onnx
 import pytest
 from google.protobuf import text_format
+from PIL import Image
 
 import opgraft
 from opgraft import graph
-from opgraft.onnx_model.metadata.size_limits import Limits, record_limits
-from opgraft.triton import repository as triton
-from tests.helpers import cases, models
+from tests.helpers import cases, colour_detector, models
 from tests.helpers.sessions import session
 
 schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
@@ -85,19 +85,17 @@ def test_external_data_and_other_versions_are_kept(cli):
     assert all(opgraft.verify(f"models/m/{version}/model.onnx").passed for version in (1, 2))
 
 
-def test_an_engine_gets_its_plugins_and_profiles(cli, machine, monkeypatch):
-    def library(major, autoload):
-        path = Path(f"libopgraft_trt{major}_{autoload}.so")
-        path.write_text("code")
-        return path
-
-    monkeypatch.setattr(triton, "tensorrt_library", library)
+def test_an_engine_gets_its_plugins_and_profiles(cli, machine):
+    try:
+        library = Path(opgraft.tensorrt_library(10, autoload=True))
+    except opgraft.DependencyError:
+        pytest.skip("the plugins for TensorRT 10 were not built")
     ranges = [((1, 8), (2, 8), (4, 8)), ((5, 8), (6, 8), (16, 8)), ((64, 8),) * 3]
     opgraft.build(models.relu(), "m.engine", shapes=[{"x": shapes} for shapes in ranges])
     config, report = write(cli, "m.engine")
     assert (config.backend, config.max_batch_size) == ("tensorrt", 16)
     assert config.instance_group[0].profile == ["0", "1", "2"]
-    assert report["command"].endswith("tensorrt,plugins=/models/m/libopgraft_trt10_True.so")
+    assert report["command"].endswith(f"tensorrt,plugins=/models/m/{library.name}")
     assert Path("models/m/1/model.plan").read_bytes() == Path("m.engine").read_bytes()
     Path("m.engine.json").unlink()
     cli("triton", "m.engine", "-o", "models").fails("has no manifest")
@@ -194,10 +192,32 @@ def test_batching_stays_off_unless_rows_prove_independent(cli, kind):
 
 def test_size_limits_bound_the_batch_and_are_passed_on(cli):
     model = models.linear()
-    record_limits(model, Limits({"batch": (("x", 0),)}, (("<=", "batch", 3),)))
+    limits = {"version": 1, "sizes": {"batch": [["x", 0]]}, "rules": [["<=", "batch", 3]]}
+    model.metadata_props.add(key="opgraft.size_limits", value=json.dumps(limits))
     config, report = write(cli, models.save(model))
     assert config.max_batch_size == 3 and "batch <= 3" in report["notes"][-1]
     cli("triton", "m.onnx", "-o", "models", "--max-batch-size=4").fails("a batch of 4")
+
+
+def test_a_detector_is_batched_once_it_has_found_something(cli):
+    config, report = write(cli, colour_detector.save(keypoints=True, masks=None))
+    assert (config.max_batch_size, report["notes"]) == (8, [])
+    assert (config.input[0].data_type, config.input[0].dims) == (schema.TYPE_UINT8, [-1, -1, 3])
+    assert {t.name: t.dims for t in config.output}["keypoints"] == [3, 2, 3]
+    Image.new("RGB", (60, 40)).save("black.png")
+    config, report = write(cli, "m.onnx", "-i", "black.png")
+    assert config.max_batch_size == 0 and "finds nothing" in report["why_no_batching"]
+    cli("triton", models.relu(), "-o", "r", "-i", "black.png").fails("only for a detector")
+
+
+def test_a_detector_that_mixes_its_images_is_not_batched(cli):
+    model = onnx.load(colour_detector.save())
+    nodes = list(model.graph.node)
+    place = next(number for number, node in enumerate(nodes) if node.output == ["x"])
+    nodes[place].output[0] = "own"
+    model.graph.node.insert(place + 1, onnx.helper.make_node("CumSum", ["own", "zero"], ["x"]))
+    config, report = write(cli, models.save(model))
+    assert config.max_batch_size == 0 and "depends on the batch" in report["why_no_batching"]
 
 
 def test_a_quantised_model_is_taken(cli):

@@ -1,7 +1,7 @@
 """Repositories in a real Triton. It has no ONNX Runtime backend, so its Python backend serves."""
 
+import importlib.util
 import runpy
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 
 import opgraft
-from opgraft.triton.repository import write_repository
-from opgraft.verification.cases import typical_inputs
 from tests.helpers import cases, models
 from tests.helpers.processes import ROOT, run
 from tools import local_triton
@@ -61,8 +59,19 @@ def folder(tmp_path_factory):
     models.mask_target(folder / "masks.onnx")
     for name, feed in INPUTS.items():
         np.savez(folder / f"{name}.npz", **feed)
-        write_repository(folder / f"{name}.onnx", folder / "models")
     return folder
+
+
+@pytest.fixture
+def write(cli):
+    return lambda model, *flags: cli("triton", model, "-o", "models", *flags, "--json").json()
+
+
+@pytest.fixture
+def repository(folder, write):
+    for name in INPUTS:
+        write(folder / f"{name}.onnx")
+    return Path("models")
 
 
 @pytest.fixture
@@ -78,18 +87,17 @@ def assert_same_results(served, local):
         np.testing.assert_allclose(served[name], local[name], rtol=1e-6, atol=1e-6, strict=True)
 
 
-def test_the_server_accepts_our_configurations_and_can_refuse_one(folder, workdir):
-    shutil.copytree(folder / "models", "models")
-    write_repository(models.relu(rank=None), "models", name="flat")
-    write_repository(models.relu("模型 1.onnx"), "models")
+def test_the_server_accepts_our_configurations_and_can_refuse_one(folder, repository, write):
+    write(models.relu(rank=None), "--name=flat")
+    write(models.relu("模型 1.onnx"))
     config = Path("models/lengths/config.pbtxt")
     config.write_text(config.read_text() + "instance_group { count: 2 kind: KIND_CPU } # mine\n")
-    write_repository(folder / "lengths.onnx", "models", version=2, max_batch_size=0)
-    if pytest.importorskip("opgraft.engine.backend").is_installed("rtx"):
+    write(folder / "lengths.onnx", "--model-version=2", "--max-batch-size=0")
+    if importlib.util.find_spec("tensorrt_rtx"):
         shapes = {"x": ((1, 4), (2, 4), (4, 4))}
         opgraft.build(folder / "scalars.onnx", "plan.engine", shapes=shapes, backend="rtx")
-        write_repository("plan.engine", "models")
-    write_repository(folder / "scalars.onnx", "models", name="wrong")
+        write("plan.engine")
+    write(folder / "scalars.onnx", "--name=wrong")
     config = Path("models/wrong/config.pbtxt")
     config.write_text(config.read_text().replace("dims: [1]", "dims: [1] reshape {}"))
 
@@ -98,11 +106,9 @@ def test_the_server_accepts_our_configurations_and_can_refuse_one(folder, workdi
     assert complaints == {p.name: "" for p in Path("models").iterdir() if p.name != "wrong"}
 
 
-def test_two_servers_give_the_results_of_opgraft_run(folder, cli, client):
-    config = (
-        repository := local_triton.as_python_backend(folder / "models", Path("r"))
-    ) / "lengths"
-    config /= "config.pbtxt"
+def test_two_servers_give_the_results_of_opgraft_run(folder, repository, cli, client):
+    repository = local_triton.as_python_backend(repository, Path("r"))
+    config = repository / "lengths/config.pbtxt"
     # The batcher now waits until it has the rows of two callers.
     waiting = "dynamic_batching { preferred_batch_size: 6 max_queue_delay_microseconds: 60000000"
     config.write_text(config.read_text().replace("dynamic_batching {", waiting))
@@ -165,12 +171,16 @@ def test_a_recipe_is_accepted_and_served(recipe, cli, client):
     if not isinstance(made, dict):
         made = dict(zip(("module", "example_inputs", "dynamic_shapes"), made, strict=False))
     opgraft.export(**made, path="m.onnx", verify=False)
+    example = made["example_inputs"]
     del made
     report = cli("triton", "m.onnx", "-o", "models", "--json").json()
     assert bool(report["max_batch_size"]) == (name not in UNBATCHED), report["why_no_batching"]
     assert local_triton.validate(Path("models")) == {"m": ""}
     with opgraft.load("m.onnx", device="cpu") as model:
-        feed = typical_inputs(model, "m.onnx", None)
+        if not isinstance(example, dict):
+            tensors = example if isinstance(example, tuple | list) else [example]
+            example = dict(zip((spec.name for spec in model.inputs), tensors, strict=True))
+        feed = {name: np.asarray(tensor) for name, tensor in example.items()}
         expected = model.run(feed)
     with local_triton.serving(local_triton.as_python_backend(Path("models"), Path("r"))) as server:
         assert_same_results(client.infer(server.url, "m", feed), expected)

@@ -9,7 +9,6 @@ import onnx
 import pytest
 from google.protobuf import text_format
 
-from opgraft.onnx_model.io import saving
 from opgraft.triton.repository import write_repository
 from tests.helpers import models
 
@@ -138,15 +137,14 @@ def test_a_served_model_may_be_the_input(cli):
     cli("triton", "r/m/1/model.onnx", "-o", "r", "--name=m").fails("would replace an input")
 
 
-def test_a_replaced_version_loses_its_old_weights(monkeypatch):
-    monkeypatch.setattr(saving, "EXTERNAL_FROM_BYTES", 1000)
-    for size in (32, 64, 64):
-        saving.save_model(models.linear(size), "m.onnx")
+def test_a_replaced_version_loses_its_old_weights():
+    for size in (32, 64, 128):
+        onnx.save(
+            models.linear(size), "m.onnx", save_as_external_data=True, location=f"{size}.data"
+        )
         write_repository("m.onnx", "r")
         write_repository("m.onnx", "r")
-        assert [p.name for p in Path("r/m/1").glob("*.data")] == [
-            p.name for p in Path().glob("*.data")
-        ]
+        assert [p.name for p in Path("r/m/1").glob("*.data")] == [f"{size}.data"]
 
 
 def test_two_commands_at_once_leave_a_model_with_its_own_configuration():

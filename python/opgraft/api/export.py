@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
 from torch import nn
@@ -30,7 +29,6 @@ from opgraft.exporter.size_check import Progress
 from opgraft.exporter.tracing.trace import Tracer
 from opgraft.exporter.translation import check_opset
 from opgraft.onnx_model import editing, tensors
-from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.metadata.size_limits import record_limits
 from opgraft.support import files, protection
 from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
@@ -138,8 +136,8 @@ def export(
         graph = editing.normalized(model)
         return Judge(graph, tolerance, tf32, comparator_for(graph))
 
-    def make_judge(model: onnx.ModelProto) -> Judge | None:
-        return judge_of(serde.from_proto(implemented(model))) if verify else None
+    def make_judge(model: ir.Model) -> Judge | None:
+        return judge_of(implemented(model)) if verify else None
 
     with using_ort_plugins(plugins), contextlib.ExitStack() as stack:
         with exclusive(), detectors.refusing_unwrapped(example.module):
@@ -158,8 +156,8 @@ def export(
         tensors.record_example_shapes(draft.model, shapes)
         record_limits(draft.model, draft.limits)
         result = finish_export(
-            model := serde.from_proto(draft.model),
-            judge_of(model),
+            draft.model,
+            judge_of(draft.model),
             path,
             draft.trials,
             precision=precision,

@@ -16,7 +16,7 @@ from opgraft.inputs.source import InputSource
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
-from opgraft.onnx_model.io import serde
+from opgraft.onnx_model.io import external_data
 from opgraft.onnx_model.io.loading import inline_functions, load_model
 from opgraft.onnx_model.metadata import detector
 from opgraft.onnx_model.metadata.size_limits import read_limits
@@ -28,6 +28,8 @@ from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.runtime.tensorrt.session import choose_profile
 from opgraft.support.plugin_libraries import ort_libraries, using_plugins
 from opgraft.verification import cases
+
+_LARGE_WEIGHT = 1024  # elements
 
 Extents = dict[str, Shape]  # for an input that decides an engine's shapes, its values
 
@@ -97,10 +99,9 @@ class ModelInfo:
             self.limits = read_limits(model, str(path))
             outputs = [spec.name for spec in tensors.output_specs(model)]
             self.detections = detector.read_detections(model.metadata_props, outputs)
-        self.graph: ir.Model | None = None  # an engine's ONNX model may be gone
+        self.graph = model  # an engine's ONNX model may be gone
         if model:
-            self.graph = _with_blank_weights(model)
-            serde.release_weights(model)
+            external_data.replace_tensors(model, _blank)
 
     @property
     def input_names(self) -> InputNames:
@@ -144,18 +145,13 @@ class ModelInfo:
         return self.limits.nearest(moved, keep=given)
 
 
-def _with_blank_weights(model: ir.Model) -> ir.Model:
-    """Return a copy whose large weights keep their types and shapes, and take no memory."""
-    blank, weights = serde.without_weights(model)
-    declared = {value.name for value in model.graph.inputs}
-    for value in [value for value in blank.graph.inputs if value.name in weights]:
-        weight = weights[value.name or ""]
-        zeros = np.broadcast_to(np.zeros((), weight.dtype.numpy()), weight.shape.numpy())
-        value.const_value = ir.Tensor(zeros, weight.dtype)
-        blank.graph.register_initializer(value)
-        if value.name not in declared:
-            blank.graph.inputs.remove(value)
-    return blank
+def _blank(weight: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Keep only a large weight's type and shape. A small one may hold sizes, so it is copied."""
+    if weight.dtype == ir.DataType.STRING:
+        return weight
+    zeros = np.broadcast_to(np.zeros((), weight.dtype.numpy()), weight.shape.numpy())
+    values = zeros if weight.size >= _LARGE_WEIGHT else weight.numpy().copy()
+    return ir.Tensor(values, weight.dtype, name=weight.name)
 
 
 # The inputs of each operator whose values decide the size of its results.

@@ -9,10 +9,12 @@ from opgraft.engine.file.plan import PlanFile, read_plan
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import contents, precisions
-from opgraft.onnx_model.io.loading import inline_functions, read_model
+from opgraft.onnx_model.io import external_data
+from opgraft.onnx_model.io.loading import inline_functions, load_model
+from opgraft.onnx_model.metadata import detector
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import TensorSpec
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators.base import nodes
 from opgraft.runtime.loader import engine_path
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files, gpu
@@ -30,33 +32,37 @@ def _tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
 
 
 def _inspect_onnx(path: files.PathLike, layers: bool) -> dict[str, Any]:
-    source = read_model(path)
-    model = source.model
-    with_forms = {function.name for function in model.functions if function.domain == nodes.DOMAIN}
-    local = {f"{f.domain}::{f.name}" for f in model.functions if f.domain != nodes.DOMAIN}
-    opsets, model = contents.opsets(model), inline_functions(model)
+    stored = load_model(path)
+    model = inline_functions(stored)
+    with_forms = {name for domain, name, _ in stored.functions if domain == nodes.DOMAIN}
+    local = {f"{domain}::{name}" for domain, name, _ in stored.functions if domain != nodes.DOMAIN}
     others = {
-        f"{node.domain}::{node.op_type}"
-        for node in nodes.all_nodes(model)
-        if node.domain not in (*nodes.STANDARD_DOMAINS, nodes.DOMAIN)
+        contents.operator_name(node)
+        for node in model.graph.all_nodes()
+        if node.domain not in ("", nodes.DOMAIN)
     }
+    outputs = tensors.output_specs(model)
+    record = detector.read_detections(model.metadata_props, [spec.name for spec in outputs])
+    images = detector.read_images(model.metadata_props) if record else {}
     return {
         "kind": "ONNX model",
-        "producer": f"{model.producer_name} {model.producer_version}".strip(),
-        "opset": standard_forms.opset_version(model),
-        "opsets": opsets,
+        "producer": " ".join(filter(None, [model.producer_name, model.producer_version])),
+        "opset": model.opset_imports.get("", 0),
+        "opsets": contents.opsets(stored),
         "ir_version": model.ir_version,
         "precision": precisions.precision(model),
-        "node_count": sum(1 for _ in nodes.all_nodes(model)),
+        "node_count": sum(1 for _ in model.graph.all_nodes()),
         "operators": contents.operator_counts(model),
         "weights": contents.weight_totals(model),
-        "external_data": [str(file) for file in source.data_files()],
+        "external_data": [str(file) for file in external_data.data_files(stored)],
         "other_custom_operators": sorted(others),
         "local_functions": sorted(local),
-        "limits": read_limits(model, source.name).describe(),
+        "limits": read_limits(model, str(path)).describe(),
+        "detections": record and record.model_dump(),
+        "stored_images": sum(map(len, images.values())),
         "inputs": _tensors(tensors.input_specs(model)),
         "defaults": _tensors(tensors.default_specs(model)),
-        "outputs": _tensors(tensors.output_specs(model)),
+        "outputs": _tensors(outputs),
         "profiles": [],
         "nodes": [
             {
@@ -92,12 +98,12 @@ def _engine_layers(plan: PlanFile, load: Callable[..., EngineModel]) -> dict[str
     if not gpu.driver().gpus:
         raise OpgraftError(
             f"TensorRT lists the layers of {plan.path} only on a GPU, and {gpu.driver().problem}; "
-            "leave out --layers, or inspect the ONNX model that it was built from"
+            "leave out `layers`, or inspect the ONNX model that it was built from"
         )
     with load(on_layer=lambda *_: None) as model:
         facts: dict[str, Any] = {"layers": list(map(_engine_layer, model.layers))}
     if not any(layer["op_type"] for layer in facts["layers"]):
-        facts["note"] = "for its layers' types and shapes, build it with --layer-details"
+        facts["note"] = "for its layers' types and shapes, use `opgraft build --layer-details`"
     return facts
 
 

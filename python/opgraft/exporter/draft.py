@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import onnx
+import onnx_ir as ir
 from torch import Tensor, nn
 
 from opgraft.errors import ArgumentError, OpgraftError
@@ -28,14 +28,14 @@ from opgraft.verification.judge import Judge, Trial
 class Draft:
     """A traced graph, with what its check needs. `trials` starts with the example."""
 
-    model: onnx.ModelProto
+    model: ir.Model
     trials: list[Trial]
     limits: Limits = field(default_factory=Limits)
     notes: list[str] = field(default_factory=list)
     stored_images: int = 0
 
 
-MakeJudge = Callable[[onnx.ModelProto], Judge | None]  # None if the export is not to be checked
+MakeJudge = Callable[[ir.Model], Judge | None]  # None if the export is not to be checked
 
 
 class ExportRecipe(Protocol):
@@ -122,15 +122,14 @@ class ModuleRecipe:
 
         def attempt(inputs: Sequence[Tensor]) -> tuple[Traced, Judge | None, bool]:
             traced = tracer.trace(inputs)
-            for key, value in self.metadata.items():
-                traced.model.metadata_props.add(key=key, value=value)
-            if judge := make_judge(traced.model) if dimensions.requests else None:
+            traced.model.metadata_props.update(self.metadata)
+            if judge := make_judge(traced.model) if dimensions.dynamic_axes else None:
                 return traced, judge, not judge.fault(reference.example)
             return traced, None, all(size_limits.holds(term, own) for term in traced.conditions)
 
         right = False
         # Which axes Dim.AUTO leaves fixed depends on the sizes, so those are traced as they are.
-        if not any(request.optional for request in dimensions.requests):
+        if not any(dynamic.optional for dynamic in dimensions.dynamic_axes):
             for inputs in _larger_examples(example, dimensions, reference):
                 with contextlib.suppress(OpgraftError):
                     traced, judge, right = attempt(inputs)

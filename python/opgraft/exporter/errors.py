@@ -1,4 +1,4 @@
-"""Turns torch's errors, which run to pages, into a cause, a place and a remedy."""
+"""Turns torch's errors, which can be many pages long, into a cause, a place and a remedy."""
 
 import os
 import re
@@ -34,7 +34,7 @@ _REMEDIES = {
     r"[Mm]utat|assigned during export": (
         "a file holds no state; pass it in as an input, and return its new value"
     ),
-    r"SymInt|SymFloat": "a dynamic size is no Python number; compute with it, or make it fixed",
+    r"SymInt|SymFloat": "a dynamic size is not a Python number; compute with it, or make it fixed",
 }
 
 
@@ -82,7 +82,7 @@ def place_of(error: BaseException) -> str:
 
 def _remedy(cause: str, otherwise: str) -> str:
     known = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause))
-    return next(known, f"{otherwise}. --debug shows the traceback")
+    return next(known, f"{otherwise}. `opgraft --debug` shows the traceback")
 
 
 def tracing_error(error: BaseException) -> OpgraftError:
@@ -100,7 +100,7 @@ def translation_error(
     error: BaseException, program: torch.export.ExportedProgram | None
 ) -> OpgraftError:
     if any(isinstance(link, OpgraftError) for link in _chain(error)):
-        return tracing_error(error)  # which passes ours on
+        return tracing_error(error)  # it returns our own error unchanged
     cause = first_line(error)
     missing = re.search(r"No ONNX function found for <OpOverload\(op='([^']+)'", cause)
     named = missing or re.search(
@@ -117,8 +117,8 @@ def translation_error(
     if missing:
         return OpgraftError(
             f"the module uses {missing[1]}{where}, an operator that ONNX lacks; compute it with "
-            "other operators or outside the model, or give it a node with translations= and "
-            "standard_forms="
+            "other operators or outside the model, or give it a node with `translations` and "
+            "`standard_forms`"
         )
     remedy = _remedy(cause, "compute that step with other operators")
     return OpgraftError(f"the module cannot be translated to ONNX{where} ({cause}); {remedy}")

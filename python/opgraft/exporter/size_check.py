@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes, describe
-from opgraft.exporter.dynamic_shapes.search import Outcome, Search, is_relation
+from opgraft.exporter.dynamic_shapes.search import LimitSearch, Outcome, is_relation
 from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.reference import Reference
 from opgraft.exporter.tracing.trace import Traced, Tracer
@@ -99,7 +99,7 @@ class SizeCheck:
         self._largest = max(_LARGEST_VALUE[0], _LARGEST_VALUE[1] * max(usual, default=0))
         self._one_run = max(_ONE_RUN[0], _ONE_RUN[1] * sum(usual))
         self._left = max(_ALL_RUNS[0], _ALL_RUNS[1] * sum(usual))
-        self._retraces = min(_RETRACED_NODES // (len(traced.model.graph.node) + 1), _MOST_RETRACES)
+        self._retraces = min(_RETRACED_NODES // (len(traced.model.graph) + 1), _MOST_RETRACES)
         self._grown = False
         self._steps: list[str] | None = None
         self._outcomes: dict[str, Outcome] = {}
@@ -139,7 +139,7 @@ class SizeCheck:
         return self._outcomes[label]
 
     def _retrace(self, sizes: Sizes) -> list[size_limits.Term]:
-        # However large the model, it gets one look past an upper bound.
+        # Even a large model is traced once more, above an upper bound.
         grown = any(size > self._traced.sizes[name] for name, size in sizes.items())
         if 0 in sizes.values() or (self._retraces <= 0 and (self._grown or not grown)):
             return []
@@ -154,7 +154,7 @@ class SizeCheck:
 
     def run(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         """`checks` are the user's own inputs, the example among them."""
-        search = Search(self._dimensions.axes(), self._outcome, self._retrace)
+        search = LimitSearch(self._dimensions.axes(), self._outcome, self._retrace)
         base = self._traced.sizes
         search.run(base, self._traced.conditions, self._dimensions.declared)
         search.try_ones(base)
@@ -173,13 +173,13 @@ class SizeCheck:
 
         The caller's own trials must have each dynamic size both at 1, if that matters, and above.
         """
-        search = Search(self._dimensions.axes(), self._outcome, self._retrace)
+        search = LimitSearch(self._dimensions.axes(), self._outcome, self._retrace)
         search.rules += known.rules
         covered = [(">=", name, least) for name in known.axes for least in (1, 2)]
         search.run(self._traced.sizes, [c for c in self._traced.conditions if c not in covered], ())
         return self._finish(search, checks)
 
-    def _finish(self, search: Search, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
+    def _finish(self, search: LimitSearch, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         self._note_losses(search)
         for trial, sizes in checks:
             if search.limits().nearest_sizes(sizes) != sizes and not self._judge.fault(trial):
@@ -209,11 +209,11 @@ class SizeCheck:
         if Outcome.RIGHT not in self._outcomes.values():
             self.notes.append(
                 "the module ran at none of the other shapes tried, so only the example's was "
-                "compared; give inputs of another shape as check_inputs"
+                "compared; give inputs of another shape as `check_inputs`"
             )
 
-    def _note_losses(self, search: Search) -> None:
-        """Speak up where the module works at a declared size, and the file cannot."""
+    def _note_losses(self, search: LimitSearch) -> None:
+        """Warn where the module works at a declared size, and the file cannot."""
         for rule, sizes in search.wrong.items():
             declared = all(size_limits.holds(term, sizes) for term in self._dimensions.declared)
             # A mask that is longer than its sequence is a mistake, even if the module takes it.
@@ -221,8 +221,8 @@ class SizeCheck:
             if rule in search.rules and declared and not sum_of_sizes:
                 named = describe({name: sizes[name] for name in size_limits.names(rule)})
                 self.notes.append(
-                    f"at {named} the module computes something else than was traced, so the file "
-                    f"is limited to {size_limits.text(rule)}. opgraft enforces that, and other "
-                    "runtimes do not. To lift it, replace Python's branch on the size with "
+                    f"at {named} the module takes another branch than the one that was traced, so "
+                    f"the file is limited to {size_limits.text(rule)}. opgraft enforces that, and "
+                    "other runtimes do not. To lift it, replace Python's branch on the size with "
                     "arithmetic or torch.cond"
                 )

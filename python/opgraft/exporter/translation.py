@@ -164,7 +164,7 @@ def opset_for_types(module: nn.Module, tensors: Sequence[Tensor]) -> int | None:
 def _fits_default_opset(model: ir.Model) -> bool:
     """PyTorch's exporter writes newer operators, types and modes into any opset."""
     for node in model.graph.all_nodes():
-        is_newer = node.domain in nodes.STANDARD_DOMAINS and (node.version or 0) > OPSET
+        is_newer = not node.domain and (node.version or 0) > OPSET
         if is_newer or (node.op_type == "Pad" and node.attributes.get_string("mode") == "wrap"):
             return False
     try:

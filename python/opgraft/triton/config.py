@@ -13,8 +13,21 @@ from google.protobuf import text_format
 
 from opgraft.errors import ArgumentError, FileError, install_extra, require
 from opgraft.onnx_model.tensors import TensorSpec
-from opgraft.triton.layouts import Layout
+from opgraft.triton.served_model import ServedModel
 
+FILE_NAME = "config.pbtxt"
+# A JSON list of the tensors that travel as one element but have no axis in the model.
+SCALARS_PARAMETER = "opgraft.scalars.v1"
+
+_HEADER = "# Written by opgraft, which keeps your edits. Format 1, source {}, content {}\n"
+_HEADER_PATTERN = re.compile(_HEADER.format(r"(\w+)", r"(\w+)").replace("\n", "\r?\n"))
+_TYPE_NAMES = {
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float32": "FP32",
+    "float64": "FP64",
+    "object": "STRING",
+}
 _TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w.+-]+|\S""", re.DOTALL)
 _NESTING = {"{": 1, "[": 1, "<": 1, "}": -1, "]": -1, ">": -1}
 
@@ -70,21 +83,6 @@ def rewrite(text: str, before: Any, after: Any) -> str:
     return text + "".join(missing.values())
 
 
-FILE_NAME = "config.pbtxt"
-# A JSON list of the tensors that travel as one element but have no axis in the model.
-SCALARS_PARAMETER = "opgraft.scalars.v1"
-
-_HEADER = "# Written by opgraft, which keeps your edits. Format 1, source {}, content {}\n"
-_HEADER_PATTERN = re.compile(_HEADER.format(r"(\w+)", r"(\w+)").replace("\n", "\r?\n"))
-_TYPE_NAMES = {
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "float32": "FP32",
-    "float64": "FP64",
-    "object": "STRING",
-}
-
-
 def _schema() -> Any:
     return require("tritonclient.grpc.model_config_pb2", install_extra("triton"))
 
@@ -108,26 +106,28 @@ def _describe(entry: Any, spec: TensorSpec, batched: bool) -> None:
         entry.reshape.SetInParent()
 
 
-def generate(name: str, layout: Layout, max_batch: int, libraries: Sequence[str]) -> Any:
+def generate(name: str, served: ServedModel, max_batch: int, libraries: Sequence[str]) -> Any:
     """Return the configuration of a model that has none. `libraries` are the server's paths."""
-    config = _schema().ModelConfig(name=name, backend=layout.backend, max_batch_size=max_batch)
-    for spec in layout.inputs:
-        entry = config.input.add(is_shape_tensor=spec.name in layout.value_inputs)
+    config = _schema().ModelConfig(name=name, backend=served.backend, max_batch_size=max_batch)
+    for spec in served.inputs:
+        entry = config.input.add(is_shape_tensor=spec.name in served.value_inputs)
         _describe(entry, spec, max_batch > 0)
-    for spec in layout.outputs:
+    for spec in served.outputs:
         _describe(config.output.add(), spec, max_batch > 0)
-    if scalars := [spec.name for spec in (*layout.inputs, *layout.outputs) if spec.shape == ()]:
+    if scalars := [spec.name for spec in (*served.inputs, *served.outputs) if spec.shape == ()]:
         config.parameters[SCALARS_PARAMETER].string_value = json.dumps(scalars)
     if max_batch:
         config.dynamic_batching.SetInParent()
-    if layout.profiles > 1:
-        config.instance_group.add(kind="KIND_GPU", profile=map(str, range(layout.profiles)))
-    if libraries and layout.backend == "onnxruntime":
+    if served.on_cpu:
+        config.instance_group.add(kind="KIND_CPU")
+    if served.profiles > 1:
+        config.instance_group.add(kind="KIND_GPU", profile=map(str, range(served.profiles)))
+    if libraries and served.backend == "onnxruntime":
         config.model_operations.op_library_filename.extend(libraries)
     return config
 
 
-def signed_text(config: Any, source_name: str) -> str:
+def text_with_checksum(config: Any, source_name: str) -> str:
     body = to_text(config)
     return _HEADER.format(short_hash(source_name), short_hash(body)) + body
 
@@ -155,6 +155,11 @@ class ConfigFile:
     def edited(self) -> bool:
         header = _HEADER_PATTERN.match(self.text)
         return not header or header[2] != short_hash(self.text[header.end() :])
+
+    @property
+    def is_for_cpu(self) -> bool:
+        groups = self.parse().instance_group
+        return bool(groups) and all(group.kind == group.KIND_CPU for group in groups)
 
     def parse(self) -> Any:
         try:

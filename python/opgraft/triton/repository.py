@@ -2,13 +2,15 @@
 
 import re
 import shlex
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from opgraft.api.convert import convert
 from opgraft.errors import ArgumentError
-from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.io.loading import load_model, used_by
 from opgraft.runtime.loader import engine_path
 from opgraft.support import files, protection
 from opgraft.support.libraries import ort_library, tensorrt_library
@@ -19,10 +21,9 @@ from opgraft.support.plugin_libraries import (
     using_plugins,
 )
 from opgraft.triton import batching, updating
-from opgraft.triton import config as config_text
 from opgraft.triton import config as model_config
 from opgraft.triton.config import ConfigFile
-from opgraft.triton.layouts import MODEL_FILES, Layout, read_layout
+from opgraft.triton.served_model import MODEL_FILES, ServedModel, read_served_model
 
 # Keep this at a Triton release with the TensorRT of docker/pins.env.
 IMAGE = "nvcr.io/nvidia/tritonserver:26.04-py3"
@@ -40,14 +41,14 @@ class Repository:
     why_no_batching: str = ""  # empty when dynamic batching is on
 
 
-def _plain(name: str) -> str:
+def _safe_name(name: str) -> str:
     """A name goes into paths, URLs and a server option that has separators of its own."""
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")
 
 
 def _default_name(stem: str, repository: Path, notes: list[str]) -> str:
-    """Two files' names may differ only in what `_plain` drops. Each then gets its own model."""
-    plain = _plain(stem)
+    """Two files' names may differ only in what `_safe_name` drops. Each then gets its own model."""
+    plain = _safe_name(stem)
     readable = re.search("[A-Za-z0-9]", plain)
     marked = f"{plain if readable else 'model'}-{model_config.short_hash(stem)}"
     if (plain != stem and not readable) or (repository / marked).is_dir():
@@ -57,23 +58,23 @@ def _default_name(stem: str, repository: Path, notes: list[str]) -> str:
         return plain
     notes.append(
         f"{repository / plain} may hold another file's model, so this one is named {marked}; "
-        f"--name {plain} writes there instead"
+        f"`name={plain}` writes there instead"
     )
     return marked
 
 
-def _libraries(layout: Layout, for_engines: Sequence[Path]) -> list[Path]:
+def _libraries(served: ServedModel, for_engines: Sequence[Path]) -> list[Path]:
     """List what the server must load: ours first, if the model has our nodes."""
-    if layout.manifest is None:
-        found = [*([Path(ort_library())] if layout.needs_library else []), *ort_libraries()]
+    if served.manifest is None:
+        found = [*([Path(ort_library())] if served.needs_library else []), *ort_libraries()]
     else:
         found = list(for_engines)
-        if layout.needs_library:
-            major = int(layout.manifest.versions.builder.split(".")[0])
+        if served.needs_library:
+            major = int(served.manifest.versions.builder.split(".")[0])
             found.insert(0, Path(tensorrt_library(major, autoload=True)))
     by_name: dict[str, Path] = {}
     for library in found:
-        other = by_name.setdefault(_plain(library.name), library)
+        other = by_name.setdefault(_safe_name(library.name), library)
         if not protection.same_file(other, library):
             raise ArgumentError(
                 f"{other} and {library} would have one name on the server; rename one of them"
@@ -81,12 +82,12 @@ def _libraries(layout: Layout, for_engines: Sequence[Path]) -> list[Path]:
     return list(by_name.values())
 
 
-def _plugin_notes(layout: Layout, for_engines: Sequence[Path]) -> list[str]:
-    manifest = layout.manifest
+def _plugin_notes(served: ServedModel, for_engines: Sequence[Path]) -> list[str]:
+    manifest = served.manifest
     if manifest is None:
         return []
     if manifest.backend == "rtx" and for_engines:
-        raise ArgumentError("TensorRT-RTX takes no plugin libraries; leave out --plugin")
+        raise ArgumentError("TensorRT-RTX takes no plugin libraries; leave out `plugins`")
     notes = [
         f"{library.name} is for ONNX Runtime, so the server of an engine is not given it"
         for library in ort_libraries()
@@ -94,13 +95,13 @@ def _plugin_notes(layout: Layout, for_engines: Sequence[Path]) -> list[str]:
     given = {library.name for library in for_engines}
     missing = ", ".join(name for name in manifest.plugin_libraries if name not in given)
     if missing and not manifest.target.version_compatible:
-        notes.append(f"add {missing} to the server's plugins= option, or pass it with --plugin")
+        notes.append(f"add {missing} to the server's plugins= option, or pass it as `plugins`")
     return notes
 
 
-def _command(repository: Path, layout: Layout, libraries: Sequence[str], image: str) -> str:
+def _command(repository: Path, served: ServedModel, libraries: Sequence[str], image: str) -> str:
     options = []
-    if (manifest := layout.manifest) and manifest.backend != "rtx":
+    if (manifest := served.manifest) and manifest.backend != "rtx":
         if manifest.target.version_compatible:
             options.append("--backend-config=tensorrt,version-compatible=true")
         if libraries:
@@ -109,7 +110,8 @@ def _command(repository: Path, layout: Layout, libraries: Sequence[str], image: 
     source = str(repository.resolve()).replace('"', '""')
     mount = f'type=bind,"source={source}",target={MOUNT},readonly'
     ports = [part for port in (8000, 8001, 8002) for part in ("-p", f"127.0.0.1:{port}:{port}")]
-    docker = ["docker", "run", "--rm", "--gpus", "all", "-e", "ORT_DISABLE_TELEMETRY=1", *ports]
+    gpus = [] if served.on_cpu else ["--gpus", "all"]
+    docker = ["docker", "run", "--rm", *gpus, "-e", "ORT_DISABLE_TELEMETRY=1", *ports]
     docker += ["--mount", mount, image]
     return shlex.join([*docker, "tritonserver", f"--model-repository={MOUNT}", *options])
 
@@ -122,52 +124,68 @@ def _configure(
     folder: Path,
     version: int,
     source_name: str,
-    layout: Layout,
+    served: ServedModel,
     allowed: batching.Batching,
     wanted: int | None,
     libraries: Sequence[str],
 ) -> tuple[Any, str | None]:
     """Return the model's configuration, and its text unless the file can stay as it is."""
     existing, others = ConfigFile.read(folder), updating.other_versions(folder, version)
-    compared = updating.check_same_tensors(layout, others)
+    compared = updating.check_same_tensors(served, others)
     if existing is None or not (others or existing.edited):
         size = wanted if wanted is not None else 0 if others else allowed.default
-        config = model_config.generate(folder.name, layout, size, libraries)
-        text = model_config.signed_text(config, source_name)
+        config = model_config.generate(folder.name, served, size, libraries)
+        text = model_config.text_with_checksum(config, source_name)
         if existing and _tensor_names(existing.parse()) != _tensor_names(config):
-            layout.notes.append(
-                f"replaced {folder}, a model with other tensors; --name keeps two models apart"
+            served.notes.append(
+                f"replaced {folder}, a model with other tensors; `name` keeps two models apart"
             )
         return config, None if existing and existing.text == text else text
     before = existing.parse()
     size = updating.batch_size(before, allowed, existing.path) if wanted is None else wanted
-    fresh = model_config.generate(folder.name, layout, size, libraries)
+    fresh = model_config.generate(folder.name, served, size, libraries)
     config, notes = updating.merge(before, fresh, existing.path, bool(others) and not compared)
-    layout.notes += notes
-    if config.default_model_filename not in ("", name := MODEL_FILES[layout.backend]):
+    served.notes += notes
+    if config.default_model_filename not in ("", name := MODEL_FILES[served.backend]):
         raise ArgumentError(
             f"{existing.path} makes the server load {config.default_model_filename!r}, and this "
-            f"command writes {name}; remove default_model_filename from it, or use another --name"
+            f"command writes {name}; remove default_model_filename from it, or use another `name`"
         )
     if config == before:
         return config, None
     if not existing.edited:
-        return config, model_config.signed_text(config, source_name)
-    return config, config_text.rewrite(existing.text, before, config)
+        return config, model_config.text_with_checksum(config, source_name)
+    return config, model_config.rewrite(existing.text, before, config)
 
 
 def _why_no_batching(config: Any, allowed: batching.Batching, wanted: int | None) -> str:
     if config.max_batch_size and config.HasField("dynamic_batching"):
         return ""
     if wanted == 0:
-        return "--max-batch-size is 0"
-    return allowed.doubt or "the model was set up without it"
+        return "`max_batch_size` is 0"
+    return allowed.risk or "the model was set up without it"
 
 
 def _is_in_place(path: Path, content: Path | bytes) -> bool:
     if isinstance(content, Path):
         return protection.same_file(path, content)
     return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+
+
+def _read_for_cpu(path: Path, plugins: Plugins, inputs: Sequence[str]) -> ServedModel:
+    """Serve the checked result of `convert`. Its rows are as independent as the original's."""
+    if engine_path(path):
+        raise ArgumentError("an engine runs only on a GPU; serve its ONNX model on a CPU")
+    with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
+        converted = Path(folder, path.name)
+        convert(path, converted, target="cpu", inputs=inputs or None, plugins=plugins)
+        served = read_served_model(converted, on_cpu=True)
+        served.version_files = {
+            name: content.read_bytes() if isinstance(content, Path) else content
+            for name, content in served.version_files.items()
+        }
+    served.graph = lambda: load_model(path)
+    return served
 
 
 @protection.job()
@@ -180,6 +198,8 @@ def write_repository(
     max_batch_size: int | None = None,
     image: str = IMAGE,
     plugins: Plugins = (),
+    target: str | None = None,
+    inputs: Sequence[str] = (),
 ) -> Repository:
     """Add a model to a repository. Its other models and versions stay, and so do hand edits.
 
@@ -187,49 +207,59 @@ def write_repository(
         max_batch_size: 0 turns dynamic batching off. By default it is on only if a run shows that
             the rows of a batch are independent.
         plugins: the libraries of your own operators. They are copied, for the server to load.
+        target: "cpu" serves the graph that is fastest on a CPU, and "gpu" the file as it is. By
+            default it is "cpu" if the model's configuration is for the CPU already.
+        inputs: photographs in which a detector finds objects, for the test of batching.
     """
     path, repository = files.check_readable(model, "model"), Path(repository)
-    if name is not None and (_plain(name) != name or not name):
+    if name is not None and (_safe_name(name) != name or not name):
         raise ArgumentError(f"the name {name!r} may hold only letters, digits, '_', '.' and '-'")
+    existing = ConfigFile.read(repository / (name or _safe_name(path.stem)))
+    on_cpu = target == "cpu" or bool(target is None and existing and existing.is_for_cpu)
     with using_plugins(plugins) if engine_path(path) else using_ort_plugins(plugins) as others:
-        layout = read_layout(path)
-        libraries, allowed = _libraries(layout, others or ()), batching.examine(layout)
-        layout.notes += _plugin_notes(layout, others or ())
+        served = _read_for_cpu(path, plugins, inputs) if on_cpu else read_served_model(path)
+        libraries, allowed = (
+            _libraries(served, others or ()),
+            batching.find_batching(served, inputs),
+        )
+        served.notes += _plugin_notes(served, others or ())
     if max_batch_size is not None:
         allowed.check(max_batch_size)
-        if max_batch_size > 1 and allowed.doubt:
-            layout.notes.append(
-                f"batching is on as you asked, but {allowed.doubt}, so one caller's data may "
+        if max_batch_size > 1 and allowed.risk:
+            served.notes.append(
+                f"batching is on as you asked, but {allowed.risk}, so one caller's data may "
                 "change another's answer"
             )
-    model_config.generate("", layout, 0, ())  # refuses a tensor before any folder is made
+    model_config.generate("", served, 0, ())  # refuses a tensor before any folder is made
     with files.explaining_write_errors(repository):
         repository.mkdir(parents=True, exist_ok=True)
 
     # The whole repository, because the name depends on what else it holds.
     with files.locked(repository):
-        folder = repository / (name or _default_name(path.stem, repository, layout.notes))
-        copies = {folder / _plain(library.name): library for library in libraries}
-        served = [str(MOUNT / folder.name / copy.name) for copy in copies]
+        folder = repository / (name or _default_name(path.stem, repository, served.notes))
+        copies = {folder / _safe_name(library.name): library for library in libraries}
+        on_server = [str(MOUNT / folder.name / copy.name) for copy in copies]
         config, text = _configure(
-            folder, version, name or path.stem, layout, allowed, max_batch_size, served
+            folder, version, name or path.stem, served, allowed, max_batch_size, on_server
         )
         contents: dict[Path, Path | bytes] = dict(copies)
-        contents |= {folder / str(version) / n: c for n, c in layout.version_files.items()}
+        contents |= {folder / str(version) / n: c for n, c in served.version_files.items()}
         changes = {file: c for file, c in contents.items() if not _is_in_place(file, c)}
         config_path = folder / model_config.FILE_NAME
         if text is not None:
             # Last, so that a server that polls the repository finds the rest in place.
             changes[config_path] = text.encode(errors="surrogateescape")
         onnx_file = folder / str(version) / MODEL_FILES["onnxruntime"]
-        with saving.removing_outdated(onnx_file, any_stem=True):
-            files.write_together(changes)
+        old_weights = [data for data in used_by(onnx_file) if data.parent == onnx_file.parent]
+        files.write_together(changes)
+        for data in set(old_weights) - {*used_by(onnx_file), *used_by(path)}:
+            data.unlink(missing_ok=True)
     return Repository(
         folder.name,
-        layout.backend,
+        served.backend,
         config.max_batch_size,
         list(map(str, [*contents, config_path])),
-        _command(repository, layout, served, image),
-        layout.notes,
+        _command(repository, served, on_server, image),
+        served.notes,
         _why_no_batching(config, allowed, max_batch_size),
     )

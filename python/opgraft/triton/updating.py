@@ -9,10 +9,10 @@ from opgraft.errors import ArgumentError
 from opgraft.onnx_model.tensors import describe_shape
 from opgraft.triton.batching import Batching
 from opgraft.triton.config import SCALARS_PARAMETER
-from opgraft.triton.layouts import Layout, served_layout
+from opgraft.triton.served_model import ServedModel, read_version
 
 _PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "tensorrt": "tensorrt_plan"}
-_REMEDY = "serve it under another --name, or remove the other versions first"
+_REMEDY = "serve it under another `name`, or remove the other versions first"
 
 
 def other_versions(folder: Path, version: int) -> list[Path]:
@@ -26,9 +26,9 @@ def other_versions(folder: Path, version: int) -> list[Path]:
     return sorted(filled, key=lambda path: -int(path.name))
 
 
-def _interface(layout: Layout) -> dict[str, str]:
-    facts = {"the backend": layout.backend, "the number of profiles": str(layout.profiles)}
-    for role, specs in (("input", layout.inputs), ("output", layout.outputs)):
+def _interface(served: ServedModel) -> dict[str, str]:
+    facts = {"the backend": served.backend, "the number of profiles": str(served.profiles)}
+    for role, specs in (("input", served.inputs), ("output", served.outputs)):
         for spec in specs:
             # Triton does not see the names of axes.
             shape = spec.shape and [e if isinstance(e, int) else None for e in spec.shape]
@@ -36,11 +36,11 @@ def _interface(layout: Layout) -> dict[str, str]:
     return facts
 
 
-def check_same_tensors(layout: Layout, others: Sequence[Path]) -> bool:
-    """Refuse a model unlike the other versions. Returns whether any could be read."""
+def check_same_tensors(served: ServedModel, others: Sequence[Path]) -> bool:
+    """Refuse a model that differs from the other versions. Return whether any could be read."""
     for folder in others:
-        if served := served_layout(folder):
-            new, old = _interface(layout), _interface(served)
+        if other := read_version(folder):
+            new, old = _interface(served), _interface(other)
             differences = [
                 f"\n  {what}: {new.get(what, 'absent')} here, {old.get(what, 'absent')} there"
                 for what in new | old
@@ -61,12 +61,12 @@ def batch_size(config: Any, batching: Batching, path: Path) -> int:
     if size > batching.limit:
         raise ArgumentError(
             f"{path} has batches of up to {size}, too many for this model because "
-            f"{batching.why_limit}; pass --max-batch-size {batching.limit}, or another --name"
+            f"{batching.why_limit}; pass `max_batch_size={batching.limit}`, or another `name`"
         )
-    if size > 1 and batching.doubt and config.WhichOneof("scheduling_choice"):
+    if size > 1 and batching.risk and config.WhichOneof("scheduling_choice"):
         raise ArgumentError(
-            f"{path} lets the server join requests, but in this model {batching.doubt}; pass "
-            f"--max-batch-size 0 to stop that, or --max-batch-size {size} if it is safe"
+            f"{path} lets the server join requests, but in this model {batching.risk}; pass "
+            f"`max_batch_size=0` to stop that, or `max_batch_size={size}` if it is safe"
         )
     return size
 
@@ -111,7 +111,7 @@ def _fit_tensors(config: Any, fresh: Any) -> list[str]:
     corrected = []
     for role in ("input", "output"):
         entries, wanted = getattr(config, role), {e.name: e for e in getattr(fresh, role)}
-        # No entries leave it to the server, and fewer outputs are a choice, as are optional inputs.
+        # The user may list no tensors, fewer outputs than the model has, or optional inputs.
         stale = [e for e in entries if e.name not in wanted and not getattr(e, "optional", False)]
         if stale or (role == "input" and entries):
             listed = {entry.name for entry in entries}
@@ -143,7 +143,10 @@ def _fit_runtime(config: Any, fresh: Any) -> None:
     profiles = list(fresh.instance_group[0].profile) if fresh.instance_group else []
     if not config.instance_group:
         config.instance_group.extend(fresh.instance_group)
+    on_cpu = [group for group in fresh.instance_group if group.kind == group.KIND_CPU]
     for group in config.instance_group:
+        if on_cpu:
+            group.kind, group.gpus[:] = group.KIND_CPU, []
         if not group.profile or not set(group.profile) <= set(profiles or ["0"]):
             group.profile[:] = profiles
     if SCALARS_PARAMETER in fresh.parameters:

@@ -38,6 +38,21 @@ def _typed(tensors: list[dict[str, Any]], named: bool = False) -> str:
     return ", ".join(map(text, tensors))
 
 
+def _detector(record: dict[str, Any]) -> dict[str, object]:
+    """Put a detector's record into words."""
+    kinds = ["boxes", *[f"{record['mask_kind']} masks"] * bool(record["masks"])]
+    facts = {
+        "detects": ", ".join(kinds + ["keypoints"] * bool(record["keypoints"])),
+        "score_threshold": f"{record['score_threshold']:g}",
+        "classes": list(record["class_names"]) or record["classes"] or "",
+    }
+    if image := record["input"]:
+        layout = "(B, H, W, C)" if image["channels_last"] else "(B, C, H, W)"
+        colours = "BGR" if image["bgr"] else "RGB"
+        facts["images"] = f"{image['dtype']} {colours} {layout}, from 0 to {image['white']}"
+    return facts
+
+
 def inspect(
     model: options.Model,
     json: options.Json = False,
@@ -60,6 +75,9 @@ def inspect(
     if json:
         return print_json(facts)
     facts.pop("size_limits", None)  # as stored; "limits" has them in words
+    if record := facts.pop("detections", None):
+        facts |= _detector(record)
+    facts["stored_images"] = facts.get("stored_images") or ""
     if len(data := facts.get("external_data", ())) > _MOST_FILES_NAMED:
         facts["external_data"] = f"{len(data)} files, from {data[0]} to {data[-1]}"
     weights = facts.pop("weights", {"types": {}})

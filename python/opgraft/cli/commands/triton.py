@@ -1,7 +1,7 @@
 """`opgraft triton`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,6 +26,14 @@ def triton(
     ] = None,
     plugins: options.Plugins = None,
     json: options.Json = False,
+    target: Annotated[
+        Literal["cpu", "gpu"] | None,
+        typer.Option(help="cpu: for a server without a GPU, with the graph that is fastest there."),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--inputs", "-i", help="Photographs on which to test a detector's batches."),
+    ] = None,
 ) -> None:
     """Write a model repository for Triton Inference Server."""
     from opgraft.triton.repository import IMAGE, write_repository
@@ -38,6 +46,8 @@ def triton(
         max_batch_size=max_batch_size,
         image=image or IMAGE,
         plugins=plugins,
+        target=target,
+        inputs=inputs or (),
     )
     for remark in result.notes:
         note(f"warning: {remark}")

@@ -149,9 +149,7 @@ def _first_frames(form: ImageInput, batches: Iterable[Array]) -> list[Array]:
 
 def _store_images(draft: Draft, form: ImageInput, frames: Sequence[Array]) -> None:
     images = [np.moveaxis(frame, 2, 0) / np.float32(255) for frame in frames]
-    draft.model.metadata_props.add(
-        key=stored.IMAGES_KEY, value=stored.describe_images(form.name, images)
-    )
+    draft.model.metadata_props[stored.IMAGES_KEY] = stored.describe_images(form.name, images)
     draft.stored_images = len(images)
 
 
@@ -222,11 +220,11 @@ class DetectorRecipe:
         model = traced.model
         names = {name: name for name in reference.example.expected}
         record = _describe(self._detector, self._form, names)
-        model.metadata_props.add(key=stored.KEY, value=record.model_dump_json())
+        model.metadata_props[stored.KEY] = record.model_dump_json()
         # Modules go by their names in the user's model.
-        for entry in (entry for node in model.graph.node for entry in node.metadata_props):
-            if entry.key == MODULE_KEY:
-                entry.value = entry.value.removeprefix("model.")
+        for notes in (node.metadata_props for node in model.graph.all_nodes()):
+            if MODULE_KEY in notes:
+                notes[MODULE_KEY] = notes[MODULE_KEY].removeprefix("model.")
 
         rules = [*dimensions.declared, *((">=", name, 1) for name in own)]
         limits = Limits(dimensions.axes(), tuple(dict.fromkeys(rules)))

@@ -11,7 +11,6 @@ import onnx
 import onnx_ir as ir
 import torch
 from onnx import AttributeProto, helper, numpy_helper
-from onnx_ir.passes.common import ShapeInferencePass
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch.onnx import ONNXProgram, symbolic_helper
 from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_symbolic
@@ -20,7 +19,9 @@ from opgraft.errors import OpgraftWarning
 from opgraft.exporter.custom_ops.user_operators import UserOperators
 from opgraft.exporter.module.isolation import exclusive, quiet
 from opgraft.exporter.translation import node_attributes
+from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import parse_model
+from opgraft.onnx_model.passes import opset
 from opgraft.operators import records
 from opgraft.operators.base import nodes, standard_forms, torch_dispatch
 from opgraft.operators.base.record import Use
@@ -132,13 +133,15 @@ def legacy_translations() -> Iterator[None]:
         yield
 
 
-def _complete(model: onnx.ModelProto, operators: UserOperators) -> onnx.ModelProto:
+def _complete(model: ir.Model, operators: UserOperators) -> ir.Model:
     if operators.forms:
-        graph = ShapeInferencePass(check_type=False, strict_mode=False)(ir.from_proto(model)).model
+        for value, inferred in serde.inferred_types(model).items():
+            value.type = value.type or inferred.type
+            value.shape = inferred.shape if value.shape is None else value.shape
         with exclusive(), quiet():
-            operators.add_standard_forms(graph, {})
-        model.CopyFrom(ir.to_proto(graph))
-    return standard_forms.add_standard_forms(model)
+            operators.add_standard_forms(model, {})
+    opset.add_standard_forms(model)
+    return model
 
 
 def add_standard_forms(
@@ -155,13 +158,13 @@ def add_standard_forms(
     """
     operators = UserOperators(standard_forms=standard_forms)
     if isinstance(model, onnx.ModelProto):
-        result = _complete(model, operators)
+        result = model
+        result.CopyFrom(serde.to_proto(_complete(serde.from_proto(model), operators)))
     elif isinstance(model, ONNXProgram):
-        result = _complete(model.model_proto, operators)
-        model.model = ir.from_proto(result)
+        result = serde.to_proto(_complete(model.model, operators))
     else:
         path = files.check_readable(model, "model")
-        result = _complete(parse_model(path), operators)
+        result = serde.to_proto(_complete(serde.from_proto(parse_model(path), path), operators))
         files.write_bytes(path, result.SerializeToString())
     for note in operators.notes:
         warnings.warn(note, OpgraftWarning, stacklevel=2)

@@ -5,10 +5,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
-from onnx import helper
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -18,7 +16,6 @@ from opgraft.exporter import errors, translation
 from opgraft.exporter.dynamic_shapes.guards import LARGEST_SIZE
 from opgraft.onnx_model.analysis import custom_nodes
 from opgraft.onnx_model.passes import rewrites
-from opgraft.operators.base import nodes
 from opgraft.operators.base.torch_dispatch import Function
 
 _SOME_SIZE = 24  # for an axis whose size depends on the data
@@ -78,7 +75,7 @@ def _example(value: ir.Value, sizes: Mapping[str, int]) -> Tensor:
 
 
 def _largest(formal: ir.Value, axis: int, program: ExportedProgram | None) -> int | None:
-    """Return the size past which a trace is wrong. A check at small sizes would never meet it."""
+    """Return the size above which the trace is wrong. A check at small sizes would miss that."""
     size = formal.shape[axis] if formal.shape else None
     bounds = {str(s): r.upper for s, r in program.range_constraints.items()} if program else {}
     largest = size if isinstance(size, int) else bounds.get(str(size), LARGEST_SIZE)
@@ -113,8 +110,8 @@ def _trace(
                         f"it holds only up to the size {largest} of axis {axis} of {value.name!r}, "
                         "which is dynamic; rewrite the Python code that depends on that size"
                     )
-        rewrites.inline_standard_forms(proto := ir.to_proto(body))
-        return translation.at_opset(ir.from_proto(proto), opset), traced
+        rewrites.inline_standard_forms(body)
+        return translation.at_opset(body, opset), traced
 
     floats = [name for name, a in node.attributes.items() if a.type == ir.AttributeType.FLOAT]
     every_axis = [range(example.ndim) for example in examples]
@@ -125,7 +122,7 @@ def _trace(
 
 
 def _check(body: ir.Model, node: ir.Node) -> None:
-    if odd := [n for n in body.graph.all_nodes() if n.domain not in nodes.STANDARD_DOMAINS]:
+    if odd := [n for n in body.graph.all_nodes() if n.domain]:
         raise ArgumentError(
             f"it uses {odd[0].domain}::{odd[0].op_type}; write it with PyTorch's own operators"
         )
@@ -142,7 +139,7 @@ def _check(body: ir.Model, node: ir.Node) -> None:
             )
 
 
-def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> onnx.FunctionProto:
+def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> ir.Function:
     # TensorRT's parser confuses a function's tensors with the graph's when they share a name.
     prefix, graph = f"opgraft_form_{node.domain}_{node.op_type}_", body.graph
     first = []
@@ -164,21 +161,24 @@ def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> onnx.F
         step.metadata_props.clear()  # which hold stack traces
         inner += step.outputs
     for number, value in enumerate(inner):
-        value.name, value.shape = value.name and f"{prefix}{number}", None
+        value.name = value.name and f"{prefix}{number}"
+    # An optional input that the node leaves out still has its place.
+    used = iter(formals)
+    graph.inputs.clear()
+    for slot, value in enumerate(node.inputs):
+        formal = ir.Value() if value is None else next(used)
+        formal.name = f"{prefix}input_{slot}"
+        graph.inputs.append(formal)
+    outer = [*graph.inputs, *(value for step in graph for value in step.outputs)]
+    for value in outer:
+        value.type = None  # since nodes with other types may share the function
+    for value in (*outer, *inner):
+        value.shape = None
         value.metadata_props.clear()
-    names = [f"{prefix}input_{slot}" for slot in range(len(node.inputs))]
-    used = (name for name, value in zip(names, node.inputs, strict=True) if value is not None)
-    for value, name in zip(formals, used, strict=True):
-        value.name = name
-    return helper.make_function(
-        node.domain,
-        node.op_type,
-        names,
-        [value.name or "" for value in graph.outputs],
-        [ir.serde.serialize_node(step) for step in graph],
-        [helper.make_opsetid("", body.opset_imports[""])],
-        attributes=sorted(node.attributes),
-    )
+    graph.metadata_props.clear()
+    for domain in [domain for domain in graph.opset_imports if domain]:
+        del graph.opset_imports[domain]
+    return ir.Function(node.domain, node.op_type, graph=graph, attributes=[])
 
 
 def export_form(
@@ -187,7 +187,7 @@ def export_form(
     sizes: Mapping[str, int],
     table: Mapping[Any, Function],
     opset: int,
-) -> onnx.FunctionProto:
+) -> ir.Function:
     """Return the form as this node calls it. `sizes` has those of the named dimensions."""
     what = f"the standard form of {node.domain}::{node.op_type}"
     try:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -49,7 +48,7 @@ class NodeType:
 
 def _node_type(name: str, argument: str) -> NodeType:
     found = _NODE_NAME.fullmatch(name)
-    if not found or found[1] in (*nodes.STANDARD_DOMAINS, nodes.DOMAIN):
+    if not found or found[1] in ("ai.onnx", nodes.DOMAIN):
         raise ArgumentError(
             f"{name!r} in {argument} must be DOMAIN::TYPE with a domain of your own, as in "
             f"{argument}={_EXAMPLES[argument]}"
@@ -158,7 +157,7 @@ class _SymbolicNodes(Mode):
         return call_form(self._forms[kind], args[0], attributes)
 
 
-def implemented(model: onnx.ModelProto) -> onnx.ModelProto:
+def implemented(model: ir.Model) -> ir.Model:
     """Return the model, if ONNX Runtime has something to run for each of its nodes."""
     if error := custom_nodes.unimplemented(model, _UNCHECKED):
         raise error
@@ -176,7 +175,7 @@ class UserOperators:
         self.forms: dict[NodeType, Function] = {}
         self.notes: list[str] = []
         self._node_types: dict[Any, NodeType] = {}
-        self._functions: dict[tuple[str, ...], onnx.FunctionProto] = {}
+        self._functions: dict[tuple[str, ...], ir.Function] = {}
         self._symbolic = _SymbolicNodes(self.forms)
         for key, value in _entries(translations, "translations"):
             for operator in _overloads(key, "translations"):
@@ -216,7 +215,7 @@ class UserOperators:
     def reference(self, example: Example, state: Snapshot) -> Reference:
         """Return the module's results, with its symbolic nodes computed by their forms."""
         plain = Reference(example, state)
-        if not any(step.startswith("_symbolic") for step in plain.example_steps):
+        if not any(step.startswith("_symbolic") for step in plain.example_calls):
             return plain
 
         def call(tensors: Sequence[Tensor]) -> dict[str, Array]:
@@ -229,7 +228,7 @@ class UserOperators:
 
     def add_standard_forms(self, model: ir.Model, sizes: Mapping[str, int]) -> None:
         opset = model.opset_imports.setdefault("", OPSET)
-        calls: dict[NodeType, list[tuple[ir.Node, onnx.FunctionProto]]] = {}
+        calls: dict[NodeType, list[tuple[ir.Node, ir.Function]]] = {}
         others = set()
         for node in model.graph.all_nodes():
             if (kind := NodeType(node.domain, node.op_type)) in self.forms:
@@ -255,7 +254,7 @@ class UserOperators:
 
     def _function(
         self, kind: NodeType, node: ir.Node, sizes: Mapping[str, int], opset: int
-    ) -> onnx.FunctionProto:
+    ) -> ir.Function:
         inputs = (f"{value and (value.dtype, value.shape)}" for value in node.inputs)
         attributes = (str(ir.to_proto(attribute)) for attribute in node.attributes.values())
         if (key := (str(kind), *inputs, *attributes)) not in self._functions:
@@ -264,9 +263,9 @@ class UserOperators:
 
     def check(
         self,
-        model: onnx.ModelProto,
+        model: ir.Model,
         trials: Sequence[Trial],
-        make_judge: Callable[[onnx.ModelProto], Judge | None],
+        make_judge: Callable[[ir.Model], Judge | None],
     ) -> None:
         """Say which of a form and a kernel is at fault. The export's own check runs only one."""
         own = custom_nodes.own_operators(implemented(model))

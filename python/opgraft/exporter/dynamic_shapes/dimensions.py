@@ -20,7 +20,7 @@ _ENDLESS = 2**62
 
 
 @dataclass(frozen=True)
-class Request:
+class DynamicAxis:
     """One axis that the user asked to be dynamic."""
 
     tensor: int  # its place among the example's tensors
@@ -41,19 +41,19 @@ def _is_dimension(dim: Any) -> bool:
 class Dimensions:
     def __init__(self, example: Example, dynamic_shapes: Any) -> None:
         self._example = example
-        self._requests: dict[tuple[int, int], Request] = {}
+        self._axes: dict[tuple[int, int], DynamicAxis] = {}
         self._derived: dict[str, Any] = {}
         self.declared: list[Term] = []  # what the user's `Dim` objects say
         arguments = example.by_name
         if isinstance(dynamic_shapes, list | tuple):
             if len(dynamic_shapes) != len(arguments):
                 raise ArgumentError(
-                    f"dynamic_shapes has {len(dynamic_shapes)} entries for {len(arguments)} "
+                    f"`dynamic_shapes` has {len(dynamic_shapes)} entries for {len(arguments)} "
                     "inputs; give one each, or a dict by name"
                 )
             dynamic_shapes = dict(zip(arguments, dynamic_shapes, strict=True))
         if not isinstance(dynamic_shapes or {}, Mapping):
-            raise ArgumentError("dynamic_shapes must be a dict such as {'x': {0: 'batch'}}")
+            raise ArgumentError("`dynamic_shapes` must be a dict such as {'x': {0: 'batch'}}")
         for name, spec in (dynamic_shapes or {}).items():
             if name in arguments:
                 self._read(name, (name,), arguments[name], spec)
@@ -62,20 +62,21 @@ class Dimensions:
             else:
                 known = dict.fromkeys([*arguments, *example.names])
                 raise ArgumentError(
-                    f"dynamic_shapes names no input: {name!r}; {choices(name, known)}"
+                    f"`dynamic_shapes` names no input: {name!r}; {choices(name, known)}"
                 )
         self._relate_derived()
         sizes = self.sizes(example.tensors)
         for rule in self.declared:
             if not size_limits.holds(rule, sizes):
                 raise ArgumentError(
-                    f"dynamic_shapes declares {size_limits.text(rule)}, but the example has "
-                    f"{describe({n: sizes[n] for n in size_limits.names(rule)})}; change either"
+                    f"`dynamic_shapes` declares {size_limits.text(rule)}, but the example has "
+                    f"{describe({n: sizes[n] for n in size_limits.names(rule)})}; change "
+                    "one of them"
                 )
 
     @property
-    def requests(self) -> list[Request]:
-        return [self._requests[place] for place in sorted(self._requests)]
+    def dynamic_axes(self) -> list[DynamicAxis]:
+        return [self._axes[place] for place in sorted(self._axes)]
 
     def _read(self, label: str, path: structure.Path, value: Any, spec: Any) -> None:
         if spec is None or _is_hint(spec, Dim.STATIC):
@@ -96,7 +97,7 @@ class Dimensions:
         for key, inner in entries.items():
             if key not in by_key:
                 raise ArgumentError(
-                    f"dynamic_shapes names {label}[{key!r}], which the example lacks"
+                    f"`dynamic_shapes` names {label}[{key!r}], which the example lacks"
                 )
             self._read(f"{label}[{key!r}]", (*path, by_key[key][0]), by_key[key][1], inner)
 
@@ -119,7 +120,7 @@ class Dimensions:
             given = dim if isinstance(dim, str) else getattr(dim, "__name__", None)
             label = given or f"{name}_{axis}"
             optional = _is_hint(dim, Dim.AUTO)
-            self._requests[tensor, axis] = Request(tensor, axis, label, bool(given), optional)
+            self._axes[tensor, axis] = DynamicAxis(tensor, axis, label, bool(given), optional)
             if hasattr(dim, "root"):
                 self._derived[label] = dim
             self._declare_range(label, dim)
@@ -133,7 +134,7 @@ class Dimensions:
 
     def _relate_derived(self) -> None:
         """A derived dimension, such as `2 * Dim("n") + 1`, is linear in its root."""
-        roots: dict[str, Term] = {request.name: request.name for request in self.requests}
+        roots: dict[str, Term] = {dynamic.name: dynamic.name for dynamic in self.dynamic_axes}
         for name, dim in self._derived.items():
             offset = int(dim.fn(0))
             step = int(dim.fn(1)) - offset
@@ -144,15 +145,15 @@ class Dimensions:
                 roots[dim.root.__name__] = ("//", rest, step)
                 self.declared += [("==", ("%", rest, step), 0)] * (step != 1)
 
-    def drop(self, request: Request) -> None:
-        del self._requests[request.tensor, request.axis]
+    def drop(self, dynamic: DynamicAxis) -> None:
+        del self._axes[dynamic.tensor, dynamic.axis]
         self.declared = [
             r for r in self.declared if self.axes().keys() >= set(size_limits.names(r))
         ]
 
-    def rename(self, request: Request, name: str) -> None:
-        self._requests[request.tensor, request.axis] = Request(
-            request.tensor, request.axis, name, request.named, request.optional
+    def rename(self, dynamic: DynamicAxis, name: str) -> None:
+        self._axes[dynamic.tensor, dynamic.axis] = DynamicAxis(
+            dynamic.tensor, dynamic.axis, name, dynamic.named, dynamic.optional
         )
         self.declared = [
             r for r in self.declared if self.axes().keys() >= set(size_limits.names(r))
@@ -160,33 +161,33 @@ class Dimensions:
 
     def axes(self) -> dict[str, tuple[Axis, ...]]:
         found: dict[str, tuple[Axis, ...]] = {}
-        for r in self.requests:
+        for r in self.dynamic_axes:
             found[r.name] = (*found.get(r.name, ()), (self._example.names[r.tensor], r.axis))
         return found
 
     def sizes(self, tensors: Sequence[Tensor], where: str = "the example") -> dict[str, int]:
         sizes: dict[str, int] = {}
-        for request in self.requests:
-            size = tensors[request.tensor].shape[request.axis]
-            if sizes.setdefault(request.name, size) != size:
+        for dynamic in self.dynamic_axes:
+            size = tensors[dynamic.tensor].shape[dynamic.axis]
+            if sizes.setdefault(dynamic.name, size) != size:
                 raise ArgumentError(
-                    f"dimension {request.name!r} is both {sizes[request.name]} and {size} in "
+                    f"dimension {dynamic.name!r} is both {sizes[dynamic.name]} and {size} in "
                     f"{where}; give the two different names"
                 )
         return sizes
 
     def shapes(self, sizes: Sizes) -> list[list[int]]:
         shapes = [list(tensor.shape) for tensor in self._example.tensors]
-        for request in self.requests:
-            shapes[request.tensor][request.axis] = sizes[request.name]
+        for dynamic in self.dynamic_axes:
+            shapes[dynamic.tensor][dynamic.axis] = sizes[dynamic.name]
         return shapes
 
     def for_torch(self, optional: bool = False) -> tuple[Any, ...] | None:
         """Give torch no ranges, so that it records the module's branches outside them too."""
         axes: list[dict[int, Any]] = [{} for _ in self._example.tensors]
-        for r in self.requests:
+        for r in self.dynamic_axes:
             axes[r.tensor][r.axis] = Dim.AUTO if optional or r.optional else Dim.DYNAMIC
-        return (tuple(entry or None for entry in axes),) if self._requests else None
+        return (tuple(entry or None for entry in axes),) if self._axes else None
 
 
 def describe(sizes: Sizes) -> str:

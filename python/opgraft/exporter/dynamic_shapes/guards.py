@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv
 
-from opgraft.exporter.dynamic_shapes.dimensions import Request, Sizes
+from opgraft.exporter.dynamic_shapes.dimensions import DynamicAxis, Sizes
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Term
 
@@ -98,7 +98,7 @@ def _comparison(name: str, gap: Any) -> Term:
 
 
 def _range(name: str, holds: Callable[[int], bool], now: int, tried: Sequence[int]) -> list[Term]:
-    """Return the bounds of the stretch around `now` in which a condition holds."""
+    """Return the bounds of the interval around `now` in which a condition holds."""
     bounds: list[Term] = []
     for sign, side in (
         (">=", sorted((n for n in tried if n < now), reverse=True)),
@@ -114,7 +114,7 @@ def _range(name: str, holds: Callable[[int], bool], now: int, tried: Sequence[in
     return bounds
 
 
-def _ladder(now: int) -> set[int]:
+def _sizes_to_try(now: int) -> set[int]:
     return {*range(65), *range(max(now - 8, 0), now + 9), *(2**n for n in range(7, 31))}
 
 
@@ -128,9 +128,9 @@ def simplified(term: Term, sizes: Sizes) -> list[Term]:
         return size_limits.holds(term, {name: size})
 
     nearby = size_limits.nearby_values(term, name, sizes)
-    tried = sorted(n for n in {*_ladder(sizes[name]), *nearby} if n < LARGEST_SIZE)
-    stretches = sum(true for true, _ in itertools.groupby(map(holds, tried)))
-    if stretches == 1:
+    tried = sorted(n for n in {*_sizes_to_try(sizes[name]), *nearby} if n < LARGEST_SIZE)
+    intervals = sum(true for true, _ in itertools.groupby(map(holds, tried)))
+    if intervals == 1:
         return _range(name, holds, sizes[name], tried)
     first, *more = (size for size in tried if not holds(size))
     if not more and not any(
@@ -154,11 +154,13 @@ def _sampled(guard: Any, sizes: Sizes) -> Iterator[Term]:
                 return bool(guard.xreplace(values | {symbol: sympy.Integer(size)}))
             return False
 
-        yield from _range(symbol.name, holds, sizes[symbol.name], list(_ladder(sizes[symbol.name])))
+        yield from _range(
+            symbol.name, holds, sizes[symbol.name], list(_sizes_to_try(sizes[symbol.name]))
+        )
 
 
 def conditions_of(guard: Any, sizes: Sizes) -> list[Term]:
-    """Convert a guard whose symbols bear the names of `sizes`, at which it holds."""
+    """Convert a guard whose symbols have the names of `sizes`, at which it holds."""
     try:
         term = _term(guard.to_nnf() if isinstance(guard, sympy.Not) else guard)
     except _NoTermError:
@@ -233,23 +235,25 @@ def abbreviated(size: Any, most: int) -> Any:
 class Guards:
     """The symbolic sizes of one traced program."""
 
-    def __init__(self, program: ExportedProgram, requests: Sequence[Request], sizes: Sizes) -> None:
+    def __init__(
+        self, program: ExportedProgram, dynamic_axes: Sequence[DynamicAxis], sizes: Sizes
+    ) -> None:
         self._graph, self._sizes = program.graph, sizes
         given = set(program.graph_signature.user_inputs)
         inputs = [
             n.meta["val"] for n in self._graph.nodes if n.op == "placeholder" and n.name in given
         ]
-        traced = {request: inputs[request.tensor].shape[request.axis] for request in requests}
+        traced = {dynamic: inputs[dynamic.tensor].shape[dynamic.axis] for dynamic in dynamic_axes}
         symbolic = [size for size in traced.values() if isinstance(size, torch.SymInt)]
         self._env = symbolic[0].node.shape_env if symbolic else None
         self._formulas = _FORMULAS.get(self._env, {}) if self._env else {}
-        self.expressions = {request: _expression(size) for request, size in traced.items()}
+        self.expressions = {dynamic: _expression(size) for dynamic, size in traced.items()}
         self._named: dict[Any, Any] = {}
         self._relations: list[Any] = []
-        for request, size in sorted(
+        for dynamic, size in sorted(
             self.expressions.items(), key=lambda item: (not item[1].is_Symbol, not item[0].named)
         ):
-            self._name(sympy.Symbol(request.name, integer=True, nonnegative=True), size)
+            self._name(sympy.Symbol(dynamic.name, integer=True, nonnegative=True), size)
 
     def _name(self, name: Any, size: Any) -> None:
         unknown = size.free_symbols - self._named.keys()
@@ -267,11 +271,11 @@ class Guards:
     def symbol_names(self) -> dict[str, str]:
         return {str(symbol): str(name) for symbol, name in self._named.items()}
 
-    def fixed(self, request: Request) -> bool:
-        size = self.expressions[request]
+    def fixed(self, dynamic: DynamicAxis) -> bool:
+        size = self.expressions[dynamic]
         if size.is_number or self._env is None:
             return True
-        name, now = str(self._named.get(size, request.name)), self._sizes[request.name]
+        name, now = str(self._named.get(size, dynamic.name)), self._sizes[dynamic.name]
         return {(">=", name, now), ("<=", name, now)} <= set(self.conditions)
 
     def _raw(self) -> Iterator[Any]:

@@ -52,13 +52,13 @@ def is_relation(term: Any) -> bool:
     return term[0] == "==" and len(size_limits.names(term)) > 1
 
 
-def _plainness(term: Term) -> float:
-    """Relations come first, the short ones ahead, since other sizes are made up to fit them."""
+def _priority(term: Term) -> float:
+    """Relations come first, the shortest first, since other sizes are chosen to fit them."""
     return len(list(size_limits.parts(term))) if is_relation(term) else math.inf
 
 
-class Search:
-    """`rules` grows into the file's limits. `wrong` has a size at which each was needed."""
+class LimitSearch:
+    """`rules` become the file's limits. `wrong` has, for a rule, sizes that made it necessary."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Search:
         self._waiting = [Assumption(term, sizes) for term in traced]
         self._waiting += [Assumption(t, sizes, False) for t in declared if t not in traced]
         # Once the nearest limit is known, nothing beyond it needs a run.
-        self._waiting.sort(key=lambda a: (_plainness(a.term), self._distance(a)))
+        self._waiting.sort(key=lambda a: (_priority(a.term), self._distance(a)))
         self._examine_waiting()
 
     def try_ones(self, sizes: Sizes) -> None:
@@ -110,7 +110,7 @@ class Search:
             if points:
                 self._examine(assumption, alone or points)
 
-    def _seeds(self, term: Term, base: Sizes) -> Iterator[tuple[str, int]]:
+    def _breaking_sizes(self, term: Term, base: Sizes) -> Iterator[tuple[str, int]]:
         """For each size and direction: the first two values that break the term, and far ones."""
         for name in size_limits.names(term):
             breaking = [
@@ -122,7 +122,7 @@ class Search:
             below = [size for size in breaking if size < base[name]][:2]
             far = [factor * size + 1 for size in above[:1] for factor in (2, 5)]
             far += [size // 2 for size in below[:1]]
-            # Size 1 has a turn of its own, so that it does not cost its neighbours their place.
+            # Size 1 is tested later, so that a failure there does not exclude the sizes near it.
             values = [*above, *below[:1], *(size for size in (*below[1:], *far) if size > 1)]
             values += [1] * is_relation(term)
             yield from ((name, size) for size in values)
@@ -133,7 +133,7 @@ class Search:
         found = [
             beyond.nearest_sizes({**base, name: size}, [name])
             or (beyond.nearest_sizes({**base, name: size}) if size > 1 else None)
-            for name, size in self._seeds(term, base)
+            for name, size in self._breaking_sizes(term, base)
             if not size_limits.holds(term, {**base, name: size})
         ]
         if not found and term[0] == "or":
@@ -144,7 +144,7 @@ class Search:
             found = [
                 beyond.nearest_sizes({**base, **dict.fromkeys(names, size)}, names)
                 for start in {min(base[n] for n in names), max(base[n] for n in names)}
-                for _, size in self._seeds(alike, {names[0]: start})
+                for _, size in self._breaking_sizes(alike, {names[0]: start})
             ]
         return list({tuple(point.items()): point for point in found if point}.values())
 
@@ -159,7 +159,7 @@ class Search:
             # Where one size past the assumption differs, the others may agree by chance.
             self._store(term, wrong)
         elif _is_bound(term) and right and refused:
-            self._store(self._true_bound(term, results), ())
+            self._store(self._bisect_bound(term, results), ())
         elif is_relation(term) and len(refused) >= len(right):
             # Sizes that must be equal may also be 1, which broadcasts.
             moved = [
@@ -177,7 +177,7 @@ class Search:
         if _is_bound(term) and term[2] > 1 and assumption.traced:
             self.edges.append({**base, term[1]: term[2]})
 
-    def _true_bound(self, term: Any, results: Sequence[tuple[Sizes, Outcome]]) -> Term:
+    def _bisect_bound(self, term: Any, results: Sequence[tuple[Sizes, Outcome]]) -> Term:
         """The file is right past torch's bound, as far as the module works."""
         sign, name, _ = term
         ordered = sorted(results, key=lambda result: result[0][name], reverse=sign == ">=")

@@ -14,11 +14,6 @@ from torch import Tensor, nn
 from opgraft.errors import ArgumentError
 from opgraft.operators.base.arrays import BFLOAT16, Array
 
-# Finds the tensors in whatever a module takes or returns, and puts others in their place.  torch's
-# pytrees know only registered types, which leaves out caches and most dataclasses. Dynamo traces
-# these functions too, so they keep to plain Python.
-
-
 Key = Any  # of a dict, a sequence or an object
 Path = tuple[Key, ...]
 
@@ -26,6 +21,8 @@ _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat, np.nu
 _OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
+# torch's pytrees know only registered types, which leaves out caches and most dataclasses. So these
+# functions find and replace tensors themselves. Dynamo traces them too, so they are plain Python.
 def is_container(value: Any) -> bool:
     return isinstance(value, (Mapping, list, tuple)) or dataclasses.is_dataclass(type(value))
 
@@ -59,14 +56,14 @@ def leaves(
     return found
 
 
-def replaced(value: Any, paths: list[Path], tensors: Iterator[Any]) -> Any:
-    """Copy the way to each of `paths`, so that what a module does to it leaves `value` alone."""
+def with_tensors(value: Any, paths: list[Path], tensors: Iterator[Any]) -> Any:
+    """Return `value` with new tensors at `paths`. It is copied, since a module may change it."""
     if paths == [()]:
         return next(tensors)
     if not paths and type(value) not in (list, dict):
         return value
     parts = [
-        (key, replaced(child, [path[1:] for path in paths if path[0] == key], tensors))
+        (key, with_tensors(child, [path[1:] for path in paths if path[0] == key], tensors))
         for key, child in children(value)
     ]
     if type(value) is dict:
@@ -95,7 +92,7 @@ def as_tensor(leaf: Any) -> Tensor:
 
 
 def tensor_names(paths: list[Path], taken: tuple[str, ...] = ()) -> list[str]:
-    """Name tensors by their paths. Where names clash, one that the user wrote out wins."""
+    """Name tensors by their paths. If two names are equal, the shorter path keeps it."""
     wanted = [
         "_".join(
             map(str, path if path and path[0] and isinstance(path[0], str) else ("output", *path))
@@ -122,19 +119,19 @@ def to_numpy(tensor: Tensor) -> Array:
     return tensor.numpy().copy()
 
 
-def own_copy(value: Any) -> Tensor:
+def fresh_copy(value: Any) -> Tensor:
     # torch.export would merge two inputs that are one tensor, and a module may write to its inputs.
     return as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
 
 
 def unwrapped(module: Any) -> nn.Module:
-    """Take off what only changes how a module is run."""
+    """Remove wrappers that only change how a module is run, such as DataParallel."""
     if isinstance(module, torch.export.ExportedProgram):
         return module.module()
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     if not isinstance(module, nn.Module):
-        raise ArgumentError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+        raise ArgumentError(f"`module` must be a torch.nn.Module, got {type(module).__name__}")
     compiled = module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None
     return module if compiled is None else unwrapped(compiled)
 
@@ -174,7 +171,9 @@ class Example:
             ) from None
         self._keywords = list(bound.kwargs)
         kinds = {name: signature.parameters[name].kind for name in bound.arguments}
-        self._spread = [n for n, kind in kinds.items() if kind is inspect.Parameter.VAR_POSITIONAL]
+        self._variadic = [
+            n for n, kind in kinds.items() if kind is inspect.Parameter.VAR_POSITIONAL
+        ]
         self.by_name = {
             name: value
             for name, value in bound.arguments.items()
@@ -183,21 +182,21 @@ class Example:
         found = leaves(self.by_name)
         self.paths = [path for path, _ in found]
         self.names = tensor_names(self.paths)
-        self.tensors = [own_copy(leaf) for _, leaf in found]
+        self.tensors = [fresh_copy(leaf) for _, leaf in found]
 
     def invoke(self, tensors: Sequence[Tensor]) -> list[tuple[Path, Tensor]]:
         """Run the module on these tensors in place of the example's."""
-        arguments = replaced(self.by_name, self.paths, iter(tensors))
+        arguments = with_tensors(self.by_name, self.paths, iter(tensors))
         args = []
         for name, value in arguments.items():
             if name not in self._keywords:
-                args += list(value) if name in self._spread else [value]
+                args += list(value) if name in self._variadic else [value]
         result = self.module(*args, **{name: arguments[name] for name in self._keywords})
         found = leaves(result, numbers=True)
         return [(path, as_tensor(leaf)) for path, leaf in found]
 
     def call(self, tensors: Sequence[Tensor]) -> dict[str, Array]:
-        found = self.invoke([own_copy(tensor) for tensor in tensors])
+        found = self.invoke([fresh_copy(tensor) for tensor in tensors])
         # One of our modules on its own. A subclass may return something else.
         names = vars(type(self.module)).get("opgraft_output_names") or tensor_names(
             [path for path, _ in found], tuple(self.names)

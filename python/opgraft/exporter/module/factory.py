@@ -37,7 +37,7 @@ def running(source: str, doing: str) -> Iterator[None]:
         summary = (str(error).strip().splitlines() or [""])[0]
         raise OpgraftError(
             f"{doing} raised {type(error).__name__}: {summary} ({where.strip()}); fix it there. "
-            "--debug shows the traceback"
+            "`opgraft --debug` shows the traceback"
         ) from error
     finally:
         sys.argv = command_line
@@ -167,7 +167,7 @@ def _declared_type(factory: Callable[..., Any], parameter: Parameter) -> Any:
 def _value(name: str, text: str, declared: Any) -> Any:
     if text.startswith("~/"):  # which not every shell expands after a "="
         text = str(Path(text).expanduser())
-    protection.protect(text)  # it may name a checkpoint, which compiled code will read unseen
+    protection.protect(text)  # it may name a checkpoint, which the output must not replace
     written = as_written(text)
     if declared is None:
         return written

@@ -190,7 +190,7 @@ class _Muted:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """torch prints whole graphs and pages of advice, which our errors sum up."""
+    """Hide the graphs and the advice that torch prints. Our errors summarise them."""
     if logging.getLogger("opgraft").isEnabledFor(logging.DEBUG):
         yield
         return
@@ -203,7 +203,7 @@ def quiet() -> Iterator[None]:
                     logger.setLevel(logging.CRITICAL)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        # A log handler that is made meanwhile keeps this stream, so it has to open again.
+        # A log handler that is made meanwhile keeps this stream, so it must be unmuted later.
         muted = _Muted(sys.stderr)
         stack.callback(setattr, muted, "thread", None)
         stack.enter_context(contextlib.redirect_stderr(muted))

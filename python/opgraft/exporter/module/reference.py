@@ -1,4 +1,4 @@
-"""The module's own results, which the file is held to."""
+"""The module's own results, with which the file is compared."""
 
 import contextlib
 import copy
@@ -115,7 +115,7 @@ def shape_lazy_layers(example: Example) -> None:
             layer.training = training
 
 
-def _alike(first: Outputs, second: Outputs) -> bool:
+def _nearly_equal(first: Outputs, second: Outputs) -> bool:
     """Say whether two results differ by no more than another order of operations would."""
     return first.keys() == second.keys() and all(
         differs_by_rounding(first[name], second[name], 1e-5) for name in first
@@ -126,11 +126,11 @@ class Reference:
     """Calls the module, always from the same state. `notes` are for the user."""
 
     def __init__(self, example: Example, state: Snapshot, *, is_plain: bool = False) -> None:
-        """`is_plain`: it is known to have no state and no branch for ONNX, so one run will do."""
+        """`is_plain`: it has no state and no branch for ONNX, so one run is enough."""
         self._example, self._state = example, state
         self._call: Call = example.call if is_plain else set_onnx_exporting_flag(example.call)
         self.notes: list[str] = []
-        self.example_steps: list[str] = []
+        self.example_calls: list[str] = []
         self._inferred: dict[nn.Module, dict[str, Any]] = {}
         self.example = self._first_trial(is_plain)
         if not self.example.expected:
@@ -138,14 +138,14 @@ class Reference:
                 "the module returns no tensors; return a tensor, or a tuple or dict of them"
             )
         if not is_plain:
-            self.example_steps = self._look_for_state()
+            self.example_calls = self._look_for_state()
         # torchvision's batched_nms sorts too, once there are many boxes.
-        if {"sort", "argsort", "nms"} & set(self.example_steps):
+        if {"sort", "argsort", "nms"} & set(self.example_calls):
             self._call = _StableSorting().around(self._call)
             self.example = self.trial("example", example.tensors)
 
     @contextlib.contextmanager
-    def undoing(self) -> Iterator[None]:
+    def restoring(self) -> Iterator[None]:
         try:
             for layer, attributes in self._inferred.items():
                 vars(layer).update(attributes)
@@ -155,8 +155,8 @@ class Reference:
             self._state.restore()
 
     def trial(self, label: str, tensors: Sequence[Tensor]) -> Trial:
-        # What the module warns of, it has said once already.
-        with self.undoing(), quiet():
+        # The first call has already shown the module's warnings.
+        with self.restoring(), quiet():
             return self._run(label, tensors)
 
     def _run(self, label: str, tensors: Sequence[Tensor]) -> Trial:
@@ -167,7 +167,7 @@ class Reference:
     def steps(self, tensors: Sequence[Tensor]) -> list[str] | None:
         """List the torch functions that the module calls, if it runs."""
         steps = CallRecorder()
-        with contextlib.suppress(Exception), self.undoing(), quiet(), steps:
+        with contextlib.suppress(Exception), self.restoring(), quiet(), steps:
             self._call(tensors)
             return steps.names
         return None
@@ -190,7 +190,7 @@ class Reference:
             for_onnx = None if is_plain else self.trial("example", tensors)
         onnx_call, self._call = self._call, self._example.call
         try:
-            with self.undoing():
+            with self.restoring():
                 ordinary = self._run("example", tensors)
         except Exception as error:
             if for_onnx:
@@ -202,10 +202,12 @@ class Reference:
                 f"the module fails on the example inputs{errors.place_of(error)} "
                 f"({errors.first_line(error)}); correct them"
             ) from error
-        if not for_onnx or _alike(dict(for_onnx.expected), dict(ordinary.expected)):
+        if not for_onnx or _nearly_equal(dict(for_onnx.expected), dict(ordinary.expected)):
             return ordinary
         # Results that differ between any two calls say nothing about that branch.
-        if not _alike(dict(self.trial("example", tensors).expected), dict(ordinary.expected)):
+        if not _nearly_equal(
+            dict(self.trial("example", tensors).expected), dict(ordinary.expected)
+        ):
             return ordinary
         self._call = onnx_call
         # torch.onnx.ops.symbolic describes a node, and returns zeros in place of its result.
@@ -220,7 +222,7 @@ class Reference:
 
     def _look_for_state(self) -> list[str]:
         tensors = self._example.tensors
-        with self.undoing(), quiet():
+        with self.restoring(), quiet():
             with (steps := CallRecorder()):
                 self._call(tensors)
             changed = self._state.changes()
@@ -230,7 +232,7 @@ class Reference:
                 for layer in self._example.module.modules()
                 if vars(layer).keys() >= {"scales", "map_levels"}
             }
-        if changed and self._matters(changed):
+        if changed and self._affects_results(changed):
             listed = ", ".join(changed[:_MOST_NAMED])
             more = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""
             self.notes.append(
@@ -240,8 +242,8 @@ class Reference:
             )
         return steps.names
 
-    def _matters(self, changed: Sequence[str]) -> bool:
-        """Tell state from a cache, or from a record of the last call."""
+    def _affects_results(self, changed: Sequence[str]) -> bool:
+        """Whether the changes affect later results, which a cache or a log does not."""
         module, tensors = self._example.module, self._example.tensors
         if {name for name, _ in module.named_parameters()} & set(changed):
             return True
@@ -249,10 +251,12 @@ class Reference:
         for first, second in ((tensors, tensors), (tensors, other), (other, tensors)):
             with contextlib.suppress(Exception):
                 fresh = dict(self.trial("example", second).expected)
-                with self.undoing(), quiet():
+                with self.restoring(), quiet():
                     with same_random_numbers(tensors):
                         self._call(first)
                     after_one = Snapshot(module) if first is second else None
-                    if not _alike(fresh, self._call(second)) or (after_one and after_one.changes()):
+                    if not _nearly_equal(fresh, self._call(second)) or (
+                        after_one and after_one.changes()
+                    ):
                         return True
         return False

@@ -13,8 +13,9 @@ from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor, nn
 
 from opgraft.errors import OpgraftError
-from opgraft.exporter.dynamic_shapes.dimensions import Request
-from opgraft.exporter.translation import LATER_OPSET, OPSET
+from opgraft.exporter.dynamic_shapes.dimensions import DynamicAxis
+from opgraft.exporter.translation import LATER_OPSET
+from opgraft.onnx_model.io import serde
 
 
 def has_script(module: nn.Module) -> bool:
@@ -43,13 +44,13 @@ def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptMod
 def script_to_onnx(
     script: torch.jit.ScriptModule,
     tensors: Sequence[Tensor],
-    requests: Sequence[Request],
-    opset: int | None,
+    dynamic_axes: Sequence[DynamicAxis],
+    opset: int,
 ) -> ir.Model:
     names = [f"opgraft_input_{index}" for index in range(len(tensors))]
     axes: dict[str, dict[int, str]] = {}
-    for request in requests:
-        axes.setdefault(names[request.tensor], {})[request.axis] = request.name
+    for dynamic in dynamic_axes:
+        axes.setdefault(names[dynamic.tensor], {})[dynamic.axis] = dynamic.name
     # On a failure, torch's C++ code would print the graph to standard output.
     silence = mock.patch.object(torch._C, "_jit_onnx_log")
     with tempfile.TemporaryDirectory() as folder, silence:
@@ -59,11 +60,11 @@ def script_to_onnx(
             tuple(tensors),
             str(path),
             dynamo=False,
-            opset_version=min(opset or OPSET, LATER_OPSET),
+            opset_version=min(opset, LATER_OPSET),
             input_names=names,
             dynamic_axes=axes,
         )
-        model = ir.from_proto(onnx.load(path))
+        model = serde.from_proto(onnx.load(path))
     # That exporter drops the inputs that nothing reads.
     kept = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()
@@ -72,7 +73,7 @@ def script_to_onnx(
         unread = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(tensor.shape))
         model.graph.inputs.append(kept.get(name, unread))
     # It also takes the example's sizes for those of the outputs.
-    for value in (out for node in model.graph.all_nodes() for out in node.outputs if requests):
+    for value in (out for node in model.graph.all_nodes() for out in node.outputs if dynamic_axes):
         if value.shape is not None:
             value.shape = ir.Shape([None] * len(value.shape))
     return ShapeInferencePass(check_type=False, strict_mode=False)(model).model

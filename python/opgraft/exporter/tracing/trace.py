@@ -6,11 +6,10 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
@@ -21,14 +20,18 @@ from opgraft.errors import OpgraftError
 from opgraft.exporter import errors, translation
 from opgraft.exporter.custom_ops.torchvision_ops import Replacements
 from opgraft.exporter.custom_ops.user_operators import UserOperators
-from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Request
+from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, DynamicAxis
 from opgraft.exporter.dynamic_shapes.guards import Guards
-from opgraft.exporter.module.example import Example, own_copy
+from opgraft.exporter.module.example import Example, fresh_copy
 from opgraft.exporter.module.isolation import quiet
 from opgraft.exporter.module.reference import Mode, Reference
 from opgraft.exporter.tracing import torchscript
 from opgraft.exporter.tracing.substitutes import DATA_ACCESS, AsOnnxLayers, WithoutData
+from opgraft.exporter.translation import LATER_OPSET, OPSET
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.io import external_data
 from opgraft.onnx_model.metadata.size_limits import Term
+from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators.base import standard_forms
 from opgraft.operators.base.nodes import MODULE_KEY
 
@@ -36,28 +39,7 @@ from opgraft.operators.base.nodes import MODULE_KEY
 _ROOT = re.compile(r"^module(\.|$)")
 
 
-def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    yield from dict.fromkeys(
-        [model.graph, *(node.graph for node in model.graph.all_nodes() if node.graph is not None)]
-    )
-
-
-def _values(model: ir.Model) -> list[ir.Value]:
-    found = [v for graph in _graphs(model) for v in (*graph.inputs, *graph.initializers.values())]
-    found += [value for node in model.graph.all_nodes() for value in node.outputs]
-    return list(dict.fromkeys(found))
-
-
-def _unused(name: str, used: set[str]) -> str:
-    fresh, count = name, 0
-    while fresh in used:
-        count += 1
-        fresh = f"{name}_{count}"
-    used.add(fresh)
-    return fresh
-
-
-def name_tensors(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+def _name_tensors(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     graph = model.graph
     given = dict(zip(graph.inputs, inputs, strict=True))
     for index, name in enumerate(outputs):
@@ -69,34 +51,33 @@ def name_tensors(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str])
             graph.append(copy)
             value = graph.outputs[index] = copy.outputs[0]
         given[value] = name
-    inner = [value for value in _values(model) if value not in given and value.name]
-    used = {*inputs, *outputs, *(str(value.name) for value in inner)}
-    theirs = {*inputs, *outputs}
+    inner = [value for value in editing.all_values(model) if value not in given]
+    names = editing.NamePool([*inputs, *outputs, *map(editing.name, inner)])
     for value in inner:
-        wanted = _ROOT.sub("", str(value.name)) or str(value.name)
-        if wanted != value.name or wanted in theirs:
-            value.name = _unused(wanted, used)
+        wanted = _ROOT.sub("", editing.name(value)) or editing.name(value)
+        if wanted != value.name or wanted in (*inputs, *outputs):
+            value.name = names.fresh(wanted)
     for value, name in given.items():
         value.name = name
 
 
-def name_dimensions(
+def _name_dimensions(
     model: ir.Model,
-    requests: Sequence[Request],
+    dynamic_axes: Sequence[DynamicAxis],
     shapes: Sequence[Sequence[int]],
     symbols: Mapping[str, str],
 ) -> None:
-    """`symbols` leads from torch's names to the user's."""
+    """`symbols` maps torch's names of dimensions to the user's."""
 
     def renamed(size: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(size, int):
             return size
         return size.value and re.sub(r"\w+", lambda m: symbols.get(m[0], m[0]), size.value)
 
-    for value in _values(model):
+    for value in editing.all_values(model):
         if value.shape is not None:
             value.shape = ir.Shape([renamed(size) for size in value.shape])
-    names = {(request.tensor, request.axis): request.name for request in requests}
+    names = {(dynamic.tensor, dynamic.axis): dynamic.name for dynamic in dynamic_axes}
     for index, (value, shape) in enumerate(zip(model.graph.inputs, shapes, strict=True)):
         value.shape = ir.Shape([names.get((index, axis), size) for axis, size in enumerate(shape)])
 
@@ -109,25 +90,32 @@ def _module_path(node: ir.Node) -> str:
     return ""
 
 
-def name_nodes(model: ir.Model) -> None:
-    """Keep each node's module. The other notes hold stack traces, and so this machine's paths."""
-    used: set[str] = set()
+def _name_nodes(model: ir.Model) -> None:
+    """Keep each node's module. Drop the other metadata, whose stack traces hold local paths."""
+    names = editing.NamePool(())
     for node in model.graph.all_nodes():
         path = _module_path(node)
-        node.name = _unused(node.name or f"node_{node.op_type}", used)
+        node.name = names.fresh(node.name or f"node_{node.op_type}")
         node.doc_string = None
         node.metadata_props.clear()
+        node.meta.clear()
         if path:
             node.metadata_props[MODULE_KEY] = path
-    for graph in _graphs(model):
+    for graph in model.graphs():
         graph.metadata_props.clear()
-    for value in _values(model):
+    for value in editing.all_values(model):
         value.metadata_props.clear()
+
+
+def _copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.Tensor):
+        return tensor
+    return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
 
 
 @dataclass(frozen=True)
 class Traced:
-    model: onnx.ModelProto
+    model: ir.Model
     sizes: dict[str, int]  # at which it was traced
     guards: Guards | None  # a script has none, as it keeps its branches
 
@@ -139,8 +127,8 @@ class Traced:
 ModeMaker = Callable[[Sequence[Tensor]], contextlib.AbstractContextManager[Any]]
 
 
-class _Flat(nn.Module):
-    """Takes and returns nothing but tensors, so that their names and order are ours to give."""
+class _FlatModule(nn.Module):
+    """Takes and returns only tensors, so that we can choose their names and their order."""
 
     def __init__(self, example: Example, modes: Sequence[ModeMaker] = ()) -> None:
         super().__init__()
@@ -167,7 +155,7 @@ class _SizeWatcher(Mode):
         if isinstance(self._size, torch.SymInt) and not self._size.node.expr.is_number:
             frames: list[errors.Frame] = []
             for frame, line in traceback.walk_stack(inspect.currentframe()):
-                if frame.f_code is _Flat.forward.__code__:
+                if frame.f_code is _FlatModule.forward.__code__:
                     break
                 frames.insert(0, (frame.f_code.co_filename, line))
             self._places += filter(None, [errors.place(frames)])
@@ -187,14 +175,14 @@ class Tracer:
         self._opset, self._operators = opset, operators
         self.types: set[str] = set()  # of the values that were traced
         self._modes: list[ModeMaker] = []
-        if any(step.startswith(("lstm", "gru", "rnn_")) for step in reference.example_steps):
+        if any(step.startswith(("lstm", "gru", "rnn_")) for step in reference.example_calls):
             self._modes.append(lambda _: AsOnnxLayers())
-        if any(step in DATA_ACCESS for step in reference.example_steps):
+        if any(step in DATA_ACCESS for step in reference.example_calls):
             self._modes.append(lambda _: WithoutData())
         self._table = operators.table
         self.replaced: list[str] = []  # torchvision's operators that became ours
-        holds_ours = (opset or translation.OPSET) >= standard_forms.MIN_OPSET
-        if reference.example_steps and holds_ours and "torchvision.ops" in sys.modules:
+        holds_ours = (opset or OPSET) >= standard_forms.MIN_OPSET
+        if reference.example_calls and holds_ours and "torchvision.ops" in sys.modules:
             replacements = Replacements(self.replaced)
             self._table = replacements.table() | operators.table
             self._modes.append(lambda _: replacements.applied())
@@ -202,42 +190,45 @@ class Tracer:
     def trace(self, tensors: Sequence[Tensor]) -> Traced:
         dimensions, outputs = self._dimensions, list(self._reference.example.expected)
         with quiet():
-            with self._reference.undoing():
+            with self._reference.restoring():
                 convert = (
                     self._script if torchscript.has_script(self._example.module) else self._eager
                 )
-                model, program = convert([own_copy(tensor) for tensor in tensors])
+                model, program = convert([fresh_copy(tensor) for tensor in tensors])
+                # The graph shares its weights with the module, which is about to be restored.
+                external_data.replace_tensors(model, _copied)
             values = (value for node in model.graph.all_nodes() for value in node.outputs)
             self.types |= {value.dtype.name for value in values if value.dtype}
-            guards = self._settle_dimensions(model, program, tensors) if program else None
+            guards = self._resolve_dimensions(model, program, tensors) if program else None
             if len(model.graph.outputs) != len(outputs):
                 raise OpgraftError(
                     f"the module returns {len(outputs)} tensors, but {len(model.graph.outputs)} "
                     "while it is traced; make it return the same ones every time"
                 )
-            name_tensors(model, self._example.names, outputs)
+            _name_tensors(model, self._example.names, outputs)
             shapes = [array.shape for array in self._reference.example.inputs.values()]
             symbols = guards.symbol_names() if guards else {}
-            name_dimensions(model, dimensions.requests, shapes, symbols)
-            name_nodes(model)
+            _name_dimensions(model, dimensions.dynamic_axes, shapes, symbols)
+            _name_nodes(model)
             sizes = dimensions.sizes(tensors)
             model = translation.at_opset(model, self._opset) if self._opset else model
             self._operators.add_standard_forms(model, sizes)
-            return Traced(standard_forms.add_standard_forms(ir.to_proto(model)), sizes, guards)
+            add_standard_forms(model)
+            return Traced(model, sizes, guards)
 
     def _eager(
         self, tensors: Sequence[Tensor], flat: nn.Module | None = None
     ) -> tuple[ir.Model, ExportedProgram | None]:
-        flat = flat or _Flat(self._example, self._modes)
+        flat = flat or _FlatModule(self._example, self._modes)
         opset = self._opset or translation.opset_for_types(flat, tensors)
         try:
             return translation.to_onnx(
                 flat, tensors, self._dimensions.for_torch(), self._table, opset
             )
         except Exception as error:
-            # torch.export alone decides more about sizes than PyTorch's exporter lets it.
+            # torch.export can trace some modules with settings that the ONNX exporter does not use.
             if program := self._program(tensors, oblivious=False):
-                self._refuse_fixed(program, tensors)
+                self._check_not_fixed(program, tensors)
                 if torch.__version__ < "2.10":
                     # These checks fail on a forward that takes *args. `Guards` does not read them.
                     program._guards_code = []
@@ -251,19 +242,23 @@ class Tracer:
         from torch._export.converter import TS2EPConverter
 
         if not isinstance(self._example.module, torch.jit.ScriptModule):
-            with contextlib.suppress(OpgraftError), self._reference.undoing():
+            with contextlib.suppress(OpgraftError), self._reference.restoring():
                 return self._eager(tensors)
         try:
-            script = torchscript.as_script(_Flat(self._example), tensors)
-            try:
-                requests, opset = self._dimensions.requests, self._opset
-                return torchscript.script_to_onnx(script, tensors, requests, opset), None
-            except Exception:
-                # The newer exporter knows more operators, ours among them, but no script's loops.
-                with contextlib.suppress(Exception):
-                    converted = TS2EPConverter(script, tuple(tensors)).convert().module()
-                    return self._eager(tensors, _Flat(Example(converted, tensors)))
-                raise
+            script = torchscript.as_script(_FlatModule(self._example), tensors)
+            failure = None
+            for opset in [self._opset] if self._opset else [OPSET, LATER_OPSET]:
+                try:
+                    axes = self._dimensions.dynamic_axes
+                    return torchscript.script_to_onnx(script, tensors, axes, opset), None
+                except Exception as error:
+                    failure = error
+            # The newer exporter knows more operators, such as ours, but not a script's loops.
+            with contextlib.suppress(Exception):
+                converted = TS2EPConverter(script, tuple(tensors)).convert().module()
+                return self._eager(tensors, _FlatModule(Example(converted, tensors)))
+            assert failure is not None
+            raise failure
         except OpgraftError:
             raise
         except Exception as error:
@@ -275,63 +270,63 @@ class Tracer:
     def _program(
         self, tensors: Sequence[Tensor], modes: Sequence[ModeMaker] = (), oblivious: bool = True
     ) -> ExportedProgram | None:
-        """Trace with no size that has to stay dynamic, and with no error."""
-        flat = _Flat(self._example, [*self._modes, *modes])
+        """Trace, letting torch fix any size. Return None if that fails."""
+        flat = _FlatModule(self._example, [*self._modes, *modes])
         config = torch.fx.experimental._config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
-        with contextlib.suppress(Exception), quiet(), self._reference.undoing(), config:
+        with contextlib.suppress(Exception), quiet(), self._reference.restoring(), config:
             return set_onnx_exporting_flag(torch.export.export)(
                 flat,
-                tuple(map(own_copy, tensors)),
+                tuple(map(fresh_copy, tensors)),
                 dynamic_shapes=self._dimensions.for_torch(optional=True),
                 strict=False,
             )
         return None
 
     def _guards(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> Guards:
-        return Guards(program, self._dimensions.requests, self._dimensions.sizes(tensors))
+        return Guards(program, self._dimensions.dynamic_axes, self._dimensions.sizes(tensors))
 
     def conditions_at(self, tensors: Sequence[Tensor]) -> list[Term]:
         program = self._program(tensors)
         return self._guards(program, tensors).conditions if program else []
 
-    def _refuse_fixed(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> None:
+    def _check_not_fixed(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> None:
         guards = self._guards(program, tensors)
-        for request in self._dimensions.requests:
+        for dynamic in self._dimensions.dynamic_axes:
             # This trace fixes every size below 2, whatever the model does.
-            large = tensors[request.tensor].shape[request.axis] > 1
-            if large and not request.optional and guards.fixed(request):
-                raise self._fixed_error(request, tensors)
+            large = tensors[dynamic.tensor].shape[dynamic.axis] > 1
+            if large and not dynamic.optional and guards.fixed(dynamic):
+                raise self._fixed_error(dynamic, tensors)
 
-    def _fixed_error(self, request: Request, tensors: Sequence[Tensor]) -> OpgraftError:
+    def _fixed_error(self, dynamic: DynamicAxis, tensors: Sequence[Tensor]) -> OpgraftError:
         places = [""]
 
         def watch(traced: Sequence[Tensor]) -> Mode:
-            size = traced[request.tensor].shape[request.axis]
+            size = traced[dynamic.tensor].shape[dynamic.axis]
             return _SizeWatcher(size, places)
 
         self._program(tensors, [watch])
-        size = self._example.tensors[request.tensor].shape[request.axis]
+        size = self._example.tensors[dynamic.tensor].shape[dynamic.axis]
         return OpgraftError(
-            f"{request.name} (axis {request.axis} of {self._example.names[request.tensor]!r}) was "
+            f"{dynamic.name} (axis {dynamic.axis} of {self._example.names[dynamic.tensor]!r}) was "
             f"asked to be dynamic, but the model fixes it to {size}{places[-1]}; remove it from "
-            "dynamic_shapes, or rewrite the code that depends on its size"
+            "`dynamic_shapes`, or rewrite the code that depends on its size"
         )
 
-    def _settle_dimensions(
+    def _resolve_dimensions(
         self, model: ir.Model, program: ExportedProgram, tensors: Sequence[Tensor]
     ) -> Guards:
         """Let torch decide what the user left open: which axes vary, and which are one size."""
         dimensions = self._dimensions
         guards = self._guards(program, tensors)
         names: dict[Any, str] = {}
-        for request in sorted(dimensions.requests, key=lambda r: not r.named):
-            shape = model.graph.inputs[request.tensor].shape
-            if guards.fixed(request) or (shape is not None and shape.is_static(request.axis)):
-                if not request.optional:
-                    raise self._fixed_error(request, tensors)
-                dimensions.drop(request)
+        for dynamic in sorted(dimensions.dynamic_axes, key=lambda r: not r.named):
+            shape = model.graph.inputs[dynamic.tensor].shape
+            if guards.fixed(dynamic) or (shape is not None and shape.is_static(dynamic.axis)):
+                if not dynamic.optional:
+                    raise self._fixed_error(dynamic, tensors)
+                dimensions.drop(dynamic)
             else:
-                name = names.setdefault(guards.expressions[request], request.name)
-                if not request.named:
-                    dimensions.rename(request, name)
+                name = names.setdefault(guards.expressions[dynamic], dynamic.name)
+                if not dynamic.named:
+                    dimensions.rename(dynamic, name)
         return self._guards(program, tensors)

@@ -1,14 +1,12 @@
-"""What Triton needs to know of an ONNX model or an engine, and the files that it is given."""
+"""What Triton needs to know of an ONNX model or an engine, and the files that it gets."""
 
 import contextlib
-import copy
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
 
 from opgraft import _native
 from opgraft.engine.file.manifest import Manifest, manifest_path
@@ -18,7 +16,9 @@ from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import make_inputs
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import custom_nodes
-from opgraft.onnx_model.io.loading import Source, read_model
+from opgraft.onnx_model.io import external_data, serde
+from opgraft.onnx_model.io.loading import Source, load_model, path_of
+from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base import nodes
@@ -32,68 +32,58 @@ MODEL_FILES = {"onnxruntime": "model.onnx", "tensorrt": "model.plan"}
 
 
 @dataclass
-class Layout:
+class ServedModel:
     backend: str
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     version_files: dict[str, Path | bytes]
-    graph: Callable[[], Source]  # a copy to run here; an engine's is its source
+    graph: Callable[[], ir.Model]  # to run here; for an engine, the model that it was built from
     limits: Limits
     needs_library: bool
     manifest: Manifest | None = None
     batch_limit: int | None = None  # None: no limit
     profiles: int = 1
     value_inputs: Sequence[str] = ()
-    known_shapes: dict[str, Shape] = field(default_factory=dict)
+    optimal_shapes: dict[str, Shape] = field(default_factory=dict)
     flat: bool = False  # tensors of any rank are served with one axis, which is no batch
+    on_cpu: bool = False  # the server is to run it without a GPU
     notes: list[str] = field(default_factory=list)
 
 
-def _copy(source: Source) -> Source:
-    return Source(copy.deepcopy(source.model), source.path)
+def _declare_rank(value: ir.Value, rank: int) -> None:
+    value.doc_string, value.shape = None, ir.Shape([None] * rank)
 
 
-def _declare_rank(value: onnx.ValueInfoProto, rank: int) -> None:
-    value.doc_string = ""
-    value.type.tensor_type.ClearField("shape")
-    for _ in range(rank):
-        value.type.tensor_type.shape.dim.add()
-
-
-def _inferred_outputs(source: Source) -> list[TensorSpec]:
+def _inferred_outputs(model: ir.Model) -> list[TensorSpec]:
     """The backend compares output dims exactly with these, which may say more than the file."""
     specs = []
-    for output in open_session(_copy(source), "cpu", None, True).get_outputs():
+    for output in open_session(Source.of(model), "cpu", None, True).get_outputs():
         if not (element := re.fullmatch(r"tensor\((\w+)\)", output.type)):
             raise _not_a_tensor(output.name)
-        dtype = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(element[1].upper()))
+        dtype = ir.DataType[element[1].upper()].numpy()
         specs.append(TensorSpec(output.name, dtype, tuple(output.shape)))
     return specs
 
 
-def _declare_hidden_ranks(source: Source, outputs: Sequence[TensorSpec]) -> bool:
-    """ONNX Runtime shows an unknown rank as a scalar's, so a run must tell the two apart."""
-    doubtful = {spec.name: spec for spec in outputs if spec.shape == ()}
-    if not doubtful:
+def _declare_hidden_ranks(model: ir.Model, outputs: Sequence[TensorSpec]) -> bool:
+    """ONNX Runtime reports an unknown rank as a scalar, so a run must tell the two apart."""
+    scalars = {spec.name for spec in outputs if spec.shape == ()}
+    if not (doubtful := [value for value in model.graph.outputs if value.name in scalars]):
         return False
     try:
-        with OrtModel(_copy(source), "cpu") as model:
-            shapes = default_shapes(source.model, {})
-            results = model.run(make_inputs(model.inputs, shapes, source.model))
+        with OrtModel(Source.of(model), "cpu") as loaded:
+            results = loaded.run(make_inputs(loaded.inputs, default_shapes(model, {}), model))
     except OpgraftError as error:
-        for value in source.model.graph.output:
-            if value.name in doubtful and not value.type.tensor_type.HasField("shape"):
-                raise ArgumentError(
-                    f"Triton needs the rank of {value.name!r}, which the model does not declare "
-                    f"and no run could show ({error}); export the model with its outputs' shapes"
-                ) from error
+        if unknown := [value.name for value in doubtful if value.shape is None]:
+            raise ArgumentError(
+                f"Triton needs the rank of {unknown[0]!r}, which the model does not declare and "
+                f"no run could show ({error}); export the model with its outputs' shapes"
+            ) from error
         return False
-    hidden = [v for v in source.model.graph.output if v.name in doubtful and results[v.name].ndim]
-    for value in hidden:
-        value.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(
-            doubtful[value.name].dtype
-        )
-        _declare_rank(value, results[value.name].ndim)
+    hidden = [(value, array) for value in doubtful if (array := results[value.name or ""]).ndim]
+    for value, array in hidden:
+        value.dtype = ir.DataType.from_numpy(array.dtype)
+        _declare_rank(value, array.ndim)
     return bool(hidden)
 
 
@@ -104,9 +94,9 @@ def _not_a_tensor(name: str) -> ArgumentError:
     )
 
 
-def _data_files(source: Source, folder: Path) -> dict[str, Path]:
-    found = {}
-    for data in source.data_files():
+def _data_files(model: ir.Model, path: Path) -> dict[str, Path]:
+    found, folder = {}, (path_of(model) or path).parent
+    for data in external_data.data_files(model):
         if not data.is_relative_to(folder) or ".." in data.relative_to(folder).parts:
             raise FileError(
                 f"the external data {data} is outside the model's folder; save the model again"
@@ -114,47 +104,50 @@ def _data_files(source: Source, folder: Path) -> dict[str, Path]:
         found[str(data.relative_to(folder))] = data
     if MODEL_FILES["onnxruntime"] in found:
         raise FileError(
-            f"{source.name} keeps its weights in a file with the name that Triton needs for the "
+            f"{path} keeps its weights in a file with the name that Triton needs for the "
             "model itself; save it again with another name for its external data"
         )
     return found
 
 
-def _onnx_layout(path: Path) -> Layout:
-    source = read_model(path)
-    model = source.model
-    notes = custom_nodes.unused_libraries(model, source.name)
-    for value in (*model.graph.input, *model.graph.output):
-        if value.type.WhichOneof("value") not in ("tensor_type", None):
-            raise _not_a_tensor(value.name)
-    data = _data_files(source, (source.path or path).parent)
-    if changed := bool(open_ranks := tensors.any_rank_values(model)):
+def _read_onnx(path: Path, on_cpu: bool) -> ServedModel:
+    model = load_model(path)
+    notes = custom_nodes.unused_libraries(model, str(path))
+    values = [*model.graph.inputs, *model.graph.outputs]
+    for spec in map(tensors.spec_of, values):
+        if spec.kind != "tensor" or spec.optional:
+            raise _not_a_tensor(spec.name)
+    data = _data_files(model, path)
+    open_ranks = [value for value in values if value.doc_string == nodes.ANY_RANK]
+    if changed := bool(open_ranks):
         notes.append("Triton needs a rank, so tensors of any rank are served flat")
         for value in open_ranks:
             _declare_rank(value, 1)
     outputs: Sequence[TensorSpec]
     try:
-        outputs = _inferred_outputs(source)
+        outputs = _inferred_outputs(model)
     except ArgumentError:
         raise
     except OpgraftError as error:
         outputs = tensors.output_specs(model)
         notes.append(f"the outputs' dims are as the file declares them, and unchecked: {error}")
     else:
-        if _declare_hidden_ranks(source, outputs):
-            outputs, changed = _inferred_outputs(source), True
+        if _declare_hidden_ranks(model, outputs):
+            outputs, changed = _inferred_outputs(model), True
+    content = serde.to_proto(model).SerializeToString() if changed else path
     ours = bool(nodes.custom_nodes(model))
-    if ours and not _native.CUDA_VERSION:
+    if ours and not (on_cpu or _native.CUDA_VERSION):
         notes.append("this opgraft has no CUDA kernels, so its nodes will run on the server's CPU")
-    return Layout(
+    return ServedModel(
         "onnxruntime",
         tensors.input_specs(model),
         outputs,
-        {**data, MODEL_FILES["onnxruntime"]: model.SerializeToString() if changed else path},
-        lambda: _copy(source),
-        read_limits(model, source.name),
+        {**data, MODEL_FILES["onnxruntime"]: content},
+        lambda: model,
+        read_limits(model, str(path)),
         ours,
         flat=bool(open_ranks),
+        on_cpu=on_cpu,
         notes=notes,
     )
 
@@ -171,7 +164,7 @@ def _covered_batches(manifest: Manifest) -> int:
     return limit
 
 
-def _engine_layout(path: Path) -> Layout:
+def _read_engine(path: Path) -> ServedModel:
     plan = read_plan(path)
     if (manifest := plan.manifest) is None:
         raise FileError(
@@ -179,13 +172,13 @@ def _engine_layout(path: Path) -> Layout:
             "beside it, or rebuild it with `opgraft build`"
         )
     name, rtx = MODEL_FILES["tensorrt"], manifest.backend == "rtx"
-    layout = Layout(
+    served = ServedModel(
         "tensorrt",
         [tensor.spec() for tensor in manifest.inputs],
         [tensor.spec() for tensor in manifest.outputs],
         # From memory, so that they still belong together if the engine is being rebuilt.
         {str(manifest_path(name)): manifest.encode(), name: plan.data},
-        lambda: cases.source_of(path, manifest, None),
+        lambda: cases.source_of(path, manifest, None).ir(),
         manifest.limits(),
         manifest.uses_plugins and not manifest.target.version_compatible,
         manifest,
@@ -194,40 +187,41 @@ def _engine_layout(path: Path) -> Layout:
         [tensor.name for tensor in manifest.inputs if tensor.decides_shapes],
         {name: limits.opt for name, limits in manifest.shape_profiles()[0].items()},
     )
-    if scalars := [spec.name for spec in (*layout.inputs, *layout.outputs) if spec.shape == ()]:
+    if scalars := [spec.name for spec in (*served.inputs, *served.outputs) if spec.shape == ()]:
         problem = (
             f"Triton's tensorrt backend cannot serve the scalar {scalars[0]!r}; serve the ONNX "
             "model, or give that tensor the shape (1,) and build again"
         )
         if not rtx:
             raise ArgumentError(problem)
-        layout.notes.append(problem)
+        served.notes.append(problem)
     if rtx:
-        layout.notes.insert(
+        served.notes.insert(
             0,
             "this is a TensorRT-RTX plan, which Triton's stock tensorrt backend cannot load; build "
-            "with --backend tensorrt, or serve the ONNX model",
+            "it with `opgraft build --backend tensorrt`, or serve the ONNX model",
         )
     elif not manifest.target.version_compatible:
-        layout.notes.append(
+        served.notes.append(
             f"the server must have TensorRT {plan.version} and a GPU like {manifest.target.gpu}"
         )
-    return layout
+    return served
 
 
-def read_layout(path: Path) -> Layout:
-    layout = _engine_layout(path) if engine_path(path) else _onnx_layout(path)
-    if layout.limits:
-        layout.notes.append(
+def read_served_model(path: Path, on_cpu: bool = False) -> ServedModel:
+    served = _read_engine(path) if engine_path(path) else _read_onnx(path, on_cpu)
+    # An empty input gives no result that could be wrong.
+    if any(rule != (">=", *size_limits.names(rule), 1) for rule in served.limits.rules):
+        served.notes.append(
             "Triton does not enforce the model's size limits, and results outside them are wrong; "
-            f"clients must keep to {', '.join(layout.limits.describe())}"
+            f"clients must keep to {', '.join(served.limits.describe())}"
         )
-    return layout
+    return served
 
 
-def served_layout(version: Path) -> Layout | None:
+def read_version(version: Path) -> ServedModel | None:
     """Describe what a version's folder holds, or return None if that cannot be told."""
     for name in MODEL_FILES.values():
         with contextlib.suppress(OpgraftError):
-            return read_layout(files.check_readable(version / name, "model"))
+            return read_served_model(files.check_readable(version / name, "model"))
     return None
