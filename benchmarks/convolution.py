@@ -11,8 +11,8 @@ from onnx import numpy_helper
 
 import opgraft
 from benchmarks.measuring import Result, Workload, check_agreement, faster, race
+from opgraft.onnx_model.passes.cpu.convolutions import SWITCH
 from opgraft.runtime.model import Model
-from opgraft.runtime.ort import winograd
 
 _LAYERS = {
     "the finest level of the pyramid": (1, 256, 200, 272),
@@ -34,7 +34,7 @@ def _layer(channels: int, rng: np.random.Generator) -> onnx.ModelProto:
 
 
 def _loaded(model: onnx.ModelProto, switch: str, threads: int) -> Model:
-    with mock.patch.dict(os.environ, {winograd.SWITCH: switch}):
+    with mock.patch.dict(os.environ, {SWITCH: switch}):
         return opgraft.load(model, device="cpu", threads=threads)
 
 

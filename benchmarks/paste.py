@@ -25,7 +25,7 @@ from benchmarks.measuring import (
     race,
     within,
 )
-from opgraft.onnx_model.io.loading import Source
+from opgraft.onnx_model.io.loading import load_model
 from opgraft.operators.base import record as samples
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.paste_masks.record import RECORD
@@ -143,7 +143,7 @@ def standard_form(work: Workload) -> Iterator[Result]:
     size = 1080, 1920
     for kind, binarize in _KINDS.items():
         model = opgraft.graph.paste_masks_model(binarize=binarize)
-        session = open_session(Source(model), "cpu", work.threads, kernels=False)
+        session = open_session(load_model(model), "cpu", work.threads, kernels=False)
         peak = extra_peak_bytes(partial(_run_twice, session, _feed(size)))
         output = 100 * size[0] * size[1] * (4 if binarize is None else 1)
         yield Result(

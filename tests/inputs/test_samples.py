@@ -8,7 +8,7 @@ import pytest
 
 import opgraft
 from opgraft.inputs.generated.values import ATTEMPTS
-from opgraft.onnx_model.io.loading import read_model
+from opgraft.onnx_model.io.loading import load_model
 from opgraft.verification import cases
 from tests.helpers import models
 
@@ -19,7 +19,7 @@ def zeros(*shape):
 
 def generated(proto, shapes=None, attempt=0):
     with opgraft.load(proto, threads=1) as model:
-        ((_, inputs),) = cases.generate(model, read_model(proto), shapes, attempt=attempt)
+        ((_, inputs),) = cases.generate(model, load_model(proto), shapes, attempt=attempt)
         return inputs, model.run(inputs)
 
 

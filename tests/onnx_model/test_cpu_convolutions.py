@@ -9,7 +9,7 @@ import pytest
 
 import opgraft
 from opgraft import _native
-from opgraft.onnx_model.io.loading import Source
+from opgraft.onnx_model.io.loading import load_model
 from opgraft.onnx_model.metadata import detector
 from opgraft.runtime.ort.model import OrtModel
 from tests.helpers import models
@@ -119,9 +119,9 @@ def test_threads_and_pickling_change_no_bit():
 def test_a_reference_never_uses_it_and_the_graph_is_not_changed():
     model = network(f"y = {CONV}(x, k)")
     before = model.SerializeToString()
-    assert by_winograd(OrtModel(Source(model), "cpu"))
-    assert not by_winograd(OrtModel(Source(model), "cpu", kernels=False))
-    assert not by_winograd(OrtModel(Source(model), "cpu", optimize=False))
+    assert by_winograd(OrtModel(load_model(model), "cpu"))
+    assert not by_winograd(OrtModel(load_model(model), "cpu", kernels=False))
+    assert not by_winograd(OrtModel(load_model(model), "cpu", optimize=False))
     assert model.SerializeToString() == before
 
 

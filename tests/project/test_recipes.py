@@ -10,7 +10,7 @@ import torch
 
 import opgraft
 from opgraft.engine import backend
-from opgraft.onnx_model.io.loading import read_model
+from opgraft.onnx_model.io.loading import load_model
 from opgraft.verification.judge import Judge
 from tests.helpers import cases, work
 from tests.helpers.processes import ROOT, run
@@ -98,7 +98,7 @@ def test_wav2vec2_in_fp16_transcribes_as_pytorch_does(cli):
             script["make"]()[0](torch.from_numpy(speech["input_values"])).logits.numpy()
         )
     heard = run(sys.executable, ROOT / "export/wav2vec2.py", "m.onnx", "speech.wav").out.strip()
-    rounded = Judge(read_model("m.onnx")).runnable.run(speech)["logits"]
+    rounded = Judge(load_model("m.onnx")).runnable.run(speech)["logits"]
     assert heard == script["decode"](rounded) == said and "VERY GOOD" in heard
     assert opgraft.verify("m.onnx", speech).passed
 

@@ -17,8 +17,9 @@ from opgraft.engine.file.manifest import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.arrays import read_arrays
 from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.standard_forms import add_standard_forms, remove_standard_forms, tensor
+from opgraft.operators.base.protobuf import tensor
 from opgraft.operators.base.writer import FLOAT, Writer
 from opgraft.operators.mask_target.function import INPUT_NAMES, MASK_TYPES, OUTPUT_NAMES
 from opgraft.operators.mask_target.record import mask_target_model
@@ -52,8 +53,7 @@ def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28)
     del model.graph.node[:]
     body = op.finish([op.Expand(crops, full), op.Expand(hot, full)], OUTPUT_NAMES)
     model.graph.node.extend(map(ir.to_proto, body))
-    remove_standard_forms(model)
-    return model
+    return add_standard_forms_to_proto(model)  # which removes the form that is no longer called
 
 
 _CLASSES = 80
@@ -79,7 +79,7 @@ def _with_relu(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.ModelProto:
     """Add an output: the targets with their faint edges cut away."""
     model.graph.node.append(node)
     model.graph.output.append(tensor("crisp_targets", "float32", ["B", "N", _CLASSES, 28, 28]))
-    return add_standard_forms(model)
+    return add_standard_forms_to_proto(model)
 
 
 def _build(model: Path, engine: Path, inputs: Mapping[str, Array]) -> tuple[Step, list[Path]]:

@@ -9,7 +9,6 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from opgraft.onnx_model.analysis import custom_nodes
 from opgraft.onnx_model.io import loading, serde
 from opgraft.operators.base import nodes, writer
-from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.writer import Value, Writer
 
 
@@ -233,27 +232,3 @@ def normalized(model: ir.Model, *, keep_plugins: bool = False) -> ir.Model:
     _make_names_unique(model)
     infer_types(model)
     return model
-
-
-# BRIDGE
-import importlib  # noqa
-import onnx  # noqa
-
-copy, to_proto = serde.copy, serde.to_proto
-
-
-def from_proto(proto: onnx.ModelProto, *, keep_plugins: bool = False) -> ir.Model:
-    return normalized(serde.from_proto(proto), keep_plugins=keep_plugins)
-
-
-def at_opset(model: ir.Model, version: int) -> ir.Model:
-    return importlib.import_module("opgraft.onnx_model.passes.opset").at_opset(model, version)
-
-
-def without_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    def keep(t):
-        fed = t.dtype != ir.DataType.STRING and t.dtype.numpy().isbuiltin == 1
-        return not fed or isinstance(t, ir.ExternalTensor) or t.nbytes < 1 << 14
-
-    model, weights = serde.without_weights(model, keep)
-    return to_proto(model), {name: tensor.numpy() for name, tensor in weights.items()}

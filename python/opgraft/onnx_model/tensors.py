@@ -11,9 +11,8 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from opgraft.errors import OpgraftError
 from opgraft.onnx_model.io import serde
-from opgraft.operators.base import bridge, nodes
+from opgraft.operators.base import nodes
 
 # The type of a value that declares none, and for which ONNX can infer none.
 UNKNOWN = np.dtype("V0")
@@ -116,20 +115,17 @@ def spec_of(value: ir.Value) -> TensorSpec:
     return declared_spec(serde.declaration(value))
 
 
-@bridge.reads
 def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """Return the inputs for which the model holds no value."""
     return tuple(spec_of(value) for value in model.graph.inputs if not value.is_initializer())
 
 
-@bridge.reads
 def default_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """Return the inputs that have a default. Before IR version 4, every weight had to be listed."""
     inputs = model.graph.inputs if model.ir_version >= 4 else ()
     return tuple(spec_of(value) for value in inputs if value.is_initializer())
 
 
-@bridge.reads
 def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     return tuple(map(spec_of, model.graph.outputs))
 
@@ -141,14 +137,12 @@ def clear_any_rank(model: ir.Model) -> None:
             value.shape = None
 
 
-@bridge.edits
 def record_example_shapes(model: ir.Model, shapes: Mapping[str, Iterable[int]]) -> None:
     """Store input shapes that are known to work, for commands that must generate inputs."""
     listed = {name: list(shape) for name, shape in shapes.items()}
     model.metadata_props[_EXAMPLE_SHAPES] = json.dumps(listed)
 
 
-@bridge.reads
 def example_shapes(model: ir.Model) -> dict[str, Shape]:
     """They are only a hint, so damaged ones are ignored."""
     try:
@@ -181,60 +175,3 @@ def guess_shapes(specs: Sequence[TensorSpec], *sources: Mapping[str, Shape]) -> 
         return tuple(extents)
 
     return {spec.name: guess(spec) for spec in specs}
-
-
-# BRIDGE
-_LARGE_TENSOR = 1024
-
-
-def any_rank_values(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    return [v for v in (*model.graph.input, *model.graph.output) if v.doc_string == nodes.ANY_RANK]
-
-
-def outline(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return a copy of the model in which the large weights are inputs, and so take no memory."""
-    graph = model.graph
-    inputs = {value.name: value for value in graph.input}
-    small = []
-    for weight in graph.initializer:
-        if np.prod(weight.dims) < _LARGE_TENSOR and not weight.external_data:
-            small.append(weight)
-        else:
-            inputs[weight.name] = helper.make_tensor_value_info(
-                weight.name, weight.data_type, weight.dims
-            )
-    return helper.make_model(
-        helper.make_graph(
-            graph.node,
-            "outline",
-            list(inputs.values()),
-            graph.output,
-            small,
-            value_info=graph.value_info,
-            sparse_initializer=graph.sparse_initializer,
-        ),
-        opset_imports=model.opset_import,
-        functions=model.functions,
-        ir_version=max(model.ir_version, 4),
-    )
-
-
-def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    """Infer the type of every value that ONNX can, without copying the weights."""
-    try:
-        inferred = onnx.shape_inference.infer_shapes(outline(model)).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise OpgraftError(f"the model's graph is invalid: {error}; export it again") from error
-    types: dict[str, onnx.TypeProto] = {}
-    for scope in nodes.graphs(inferred):
-        types |= {
-            w.name: helper.make_tensor_type_proto(w.data_type, w.dims) for w in scope.initializer
-        }
-        types |= {v.name: v.type for v in (*scope.input, *scope.value_info, *scope.output)}
-    return types
-
-
-def element_types(model: onnx.ModelProto) -> dict[str, int]:
-    """Return the ONNX element type of every value known to be a tensor."""
-    types = {name: kind.tensor_type.elem_type for name, kind in value_types(model).items()}
-    return {name: element for name, element in types.items() if element}

@@ -14,7 +14,6 @@ from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import ATTEMPTS, make_inputs
 from opgraft.inputs.samples import Samples
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io.loading import Source
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import Model
@@ -158,7 +157,7 @@ def _risk(served: ServedModel, limit: int, inputs: Inputs) -> str:
         shapes = default_shapes(graph, served.optimal_shapes)
         if not all(shapes.values()):
             return "its ONNX model has a scalar input"
-        with OrtModel(Source.of(graph), "cpu") as model:
+        with OrtModel(graph, "cpu") as model:
             return _dependence(graph, model, shapes, limit, inputs)
     except OpgraftError as error:
         if inputs:

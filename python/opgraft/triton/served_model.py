@@ -17,7 +17,7 @@ from opgraft.inputs.generated.values import make_inputs
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import custom_nodes
 from opgraft.onnx_model.io import external_data, serde
-from opgraft.onnx_model.io.loading import Source, load_model, path_of
+from opgraft.onnx_model.io.loading import load_model, path_of
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
@@ -57,7 +57,7 @@ def _declare_rank(value: ir.Value, rank: int) -> None:
 def _inferred_outputs(model: ir.Model) -> list[TensorSpec]:
     """The backend compares output dims exactly with these, which may say more than the file."""
     specs = []
-    for output in open_session(Source.of(model), "cpu", None, True).get_outputs():
+    for output in open_session(model, "cpu", None, True).get_outputs():
         if not (element := re.fullmatch(r"tensor\((\w+)\)", output.type)):
             raise _not_a_tensor(output.name)
         dtype = ir.DataType[element[1].upper()].numpy()
@@ -71,7 +71,7 @@ def _declare_hidden_ranks(model: ir.Model, outputs: Sequence[TensorSpec]) -> boo
     if not (doubtful := [value for value in model.graph.outputs if value.name in scalars]):
         return False
     try:
-        with OrtModel(Source.of(model), "cpu") as loaded:
+        with OrtModel(model, "cpu") as loaded:
             results = loaded.run(make_inputs(loaded.inputs, default_shapes(model, {}), model))
     except OpgraftError as error:
         if unknown := [value.name for value in doubtful if value.shape is None]:

@@ -21,7 +21,7 @@ from opgraft.inputs.samples import Feed
 from opgraft.onnx_model.analysis import custom_nodes
 from opgraft.onnx_model.analysis.dataflow import bodies
 from opgraft.onnx_model.io import serde
-from opgraft.onnx_model.io.loading import Source, load_model, parse_model
+from opgraft.onnx_model.io.loading import load_model, parse_model
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS, choose_device
@@ -145,7 +145,7 @@ def profile(
                 key = "session.optimized_model_external_initializers_file_name"
                 options.add_session_config_entry(key, "weights")
 
-        with OrtModel(Source.of(tags.tagged), device, loader.threads, configure=configure) as model:
+        with OrtModel(tags.tagged, device, loader.threads, configure=configure) as model:
             drive(model, lambda feed: {tags.input_tags[key]: value for key, value in feed.items()})
         events = read_events(Path(name))
         scope = _Scope([], {})

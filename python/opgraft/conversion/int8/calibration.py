@@ -19,7 +19,7 @@ from opgraft.conversion.int8.holdout import Part
 from opgraft.conversion.int8.quantization import Site
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
-from opgraft.operators.base import standard_forms
+from opgraft.operators.base import protobuf
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.reports import Feed, Progress
 from opgraft.verification.runnable import Runnable
@@ -55,12 +55,12 @@ def _quantised(
 
 def _reading_x() -> onnx.GraphProto:
     body = [helper.make_node("Identity", ["x"], ["y"])]
-    return helper.make_graph(body, "one tensor", [], [standard_forms.tensor("y", "float32", None)])
+    return helper.make_graph(body, "one tensor", [], [protobuf.tensor("y", "float32", None)])
 
 
 def _scale(lowest: float, highest: float) -> Array:
     graph = _reading_x()
-    graph.input.append(standard_forms.tensor("x", "float32", None))
+    graph.input.append(protobuf.tensor("x", "float32", None))
     span = TensorData(lowest=np.array(lowest, np.float32), highest=np.array(highest, np.float32))
     return _quantised(graph, {"x": span})[0]
 

@@ -15,7 +15,7 @@ from opgraft.engine.file.manifest import Node
 from opgraft.errors import DependencyError, OpgraftError, warn
 from opgraft.onnx_model.io import loading, serde
 from opgraft.onnx_model.passes import rewrites
-from opgraft.operators.base import bridge, nodes
+from opgraft.operators.base import nodes
 
 _ALLOW = "pass `allow_standard=True` to build the slower standard form instead"
 
@@ -89,7 +89,6 @@ def prepare_custom_nodes(backend: Backend, model: ir.Model, allow_standard: bool
     return CustomNodes(listed, library, allow_standard)
 
 
-@bridge.edits  # BRIDGE
 def name_nodes(model: ir.Model) -> None:
     """TensorRT reports a node by its name alone."""
     seen: collections.Counter[str] = collections.Counter()

@@ -15,7 +15,6 @@ from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.io.loading import inline_functions
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
-from opgraft.operators.base import bridge
 
 # Tried in turn when the usual small size does not fit: images, spectrograms, sound.
 _LARGER = (64, 224, 256, 384, 512, 1024, 3000, 16_000)
@@ -145,7 +144,6 @@ def _large_enough(
     return shapes
 
 
-@bridge.reads
 def default_shapes(model: ir.Model, given: Mapping[str, Shape]) -> dict[str, Shape]:
     """Give every input a shape that suits the model and the `given` ones."""
     specs: Sequence[TensorSpec] = tensors.input_specs(model)

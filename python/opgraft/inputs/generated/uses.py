@@ -12,7 +12,6 @@ from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.shapes import Extents, ShapeWalker
 from opgraft.onnx_model.io.loading import inline_functions
 from opgraft.onnx_model.tensors import Shape
-from opgraft.operators.base import bridge
 from opgraft.operators.base.arrays import Array
 
 # These pass on all values of their first input, in order.
@@ -94,13 +93,10 @@ class Use:
 class InputUses:
     """The uses of each input of a model, at given input shapes."""
 
-    @bridge.reads
     def __init__(self, model: ir.Model, shapes: Mapping[str, Shape]) -> None:
         model = inline_functions(model)
         self._inputs = {value.name: value for value in model.graph.inputs}
         self._walker = ShapeWalker(model, shapes, trust_declared=True)
-        self._named = ir.convenience.create_value_mapping(model.graph)  # BRIDGE
-        self.shape = lambda name: self._walker.shape(self._named.get(name))  # BRIDGE
 
     def readers(self, name: str) -> Iterator[Use]:
         """Yield the nodes that read an input as it is, or cast."""
@@ -129,10 +125,3 @@ class InputUses:
                     continue
                 waiting += [(output, moved) for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
-
-
-# BRIDGE
-def weightless(model):
-    from opgraft.onnx_model import tensors
-
-    return inline_functions(tensors.outline(model))

@@ -16,7 +16,7 @@ from opgraft.inputs.generated.ranges import Between
 from opgraft.inputs.generated.uses import InputUses, Use
 from opgraft.onnx_model.metadata import detector
 from opgraft.onnx_model.tensors import UNKNOWN, Shape, TensorSpec
-from opgraft.operators.base import bridge, nodes
+from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array, is_float
 
 _WORDS = ["the", "quick brown", "Fox", "jumps over it", "élan", "a", "dog 42"]
@@ -185,14 +185,12 @@ class _Maker:
         return np.asarray(self._numbers(spec, shape, uses)).astype(spec.dtype)
 
 
-@bridge.reads
 def stored_images(model: ir.Model, but: Collection[str] = ()) -> dict[str, list[Array]]:
     """Return a detector's example images, by input. It would find nothing in noise."""
     stored = detector.read_images(model.metadata_props)
     return {name: images for name, images in stored.items() if name not in but}
 
 
-@bridge.reads
 def make_inputs(
     specs: Sequence[TensorSpec],
     shapes: Mapping[str, Shape],

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.io import serde
-from opgraft.operators.base import bridge, nodes
+from opgraft.operators.base import nodes
 
 # PyTorch's own exporter lists the enclosing modules, and then the operation.
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
@@ -24,7 +24,6 @@ def _from_name(name: str) -> str:
     return ".".join(scope for scope, inner in pairs if not inner.startswith(f"{scope}."))
 
 
-@bridge.reads
 def module_of(node: ir.Node) -> str | None:
     """Return a path such as layer1.0.conv1, or None where the file does not tell."""
     notes = node.metadata_props
@@ -43,14 +42,12 @@ def operator_name(node: ir.Node) -> str:
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
-@bridge.reads
 def operator_counts(model: ir.Model) -> dict[str, int]:
     """Count the nodes of each type, those in branches and loops too, the commonest first."""
     counts = collections.Counter(map(operator_name, model.graph.all_nodes()))
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
 
-@bridge.reads
 def opsets(model: ir.Model) -> dict[str, int]:
     return {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
 
@@ -68,7 +65,6 @@ def _totals(weights: Sequence[ir.TensorProtocol]) -> dict[str, int]:
     }
 
 
-@bridge.reads
 def weight_totals(model: ir.Model) -> dict[str, Any]:
     """Add up the weights and other constants, in all and by type, the largest type first."""
     found = [t for t in map(editing.constant, editing.all_values(model)) if t is not None]
@@ -80,7 +76,6 @@ def weight_totals(model: ir.Model) -> dict[str, Any]:
     return _totals(found) | {"types": dict(largest_first)}
 
 
-@bridge.reads
 def list_nodes(model: ir.Model) -> list[dict[str, Any]]:
     """Describe every node, with the shapes that the file declares or that ONNX can infer."""
     try:

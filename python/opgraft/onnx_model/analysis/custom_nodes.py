@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
-from opgraft.operators.base import bridge, nodes
+from opgraft.operators.base import nodes
 from opgraft.support import plugin_libraries
 
 PLUGIN_ATTRIBUTES = ("plugin_namespace", "plugin_version", "tensorrt_plugin_shape_input_indices")
@@ -63,7 +63,6 @@ def _calls(model: ir.Model) -> dict[Kind, list[ir.Node]]:
     return calls
 
 
-@bridge.reads
 def operators(model: ir.Model) -> list[Operator]:
     """List the types of the foreign nodes, those inside functions too."""
     versions: dict[str, int] = {}
@@ -78,7 +77,6 @@ def operators(model: ir.Model) -> list[Operator]:
     ]
 
 
-@bridge.reads
 def own_operators(model: ir.Model) -> list[Operator]:
     """List the user's operators: those with a standard form, or a kernel in a given library."""
     has_marks = any(function.metadata_props for function in model.functions.values())
@@ -87,7 +85,6 @@ def own_operators(model: ir.Model) -> list[Operator]:
     return [operator for operator in operators(model) if operator.is_marked or operator.library]
 
 
-@bridge.reads
 def has_standard_forms(model: ir.Model) -> bool:
     """Say whether the model has a function in whose place a kernel runs, be it ours or not."""
     return any(domain == nodes.DOMAIN for domain, _, _ in model.functions) or any(
@@ -111,7 +108,6 @@ def with_standard_forms(model: ir.Model) -> set[Kind]:
     }
 
 
-@bridge.reads
 def implementations(model: ir.Model, kernels: bool) -> dict[str, str]:
     """Say what computes each of the user's own nodes in ONNX Runtime."""
     return {
@@ -123,7 +119,6 @@ def implementations(model: ir.Model, kernels: bool) -> dict[str, str]:
     }
 
 
-@bridge.reads
 def unused_libraries(model: ir.Model, name: str) -> list[str]:
     """A misspelt domain would let the standard form run, and pass for the kernel."""
     found = own_operators(model)
@@ -137,7 +132,6 @@ def unused_libraries(model: ir.Model, name: str) -> list[str]:
     ]
 
 
-@bridge.reads
 def unimplemented(model: ir.Model, further_remedy: str = "") -> OpgraftError | None:
     """Return the error for the nodes that nothing can compute in ONNX Runtime, if there are any."""
     if not (missing := [operator for operator in operators(model) if not operator.is_implemented]):

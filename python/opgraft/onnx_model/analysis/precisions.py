@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import Flow
-from opgraft.operators.base import bridge, nodes
+from opgraft.operators.base import nodes
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,6 @@ def is_quantised(op_type: str) -> bool:
     return op_type.startswith(_QUANTISED) or "Integer" in op_type or op_type.endswith("NBits")
 
 
-@bridge.reads
 def precision(model: ir.Model) -> Precision:
     """Name the narrowest number format that the model's weights, tensors or casts have."""
     types: set[Any] = {value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}

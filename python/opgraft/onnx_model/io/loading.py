@@ -5,7 +5,6 @@ import copy
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -94,10 +93,6 @@ def inline_functions(model: ir.Model) -> ir.Model:
 
     A function that is written for another opset stays.
     """
-    if isinstance(model, onnx.ModelProto):  # BRIDGE
-        return (
-            serde.to_proto(inline_functions(serde.from_proto(model))) if model.functions else model
-        )  # BRIDGE
     if all(function.domain == nodes.DOMAIN for function in model.functions.values()):
         return model
     model, imports = serde.copy(model), model.opset_imports
@@ -192,47 +187,3 @@ def load_model(given: files.PathLike | onnx.ModelProto) -> ir.Model:
     external_data.check_files(model, name_of(model))
     _declare_output_types(model)
     return model
-
-
-# BRIDGE
-@dataclass(frozen=True)
-class Source:
-    """A model whose external weights, if any, are still in their files beside `path`."""
-
-    model: onnx.ModelProto
-    path: Path | None = None
-
-    @property
-    def name(self) -> str:
-        return str(self.path or "the model")
-
-    def data_files(self) -> list[Path]:
-        folder = self.path.parent if self.path else Path()
-        return [folder / location for location in external_data.least_sizes(self.model)]
-
-    def digest(self) -> str:
-        """Return the SHA-256 of the model, followed by its external data."""
-        digest = hashlib.sha256(b"" if self.path else self.model.SerializeToString())
-        for path in [*([self.path] if self.path else []), *self.data_files()]:
-            with path.open("rb") as file:
-                while block := file.read(1 << 24):
-                    digest.update(block)
-        return digest.hexdigest()
-
-    def with_weights(self) -> onnx.ModelProto:
-        """Load the external weights into `model`, and return it."""
-        external_data.load(self.model, self.path)
-        return self.model
-
-    def ir(self) -> "ir.Model":
-        return serde.from_proto(self.model, self.path)
-
-    @classmethod
-    def of(cls, model: "ir.Model") -> "Source":
-        return cls(serde.to_proto(model), path_of(model))
-
-
-def read_model(model: files.PathLike | onnx.ModelProto) -> Source:
-    source = Source.of(loaded := load_model(model))
-    serde.release_weights(loaded)
-    return source

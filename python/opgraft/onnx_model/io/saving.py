@@ -1,12 +1,11 @@
 """Writes ONNX files whole or not at all."""
 
-import contextlib
 import itertools
 import os
 import re
 import secrets
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,7 +13,7 @@ import onnx_ir as ir
 from opgraft.errors import OpgraftWarning
 from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.io.external_data import FileTensor
-from opgraft.onnx_model.io.loading import Source, used_by
+from opgraft.onnx_model.io.loading import used_by
 from opgraft.support import files, protection
 
 # Protobuf cannot write 2 GiB. The margin is for the graph itself.
@@ -89,11 +88,6 @@ def save_model(
     `keep_original_as` is the answer of `place_for_original`. The data file of a replaced model is
     never deleted, because a copy of that model, anywhere, may still use it.
     """
-    if not isinstance(model, ir.Model):  # BRIDGE
-        wrapped = check and (lambda m: check(Source.of(m)))  # BRIDGE
-        return save_model(
-            serde.from_proto(model), path, wrapped, keep_original_as=keep_original_as
-        )  # BRIDGE
     path = Path(path)
     (files.check_place if keep_original_as else files.check_writable)(path)
     model, data_path = serde.copy(model), _data_path(path)
@@ -123,9 +117,3 @@ def save_model(
             OpgraftWarning,
             stacklevel=2,
         )
-
-
-# BRIDGE
-@contextlib.contextmanager
-def removing_outdated(model: Path, *, any_stem: bool = False) -> Iterator[None]:
-    yield

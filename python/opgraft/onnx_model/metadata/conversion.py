@@ -10,7 +10,6 @@ import onnx_ir as ir
 from pydantic import BaseModel, Field
 
 from opgraft.onnx_model.metadata import versioned
-from opgraft.operators.base import bridge
 
 _REMEDY = "convert the model again"
 
@@ -54,12 +53,10 @@ def describe_origin(digest: str, source: Path | None, converted: Path) -> str:
     return Origin(sha256=digest, path=quote(os.fsencode(relative))).model_dump_json()
 
 
-@bridge.edits
 def record_origin(model: ir.Model, description: str) -> None:
     model.metadata_props[SOURCE_KEY] = description
 
 
-@bridge.reads
 def read_origin(model: ir.Model, name: str) -> Origin | None:
     what = f"the record of where {name} came from"
     return versioned.read(Origin, model.metadata_props, SOURCE_KEY, what, _REMEDY)

@@ -12,7 +12,6 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.metadata import versioned
-from opgraft.operators.base import bridge
 
 # A number, the name of a size, or (operator, term, term, ...).
 Term = int | str | tuple[Any, ...]
@@ -271,13 +270,11 @@ class _Stored(BaseModel):
         return Limits(self.sizes, self.rules)
 
 
-@bridge.reads
 def read_limits(model: ir.Model, source: str = "the model") -> Limits:
     stored = versioned.read(_Stored, model.metadata_props, KEY, _WHAT.format(source), _REMEDY)
     return stored.limits() if stored else Limits()
 
 
-@bridge.edits
 def record_limits(model: ir.Model, limits: Limits) -> None:
     """Store the limits in the model, in place of any earlier ones."""
     model.metadata_props.pop(KEY, None)

@@ -71,10 +71,6 @@ def cut(model: ir.Model, names: Sequence[str]) -> ir.Model:
 
 def cut_like(original: ir.Model, result: ir.Model) -> ir.Model:
     """Return the model that `result` was converted from, cut at the same outputs."""
-    if not isinstance(original, ir.Model):  # BRIDGE
-        return serde.to_proto(
-            cut_like(serde.from_proto(original), serde.from_proto(result))
-        )  # BRIDGE
     names = [editing.name(value) for value in result.graph.outputs]
     if names == [value.name for value in original.graph.outputs]:
         return original

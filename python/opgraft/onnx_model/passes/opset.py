@@ -7,7 +7,7 @@ from onnx import helper
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.io import serde
-from opgraft.operators.base import bridge, nodes, standard_forms
+from opgraft.operators.base import nodes, standard_forms
 
 _HIDDEN = "opgraft.hidden"  # a domain that ONNX's converter does not know, and so leaves alone
 
@@ -88,7 +88,6 @@ def _raised_function(function: ir.Function, version: int) -> ir.Function:
     return ir.Function(*function.identifier(), graph=body, attributes=function.attributes)
 
 
-@bridge.edits
 def raise_opset(model: ir.Model, version: int) -> None:
     """Bring a model, in place, to at least this opset. It gets a new graph with new nodes."""
     if model.opset_imports.get("", version) >= version:
@@ -120,7 +119,6 @@ def add_standard_forms(model: ir.Model) -> None:
     standard_forms.write_standard_forms(model)
 
 
-@bridge.edits
 def add_missing_forms(model: ir.Model) -> None:
     """Keep a file's own functions if it has them all: they are what other runtimes will run."""
     present = {name for domain, name, _ in model.functions if domain == nodes.DOMAIN}

@@ -13,7 +13,7 @@ from opgraft.onnx_model.analysis import custom_nodes
 from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators import records
-from opgraft.operators.base import bridge, nodes, standard_forms
+from opgraft.operators.base import nodes, standard_forms
 from opgraft.operators.base.record import Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
 
@@ -51,7 +51,6 @@ def _specialised_form(node: ir.Node, op: Writer, *inputs: Value) -> list[Value]:
     return record.standard_form(op, inputs, constants, _use(record, node, options))
 
 
-@bridge.edits
 def inline_standard_forms(model: ir.Model) -> None:
     """Replace each of our nodes with standard operators, specialised to its options."""
     inline_nodes(model, _typed_nodes(model))
@@ -65,7 +64,6 @@ def inline_nodes(model: ir.Model, chosen: list[ir.Node]) -> None:
             editing.replace_node(editor, node, functools.partial(_specialised_form, node))
 
 
-@bridge.edits
 def inline_own_forms(model: ir.Model) -> int:
     """Replace the user's own nodes with their standard forms, and return how many there were."""
     own = [operator for operator in custom_nodes.own_operators(model) if operator.has_function]
@@ -77,7 +75,6 @@ def inline_own_forms(model: ir.Model) -> int:
     return sum(len(operator.calls) for operator in own)
 
 
-@bridge.edits
 def adopt_standard_nodes(model: ir.Model) -> int:
     """Turn ONNX's own nodes into ours where we have the same operator, and count them."""
     by_type = {record.replaces: record for record in records().values()}
@@ -93,12 +90,10 @@ def adopt_standard_nodes(model: ir.Model) -> int:
     return len(found)
 
 
-@bridge.edits
 def set_options(node: ir.Node, use: Use) -> None:
     nodes.set_attributes(node, nodes.record_of(node).attributes(use))
 
 
-@bridge.edits
 def prepare_for_plugins(model: ir.Model) -> None:
     """Give our nodes what TensorRT's plugins need: unique names, every field, and no bytes."""
     ours, editor = _typed_nodes(model), editing.Editor(model)
@@ -130,7 +125,6 @@ def _pass_through_float16(editor: editing.Editor, value: ir.Value) -> None:
     editing.retype(value, ir.DataType.FLOAT16)
 
 
-@bridge.edits
 def move_to_domain(model: ir.Model, domain: str) -> None:
     """Hand our nodes to a runtime that offers the plugins under a domain of its own."""
     for node in nodes.custom_nodes(model):
@@ -139,7 +133,6 @@ def move_to_domain(model: ir.Model, domain: str) -> None:
     model.opset_imports.setdefault(domain, 1)
 
 
-@bridge.edits
 def shift_thresholds(model: ir.Model, amount: float, rounds_inputs: bool = False) -> int:
     """Move every threshold that is applied to a computed value, and return how many there are.
 

@@ -1,15 +1,12 @@
 """Our ONNX nodes: making them, finding them and reading them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import onnx
 import onnx_ir as ir
-from onnx import AttributeProto
 
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators import records
-from opgraft.operators.base import bridge
 from opgraft.operators.base.opsets import MODULE_KEY as MODULE_KEY
 from opgraft.operators.base.record import Record
 
@@ -58,18 +55,13 @@ def make_node(
 
 
 def custom_nodes(model: ir.Model) -> list[ir.Node]:
-    if isinstance(model, onnx.ModelProto):  # BRIDGE
-        return [node for node in all_nodes(model) if node.domain == DOMAIN]  # BRIDGE
     return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
 
 
 def label(node: ir.Node) -> str:
-    if isinstance(node, onnx.NodeProto):  # BRIDGE
-        return node.name or f"{node.op_type}_{node.output[0] if node.output else ''}"  # BRIDGE
     return node.name or f"{node.op_type}_{node.outputs[0].name if node.outputs else ''}"
 
 
-@bridge.reads
 def attribute_values(node: ir.Node) -> dict[str, Any]:
     """Return each attribute as the core reads it: a list of numbers, or else a string."""
     values: dict[str, Any] = {}
@@ -95,7 +87,6 @@ def record_of(node: ir.Node) -> Record:
     return records()[node.op_type]
 
 
-@bridge.reads
 def node_options(node: ir.Node) -> dict[str, Any]:
     """Check one of our nodes, and return its options with the defaults filled in."""
     record = record_of(node)
@@ -109,28 +100,3 @@ def node_options(node: ir.Node) -> dict[str, Any]:
         return record.options(attribute_values(node))
     except ArgumentError as error:
         raise ArgumentError(f"node {label(node)!r} ({node.op_type}): {error}") from None
-
-
-# BRIDGE
-STANDARD_DOMAINS = ("", "ai.onnx")
-Body = TypeVar("Body", onnx.GraphProto, onnx.FunctionProto)
-
-
-def graphs(graph: Body) -> Iterator[Body | onnx.GraphProto]:
-    """Yield a graph or a function, and all of its subgraphs."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
-                for inner in attribute.graphs or [attribute.g]:
-                    yield from graphs(inner)
-
-
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for graph in graphs(model.graph):
-        yield from graph.node
-
-
-def given_names(graph: onnx.GraphProto) -> set[str]:
-    """Return the values that no node computes."""
-    return {value.name for value in graph.input} | {weight.name for weight in graph.initializer}

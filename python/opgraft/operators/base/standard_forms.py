@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.operators import records
-from opgraft.operators.base import bridge, nodes, writer
+from opgraft.operators.base import nodes, writer
 from opgraft.operators.base.description import OptionRule
 
 MIN_OPSET = 16
@@ -50,7 +50,6 @@ def used_operators(model: ir.Model) -> set[str]:
     return {n.op_type for graph in graphs for n in graph.all_nodes() if n.domain == nodes.DOMAIN}
 
 
-@bridge.edits
 def remove_standard_forms(model: ir.Model) -> None:
     """Remove our functions and our domain's import, in place."""
     for key in [key for key in model.functions if key[0] == nodes.DOMAIN]:
@@ -110,7 +109,6 @@ def _merged(calls: Sequence[Call]) -> ir.Function:
 
 def attach(model: ir.Model, calls: Sequence[Call]) -> int:
     """Give the user's nodes of one type as few functions as serve them all, and count those."""
-    calls = [(n, f if isinstance(f, ir.Function) else ir.from_proto(f)) for n, f in calls]  # BRIDGE
     kind = calls[0][0].op_identifier()[:2]
     for earlier in [key for key in model.functions if key[:2] == kind]:
         del model.functions[earlier]
@@ -126,19 +124,3 @@ def attach(model: ir.Model, calls: Sequence[Call]) -> int:
             node.overload = function.overload
     model.ir_version = max(model.ir_version, _OVERLOAD_IR_VERSION)
     return len(groups)
-
-
-# BRIDGE
-def opset_version(model):
-    return next((o.version for o in model.opset_import if o.domain in nodes.STANDARD_DOMAINS), 0)
-
-
-def __getattr__(name):
-    import importlib
-
-    opset = importlib.import_module("opgraft.onnx_model.passes.opset")
-    if name == "add_standard_forms":
-        return opset.add_standard_forms_to_proto
-    if name in ("add_missing_forms", "raise_opset"):
-        return getattr(opset, name)
-    return getattr(importlib.import_module("opgraft.operators.base.protobuf"), name)

@@ -152,7 +152,6 @@ class OrtModel(Model):
         **options: Any,
     ) -> None:
         """`options` are those of `SessionConfig`. Only a copy has `stamps`: its original's."""
-        model = model.ir() if hasattr(model, "ir") else model  # BRIDGE
         self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)
         self.outputs = tensors.output_specs(model)
         self.limits = read_limits(model, loading.name_of(model))

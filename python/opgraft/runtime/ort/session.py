@@ -24,11 +24,11 @@ from opgraft.onnx_model.io import external_data, loading, serde
 from opgraft.onnx_model.metadata import conversion, detector
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes import rewrites
+from opgraft.onnx_model.passes.cpu import optimize_for_cpu
 from opgraft.operators import records
 from opgraft.operators.base import nodes
 from opgraft.runtime import forking
 from opgraft.runtime.cuda.driver import Stream, cannot_capture
-from opgraft.runtime.ort import winograd
 from opgraft.support import files, gpu, plugin_libraries
 from opgraft.support.libraries import import_ort, ort_library, reinstall_advice, tensorrt_library
 
@@ -54,7 +54,7 @@ def explain(error: Exception, loading_of: str | None = None) -> OpgraftError:
     # A message that quotes a path which is not UTF-8 arrives as an error about that.
     said = os.fsdecode(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(said.split()))
-    if ours := re.search(rf"opgraft ({'|'.join([*records(), winograd.OP_TYPE])}): .*", text):
+    if ours := re.search(rf"opgraft ({'|'.join(records())}): .*", text):
         return ArgumentError(ours[0].removeprefix("opgraft "))
     if newest := re.search(r"Opset (\d+) is under development.*till opset (\d+)", text):
         return OpgraftError(
@@ -164,7 +164,10 @@ class SessionFactory:
             # The libraries are still needed for the nodes that have no function.
             model = loading.inline_functions(model)
         if config.device == "cpu" and config.kernels and config.optimize:
-            model, self.cpu_nodes = winograd.optimized(model)
+            if optimize_for_cpu(faster := serde.copy(model), with_forms=False):
+                model = faster
+            ours = nodes.custom_nodes(model)
+            self.cpu_nodes = [nodes.label(node) for node in ours if node.op_type == "WinogradConv"]
         ends = (*model.graph.inputs, *model.graph.outputs)
         if config.device == "cpu" and all(value.doc_string != nodes.ANY_RANK for value in ends):
             return model
@@ -319,7 +322,6 @@ def warn_of_missing_kernels(model: ir.Model) -> None:
 
 def open_session(model: ir.Model, device: str, threads: int | None, kernels: bool) -> Any:
     """Return a bare session. Without `kernels`, the standard forms run."""
-    model = model.ir() if hasattr(model, "ir") else model  # BRIDGE
     return SessionFactory(model, SessionConfig(device, threads, kernels)).open(None, {}, model)
 
 
