@@ -22,7 +22,7 @@ from opgraft.demo.steps import roi_align_model
 from opgraft.onnx_model.passes import rewrites
 from opgraft.operators import records
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.protobuf import example_model
+from tools.operator_examples import example_model, reference_of
 
 CLASSES = 80
 _SPARE_BYTES = 16e6
@@ -117,10 +117,11 @@ def scaling(work: Workload) -> Iterator[Result]:
 
 
 def operators(work: Workload) -> Iterator[Result]:
-    """Every operator's typical call, from its record."""
+    """Every operator's typical call."""
     for op_type, record in records().items():
-        inputs = record.make_inputs(record.typical)
-        model = example_model(record, record.typical.attributes, inputs)
+        typical = reference_of(record).TYPICAL
+        inputs = typical.make_inputs(record)
+        model = example_model(record, typical.attributes, inputs)
         feed = dict(zip(record.description.input_names, inputs, strict=True))
         ours = partial(peers.session(model, work.threads).run, None, feed)
         rewrites.inline_standard_forms(model)

@@ -11,6 +11,7 @@ import opgraft.torch
 from benchmarks import device_time
 from benchmarks.measuring import Call, Result, Workload, check_agreement, faster, race
 from opgraft.operators import records
+from tools.operator_examples import reference_of
 
 _IMAGE = 800, 1216
 _LEVELS = "0123"
@@ -32,15 +33,15 @@ class _Case:
 
     def rivals(self, device: str) -> tuple[Call, Call]:
         """The peer always gets features in C order, which it would otherwise copy them into."""
-        record = records()["PyramidRoiAlign"]
-        rois, *levels = (torch.from_numpy(a).to(device) for a in record.make_inputs(record.typical))
+        typical = reference_of(record := records()["PyramidRoiAlign"]).TYPICAL
+        rois, *levels = (torch.from_numpy(a).to(device) for a in typical.make_inputs(record))
         rois, levels = rois[:, : self.boxes], [a.to(self.dtype) for a in levels[: len(_LEVELS)]]
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         ours = partial(
             opgraft.torch.pyramid_roi_align,
             [level.contiguous(memory_format=layout) for level in levels],
             rois,
-            scales=record.typical.attributes["scales"],
+            scales=typical.attributes["scales"],
             output_size=self.bins,
         )
         pooler = MultiScaleRoIAlign(list(_LEVELS), self.bins, 2)

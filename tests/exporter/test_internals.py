@@ -16,10 +16,10 @@ from opgraft.onnx_model.io.loading import load_model
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.passes.opset import raise_opset
 from opgraft.operators import records
-from opgraft.operators.base import protobuf
 from opgraft.torch import ThresholdedRelu, thresholded_relu
 from tests.helpers.export_zoo import Lambda
 from tests.helpers.sessions import session
+from tools.operator_examples import example_model, reference_of
 
 X = torch.linspace(-2, 2, 12).reshape(3, 4)
 
@@ -87,9 +87,9 @@ def test_a_custom_operator_may_be_an_attribute():
 @pytest.mark.parametrize("op_type", records())
 def test_each_standard_form_holds_at_other_opsets(op_type, opset):
     record = records()[op_type]
-    example = record.examples[0]
-    inputs = record.make_inputs(example)
-    model = protobuf.example_model(record, example.attributes, inputs)
+    example = reference_of(record).EXAMPLES[0]
+    inputs = example.make_inputs(record)
+    model = example_model(record, example.attributes, inputs)
     feed = dict(zip(record.description.input_names, inputs, strict=True))
     expected = session(model, library=False).run(None, feed)
     model.opset_import[0].version, model.ir_version = opset, 11

@@ -15,12 +15,12 @@ from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.passes import rewrites
 from opgraft.operators import records
 from opgraft.operators.base import calling, nodes
-from opgraft.operators.base.protobuf import example_model
 from opgraft.operators.mask_target.function import INPUT_NAMES, MaskTargetOptions
 from opgraft.operators.thresholded_relu.record import relu_attributes
 from opgraft.runtime.ort.session import PROVIDERS
 from tests.helpers import native, rigs
 from tests.helpers.sessions import session
+from tools.operator_examples import example_model
 
 
 class NumPy:

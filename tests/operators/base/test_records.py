@@ -3,7 +3,6 @@
 These are also the few tests of the operators that need inner names.
 """
 
-import importlib
 import re
 
 import numpy as np
@@ -11,18 +10,18 @@ import pytest
 from onnx import helper
 
 import opgraft
-from opgraft.operators import ALL_FOLDERS, records
+from opgraft.operators import records
 from opgraft.operators.base import calling
-from opgraft.operators.base.protobuf import example_model
 from opgraft.operators.base.writer import Writer
 from tests.helpers import nms_cases
 from tests.helpers.backends import BACKENDS, described_in_torch
 from tests.helpers.sessions import session
+from tools.operator_examples import example_model, reference_of
 
 EXAMPLES = [
     pytest.param(record, example, id=f"{op_type}-{number}")
     for op_type, record in records().items()
-    for number, example in enumerate(record.examples)
+    for number, example in enumerate(reference_of(record).EXAMPLES)
 ]
 each_example = pytest.mark.parametrize(("record", "example"), EXAMPLES)
 each_pytorch_example = pytest.mark.parametrize(
@@ -31,9 +30,7 @@ each_pytorch_example = pytest.mark.parametrize(
 
 
 def check(record, example, inputs, outputs):
-    folder = ALL_FOLDERS[record.description.op_type]
-    reference = importlib.import_module(f"tests.operators.{folder}.reference")
-    expected = reference.of_node(inputs, record.options(example.attributes))
+    expected = reference_of(record).of_node(inputs, record.options(example.attributes))
     for actual, wanted in zip(outputs, expected, strict=True):
         assert actual.shape == wanted.shape
         assert wanted.dtype in (actual.dtype, np.float64)
@@ -43,14 +40,16 @@ def check(record, example, inputs, outputs):
 @pytest.mark.parametrize(
     ("backend", "record", "example"),
     [
-        pytest.param(*backend.values, *case.values, id=f"{backend.id}-{case.id}", marks=backend.marks)
+        pytest.param(
+            *backend.values, *case.values, id=f"{backend.id}-{case.id}", marks=backend.marks
+        )
         for backend in BACKENDS
         for case in EXAMPLES
         if not (case.values[0].cpu_only and re.search("emulated-cuda|plugin|torch", backend.id))
     ],
 )
 def test_a_backend_gives_the_reference(backend, record, example):
-    inputs = record.make_inputs(example)
+    inputs = example.make_inputs(record)
     check(
         record,
         example,
@@ -62,7 +61,7 @@ def test_a_backend_gives_the_reference(backend, record, example):
 @each_pytorch_example
 def test_pytorch_exports_the_node(tmp_path, record, example):
     torch = pytest.importorskip("torch")
-    function, inputs = described_in_torch(record), record.make_inputs(example)
+    function, inputs = described_in_torch(record), example.make_inputs(record)
     sizes = [inputs[i].tolist() for i in record.description.size_inputs]
     tensors = tuple(map(torch.from_numpy, inputs[: len(inputs) - len(sizes)]))
 
@@ -79,7 +78,7 @@ def test_pytorch_exports_the_node(tmp_path, record, example):
 @each_pytorch_example
 def test_pytorch_keeps_sizes_symbolic(record, example):
     torch = pytest.importorskip("torch")
-    function, inputs = described_in_torch(record), record.make_inputs(example)
+    function, inputs = described_in_torch(record), example.make_inputs(record)
     given = [
         array.tolist() if rule.sizes else torch.from_numpy(array)
         for array, rule in zip(inputs, record.description.inputs, strict=True)
@@ -97,7 +96,7 @@ def test_pytorch_keeps_sizes_symbolic(record, example):
 @each_example
 def test_the_standard_form_builds_on_tensorrt_rtx(tmp_path, record, example):
     pytest.importorskip("tensorrt_rtx")
-    inputs = record.make_inputs(example)
+    inputs = example.make_inputs(record)
     shapes = {
         rule.name: tuple(array.tolist()) if rule.sizes else array.shape
         for rule, array in zip(record.description.inputs, inputs, strict=True)
@@ -110,7 +109,7 @@ def test_the_standard_form_builds_on_tensorrt_rtx(tmp_path, record, example):
 
 @each_example
 def test_a_node_inside_a_graph_gives_onnx_runtime_its_types(record, example):
-    inputs = record.make_inputs(example)
+    inputs = example.make_inputs(record)
     model = example_model(record, example.attributes, inputs)
     (node,) = model.graph.node
     for slot, name in enumerate(list(node.output)):

@@ -8,6 +8,8 @@ import math
 
 import numpy as np
 
+from tools.operator_examples import Example
+
 
 def _area(boxes):
     return np.asarray((boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]))
@@ -49,3 +51,14 @@ def fixed_nms(
 
 def of_node(inputs, options):
     return fixed_nms(*inputs, **options)
+
+
+def _example(shape, group_type, **attributes):
+    return Example(attributes, [((*shape, 4), "float32"), (shape, "float32"), (shape, group_type)])
+
+
+EXAMPLES = (
+    _example((2, 1100), "int64", iou_threshold=0.25, max_outputs=350),
+    _example((3, 37), "int32", iou_threshold=0.125, max_outputs=40, score_threshold=0.25),
+)
+TYPICAL = _example((1, 4700), "int64", iou_threshold=0.7, max_outputs=1000)

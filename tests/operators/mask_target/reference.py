@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.operators.base import sampling
+from tools.operator_examples import Example
 
 _OPTIONS = ("sample_ratio", "aligned", "clip", "binarize", "first_class")
 PRESETS = {
@@ -61,3 +62,26 @@ def mask_target(rois, gt_masks, matches, cls_targets, **keywords):
 def of_node(inputs, options):
     binarize = options["binarize_threshold"] if options["binarize"] else None
     return mask_target(*inputs, **options | {"binarize": binarize})
+
+
+def _example(rois, masks, mask_type, index, **attributes):
+    indices = (masks[0], rois), index
+    return Example(
+        attributes, [((masks[0], rois, 4), "float32"), (masks, mask_type), indices, indices]
+    )
+
+
+EXAMPLES = (
+    _example(5, (2, 3, 23, 37), "uint8", "int64", num_classes=3, mask_size=[4, 6]),
+    _example(
+        3,
+        (1, 2, 60, 200),
+        "float16",
+        "int32",
+        num_classes=0,
+        mask_size=[7],
+        sample_ratio=0,
+        aligned=1,
+    ),
+)
+TYPICAL = _example(128, (2, 17, 800, 1216), "uint8", "int64", num_classes=80)

@@ -3,6 +3,8 @@
 import numpy as np
 from onnx import TensorProto
 
+from tools.operator_examples import Example
+
 
 def _weights(ends, cells, pixels, growth):
     """Return how much each cell gives to each pixel along one axis, as (pixels, cells)."""
@@ -40,3 +42,14 @@ def of_node(inputs, options):
     soft = paste_masks(*inputs, whole_pixels=options["whole_pixels"])
     threshold = np.float32(options["binarize_threshold"])
     return [soft >= threshold if options["output_type"] == TensorProto.BOOL else soft]
+
+
+def _example(masks, mask_type, size, **attributes):
+    return Example(attributes, [(masks, mask_type), ((*masks[:2], 4), "float32"), size])
+
+
+EXAMPLES = (
+    _example((2, 3, 7, 7), "float32", [53, 71]),
+    _example((1, 4, 5, 9), "float16", [64, 48], whole_pixels=0, output_type=TensorProto.BOOL),
+)
+TYPICAL = _example((1, 100, 28, 28), "float32", [480, 640])

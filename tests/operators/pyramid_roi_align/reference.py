@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from tests.operators.base.sampling import axis_weights
+from tools.operator_examples import Example
 
 
 def attributes(scales, output_size=7, aligned=False, **options):
@@ -51,3 +52,28 @@ def pyramid_roi_align(features, rois, **keywords):
 
 def of_node(inputs, options):
     return [pyramid_roi_align(inputs[1 : 1 + len(options["scales"])], inputs[0], **options)]
+
+
+def _example(rois, finest, levels, dtype, **attributes):
+    batch, channels, height, width = finest
+    shapes = [(batch, channels, -(-height >> i), -(-width >> i)) for i in range(levels)]
+    return Example(
+        {"scales": [0.25 / 2**i for i in range(levels)], **attributes},
+        [((batch, rois, 4), "float32"), *((shape, dtype) for shape in shapes)],
+    )
+
+
+EXAMPLES = (
+    _example(9, (2, 19, 24, 37), 4, "float32", output_size=[3, 5], canonical_size=28),
+    _example(
+        5,
+        (1, 8, 30, 21),
+        2,
+        "float16",
+        output_size=[2],
+        sample_ratio=0,
+        aligned=1,
+        canonical_size=64,
+    ),
+)
+TYPICAL = _example(1000, (1, 256, 200, 304), 4, "float32")

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tools.operator_examples import Example
+
 
 def thresholded_relu(x, threshold=1.0, value=0.0):
     with np.errstate(all="ignore"):
@@ -17,3 +19,10 @@ def thresholded_relu_grad(x, dy, threshold=1.0):
 
 def of_node(inputs, options):
     return [thresholded_relu(inputs[0], **options)]
+
+
+EXAMPLES = (
+    Example({}, [((3, 5, 67), "float32")]),
+    Example({"threshold": -0.3, "value": 0.1}, [((4099,), "float16")]),
+)
+TYPICAL = Example({}, [((2**22,), "float32")])

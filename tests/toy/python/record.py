@@ -1,21 +1,11 @@
 import numpy as np
-from onnx import TensorProto
 
 from opgraft.operators.base.description import Description
-from opgraft.operators.base.record import Example, Record
+from opgraft.operators.base.record import Record
 
 
 class _Tally(Record):
     description = Description("Tally")
-    examples = (
-        Example({"gains": [0.5, -2.0]}, [((300, 7), "float32")] * 2 + [[10]]),
-        Example(
-            {"gains": [1.0, 2.0, 3.0], "flag_type": TensorProto.INT32},
-            [((2, 5), "float32")] * 3 + [[3]],
-        ),
-        Example({}, [((4, 1), "float32"), [2]]),
-    )
-    typical = examples[0]
     tolerance = 1e-5
 
     def standard_form(self, op, inputs, options, use):

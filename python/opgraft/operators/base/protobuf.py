@@ -7,9 +7,8 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from opgraft.operators.base import calling, nodes, standard_forms, writer
-from opgraft.operators.base.arrays import TYPE_CODES, Array
-from opgraft.operators.base.record import Record, Use
+from opgraft.operators.base import nodes, standard_forms, writer
+from opgraft.operators.base.arrays import TYPE_CODES
 from opgraft.support.version import VERSION
 
 
@@ -38,24 +37,3 @@ def make_model(
     model.opset_imports[""] = writer.OPSET
     standard_forms.write_standard_forms(model)
     return ir.serde.serialize_model(model)
-
-
-def example_model(
-    record: Record, attributes: Mapping[str, Any], inputs: Sequence[Array]
-) -> onnx.ModelProto:
-    """Return a model of one node, for inputs of these types and ranks."""
-    description = record.description
-    planned, _ = description.node(attributes).plan(calling.layouts(inputs), False)
-    use = Use(record.options(attributes), lambda: inputs[description.typed_by or 0].dtype)
-    names = description.input_names, description.output_names
-    return make_model(
-        [make_node(description.op_type, *names, record.attributes(use))],
-        [
-            tensor(rule.name, array.dtype.name, array.shape if rule.sizes else [None] * array.ndim)
-            for rule, array in zip(description.inputs, inputs, strict=True)
-        ],
-        [
-            helper.make_tensor_value_info(name, code, [None] * len(shape))
-            for name, (code, shape) in zip(description.output_names, planned, strict=True)
-        ],
-    )

@@ -56,19 +56,8 @@ class Use:
     float_type: Callable[[], np.dtype[Any]]
 
 
-@dataclass(frozen=True)
-class Example:
-    """A valid call. A size input is given by its values, and the others by shape and type."""
-
-    attributes: Options
-    inputs: Sequence[tuple[Shape, str] | list[int]]
-
-
 class Record(abc.ABC):
     description: Description
-    # The tests run every backend on the examples, and the benchmarks time the typical call.
-    examples: Sequence[Example]
-    typical: Example
     tolerance: float  # the largest absolute error of a backend against the tests' float64 reference
     least_scale = 1e-3  # `verify` judges errors as if its outputs were at least this large
     float32_inputs: tuple[str, ...] = ()  # coordinates, which float16 would move
@@ -104,16 +93,3 @@ class Record(abc.ABC):
     def adopt(self, attributes: Mapping[str, Any]) -> Options:
         """Return the options that do what a node of type `replaces` does."""
         raise NotImplementedError
-
-    def make_inputs(self, example: Example, seed: int = 0) -> list[Array]:
-        rng, given = np.random.default_rng(seed), self.description.completed(example.inputs)
-        shapes = [(len(item),) if isinstance(item, list) else item[0] for item in given]
-        makers = self.makers(self.options(example.attributes), shapes)
-
-        def make(name: str, item: tuple[Shape, str] | list[int]) -> Array:
-            if isinstance(item, list):
-                return np.array(item, np.int64)
-            values = makers[name](rng, item[0]) if name in makers else rng.normal(0, 2, item[0])
-            return np.asarray(values).astype(item[1])
-
-        return list(map(make, self.description.input_names, given))

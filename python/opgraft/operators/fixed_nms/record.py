@@ -16,7 +16,7 @@ import onnx
 from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Carried, Value, Writer
 from opgraft.operators.fixed_nms.function import ALL_BOXES, DESCRIPTION, nms_options
 from opgraft.support.numbers import whole_number
@@ -100,69 +100,60 @@ def _settle(op: Writer, alive: Value, beats: Value) -> Value:
     return op.repeat(_BLOCK, [Carried(hopeful, FLOAT, 3)], vote)[0]
 
 
-def fixed_nms_form(
-    op: Writer, inputs: Sequence[Value], options: Mapping[str, Value]
-) -> list[Value]:
-    """Write FixedNms, with its attributes given as tensors."""
-    boxes, scores, groups = inputs
-    images, most = _Images(op, boxes, groups, options["iou_threshold"]), options["max_outputs"]
-    most = op.Where(most < 0, images.nobody, most)
-    scores = op.Where(scores > options["score_threshold"], scores, _GONE)
-    scores = op.Pad(scores, [0, 0, 0, _BLOCK], _GONE)
-    batch, padded = op.Shape(scores, end=1), op.Shape(scores)[1]
-    lateness = op.Sub(0, op.Range(0, padded, 1)).to(FLOAT)
-    # A scatter writes all of a block, so those that are not kept go to spare places at the end.
-    spare = most + np.arange(_BLOCK)
-
-    def take_block(body: Writer, _: Value, left: Value, kept: Value, counts: Value) -> list[Value]:
-        indices, lowest = _best_block(body, left, lateness)
-        block, score = images.read(indices), body.GatherElements(left, indices, axis=1)
-        alive = score > _GONE
-        for coordinate in block[:4]:
-            alive = alive & (body.Abs(coordinate) <= _LARGEST)
-        alive = _meet_kept(body, images, block, alive, kept, counts)
-
-        one, other = score.unsqueeze(2), score.unsqueeze(1)
-        ahead = (one > other) | (one.equals(other) & (indices.unsqueeze(2) < indices.unsqueeze(1)))
-        chosen = _settle(body, alive, (ahead & images.suppression(block, block)).to(FLOAT))
-        places = body.MatMul(chosen, ahead.to(FLOAT)).sum(1).to(INT64) + counts
-        fits = (chosen.sum(1) > 0.5) & (places < most)
-        kept = body.ScatterElements(
-            kept, body.Where(fits, places, spare), body.Where(fits, indices, images.nobody), axis=1
-        )
-        counts = body.Min(counts + chosen.sum(2).to(INT64), most)
-        left = body.ScatterElements(left, indices, body.Min(score, _GONE), axis=1)
-        return [((lowest > _GONE) & (counts < most)).any(), left, kept, counts]
-
-    nothing = op.Expand(images.nobody, op.Concat(batch, (most + _BLOCK).unsqueeze(0), axis=0))
-    carried = [
-        Carried(scores, FLOAT, 2),
-        Carried(nothing, INT64, 2),
-        Carried(op.Expand(0, op.Concat(batch, [1], axis=0)), INT64, 2),
-    ]
-    _, kept, counts = op.repeat(padded / _BLOCK, carried, take_block, (scores > _GONE).any())
-    kept = op.Slice(kept, [0], most.unsqueeze(0), [1])
-    return [op.Where(kept < images.nobody, kept, -1), op.Squeeze(counts, [1])]
-
-
-def _example(shape: Shape, group_type: str, **attributes: Any) -> Example:
-    return Example(attributes, [((*shape, 4), "float32"), (shape, "float32"), (shape, group_type)])
-
-
 class _FixedNms(Record):
     description = DESCRIPTION
-    examples = (
-        _example((2, 1100), "int64", iou_threshold=0.25, max_outputs=350),
-        _example((3, 37), "int32", iou_threshold=0.125, max_outputs=40, score_threshold=0.25),
-    )
-    typical = _example((1, 4700), "int64", iou_threshold=0.7, max_outputs=1000)
     tolerance = 0.0
     float32_inputs = ("boxes", "scores")  # in float16, scores that differ would tie
 
     def standard_form(
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
-        return fixed_nms_form(op, inputs, options)
+        boxes, scores, groups = inputs
+        images, most = _Images(op, boxes, groups, options["iou_threshold"]), options["max_outputs"]
+        most = op.Where(most < 0, images.nobody, most)
+        scores = op.Where(scores > options["score_threshold"], scores, _GONE)
+        scores = op.Pad(scores, [0, 0, 0, _BLOCK], _GONE)
+        batch, padded = op.Shape(scores, end=1), op.Shape(scores)[1]
+        lateness = op.Sub(0, op.Range(0, padded, 1)).to(FLOAT)
+        # A scatter writes all of a block, so those that are not kept go to spare places at the end.
+        spare = most + np.arange(_BLOCK)
+
+        def take_block(
+            body: Writer, _: Value, left: Value, kept: Value, counts: Value
+        ) -> list[Value]:
+            indices, lowest = _best_block(body, left, lateness)
+            block, score = images.read(indices), body.GatherElements(left, indices, axis=1)
+            alive = score > _GONE
+            for coordinate in block[:4]:
+                alive = alive & (body.Abs(coordinate) <= _LARGEST)
+            alive = _meet_kept(body, images, block, alive, kept, counts)
+
+            one, other = score.unsqueeze(2), score.unsqueeze(1)
+            ahead = (one > other) | (
+                one.equals(other) & (indices.unsqueeze(2) < indices.unsqueeze(1))
+            )
+            chosen = _settle(body, alive, (ahead & images.suppression(block, block)).to(FLOAT))
+            places = body.MatMul(chosen, ahead.to(FLOAT)).sum(1).to(INT64) + counts
+            fits = (chosen.sum(1) > 0.5) & (places < most)
+            kept = body.ScatterElements(
+                kept,
+                body.Where(fits, places, spare),
+                body.Where(fits, indices, images.nobody),
+                axis=1,
+            )
+            counts = body.Min(counts + chosen.sum(2).to(INT64), most)
+            left = body.ScatterElements(left, indices, body.Min(score, _GONE), axis=1)
+            return [((lowest > _GONE) & (counts < most)).any(), left, kept, counts]
+
+        nothing = op.Expand(images.nobody, op.Concat(batch, (most + _BLOCK).unsqueeze(0), axis=0))
+        carried = [
+            Carried(scores, FLOAT, 2),
+            Carried(nothing, INT64, 2),
+            Carried(op.Expand(0, op.Concat(batch, [1], axis=0)), INT64, 2),
+        ]
+        _, kept, counts = op.repeat(padded / _BLOCK, carried, take_block, (scores > _GONE).any())
+        kept = op.Slice(kept, [0], most.unsqueeze(0), [1])
+        return [op.Where(kept < images.nobody, kept, -1), op.Squeeze(counts, [1])]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         lowest = max(options["score_threshold"] - 0.25, 0)

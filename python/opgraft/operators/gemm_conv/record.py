@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.operators.base.description import Description
-from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import Value, Writer
 
 
@@ -17,10 +17,6 @@ def optional_relu(op: Writer, sums: Value, relu: Value, use: Use | None) -> Valu
     with_relu = op.branch(lambda inner: inner.Relu(sums), typed=False)
     without = op.branch(lambda inner: inner.Identity(sums), typed=False)
     return op.If(relu > 0, then_branch=with_relu, else_branch=without)
-
-
-def float32_example(*shapes: Shape, **attributes: int | list[int]) -> Example:
-    return Example(attributes, [(shape, "float32") for shape in shapes])
 
 
 class Convolution(Record):
@@ -36,13 +32,6 @@ class Convolution(Record):
 
 class _GemmConv(Convolution):
     description = Description("GemmConv")
-    examples = (
-        float32_example((2, 5, 7, 9), (11, 5, 1, 1), (11,), (2, 11, 7, 9), relu=1),
-        float32_example(
-            (1, 3, 9, 40), (4, 3, 3, 2), (4,), (1, 4, 1, 1), strides=[1, 2], pads=[1, 0, 2, 1]
-        ),
-    )
-    typical = float32_example((1, 128, 100, 136), (512, 128, 1, 1), (512,), (1, 512, 100, 136))
 
     def standard_form(
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None

@@ -10,7 +10,7 @@ import onnx
 from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
 from opgraft.operators.base.sampling import (
     LARGEST,
     Sides,
@@ -104,76 +104,8 @@ def crop_by_matrices(op: Writer, boxes: Boxes) -> Value:
     )
 
 
-def mask_target_form(
-    op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], ratio: int | None = None
-) -> list[Value]:
-    """Write MaskTarget. With `ratio` unknown, an If picks the crop once the runtime knows it."""
-    # TensorRT can do nothing with a uint8 tensor but cast it.
-    rois, masks = inputs[0], inputs[1].to(FLOAT)
-    matches, classes = op.Max(inputs[2].to(INT64), 0), inputs[3].to(INT64)
-    shape, sample_ratio = op.Shape(masks), options["sample_ratio"]
-    size, bins = (
-        op.Gather(t, np.array(i))
-        for t, i in ((shape, [[3], [2]]), (options["mask_size"], [[-1], [0]]))
-    )
-
-    valid = are_finite(op, rois) & (matches < shape[1])
-    mask = op.Range(0, shape[0], 1).unsqueeze(1) * shape[1] + op.Where(valid, matches, 0)
-    valid = valid.unsqueeze(2)
-    clip = options["clip"] > 0
-    ends = op.Reshape(op.Where(valid, rois, 0.0), [-1, 2, 2, 1])
-    ends = ends.clamp(op.Where(clip, 0.0, -LARGEST), op.Where(clip, size.to(FLOAT), LARGEST))
-    start, side, count = measure(op, ends, bins, options)
-    boxes = Boxes(start, side, count, bins, size, op.Reshape(mask, [-1]), masks)
-
-    sums = by_ratio(
-        op,
-        sample_ratio,
-        ratio,
-        lambda inner: crop_by_gathering(inner, boxes, sample_ratio),
-        lambda inner: crop_by_matrices(inner, boxes),
-    )
-    front, plane = op.Shape(rois, end=2), op.Gather(options["mask_size"], [0, -1])
-    samples = op.Gather(count, 0, axis=1) * op.Gather(count, 1, axis=1)
-    crop = op.Reshape(sums, op.Concat([-1], op.ReduceProd(plane), axis=0)) / samples
-    crop = op.Reshape(crop, op.Concat(front, [1], plane, axis=0), allowzero=1)
-    crop = op.Where(
-        options["binarize"] > 0, (crop >= options["binarize_threshold"]).to(FLOAT), crop
-    )
-    crop = op.Where(valid.unsqueeze(3, 4), crop, 0.0)
-
-    channels = op.Max(options["num_classes"], 1)
-    labels, first = classes.unsqueeze(2), options["first_class"]
-    hot = labels.equals(op.Range(0, channels, 1) + first)
-    hot = hot | (options["num_classes"].equals(0) & (labels >= first))
-    weights = (hot & valid).to(FLOAT).unsqueeze(3, 4)
-    full = op.Concat(front, channels.unsqueeze(0), plane, axis=0)
-    return [op.Expand(crop, full), op.Expand(weights, full)]
-
-
-def _example(rois: int, masks: Shape, mask_type: str, index: str, **attributes: Any) -> Example:
-    indices = (masks[0], rois), index
-    return Example(
-        attributes, [((masks[0], rois, 4), "float32"), (masks, mask_type), indices, indices]
-    )
-
-
 class _MaskTarget(Record):
     description = DESCRIPTION
-    examples = (
-        _example(5, (2, 3, 23, 37), "uint8", "int64", num_classes=3, mask_size=[4, 6]),
-        _example(
-            3,
-            (1, 2, 60, 200),
-            "float16",
-            "int32",
-            num_classes=0,
-            mask_size=[7],
-            sample_ratio=0,
-            aligned=1,
-        ),
-    )
-    typical = _example(128, (2, 17, 800, 1216), "uint8", "int64", num_classes=80)
     tolerance = 2e-4
     least_scale = 1.0  # a crop's error follows its mask's values, however faint the crop is
     float32_inputs = ("rois",)
@@ -181,7 +113,47 @@ class _MaskTarget(Record):
     def standard_form(
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
-        return mask_target_form(op, inputs, options, use.options["sample_ratio"] if use else None)
+        # TensorRT can do nothing with a uint8 tensor but cast it.
+        rois, masks = inputs[0], inputs[1].to(FLOAT)
+        matches, classes = op.Max(inputs[2].to(INT64), 0), inputs[3].to(INT64)
+        shape, sample_ratio = op.Shape(masks), options["sample_ratio"]
+        size, bins = (
+            op.Gather(t, np.array(i))
+            for t, i in ((shape, [[3], [2]]), (options["mask_size"], [[-1], [0]]))
+        )
+
+        valid = are_finite(op, rois) & (matches < shape[1])
+        mask = op.Range(0, shape[0], 1).unsqueeze(1) * shape[1] + op.Where(valid, matches, 0)
+        valid = valid.unsqueeze(2)
+        clip = options["clip"] > 0
+        ends = op.Reshape(op.Where(valid, rois, 0.0), [-1, 2, 2, 1])
+        ends = ends.clamp(op.Where(clip, 0.0, -LARGEST), op.Where(clip, size.to(FLOAT), LARGEST))
+        start, side, count = measure(op, ends, bins, options)
+        boxes = Boxes(start, side, count, bins, size, op.Reshape(mask, [-1]), masks)
+
+        sums = by_ratio(
+            op,
+            sample_ratio,
+            use.options["sample_ratio"] if use else None,
+            lambda inner: crop_by_gathering(inner, boxes, sample_ratio),
+            lambda inner: crop_by_matrices(inner, boxes),
+        )
+        front, plane = op.Shape(rois, end=2), op.Gather(options["mask_size"], [0, -1])
+        samples = op.Gather(count, 0, axis=1) * op.Gather(count, 1, axis=1)
+        crop = op.Reshape(sums, op.Concat([-1], op.ReduceProd(plane), axis=0)) / samples
+        crop = op.Reshape(crop, op.Concat(front, [1], plane, axis=0), allowzero=1)
+        crop = op.Where(
+            options["binarize"] > 0, (crop >= options["binarize_threshold"]).to(FLOAT), crop
+        )
+        crop = op.Where(valid.unsqueeze(3, 4), crop, 0.0)
+
+        channels = op.Max(options["num_classes"], 1)
+        labels, first = classes.unsqueeze(2), options["first_class"]
+        hot = labels.equals(op.Range(0, channels, 1) + first)
+        hot = hot | (options["num_classes"].equals(0) & (labels >= first))
+        weights = (hot & valid).to(FLOAT).unsqueeze(3, 4)
+        full = op.Concat(front, channels.unsqueeze(0), plane, axis=0)
+        return [op.Expand(crop, full), op.Expand(weights, full)]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         instances, *size = (1, 64, 64, *shapes[1])[-3:]

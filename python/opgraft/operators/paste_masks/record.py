@@ -10,7 +10,7 @@ import onnx_ir as ir
 from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Value, Writer
 from opgraft.operators.paste_masks.function import BINARY, DESCRIPTION, attributes
 
@@ -68,46 +68,11 @@ def _binary(op: Writer, down: Value, stretched: Value, threshold: Value) -> Valu
     return op.Reshape(planes, shape, allowzero=1)
 
 
-def paste_masks_form(
-    op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], output_type: int | None
-) -> list[Value]:
-    """Write PasteMasks. With `output_type` unknown, an If picks once the runtime knows it."""
-    down, across = _weights(op, inputs, options["whole_pixels"] > 0)
-    stretched, threshold = op.MatMul(inputs[0].to(FLOAT), across), options["binarize_threshold"]
-    if output_type == BINARY:
-        return [_binary(op, down, stretched, threshold)]
-    if output_type is not None:
-        return [op.MatMul(down, stretched)]
-
-    # Both branches must be cast to the node's type, and TensorRT reads no attribute inside one. So
-    # both kinds are made outside, and the one that is not wanted has no rows.
-    def rows_if(wanted: Value) -> Value:
-        return op.Slice(down, [0], op.Shape(down, start=2, end=3) * wanted.to(INT64), [2])
-
-    def branch(result: Value) -> ir.Graph:
-        cast = op.cast_by_option(result, "output_type", None)
-        return op.branch(lambda inner: inner.Identity(cast), typed=False)
-
-    is_binary = options["output_type"].equals(BINARY)
-    binary = _binary(op, rows_if(is_binary), stretched, threshold)
-    soft = op.MatMul(rows_if(~is_binary), stretched)
-    return [op.If(is_binary, then_branch=branch(binary), else_branch=branch(soft))]
-
-
 _IMAGE = 64, 64  # for made-up boxes, whose maker is not told the size
-
-
-def _example(masks: Shape, mask_type: str, size: list[int], **attributes: Any) -> Example:
-    return Example(attributes, [(masks, mask_type), ((*masks[:2], 4), "float32"), size])
 
 
 class _PasteMasks(Record):
     description = DESCRIPTION
-    examples = (
-        _example((2, 3, 7, 7), "float32", [53, 71]),
-        _example((1, 4, 5, 9), "float16", [64, 48], whole_pixels=0, output_type=BINARY),
-    )
-    typical = _example((1, 100, 28, 28), "float32", [480, 640])
     tolerance = 2e-5
     least_scale = 1.0  # an error follows the mask's values, however little of the image they cover
     float32_inputs = ("boxes",)
@@ -115,7 +80,26 @@ class _PasteMasks(Record):
     def standard_form(
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
-        return paste_masks_form(op, inputs, options, use.options["output_type"] if use else None)
+        down, across = _weights(op, inputs, options["whole_pixels"] > 0)
+        stretched, threshold = op.MatMul(inputs[0].to(FLOAT), across), options["binarize_threshold"]
+        if use and use.options["output_type"] == BINARY:
+            return [_binary(op, down, stretched, threshold)]
+        if use:
+            return [op.MatMul(down, stretched)]
+
+        # Both branches must be cast to the node's type, and TensorRT reads no attribute inside one.
+        # So both kinds are made outside, and the one that is not wanted has no rows.
+        def rows_if(wanted: Value) -> Value:
+            return op.Slice(down, [0], op.Shape(down, start=2, end=3) * wanted.to(INT64), [2])
+
+        def branch(result: Value) -> ir.Graph:
+            cast = op.cast_by_option(result, "output_type", None)
+            return op.branch(lambda inner: inner.Identity(cast), typed=False)
+
+        is_binary = options["output_type"].equals(BINARY)
+        binary = _binary(op, rows_if(is_binary), stretched, threshold)
+        soft = op.MatMul(rows_if(~is_binary), stretched)
+        return [op.If(is_binary, then_branch=branch(binary), else_branch=branch(soft))]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         return {

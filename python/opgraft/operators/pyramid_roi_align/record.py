@@ -1,4 +1,8 @@
-"""PyramidRoiAlign in ONNX: its standard form, its record, and its public node and model."""
+"""PyramidRoiAlign in ONNX: its standard form, its record, and its public node and model.
+
+In the standard form, all levels go into one table with a row per pixel, so one Gather serves boxes
+of every level. Boxes are pooled a chunk at a time, which bounds the memory.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +16,7 @@ import onnx_ir as ir
 from opgraft.operators.base import nodes, sampling
 from opgraft.operators.base.arrays import Array, type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Example, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
 from opgraft.operators.base.sampling import Sides
 from opgraft.operators.base.writer import FLOAT, INT64, Carried, Value, Writer
 from opgraft.operators.pyramid_roi_align.function import (
@@ -21,11 +25,6 @@ from opgraft.operators.pyramid_roi_align.function import (
     attributes_of,
     read_scales,
 )
-
-# PyramidRoiAlign in standard ONNX operators, with its attributes given as tensors.  All levels go
-# into one table with a row per pixel, so one Gather serves boxes of every level. Boxes are pooled a
-# chunk at a time, which bounds the memory by the table and the result.
-
 
 # A chunk gathers about this many elements at once.
 _GATHERED_ELEMENTS = 2**22
@@ -144,57 +143,6 @@ def _pool(op: Writer, b: _Boxes, ratio: Value, known_ratio: int | None) -> Value
     return sampling.in_chunks(op, b, b.table, channels, most, planes)
 
 
-def pyramid_form(
-    op: Writer,
-    inputs: Sequence[Value],
-    options: Mapping[str, Value],
-    known: Mapping[str, Any] | None = None,
-) -> Value:
-    """Write PyramidRoiAlign. `known` holds the options, unless this is a function for all nodes."""
-    rois, *features = inputs
-    if known:
-        features = features[: len(known["scales"])]
-    else:
-        # A level that only fills an input is cut to one row, so that it takes no memory.
-        count = op.Shape(options["scales"])
-        for i in range(1, len(features)):
-            features[i] = op.Slice(features[i], [0], op.Where(count > i, 2**31 - 1, 1), [2])
-
-    valid = sampling.are_finite(op, rois).unsqueeze(2)
-    ends = op.Reshape(op.Where(valid, rois, 0.0), [-1, 2, 2, 1])
-    level = _levels(op, ends, options)
-    ends = ends * op.Gather(options["scales"], level).unsqueeze(1, 2, 3)
-    ends = op.Where(op.Reshape(valid, [-1, 1, 1, 1]), ends, _OUTSIDE)
-
-    front = op.Shape(rois, end=2)
-    shapes = [op.Shape(planes) for planes in features]
-    sizes = op.Concat(*(op.Gather(shape, np.array([[[3], [2]]])) for shape in shapes), axis=0)
-    size = op.Gather(sizes, level)
-    origins = [op.value([0])]
-    for shape in shapes[:-1]:
-        origins.append(origins[-1] + shape[0] * shape[2] * shape[3])
-    images = op.Reshape(op.Expand(op.Range(0, front[0], 1).unsqueeze(1), front), [-1, 1])
-    origin = op.Gather(op.Concat(*origins, axis=0), level).unsqueeze(1)
-    origin = origin + images * op.Gather(size, 0, axis=1) * op.Gather(size, 1, axis=1)
-
-    bins, ratio = op.Gather(options["output_size"], np.array([[-1], [0]])), options["sample_ratio"]
-    sides = sampling.measure(op, ends, bins, options)
-    boxes = _Boxes(*sides, bins, size, origin.unsqueeze(2), _table(op, features))
-    pooled = _pool(op, boxes, ratio, known["sample_ratio"] if known else None)
-    rest = op.Shape(features[0], start=1, end=2), op.Gather(options["output_size"], [0, -1])
-    pooled = op.Reshape(pooled, op.Concat(front, *rest, axis=0), allowzero=1)
-    return op.CastLike(pooled, features[0])
-
-
-def _example(rois: int, finest: Shape, levels: int, dtype: str, **attributes: Any) -> Example:
-    batch, channels, height, width = finest
-    shapes = [(batch, channels, -(-height >> i), -(-width >> i)) for i in range(levels)]
-    return Example(
-        {"scales": [0.25 / 2**i for i in range(levels)], **attributes},
-        [((batch, rois, 4), "float32"), *((shape, dtype) for shape in shapes)],
-    )
-
-
 def _proposals(image: Array) -> Maker:
     """Boxes inside an image of this width and height, as often small as large."""
 
@@ -216,27 +164,48 @@ def _activations(rng: np.random.Generator, shape: Shape) -> Array:
 
 class _PyramidRoiAlign(Record):
     description = DESCRIPTION
-    examples = (
-        _example(9, (2, 19, 24, 37), 4, "float32", output_size=[3, 5], canonical_size=28),
-        _example(
-            5,
-            (1, 8, 30, 21),
-            2,
-            "float16",
-            output_size=[2],
-            sample_ratio=0,
-            aligned=1,
-            canonical_size=64,
-        ),
-    )
-    typical = _example(1000, (1, 256, 200, 304), 4, "float32")
     tolerance = 3e-4  # for features up to 1, where float16 rounds by 2.4e-4
     float32_inputs = ("rois",)
 
     def standard_form(
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
-        return [pyramid_form(op, inputs, options, use.options if use else None)]
+        rois, *features = inputs
+        if use:
+            features = features[: len(use.options["scales"])]
+        else:
+            # A level that only fills an input is cut to one row, so that it takes no memory.
+            count = op.Shape(options["scales"])
+            for i in range(1, len(features)):
+                features[i] = op.Slice(features[i], [0], op.Where(count > i, 2**31 - 1, 1), [2])
+
+        valid = sampling.are_finite(op, rois).unsqueeze(2)
+        ends = op.Reshape(op.Where(valid, rois, 0.0), [-1, 2, 2, 1])
+        level = _levels(op, ends, options)
+        ends = ends * op.Gather(options["scales"], level).unsqueeze(1, 2, 3)
+        ends = op.Where(op.Reshape(valid, [-1, 1, 1, 1]), ends, _OUTSIDE)
+
+        front = op.Shape(rois, end=2)
+        shapes = [op.Shape(planes) for planes in features]
+        sizes = op.Concat(*(op.Gather(shape, np.array([[[3], [2]]])) for shape in shapes), axis=0)
+        size = op.Gather(sizes, level)
+        origins = [op.value([0])]
+        for shape in shapes[:-1]:
+            origins.append(origins[-1] + shape[0] * shape[2] * shape[3])
+        images = op.Reshape(op.Expand(op.Range(0, front[0], 1).unsqueeze(1), front), [-1, 1])
+        origin = op.Gather(op.Concat(*origins, axis=0), level).unsqueeze(1)
+        origin = origin + images * op.Gather(size, 0, axis=1) * op.Gather(size, 1, axis=1)
+
+        bins, ratio = (
+            op.Gather(options["output_size"], np.array([[-1], [0]])),
+            options["sample_ratio"],
+        )
+        sides = sampling.measure(op, ends, bins, options)
+        boxes = _Boxes(*sides, bins, size, origin.unsqueeze(2), _table(op, features))
+        pooled = _pool(op, boxes, ratio, use.options["sample_ratio"] if use else None)
+        rest = op.Shape(features[0], start=1, end=2), op.Gather(options["output_size"], [0, -1])
+        pooled = op.Reshape(pooled, op.Concat(front, *rest, axis=0), allowzero=1)
+        return [op.CastLike(pooled, features[0])]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         height, width = (64, 64, *shapes[1])[-2:]

@@ -11,7 +11,7 @@ from opgraft import _native
 from opgraft.operators.base.arrays import TYPE_CODES, type_name
 from opgraft.operators.base.nodes import ANY_RANK
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Example, Options, Record, Use
+from opgraft.operators.base.record import Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
 from opgraft.operators.thresholded_relu.function import DESCRIPTION, FLOAT_TYPES, relu_options
 from opgraft.support.numbers import whole_number
@@ -33,11 +33,6 @@ def relu_attributes(dtype: Any, threshold: float, value: float) -> dict[str, Any
 
 class _ThresholdedRelu(Record):
     description = DESCRIPTION
-    examples = (
-        Example({}, [((3, 5, 67), "float32")]),
-        Example({"threshold": -0.3, "value": 0.1}, [((4099,), "float16")]),
-    )
-    typical = Example({}, [((2**22,), "float32")])
     tolerance = 0.0
     replaces = "ThresholdedRelu"
 
