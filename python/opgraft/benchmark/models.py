@@ -92,7 +92,7 @@ class ModelInfo:
             self.engine, self.profiles = engine, engine.profiles
             self.inputs, self.defaults, self.limits = engine.inputs, engine.defaults, engine.limits
             self.value_inputs, self.detections = engine.value_inputs, engine.detections
-            model = (found := cases.findable_source(engine, path)) and found.ir()
+            model = cases.findable_source(engine, path)
         else:
             model = load_model(path)
             self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)

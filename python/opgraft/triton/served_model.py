@@ -178,7 +178,7 @@ def _read_engine(path: Path) -> ServedModel:
         [tensor.spec() for tensor in manifest.outputs],
         # From memory, so that they still belong together if the engine is being rebuilt.
         {str(manifest_path(name)): manifest.encode(), name: plan.data},
-        lambda: cases.source_of(path, manifest, None).ir(),
+        lambda: cases.source_of(path, manifest, None),
         manifest.limits(),
         manifest.uses_plugins and not manifest.target.version_compatible,
         manifest,
