@@ -10,7 +10,6 @@ import pytest
 import opgraft
 from opgraft import _native
 from opgraft.onnx_model.io.loading import load_model
-from opgraft.onnx_model.metadata import detector
 from opgraft.runtime.ort.model import OrtModel
 from tests.helpers import models
 from tests.helpers.sessions import session
@@ -130,26 +129,60 @@ def test_a_gpu_never_uses_it(machine):
     assert not by_winograd(opgraft.load(network(f"y = {CONV}(x, k)"), device="cuda"))
 
 
-def as_detector(model):
-    model.metadata_props.add(key=detector.KEY, value=detector.Detections().model_dump_json())
+@pytest.mark.parametrize(
+    ("switch", "level", "expected"),
+    [("", "avx2", True), ("", "portable", False), ("0", "avx2", False), (" 1 ", "portable", True)],
+)
+def test_it_needs_wide_vectors_unless_told(monkeypatch, switch, level, expected):
+    monkeypatch.setenv("OPGRAFT_WINOGRAD", switch)
+    monkeypatch.setattr(_native, "cpu_level", lambda: level)
+    assert bool(checked(network(f"y = {CONV}(x, k)"))) == expected
+
+
+def block():
+    """A residual block, whose first layer has a stride."""
+    body = f"""a = Conv<strides = [2, 2]>(x, p, bias) b = Relu(a) c = {CONV}(b, k) d = Relu(c)
+        e = Conv(d, p, bias) f = Add(e, a) y = Relu(f)"""
+    model = network(body)
+    pointwise = RNG.standard_normal((64, 64, 1, 1), np.float32) / 8
+    model.graph.initializer.append(onnx.numpy_helper.from_array(pointwise, "p"))
     return model
 
 
-@pytest.mark.parametrize(
-    ("switch", "level", "is_detector", "expected"),
-    [
-        ("", "avx2", True, True),
-        ("", "avx2", False, False),
-        ("", "portable", True, False),
-        ("0", "avx2", True, False),
-        (" 1 ", "portable", False, True),
-    ],
-)
-def test_it_is_for_detectors_unless_told(monkeypatch, switch, level, is_detector, expected):
-    monkeypatch.setenv("OPGRAFT_WINOGRAD", switch)
-    monkeypatch.setattr(_native, "cpu_level", lambda: level)
-    model = network(f"y = {CONV}(x, k)")
-    assert bool(checked(as_detector(model) if is_detector else model)) == expected
+def test_the_file_for_a_cpu_is_what_load_runs_and_needs_no_library():
+    model = block()
+    assert opgraft.convert(model, "cpu.onnx", target="cpu").cases
+    written = onnx.load("cpu.onnx")
+    kinds = [node.op_type for node in written.graph.node]
+    assert kinds == ["GemmConv", "Relu", "WinogradConv", "GemmConv"]
+    onnx.checker.check_model(written, full_check=True)
+    loaded = opgraft.load(model, device="cpu")
+    assert loaded.implementations == opgraft.load("cpu.onnx", device="cpu").implementations
+    assert np.array_equal(session(written, library=True).run(None, FEED)[0], loaded.run(FEED)["y"])
+    plain, form = (session(one, library=False).run(None, FEED)[0] for one in (model, written))
+    np.testing.assert_allclose(form, plain, atol=1e-5)
+    np.testing.assert_allclose(loaded.run(FEED)["y"], plain, atol=3e-5)
+
+
+def test_a_gpu_takes_the_file_for_a_cpu_too(machine):
+    opgraft.convert(block(), "cpu.onnx", target="cpu", verify=False)
+    opgraft.build("cpu.onnx", "m.engine", shapes={"x": [FEED["x"].shape] * 3})
+    machine.install_cuda_provider()
+    (expected,) = session(onnx.load("cpu.onnx"), library=False).run(None, FEED)
+    for path, device in (("m.engine", "auto"), ("cpu.onnx", "cuda")):
+        with opgraft.load(path, device=device) as loaded:
+            assert not loaded.implementations
+            np.testing.assert_allclose(loaded.run(FEED)["y"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_one_bad_pixel_spoils_only_what_the_plain_sum_spoils(bad):
+    model, x = network(f"y = {CONV}(x, k)"), np.tile(FEED["x"], (1, 1, 3, 3))
+    x[1, 5, 7, 8] = bad
+    with opgraft.load(model, device="cpu") as loaded:
+        spoiled = ~np.isfinite(loaded.run({"x": x})["y"])
+        assert by_winograd(loaded)
+    assert spoiled[1, :, 6:9, 7:10].all() and spoiled.sum() == 64 * 9
 
 
 def test_a_switch_that_means_nothing_is_refused(monkeypatch):
@@ -161,7 +194,7 @@ def test_a_switch_that_means_nothing_is_refused(monkeypatch):
 def test_the_commands_say_so_and_profile_what_they_timed(cli, monkeypatch):
     monkeypatch.delenv("OPGRAFT_WINOGRAD")
     monkeypatch.setattr(_native, "cpu_level", lambda: "avx2")
-    path = models.save(as_detector(network(f"a = {CONV}(x, k, bias) y = Relu(a)")))
+    path = models.save(network(f"a = {CONV}(x, k, bias) y = Relu(a)"))
     np.savez("in.npz", **FEED)
     assert "Winograd" in cli("run", path, "-i", "in.npz", "-o", "out.npz").out
     report = cli("verify", path, "-i", "in.npz")

@@ -26,7 +26,7 @@ from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import saving
 from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
 from opgraft.onnx_model.metadata import conversion, detector
-from opgraft.onnx_model.passes import cleanup, cutting, rewrites
+from opgraft.onnx_model.passes import cleanup, cpu, cutting, rewrites
 from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike
@@ -207,11 +207,15 @@ def convert(
         pipeline = Pipeline(graph, baseline, progress, accuracy, stored, warnings=notes)
 
         adopted = pipeline.apply(rewrites.adopt_standard_nodes) if ops == "custom" else 0
+        if precision not in (None, "fp32"):
+            pipeline.apply(cpu.undo_cpu_passes)  # our convolutions compute only in float32
         # Before inlining, so that our nodes' coordinates stay in float32.
         if precision in precisions.BY_PRECISION:
             pipeline.to_half(precision, patterns, keep_io=not fp16_io)
         elif precision == "int8" and samples:
             pipeline.to_int8(samples, patterns, min_cosine)
+        if target == "cpu":
+            pipeline.apply(cpu.optimize_for_cpu)
         inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0
         pipeline.save(path, {conversion.SOURCE_KEY: origin, detector.IMAGES_KEY: None}, original)
     for note in (notes := pipeline.notes()):

@@ -138,5 +138,6 @@ def convert(
         f"{result.inlined_nodes} nodes inlined": ops == "standard",
         f"{result.adopted_nodes} nodes made ours": ops == "custom",
         f"{result.removed_nodes} nodes removed": outputs or fold,
+        "for a CPU": target,
     }
     _show(result, model, output, [text for text, asked in changes.items() if asked])

@@ -39,6 +39,7 @@ from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.metadata.detector import read_detections
 from opgraft.onnx_model.metadata.size_limits import read_limits
+from opgraft.onnx_model.passes.cpu import undo_cpu_passes
 from opgraft.operators.base import nodes
 from opgraft.support import files, gpu, protection
 from opgraft.support.libraries import reinstall_advice
@@ -200,6 +201,7 @@ def build(
     engine, digest = Path(engine_path), loading.digest(model)
     limits, examples = read_limits(model, loading.name_of(model)), tensors.example_shapes(model)
 
+    undo_cpu_passes(model)
     renamed = interface.declare(model, wanted)
     inputs, outputs = tensors.input_specs(model), tensors.output_specs(model)
     detections = read_detections(model.metadata_props, [spec.name for spec in outputs])

@@ -19,6 +19,7 @@ from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import custom_nodes, precisions
 from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.metadata.size_limits import read_limits
+from opgraft.onnx_model.passes.cpu.convolutions import KERNELS
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import NARROW_TYPES, Array
@@ -164,6 +165,7 @@ class OrtModel(Model):
         self.implementations = {
             nodes.label(node): _implementation(self.device, config.kernels)
             for node in nodes.custom_nodes(model)
+            if node.op_type not in KERNELS  # the session decides on those
         } | custom_nodes.implementations(model, config.kernels)
         self._why_on_host = (
             "the model runs on the CPU"
@@ -183,7 +185,7 @@ class OrtModel(Model):
         self.reset_sessions()
         if stamps is None:
             interruption.call(self._open, model)
-            self.implementations |= dict.fromkeys(factory.cpu_nodes, "Winograd convolution")
+            self.implementations |= factory.cpu_nodes
         else:
             factory.stamps = stamps
 

@@ -24,7 +24,8 @@ from opgraft.onnx_model.io import external_data, loading, serde
 from opgraft.onnx_model.metadata import conversion, detector
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes import rewrites
-from opgraft.onnx_model.passes.cpu import optimize_for_cpu
+from opgraft.onnx_model.passes.cpu import optimize_for_cpu, undo_cpu_passes
+from opgraft.onnx_model.passes.cpu.convolutions import KERNELS
 from opgraft.operators import records
 from opgraft.operators.base import nodes
 from opgraft.runtime import forking
@@ -122,7 +123,7 @@ class SessionFactory:
         self.stamps = files.stamps([*external_data.data_files(model), *self.libraries])
         self.serialized, self._folder = serde.to_bytes(model)
         self.path = self._folder and self._folder / Path(self.name).name
-        self.cpu_nodes: list[str] = []  # the convolutions that the last session gave to our kernels
+        self.cpu_nodes: dict[str, str] = {}  # our kernel for each convolution that has one
         self._is_calibrated = conversion.CALIBRATION_KEY in model.metadata_props
         outputs = [spec.name for spec in tensors.output_specs(model)]
         self.detections = detector.read_detections(model.metadata_props, outputs)
@@ -166,13 +167,15 @@ class SessionFactory:
         if config.device == "cpu" and config.kernels and config.optimize:
             if optimize_for_cpu(faster := serde.copy(model), with_forms=False):
                 model = faster
-            ours = nodes.custom_nodes(model)
-            self.cpu_nodes = [nodes.label(node) for node in ours if node.op_type == "WinogradConv"]
+            ours = (node for node in nodes.custom_nodes(model) if node.op_type in KERNELS)
+            self.cpu_nodes = {nodes.label(node): KERNELS[node.op_type] for node in ours}
         ends = (*model.graph.inputs, *model.graph.outputs)
         if config.device == "cpu" and all(value.doc_string != nodes.ANY_RANK for value in ends):
             return model
         model = serde.copy(model)
         tensors.clear_any_rank(model)
+        if config.device != "cpu":
+            undo_cpu_passes(model)
         for value in model.graph.inputs:
             if value.name in shapes:
                 value.shape, value.doc_string = ir.Shape(shapes[value.name]), None

@@ -18,6 +18,8 @@ from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators.base import nodes
 
 SWITCH = "OPGRAFT_WINOGRAD"
+# What `Model.implementations` calls them.
+KERNELS = {"WinogradConv": "Winograd convolution", "GemmConv": "GEMM convolution"}
 
 # With fewer, transforming the pixels costs more than the products save.
 _WINOGRAD_LEAST_CHANNELS = 64
@@ -140,13 +142,9 @@ def _replace(conv: ir.Node, op_type: str, editor: editing.Editor, graph: ir.Grap
     ir.convenience.replace_nodes_and_values(graph, replaced[-1], replaced, [node], [old], [new])
 
 
-def _cpu_only_nodes(model: ir.Model) -> list[ir.Node]:
-    return [node for node in nodes.custom_nodes(model) if nodes.record_of(node).cpu_only]
-
-
 def restore_convolutions(model: ir.Model) -> bool:
     """Replace the nodes that only a CPU can run by their standard forms."""
-    if found := _cpu_only_nodes(model):
+    if found := [node for node in nodes.custom_nodes(model) if node.op_type in KERNELS]:
         rewrites.inline_nodes(model, found)
         editing.remove_unused(model)
         add_standard_forms(model)

@@ -20,18 +20,18 @@ _KEY = "opgraft.real_rows"
 
 # Each input has rows, or is broadcast along them.
 _ELEMENTWISE = {
-    *("Abs", "Add", "And", "Cast", "Ceil", "Clip", "Concat", "Div", "Elu", "Equal", "Erf", "Exp"),
-    *("Floor", "GatherElements", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish"),
-    *("Identity", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mul", "Neg", "Not"),
-    *("Or", "Pow", "PRelu", "Reciprocal", "Relu", "Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh"),
-    "Where",
+    *("Abs", "Add", "And", "Cast", "Ceil", "Clip", "Concat", "DequantizeLinear", "Div", "Elu"),
+    *("Equal", "Erf", "Exp", "Floor", "GatherElements", "Gelu", "Greater", "GreaterOrEqual"),
+    *("HardSigmoid", "HardSwish", "Identity", "LayerNormalization", "LeakyRelu", "Less", "Log"),
+    *("LessOrEqual", "Max", "Min", "Mul", "Neg", "Not", "Or", "Pow", "PRelu", "QuantizeLinear"),
+    *("Reciprocal", "Relu", "Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh", "Where"),
 }
 # The first input has rows. The others are weights or settings.
 _LAYERS = {
-    *("ArgMax", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DequantizeLinear"),
-    *("Flatten", "Gather", "GlobalAveragePool", "InstanceNormalization", "LayerNormalization"),
-    *("MaxPool", "Pad", "QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceSum", "Reshape"),
-    *("Resize", "Slice", "Softmax", "Split", "Squeeze", "TopK", "Transpose", "Unsqueeze"),
+    *("ArgMax", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Flatten", "Gather"),
+    *("GlobalAveragePool", "InstanceNormalization", "MaxPool", "Pad", "ReduceMax", "ReduceMean"),
+    *("ReduceSum", "Reshape", "Resize", "Slice", "Softmax", "Split", "Squeeze", "TopK"),
+    *("Transpose", "Unsqueeze"),
 }
 
 Rows = int | ir.SymbolicDim
@@ -58,9 +58,10 @@ def _setting(node: ir.Node, schema: onnx.defs.OpSchema, name: str) -> list[float
     return None if held is None else held.numpy().ravel().tolist()
 
 
-def _leaves_rows_alone(node: ir.Node, opset: int, rank: int) -> bool:
+def _leaves_rows_alone(node: ir.Node, opset: int) -> bool:
     """Say whether the settings keep the node from working along the first axis."""
     schema = onnx.defs.get_schema(node.op_type, opset)
+    rank = len(_shape(node.outputs[0] if node.op_type == "Unsqueeze" else node.inputs[0]) or [1])
     names = {*schema.attributes, *(formal.name for formal in schema.inputs)}
 
     def holds(name: str, rule: Callable[[list[float]], bool]) -> bool:
@@ -68,7 +69,8 @@ def _leaves_rows_alone(node: ir.Node, opset: int, rank: int) -> bool:
 
     match node.op_type:
         case "Pad":
-            return holds("pads", lambda p: len(p) == 2 * rank and not any(p[::rank]))
+            is_plain = not any(node.inputs[3:])
+            return is_plain and holds("pads", lambda pads: not any(pads[::rank]))
         case "Resize":
             is_plain = "axes" not in node.attributes and not any(node.inputs[1:2])
             return is_plain and holds("scales", lambda scales: scales[0] == 1)
@@ -95,9 +97,7 @@ def _inputs_with_rows(node: ir.Node, rows: Rows, opset: int) -> list[int]:
             return []
         if len(shapes[1]) == 2:
             del shapes[1]
-    elif node.op_type not in _ELEMENTWISE | _LAYERS:
-        return []
-    elif not _leaves_rows_alone(node, opset, max(rank, len(shapes[0]))):
+    elif node.op_type not in _ELEMENTWISE | _LAYERS or not _leaves_rows_alone(node, opset):
         return []
     elif node.op_type in _LAYERS:
         return [0] if _has_rows(node.inputs[0], rows) else []
@@ -163,6 +163,7 @@ def _skip_rows(where: ir.Node, before: dict[ir.Node, list[int]], model: ir.Model
             sizes = np.array([-1, *(_shape(node.outputs[0]) or ())[1:]], np.int64)
             node.replace_input_with(1, op.value(sizes).raw)
     pick(where, 1, places)
+    editing.inputs(where)[1].shape = where.outputs[0].shape
     for value in (value for node in before for value in node.outputs):
         # Under its old name, it would be compared with a value that has every row.
         value.name = editor.fresh(f"{value.name}_real_rows")
