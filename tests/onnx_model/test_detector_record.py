@@ -30,5 +30,3 @@ def test_a_photograph_is_stored_exactly_and_a_large_one_smaller(white):
     stored = detector.describe_images("x", [photo, np.ones((3, 100, 4096), "f4")])
     small, large = detector.read_images({detector.IMAGES_KEY: stored})["x"]
     assert np.array_equal(small, photo) and large.shape == (3, 25, 1024)
-    batch = detector.as_batch([small], (2, 3, 20, 30))
-    assert np.array_equal(batch, [photo, photo[..., ::-1]])

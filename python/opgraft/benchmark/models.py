@@ -12,7 +12,7 @@ from opgraft.detection.inputs import input_source
 from opgraft.engine.profiles import MAX_EXTENT, Profile
 from opgraft.errors import ArgumentError
 from opgraft.inputs.generated.shapes import default_shapes
-from opgraft.inputs.source import InputSource
+from opgraft.inputs.samples import InputSource
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
 from opgraft.onnx_model.analysis.shapes import ShapeWalker

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -12,18 +12,19 @@ from opgraft.inputs.images.options import read_normalize, read_resize
 if TYPE_CHECKING:
     from opgraft.engine.profiles import Profile
 
+T = TypeVar("T")
 
-def _checked_by(read: Callable[[str | None], object]) -> Callable[[str | None], str | None]:
+
+def checked(read: Callable[[Any], T], value: object, flag: str) -> T:
     """Make a value that cannot be read a usage error, before any work is done."""
+    try:
+        return read(value)
+    except ArgumentError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
 
-    def check(text: str | None) -> str | None:
-        try:
-            read(text)
-        except ArgumentError as error:
-            raise typer.BadParameter(str(error)) from None
-        return text
 
-    return check
+def _checked_by(read: Callable[[Any], object], flag: str) -> Callable[[str | None], str | None]:
+    return lambda text: text if checked(read, text, flag) else None
 
 
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -37,8 +38,8 @@ _INPUTS = typer.Option(
     "--inputs",
     "-i",
     metavar="FILE",
-    help="An .npz, .npy, JPEG or PNG file, or a folder of them. For a model with several inputs, "
-    "repeat it as NAME=FILE.",
+    help="An .npz or .npy file, an image, or a folder of them. For several inputs, repeat it as "
+    "NAME=FILE.",
 )
 Inputs = Annotated[list[str] | None, _INPUTS]
 RequiredInputs = Annotated[list[str], _INPUTS]
@@ -46,7 +47,7 @@ Normalize = Annotated[
     str | None,
     typer.Option(
         metavar="MEAN:STD",
-        callback=_checked_by(read_normalize),
+        callback=_checked_by(read_normalize, "--normalize"),
         help="Scale images, whose values are otherwise from 0 to 1: imagenet, or numbers such as "
         "0.5:0.5 or 0.48,0.46,0.41:0.27,0.26,0.28.",
     ),
@@ -55,7 +56,7 @@ Resize = Annotated[
     str | None,
     typer.Option(
         metavar="HEIGHTxWIDTH",
-        callback=_checked_by(read_resize),
+        callback=_checked_by(read_resize, "--resize"),
         help="The size for images where the model leaves it open. Default: their own.",
     ),
 ]
@@ -74,7 +75,7 @@ Ranges = Annotated[
     typer.Option(
         "--range",
         metavar="NAME=LOW:HIGH",
-        help="The lowest and highest value of a made-up input, such as x=0:255. Repeat it for "
+        help="The lowest and highest value of a generated input, such as x=0:255. Repeat it for "
         "each input.",
     ),
 ]
@@ -122,16 +123,10 @@ def check_plot(path: Path | None) -> None:
 def read_shapes(texts: list[str] | None) -> "list[Profile]":
     from opgraft.engine.profiles import parse_flags
 
-    try:
-        return parse_flags(texts or [])
-    except ArgumentError as error:
-        raise typer.BadParameter(str(error), param_hint="--shape") from None
+    return checked(parse_flags, texts or [], "--shape")
 
 
 def read_ranges(texts: list[str] | None) -> dict[str, tuple[float, float]]:
     from opgraft.inputs.generated.ranges import parse_ranges
 
-    try:
-        return parse_ranges(texts or [])
-    except ArgumentError as error:
-        raise typer.BadParameter(str(error), param_hint="--range") from None
+    return checked(parse_ranges, texts or [], "--range")

@@ -8,8 +8,7 @@ import numpy as np
 from opgraft.detection.samples import sample_photographs
 from opgraft.errors import ArgumentError
 from opgraft.inputs.images.decoding import COLOURS, resized, with_channels
-from opgraft.inputs.samples import Feed, Signature
-from opgraft.inputs.source import InputSource
+from opgraft.inputs.samples import Feed, InputSource, Signature
 from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import KEY, Detections, ImageInput, read_images
 from opgraft.onnx_model.tensors import Shape

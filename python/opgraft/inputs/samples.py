@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +12,7 @@ from opgraft.inputs.files.paths import Sample, find_samples, is_image
 from opgraft.inputs.images.options import Normalize, Resize
 from opgraft.inputs.images.preprocessing import ImageReader
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.onnx_model.tensors import TensorSpec
+from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.runtime.model import InputNames, check_input_names, prepare_value
 from opgraft.support import files
 
@@ -38,6 +37,23 @@ class Signature(Protocol):
 
     @property
     def limits(self) -> Limits: ...
+
+
+class InputSource(Protocol):
+    """A few realistic inputs, which can be brought to any shape that the model takes."""
+
+    @property
+    def label(self) -> str:
+        """What the inputs are, such as "sample photographs"."""
+
+    def samples(self) -> Iterator[tuple[str, Feed]]:
+        """Yield each input with its label, at its own size or the nearest that the model takes."""
+
+    def variations(self) -> Iterator[tuple[str, Feed]]:
+        """Yield inputs of other sizes, and a batch above one, as far as the model takes them."""
+
+    def fill(self, shapes: Mapping[str, Shape], attempt: int = 0) -> Feed:
+        """Return inputs of exactly these shapes. Each attempt gives other values."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,6 @@ class Samples:
             resize,
             self._detections and self._detections.input,
         )
-        self.broken: dict[Path, OpgraftError] = {}
         self.files: list[Sample] = []
         self.many = False  # whether the results belong in a folder
         self._given: list[Feed] = []
@@ -142,11 +157,8 @@ class Samples:
         """Like `take`, for callers that need each run's files and deal with bad ones themselves."""
         for number in range(len(self)) if numbers is None else numbers:
             if self._given:
-                yield Run(
-                    f"sample {number}" if len(self) > 1 else _GIVEN,
-                    dict(self._given[number]),
-                    number,
-                )
+                label = f"sample {number}" if len(self) > 1 else _GIVEN
+                yield Run(label, dict(self._given[number]), number)
                 continue
             read: dict[Sample, Feed] = {}
             for sample in self._groups[number]:
@@ -183,10 +195,6 @@ class Samples:
     def preparation(self) -> list[str]:
         """Say what was done to the images that have been read."""
         return self.images.describe(shared=self._rows is not None)
-
-    @property
-    def warnings(self) -> list[str]:
-        return []
 
 
 def _without_traceback(error: OpgraftError) -> OpgraftError:

@@ -12,8 +12,7 @@ from opgraft.errors import ArgumentError, FileError, MissingFileError, RunError,
 from opgraft.inputs.generated.ranges import Ranges, read_ranges
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import make_inputs
-from opgraft.inputs.samples import Signature
-from opgraft.inputs.source import InputSource
+from opgraft.inputs.samples import InputSource, Signature
 from opgraft.onnx_model.io.loading import digest, load_model
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec

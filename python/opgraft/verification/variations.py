@@ -11,8 +11,7 @@ import onnx_ir as ir
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.generated.ranges import Ranges, is_within, read_ranges
-from opgraft.inputs.samples import Signature
-from opgraft.inputs.source import InputSource
+from opgraft.inputs.samples import InputSource, Signature
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.tensorrt.model import EngineModel

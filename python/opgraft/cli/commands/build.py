@@ -8,7 +8,6 @@ import typer
 from opgraft.cli import options
 from opgraft.cli.output.display import progress_bar, say
 from opgraft.cli.output.json_document import print_json
-from opgraft.errors import ArgumentError
 
 
 def build(
@@ -57,10 +56,7 @@ def build(
     from opgraft.engine.building.settings import read_workspace
     from opgraft.engine.file.manifest import manifest_path
 
-    try:
-        limit = read_workspace(workspace)
-    except ArgumentError as error:
-        raise typer.BadParameter(str(error), param_hint="--workspace") from None
+    limit = options.checked(read_workspace, workspace, "--workspace")
     skips: list[bool] = []
     with progress_bar() as progress:
         manifest = builder.build(

@@ -92,21 +92,8 @@ def comparison_table(cases: Iterable[Any]) -> None:
         top1 = None if o.top1 is None else f"{o.top1:.1%}"
         return label, o.name, *worst, o.precision, cosine, top1, verdict(o)
 
-    table(
-        (
-            "case",
-            "output",
-            "worst error",
-            "at",
-            "got",
-            "expected",
-            "held to",
-            "cosine",
-            "top-1",
-            "result",
-        ),
-        (row(case.label, output) for case in cases for output in case.outputs),
-    )
+    headers = "case", "output", "worst error", "at", "got", "expected", "held to", "cosine", "top-1"
+    table((*headers, "result"), (row(c.label, output) for c in cases for output in c.outputs))
 
 
 ROUNDINGS = {"simulated": "simulated on the CPU, after every node", "gpu": "the GPU's own"}

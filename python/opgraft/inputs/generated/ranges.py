@@ -1,7 +1,6 @@
 """The values that a node accepts in an input: indices in range, divisors that are not 0."""
 
 import math
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -82,10 +81,9 @@ def is_within(ranges: Mapping[str, Ends], inputs: Mapping[str, Any]) -> bool:
 
 
 def _refuse(spec: TensorSpec, ends: Ends, reason: str) -> ArgumentError:
-    flag = shlex.quote(profiles.write_entry(spec.name, f"{ends[0]}:{ends[1]}"))
     return ArgumentError(
-        f"--range {flag} does not suit that input, which is {spec.type_text} and {reason}; "
-        "change the range, or pass --inputs"
+        f"the range {ends[0]}:{ends[1]} does not suit input {spec.name!r}, which is "
+        f"{spec.type_text} and {reason}; change `ranges`, or pass `inputs`"
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from opgraft.errors import ArgumentError
 from opgraft.inputs.generated import operands, ranges
 from opgraft.inputs.generated.ranges import Between
 from opgraft.inputs.generated.uses import InputUses, Use
-from opgraft.onnx_model.metadata import detector
 from opgraft.onnx_model.tensors import UNKNOWN, Shape, TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array, is_float
@@ -185,12 +184,6 @@ class _Maker:
         return np.asarray(self._numbers(spec, shape, uses)).astype(spec.dtype)
 
 
-def stored_images(model: ir.Model, but: Collection[str] = ()) -> dict[str, list[Array]]:
-    """Return a detector's example images, by input. It would find nothing in noise."""
-    stored = detector.read_images(model.metadata_props)
-    return {name: images for name, images in stored.items() if name not in but}
-
-
 def make_inputs(
     specs: Sequence[TensorSpec],
     shapes: Mapping[str, Shape],
@@ -218,11 +211,4 @@ def make_inputs(
     input_uses = InputUses(model, shapes) if model else None
     longest = _longest_sequence(specs, shapes)
     maker = _Maker(input_uses, seed, attempt, longest, ranges or {}, other_uses or {})
-    images = stored_images(model, but=ranges or ()) if model else {}
-
-    def value(spec: TensorSpec, shape: Shape) -> Any:
-        if spec.name in images and len(shape) == 4:
-            return detector.as_batch(images[spec.name], shape, attempt).astype(spec.dtype)
-        return maker.value(spec, shape)
-
-    return {spec.name: value(spec, shapes[spec.name]) for spec in specs}
+    return {spec.name: maker.value(spec, shapes[spec.name]) for spec in specs}

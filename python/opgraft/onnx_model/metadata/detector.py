@@ -1,7 +1,7 @@
 """What a detector's file says about itself: its input, its outputs and its example images."""
 
 import io
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Literal
 
 import numpy as np
@@ -164,13 +164,3 @@ def read_images(metadata: Mapping[str, str]) -> dict[str, list[Array]]:
         return {stored.input: [picture.values() for picture in stored.pictures]}
     except (ValueError, OSError, Image.DecompressionBombError):
         raise FileError(f"{what} is damaged; {remedy}") from None
-
-
-def as_batch(images: Sequence[Array], shape: Sequence[int], first: int = 0) -> Array:
-    """Fill a batch with the images, stretched to its size. Those that come again are mirrored."""
-    batch = np.zeros(shape, np.float32)
-    for row in range(len(batch) if batch.size else 0):
-        turn, index = divmod(first + row, len(images))
-        image = _resized(images[index], *shape[2:])
-        batch[row] = image[..., ::-1] if turn % 2 else image
-    return batch
