@@ -83,15 +83,15 @@ def test_a_model_that_declares_any_size_and_needs_one(cli, run):
     text = "(float[n, c, h, w] x) => (float[n, c, h, w] y) { y = Add(x, position) }"
     models.save(models.parse(text, position=np.ones((4, 4), np.float32)))
     photograph("a.png")
-    run("a.png").fails("add --resize HEIGHTxWIDTH")
-    cli("verify", "m.onnx", "-i", "a.png").fails("add --resize HEIGHTxWIDTH")
+    run("a.png").fails("pass --resize")
+    cli("verify", "m.onnx", "-i", "a.png").fails("pass --resize")
     assert run("a.png", flags=["--resize", "4x4"]).code == 0
 
 
 def test_two_inputs_that_take_images(run):
     add("float[n, 3, h, w]", "float[n, 3, h, w]")
     left, right = photograph("l.png"), photograph("r.png", seed=1)
-    run("l.png", "r.png").fails("--inputs a=FILE --inputs b=FILE")
+    run("l.png", "r.png").fails("--inputs both a=FILE and b=FILE")
     assert run("a=l.png", "b=r.png").code == 0
     np.testing.assert_allclose(np.load("out.npz")["y"], planar(left / 255 + right / 255), atol=1e-6)
 

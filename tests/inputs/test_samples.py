@@ -115,9 +115,10 @@ def write_samples():
         np.savez(f"many/{rows}.npz", x=zeros(rows, 4))
 
 
+@pytest.mark.filterwarnings("ignore::opgraft.OpgraftWarning")
 def test_samples_are_given_in_every_form():
     write_samples()
-    model, one = opgraft.load(models.relu()), {"x": zeros(1, 4)}
+    model, one = models.relu(), {"x": zeros(1, 4)}
     for inputs, labels in [
         (one, ["given inputs"]),
         ([one, one], ["sample 0", "sample 1"]),
@@ -125,10 +126,10 @@ def test_samples_are_given_in_every_form():
         ("many", ["1.npz", "2.npz", "3.npz"]),
         (["many/3.npz", "many/1.npz"], ["3.npz", "1.npz"]),
     ]:
-        assert [(n, list(x)) for n, x in cases.given(inputs, model)] == [(n, ["x"]) for n in labels]
+        assert [case.label for case in opgraft.verify(model, inputs).cases][: len(labels)] == labels
     for wrong in ([], zeros(2), [one, "many"]):
         with pytest.raises(opgraft.ArgumentError, match="inputs must be a dict"):
-            list(cases.given(wrong, model))
+            opgraft.verify(model, wrong)
 
 
 def test_bench_takes_turns_over_a_folder(cli):
@@ -151,4 +152,4 @@ def test_bench_compares_at_equal_shapes_or_warns(cli):
 
 def test_bench_asks_for_inputs_when_its_own_fail(cli):
     text = "(float[3] x, int64[1] n) => (float[k] y) { s = Add(n, seven) y = Reshape(x, s) }"
-    cli("bench", models.save(models.parse(text, seven=[7]))).fails("made up", "--inputs")
+    cli("bench", models.save(models.parse(text, seven=[7]))).fails("were generated", "--inputs")

@@ -99,6 +99,9 @@ def test_no_shared_file_names_an_operator():
     ]
     naming = {str(path.relative_to(ROOT)) for path in sources if names.search(path.read_text())}
     users += ("plugins/bindings/module.cpp",)  # run lengths, which are text and not a tensor
+    # These know what NMS or RoIAlign means, and old pickles' names.
+    knowing = "exporter/custom_ops/torchvision_ops", "engine/building/failures", "migration"
+    users += tuple(f"python/opgraft/{path}" for path in (*knowing, "verification/witnesses/"))
     assert {path for path in naming if not path.startswith(own + users)} == lists
 
 
