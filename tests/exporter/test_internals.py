@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import opgraft
-from opgraft.exporter.dynamic_shapes.search import LimitSearch, Outcome
 from opgraft.exporter.module.isolation import Snapshot
+from opgraft.exporter.size_check import LimitSearch, Outcome
 from opgraft.onnx_model.io import saving, serde
 from opgraft.onnx_model.io.loading import load_model
 from opgraft.onnx_model.metadata import size_limits

@@ -1,9 +1,7 @@
 """`opgraft.export`: from a PyTorch module to a checked ONNX file."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -13,19 +11,12 @@ from torch import nn
 from opgraft.conversion.options import check_precision
 from opgraft.detection.export import recipe as detectors
 from opgraft.detection.matching import comparator_for
-from opgraft.errors import (
-    ArgumentError,
-    FileError,
-    OpgraftError,
-    OpgraftWarning,
-)
+from opgraft.errors import ArgumentError, FileError, OpgraftError
 from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
-from opgraft.exporter.draft import ExportRecipe, ModuleRecipe
-from opgraft.exporter.finish import Export, finish_export
 from opgraft.exporter.module.example import Example, unwrapped
 from opgraft.exporter.module.isolation import evaluating, exclusive
-from opgraft.exporter.module.reference import shape_lazy_layers
-from opgraft.exporter.size_check import Progress
+from opgraft.exporter.module.reference import Reference, shape_lazy_layers
+from opgraft.exporter.pipeline import Export, ExportRecipe, ModuleRecipe, finish_export
 from opgraft.exporter.tracing.trace import Tracer
 from opgraft.exporter.translation import check_opset
 from opgraft.onnx_model import editing, tensors
@@ -34,6 +25,7 @@ from opgraft.support import files, protection
 from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
 from opgraft.verification.compare.tolerances import check_tolerance
 from opgraft.verification.judge import Judge
+from opgraft.verification.reports import Progress
 
 
 @contextlib.contextmanager
@@ -143,34 +135,20 @@ def export(
         with exclusive(), detectors.refusing_unwrapped(example.module):
             shape_lazy_layers(example)
             with evaluating(example.module) as state:
-                reference = recipe.reference(state, operators)
+                is_plain = recipe.original is not None
+                reference = Reference(
+                    recipe.original or example, state, operators.symbolic, is_plain
+                )
                 tracer = Tracer(example, recipe.dimensions, reference, opset, operators)
                 stack.enter_context(_naming_unusual_types(example, tracer.types))
-                draft = recipe.draft(reference, tracer, make_judge, progress)
+                draft = recipe.draft(tracer, make_judge, progress)
         if verify:
             operators.check(draft.model, draft.trials, make_judge)
-        notes, evaluate = [*reference.notes, *operators.notes, *draft.notes], reference.detached()
-        replaced = tracer.replaced
+        draft.notes = [*reference.notes, *sorted(operators.notes), *draft.notes]
+        draft.replaced, evaluate = tracer.replaced, reference.detached() if verify else None
         del state, reference, tracer  # which hold a copy of the weights
         shapes = {name: array.shape for name, array in draft.trials[0].inputs.items()}
         tensors.record_example_shapes(draft.model, shapes)
         record_limits(draft.model, draft.limits)
-        result = finish_export(
-            draft.model,
-            judge_of(draft.model),
-            path,
-            draft.trials,
-            precision=precision,
-            verify=verify,
-            keep_fp32=keep_fp32,
-            progress=progress,
-            evaluate=evaluate,
-        )
-    for note in notes:
-        warnings.warn(note, OpgraftWarning, stacklevel=3)
-    return replace(
-        result,
-        warnings=[*result.warnings, *notes],
-        stored_images=draft.stored_images,
-        replaced=replaced,
-    )
+        judge = judge_of(draft.model)
+        return finish_export(draft, judge, path, precision, keep_fp32, evaluate, progress)

@@ -80,6 +80,11 @@ def place_of(error: BaseException) -> str:
     return ""
 
 
+def summary(error: BaseException) -> str:
+    """Return " at FILE:LINE (CAUSE)", to follow the words that say what failed."""
+    return f"{place_of(error)} ({first_line(error)})"
+
+
 def _remedy(cause: str, otherwise: str) -> str:
     known = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause))
     return next(known, f"{otherwise}. `opgraft --debug` shows the traceback")
@@ -88,12 +93,9 @@ def _remedy(cause: str, otherwise: str) -> str:
 def tracing_error(error: BaseException) -> OpgraftError:
     if ours := [link for link in _chain(error) if isinstance(link, OpgraftError)]:
         return type(ours[0])(str(ours[0]))
-    cause = first_line(error)
-    remedy = _remedy(cause, "rewrite that code with plain tensor operations")
-    cause = re.sub(r" \(unhinted.*", "", cause)
-    return OpgraftError(
-        f"torch.export cannot trace the module{place_of(error)} ({cause}); {remedy}"
-    )
+    remedy = _remedy(first_line(error), "rewrite that code with plain tensor operations")
+    cause = re.sub(r" \(unhinted.*", ")", summary(error))
+    return OpgraftError(f"torch.export cannot trace the module{cause}; {remedy}")
 
 
 def translation_error(
@@ -112,7 +114,7 @@ def translation_error(
         wanted = named[1].partition(".")[2].strip("_")
         for node in program.graph.nodes:
             called = getattr(node.target, "__name__", "").partition(".")[0].strip("_")
-            if not where and called and (called == wanted or called[:10] == wanted[:10]):
+            if not where and called and called[:10] == wanted[:10]:
                 where = place(printed_frames(node.meta.get("stack_trace") or ""))
     if missing:
         return OpgraftError(

@@ -1,71 +1,225 @@
-"""Compares a fresh export with its module at other sizes, within a budget."""
+"""Finds the sizes at which an export holds, by trying it on both sides of each assumption."""
 
 import contextlib
+import enum
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes, describe
-from opgraft.exporter.dynamic_shapes.search import LimitSearch, Outcome, is_relation
-from opgraft.exporter.module.example import Example
-from opgraft.exporter.module.reference import Reference
+from opgraft.exporter.dynamic_shapes.dimensions import Sizes, describe
+from opgraft.exporter.dynamic_shapes.guards import simplified, substituted
+from opgraft.exporter.module.example import resized
 from opgraft.exporter.tracing.trace import Traced, Tracer
 from opgraft.onnx_model.metadata import size_limits
-from opgraft.onnx_model.metadata.size_limits import Limits
+from opgraft.onnx_model.metadata.size_limits import Axis, Limits, Term
 from opgraft.verification.judge import Judge, Trial
+from opgraft.verification.reports import Progress
+
+_OPPOSITE = {"==": "!=", "<": ">=", "<=": ">", "and": "or"}
+_OPPOSITE |= {second: first for first, second in _OPPOSITE.items()}
 
 
-def _is_blank(tensor: Tensor) -> bool:
-    return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())
+class Outcome(enum.Enum):
+    RIGHT = enum.auto()  # the file agrees with the module
+    WRONG = enum.auto()
+    REFUSED = enum.auto()  # the module itself fails
+    UNTRIED = enum.auto()  # it would take too much time or memory
 
 
-def _resize(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    if not tensor.numel():
-        return tensor.new_zeros(shape)
-    # Whole numbers among floats are masks, labels or counts.
-    measured = tensor.is_floating_point() and bool((tensor != tensor.round()).any())
-    result = tensor
-    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
-        if new != old:
-            result = result.index_select(axis, torch.arange(new, device=tensor.device) % old)
-        if new > old and measured:
-            # Exact repeats would hide a file that drops them from a maximum or a mean.
-            gains = 0.75 + 0.5 * torch.rand(new - old, generator=generator, device="cpu")
-            added = result.narrow(axis, old, new - old).movedim(axis, -1)
-            added.mul_(gains.to(tensor))
-            if bool(tensor.isfinite().all()):
-                added.clamp_(tensor.min(), tensor.max())
-    return result
+@dataclass(frozen=True)
+class Assumption:
+    term: Any
+    base: Sizes  # sizes at which it holds
+    traced: bool = True  # torch recorded it, so other code may run beyond it
 
 
-def resized(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Iterator[list[Tensor]]:
-    """Yield inputs of these shapes, the closest to the example first."""
-    generator = torch.Generator().manual_seed(0)
-    pairs = list(zip(tensors, shapes, strict=True))
-    made = [_resize(tensor, shape, generator) for tensor, shape in pairs]
-    # An example of zeros or ones gives the same result on most branches.
-    if all(map(_is_blank, tensors)):
-        yield [
-            torch.rand(t.shape, generator=generator, device="cpu").to(t)
-            if t.is_floating_point()
-            else t
-            for t in made
+def negation(term: Any) -> list[Term]:
+    """Return the conditions that all hold where `term` does not."""
+    name, *operands = term
+    if name == "or":
+        return [part for operand in operands for part in negation(operand)]
+    if name == "and":
+        return [("or", *(joined("and", negation(operand)) for operand in operands))]
+    return [(_OPPOSITE[name], *operands)]
+
+
+def joined(name: str, terms: Sequence[Any]) -> Term:
+    flat = [part for term in terms for part in (term[1:] if term[0] == name else [term])]
+    return (name, *flat) if flat[1:] else flat[0]
+
+
+def _is_bound(term: Any) -> bool:
+    return term[0] in ("<=", ">=") and isinstance(term[1], str) and isinstance(term[2], int)
+
+
+def is_relation(term: Any) -> bool:
+    return term[0] == "==" and len(size_limits.names(term)) > 1
+
+
+def _priority(term: Term) -> float:
+    """Relations come first, the shortest first, since other sizes are chosen to fit them."""
+    return len(list(size_limits.parts(term))) if is_relation(term) else math.inf
+
+
+class LimitSearch:
+    """`rules` become the file's limits. `wrong` has, for a rule, sizes that made it necessary."""
+
+    def __init__(
+        self,
+        axes: Mapping[str, tuple[Axis, ...]],
+        outcome: Callable[[Sizes], Outcome],
+        retrace: Callable[[Sizes], Sequence[Term]],
+    ) -> None:
+        self._axes, self._outcome, self._retrace = axes, outcome, retrace
+        self._waiting: list[Assumption] = []
+        self.rules: list[Term] = []
+        self.wrong: dict[Term, Sizes] = {}
+        self.edges: list[Sizes] = []  # just inside an assumption, where the file has to be right
+
+    def limits(self, *more: Term) -> Limits:
+        return Limits(self._axes, (*self.rules, *more))
+
+    def run(self, sizes: Sizes, traced: Sequence[Term], declared: Sequence[Term]) -> None:
+        self._waiting = [Assumption(term, sizes) for term in traced]
+        self._waiting += [Assumption(t, sizes, False) for t in declared if t not in traced]
+        # Once the nearest limit is known, nothing beyond it needs a run.
+        self._waiting.sort(key=lambda a: (_priority(a.term), self._distance(a)))
+        self._examine_waiting()
+
+    def try_ones(self, sizes: Sizes) -> None:
+        """torch leaves no record of some things that it does differently at size 1."""
+        ones = [("!=", name, 1) for name, size in sizes.items() if size != 1]
+        together = [joined("or", ones)] if ones[1:] else []
+        self._waiting = [Assumption(term, sizes, False) for term in (*ones, *together)]
+        self._examine_waiting()
+
+    def try_empty(self, sizes: Sizes, has_branch: Callable[[Sizes], bool]) -> None:
+        """torch takes every size for positive, so no guard shows a branch for empty inputs."""
+        for name in sizes:
+            empty = self.limits().nearest_sizes({**sizes, name: 0}, [name])
+            if empty and has_branch(empty) and self._outcome(empty) is Outcome.WRONG:
+                self._store((">=", name, 1), [empty])
+
+    def _distance(self, assumption: Assumption) -> float:
+        base = assumption.base
+        steps = (sum(abs(p[n] - base[n]) for n in base) for p in self._outside(assumption))
+        return min(steps, default=math.inf)
+
+    def _examine_waiting(self) -> None:
+        while self._waiting:
+            assumption = self._waiting.pop(0)
+            points = self._outside(assumption)
+            # Where two assumptions fail at once, a difference may be the other one's.
+            alone = [p for p in points if all(size_limits.holds(a.term, p) for a in self._waiting)]
+            if points:
+                self._examine(assumption, alone or points)
+
+    def _breaking_sizes(self, term: Term, base: Sizes) -> Iterator[tuple[str, int]]:
+        """For each size and direction: the first two values that break the term, and far ones."""
+        for name in size_limits.names(term):
+            breaking = [
+                size
+                for size in size_limits.nearby_values(term, name, base)
+                if not size_limits.holds(term, {**base, name: size})
+            ]
+            above = [size for size in breaking if size > base[name]][:2]
+            below = [size for size in breaking if size < base[name]][:2]
+            far = [factor * size + 1 for size in above[:1] for factor in (2, 5)]
+            far += [size // 2 for size in below[:1]]
+            # Size 1 is tested later, so that a failure there does not exclude the sizes near it.
+            values = [*above, *below[:1], *(size for size in (*below[1:], *far) if size > 1)]
+            values += [1] * is_relation(term)
+            yield from ((name, size) for size in values)
+
+    def _outside(self, assumption: Assumption) -> list[Sizes]:
+        term, base = assumption.term, assumption.base
+        beyond = self.limits(*negation(term))
+        found = [
+            beyond.nearest_sizes({**base, name: size}, [name])
+            or (beyond.nearest_sizes({**base, name: size}) if size > 1 else None)
+            for name, size in self._breaking_sizes(term, base)
+            if not size_limits.holds(term, {**base, name: size})
         ]
-    yield made
-    # Lengths and indices have to shrink with what they point into.
-    shrunk = [
-        new for t, shape in pairs for old, new in zip(t.shape, shape, strict=True) if new < old
-    ]
-    counts = [t.dtype in (torch.int32, torch.int64) for t in made]
-    if shrunk and any(counts):
-        for most in (min(shrunk), max(min(shrunk) - 1, 0)):
-            yield [t.clamp(max=most) if count else t for t, count in zip(made, counts, strict=True)]
+        if not found and term[0] == "or":
+            found = [beyond.nearest_sizes(base)]
+        if not any(found) and (names := size_limits.names(term))[1:]:
+            # max(h, w) >= 32 breaks only where both sizes move.
+            alike = substituted(term, names[0])
+            found = [
+                beyond.nearest_sizes({**base, **dict.fromkeys(names, size)}, names)
+                for start in {min(base[n] for n in names), max(base[n] for n in names)}
+                for _, size in self._breaking_sizes(alike, {names[0]: start})
+            ]
+        return list({tuple(point.items()): point for point in found if point}.values())
 
+    def _examine(self, assumption: Assumption, points: Sequence[Sizes]) -> None:
+        term, base = assumption.term, assumption.base
+        results = [(point, self._outcome(point)) for point in points]
+        at = {kind: [point for point, found in results if found is kind] for kind in Outcome}
+        right, wrong, refused = at[Outcome.RIGHT], at[Outcome.WRONG], at[Outcome.REFUSED]
+        # A failure at one size alone may come from the made-up values.
+        isolated = "!=" in (part[0] for part in size_limits.parts(term) if isinstance(part, tuple))
+        if wrong or (not right and (at[Outcome.UNTRIED] or not isolated)):
+            # Where one size past the assumption differs, the others may agree by chance.
+            self._store(term, wrong)
+        elif _is_bound(term) and right and refused:
+            self._store(self._bisect_bound(term, results), ())
+        elif is_relation(term) and len(refused) >= len(right):
+            # Sizes that must be equal may also be 1, which broadcasts.
+            moved = [
+                ("==", n, p[n]) for p in right for n in size_limits.names(term) if p[n] != base[n]
+            ]
+            self._store(joined("or", [term, *dict.fromkeys(moved)]), ())
+        if assumption.traced and term not in self.rules:
+            # The code that runs there may have branches of its own.
+            for point in [p for p in right if self.limits().nearest_sizes(p) == p][:1]:
+                self._waiting += [
+                    Assumption(either, point)
+                    for inner in self._retrace(point)
+                    for either in simplified(joined("or", [term, inner]), point)
+                ]
+        if _is_bound(term) and term[2] > 1 and assumption.traced:
+            self.edges.append({**base, term[1]: term[2]})
 
-Progress = Callable[[str, int, int], None]
+    def _bisect_bound(self, term: Any, results: Sequence[tuple[Sizes, Outcome]]) -> Term:
+        """The file is right past torch's bound, as far as the module works."""
+        sign, name, _ = term
+        ordered = sorted(results, key=lambda result: result[0][name], reverse=sign == ">=")
+        end = next(i for i, (_, found) in enumerate(ordered) if found is not Outcome.RIGHT)
+        if not end:
+            return (sign, name, term[2])
+        point = ordered[end - 1][0]
+        good, bad = point[name], ordered[end][0][name]
+        while abs(bad - good) > 1:
+            middle = (good + bad) // 2
+            moved = self.limits().nearest_sizes({**point, name: middle}, [name])
+            fine = moved is not None and self._outcome(moved) is Outcome.RIGHT
+            good, bad = (middle, bad) if fine else (good, middle)
+        return (sign, name, good)
+
+    def _store(self, rule: Any, wrong: Sequence[Sizes]) -> None:
+        if _is_bound(rule):
+            inside = {rule[1]: rule[2]}
+            looser = [r for r in self.rules if _is_bound(r) and r[:2] == rule[:2]]  # type: ignore[index]
+            self.rules = [
+                r for r in self.rules if r not in looser or not size_limits.holds(r, inside)
+            ]
+        self.rules.append(rule)
+        if wrong:
+            self.wrong[rule] = wrong[0]
+
+    def admit(self, sizes: Sizes) -> None:
+        """Make an exception for sizes at which the file is known to be right."""
+        exactly = joined("and", [("==", name, size) for name, size in sizes.items()])
+        self.rules = [
+            rule if size_limits.holds(rule, sizes) else joined("or", [rule, exactly])
+            for rule in self.rules
+        ]
+
 
 # Budgets count elements, not seconds, so that every machine stores the same limits. Each has a
 # floor for small models, and is otherwise a multiple of what the example takes.
@@ -81,9 +235,6 @@ class SizeCheck:
 
     def __init__(
         self,
-        example: Example,
-        dimensions: Dimensions,
-        reference: Reference,
         tracer: Tracer,
         traced: Traced,
         judge: Judge,
@@ -91,8 +242,8 @@ class SizeCheck:
         make_inputs: Callable[[Sequence[Sequence[int]]], Iterator[list[Tensor]]] | None = None,
     ) -> None:
         """`make_inputs` gives inputs of given shapes. By default the example is cut or repeated."""
-        self._make_inputs = make_inputs or functools.partial(resized, example.tensors)
-        self._example, self._dimensions, self._reference = example, dimensions, reference
+        self._make_inputs = make_inputs or functools.partial(resized, tracer.example.tensors)
+        self._dimensions, self._reference = tracer.dimensions, tracer.reference
         self._tracer, self._traced, self._judge, self._progress = tracer, traced, judge, progress
         self._counts = traced.guards.element_counts() if traced.guards else self._input_counts
         usual = self._counts(traced.sizes)
@@ -103,6 +254,7 @@ class SizeCheck:
         self._grown = False
         self._steps: list[str] | None = None
         self._outcomes: dict[str, Outcome] = {}
+        self._search = LimitSearch(self._dimensions.axes(), self._outcome, self._retrace)
         self.trials: list[Trial] = []
         self.notes: list[str] = []
 
@@ -154,8 +306,7 @@ class SizeCheck:
 
     def run(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         """`checks` are the user's own inputs, the example among them."""
-        search = LimitSearch(self._dimensions.axes(), self._outcome, self._retrace)
-        base = self._traced.sizes
+        search, base = self._search, self._traced.sizes
         search.run(base, self._traced.conditions, self._dimensions.declared)
         search.try_ones(base)
         search.try_empty(base, self._takes_another_path)
@@ -166,21 +317,21 @@ class SizeCheck:
             if allowed and self._outcome(allowed) is Outcome.WRONG:
                 self.trials += filter(None, [self._trial(describe(allowed), allowed)])
                 break
-        return self._finish(search, checks)
+        return self._finish(checks)
 
     def find_branches(self, known: Limits, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         """Try only the sizes that break an assumption of the trace, for a costly model.
 
         The caller's own trials must have each dynamic size both at 1, if that matters, and above.
         """
-        search = LimitSearch(self._dimensions.axes(), self._outcome, self._retrace)
-        search.rules += known.rules
+        self._search.rules += known.rules
         covered = [(">=", name, least) for name in known.axes for least in (1, 2)]
-        search.run(self._traced.sizes, [c for c in self._traced.conditions if c not in covered], ())
-        return self._finish(search, checks)
+        assumed = [term for term in self._traced.conditions if term not in covered]
+        self._search.run(self._traced.sizes, assumed, ())
+        return self._finish(checks)
 
-    def _finish(self, search: LimitSearch, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
-        self._note_losses(search)
+    def _finish(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
+        self._note_losses(search := self._search)
         for trial, sizes in checks:
             if search.limits().nearest_sizes(sizes) != sizes and not self._judge.fault(trial):
                 search.admit(sizes)
@@ -188,7 +339,7 @@ class SizeCheck:
 
     def _second_shape(self, limits: Limits) -> None:
         base = self._traced.sizes
-        own = self._dimensions.sizes(self._example.tensors)
+        own = self._dimensions.sizes(self._tracer.example.tensors)
         # Growing comes first, because it keeps indices and lengths valid.
         moves = [
             {name: max(step(size, index), 1) for index, (name, size) in enumerate(base.items())}

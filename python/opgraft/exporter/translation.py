@@ -10,9 +10,10 @@ import onnx
 import onnx_ir as ir
 import onnxscript
 import torch
-from onnx.defs import OpSchema
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.onnx._internal.exporter import _core
 
 from opgraft.errors import ArgumentError
 from opgraft.exporter import errors
@@ -29,31 +30,18 @@ OPSET = 18
 LATER_OPSET = 20  # for a model that does not fit OPSET
 BFLOAT16_OPSET = 22  # the first in which Conv and the pools take that type
 _OLDEST_IN_TORCH = 18  # asked for less, its exporter may keep 18 and say nothing
-_ATTRIBUTE_TYPES = {
-    getattr(onnx.AttributeProto, name): getattr(OpSchema.AttrType, name)
-    for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS", "TENSOR")
-}
 
 
 def record_node(
     domain: str, op_type: str, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int
 ) -> Any:
     """Add a node that ONNX does not know to the graph that the exporter is recording."""
-    declared = [onnx.helper.make_attribute(name, value) for name, value in attributes.items()]
-    any_type = sorted(onnx.defs.get_schema("Shape").inputs[0].types)
-    names = [f"tensor_{slot}" for slot in range(len(inputs) + outputs)]
-    formals = [OpSchema.FormalParameter(name, f"T_{name}") for name in names]
-    schema = OpSchema(
-        op_type,
-        domain,
-        nodes.VERSION,
-        inputs=formals[: len(inputs)],
-        outputs=formals[len(inputs) :],
-        type_constraints=[(f"T_{name}", any_type, "") for name in names],
-        attributes=[OpSchema.Attribute(a.name, _ATTRIBUTE_TYPES[a.type], "") for a in declared],
+    node = ir.node(
+        op_type, inputs, attributes, domain=domain, num_outputs=outputs, version=nodes.VERSION
     )
-    add_node = onnxscript.values.Op(onnxscript.values.Opset(domain, nodes.VERSION), op_type, schema)
-    return add_node(*inputs, **{a.name: ir.from_proto(a).value for a in declared})
+    assert _core.current_tracer is not None
+    _core.current_tracer.nodes.append(node)
+    return node.outputs[0] if outputs == 1 else node.outputs
 
 
 def node_attributes(op_type: str, use: Use) -> dict[str, Any]:
@@ -204,6 +192,13 @@ def to_onnx(
         assert exported.exported_program is not None
         return to_onnx(exported.exported_program, tensors, None, table, LATER_OPSET)
     return exported.model, exported.exported_program
+
+
+def clear_metadata(model: ir.Model) -> None:
+    """The exporter's notes have stack traces, which hold local paths."""
+    ClearMetadataAndDocStringPass()(model)
+    for value in editing.all_values(model):
+        value.metadata_props.clear()
 
 
 def at_opset(model: ir.Model, opset: int) -> ir.Model:

@@ -21,13 +21,11 @@ from opgraft.detection.models.folding import eval_copy, folded_copy
 from opgraft.detection.models.preprocessing import check_images, image_size
 from opgraft.detection.samples import sample_photographs
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.exporter.custom_ops.user_operators import UserOperators
-from opgraft.exporter.draft import Draft, MakeJudge, ModuleRecipe, user_checks
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
 from opgraft.exporter.module.example import Example
-from opgraft.exporter.module.isolation import Snapshot
 from opgraft.exporter.module.reference import Reference
-from opgraft.exporter.size_check import Progress, SizeCheck
+from opgraft.exporter.pipeline import Draft, MakeJudge, ModuleRecipe, user_checks
+from opgraft.exporter.size_check import SizeCheck
 from opgraft.exporter.tracing.trace import Tracer
 from opgraft.inputs.files.paths import find_images
 from opgraft.inputs.images.decoding import read_photograph, with_channels
@@ -37,6 +35,7 @@ from opgraft.onnx_model.metadata.detector import Detections, ImageInput
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.nodes import MODULE_KEY
+from opgraft.verification.reports import Progress
 
 MOST_PHOTOGRAPHS = 16
 # A check keeps several copies of each image and of its masks, so larger images are shrunk.
@@ -200,20 +199,15 @@ class DetectorRecipe:
             axes = zip((0, *self._form.size_axes), ("batch", "height", "width"), strict=True)
             dynamic_shapes = {self._form.name: dict(axes)}
         self.dimensions = Dimensions(self.example, dynamic_shapes)
-
-    def reference(self, state: Snapshot, operators: UserOperators) -> Reference:
-        original = Example(Original(self._detector), self.example.tensors)
-        return Reference(original, state, is_plain=True)
+        self.original: Example | None = Example(Original(detector), self.example.tensors)
 
     def _source(self, model: Any, limits: Limits) -> DetectorImages:
         signature: Any = types.SimpleNamespace(inputs=tensors.input_specs(model), limits=limits)
         return DetectorImages(DetectorInput(signature, self._form), self._frames, "the images")
 
-    def draft(
-        self, reference: Reference, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None
-    ) -> Draft:
+    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft:
         example, dimensions, first = self.example, self.dimensions, self.example.tensors[0]
-        own = dimensions.sizes([first])
+        reference, own = tracer.reference, dimensions.sizes([first])
         # Traced at size 1, an axis is easily taken for one that broadcasts.
         grown = {name: max(size, 2) for name, size in own.items()}
         traced = tracer.trace([first.new_zeros(dimensions.shapes(grown)[0])])
@@ -230,7 +224,7 @@ class DetectorRecipe:
         limits = Limits(dimensions.axes(), tuple(dict.fromkeys(rules)))
         draft = Draft(model, [reference.example], limits, self._images.notes)
         if judge := make_judge(model):
-            others = list(user_checks(example, dimensions, reference, self._images.batches[1:]))
+            others = list(user_checks(tracer, self._images.batches[1:]))
             draft.trials += [trial for trial, _ in others]
             if self._images.origin and not any(t.expected["counts"].any() for t in draft.trials):
                 raise ArgumentError(
@@ -242,7 +236,7 @@ class DetectorRecipe:
             def fill(shapes: Sequence[Sequence[int]]) -> Iterator[list[Tensor]]:
                 yield example.tensors_from(source.fill({self._form.name: tuple(shapes[0])}))
 
-            check = SizeCheck(example, dimensions, reference, tracer, traced, judge, progress, fill)
+            check = SizeCheck(tracer, traced, judge, progress, fill)
             draft.limits = check.find_branches(limits, [(reference.example, own), *others])
             draft.notes += check.notes
             for label, feed in self._source(model, draft.limits).variations():
@@ -309,12 +303,10 @@ class HolderRecipe(ModuleRecipe):
                 return _describe(detector, next(filter(None, forms), None), names)
         return None
 
-    def draft(
-        self, reference: Reference, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None
-    ) -> Draft:
-        if record := self._find_record(reference):
+    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft:
+        if record := self._find_record(tracer.reference):
             self.metadata = {stored.KEY: record.model_dump_json()}
-        draft = super().draft(reference, tracer, make_judge, progress)
+        draft = super().draft(tracer, make_judge, progress)
         if self._store and record and (form := record.input):
             _store_images(draft, form, _first_frames(form, [draft.trials[0].inputs[form.name]]))
         return draft

@@ -10,12 +10,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
-from onnx import AttributeProto, helper, numpy_helper
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch.onnx import ONNXProgram, symbolic_helper
 from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_symbolic
 
 from opgraft.errors import OpgraftWarning
+from opgraft.exporter.custom_ops.standard_forms import attribute_value
 from opgraft.exporter.custom_ops.user_operators import UserOperators
 from opgraft.exporter.module.isolation import exclusive, quiet
 from opgraft.exporter.translation import node_attributes
@@ -29,25 +29,16 @@ from opgraft.operators.base.torch_dispatch import Function
 from opgraft.support import files
 
 _FROM_OPSET = 9
-# The TorchScript exporter's letters for the types of an argument, and of an attribute.
+# The TorchScript exporter's letters for the types of an argument.
 _ARGUMENTS = {"int": "i", "float": "f", "bool": "b", "List[int]": "is", "List[float]": "fs"}
-_ATTRIBUTES = {
-    AttributeProto.INT: "i",
-    AttributeProto.INTS: "i",
-    AttributeProto.FLOAT: "f",
-    AttributeProto.FLOATS: "f",
-    AttributeProto.STRING: "s",
-}
 
 
 def _lettered(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    lettered = {}
-    for name, value in attributes.items():
-        if isinstance(value, onnx.TensorProto):
-            lettered[f"{name}_t"] = torch.tensor(numpy_helper.to_array(value))
-        else:
-            lettered[f"{name}_{_ATTRIBUTES[helper.make_attribute(name, value).type]}"] = value
-    return lettered
+    """That exporter reads an attribute's type from a suffix: the first letter of ONNX's name."""
+    return {
+        f"{a.name}_{a.type.name[0].lower()}": attribute_value(a)
+        for a in ir.convenience.convert_attributes(attributes)
+    }
 
 
 def _declare_types(
@@ -166,6 +157,6 @@ def add_standard_forms(
         path = files.check_readable(model, "model")
         result = serde.to_proto(_complete(serde.from_proto(parse_model(path), path), operators))
         files.write_bytes(path, result.SerializeToString())
-    for note in operators.notes:
+    for note in sorted(operators.notes):
         warnings.warn(note, OpgraftWarning, stacklevel=2)
     return result

@@ -21,6 +21,11 @@ from opgraft.operators.base.torch_dispatch import Function
 _SOME_SIZE = 24  # for an axis whose size depends on the data
 
 
+def attribute_value(attribute: ir.Attr) -> Any:
+    is_tensor = attribute.type == ir.AttributeType.TENSOR
+    return torch.tensor(attribute.value.numpy()) if is_tensor else attribute.value
+
+
 def call_form(form: Function, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
     """Attributes go to the parameters of their names, and the inputs to the others in order."""
     parameters = inspect.signature(getattr(form, "forward", form)).parameters.values()
@@ -44,8 +49,8 @@ class _Call(nn.Module):
         self.form, self.training = form, False
         self._given, self._traced = [value is not None for value in node.inputs], traced
         self._attributes = {
-            name: torch.tensor(a.value.numpy()) if a.type == ir.AttributeType.TENSOR else a.value
-            for name, a in node.attributes.items()
+            name: attribute_value(attribute)
+            for name, attribute in node.attributes.items()
             if name not in custom_nodes.PLUGIN_ATTRIBUTES
         }
 
@@ -142,6 +147,7 @@ def _check(body: ir.Model, node: ir.Node) -> None:
 def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> ir.Function:
     # TensorRT's parser confuses a function's tensors with the graph's when they share a name.
     prefix, graph = f"opgraft_form_{node.domain}_{node.op_type}_", body.graph
+    translation.clear_metadata(body)
     first = []
     for weight in list(graph.initializers.values()):
         del graph.initializers[weight.name or ""]
@@ -157,8 +163,7 @@ def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> ir.Fun
     graph.insert_before(graph[0], first)
     inner = [value for subgraph in graph.subgraphs() for value in subgraph.inputs]
     for number, step in enumerate(graph.all_nodes()):
-        step.name, step.doc_string = f"{prefix}{step.op_type}_{number}", None
-        step.metadata_props.clear()  # which hold stack traces
+        step.name = f"{prefix}{step.op_type}_{number}"
         inner += step.outputs
     for number, value in enumerate(inner):
         value.name = value.name and f"{prefix}{number}"
@@ -174,8 +179,6 @@ def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> ir.Fun
         value.type = None  # since nodes with other types may share the function
     for value in (*outer, *inner):
         value.shape = None
-        value.metadata_props.clear()
-    graph.metadata_props.clear()
     for domain in [domain for domain in graph.opset_imports if domain]:
         del graph.opset_imports[domain]
     return ir.Function(node.domain, node.op_type, graph=graph, attributes=[])
@@ -197,7 +200,7 @@ def export_form(
         raise type(error)(f"{what} cannot be exported: {error}") from error
     except Exception as error:
         raise OpgraftError(
-            f"{what} cannot be exported{errors.place_of(error)} ({errors.first_line(error)}); it "
+            f"{what} cannot be exported{errors.summary(error)}; it "
             f"must be plain PyTorch code that takes the node's {len(node.inputs)} input(s) in "
             f"order, and by name its attributes ({', '.join(node.attributes) or 'it has none'})"
         ) from error

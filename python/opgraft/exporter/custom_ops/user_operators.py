@@ -1,16 +1,13 @@
 """The user's own operators in an export: their translations, standard forms and checks."""
 
 import contextlib
-import copy
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
-from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.onnx.ops._symbolic_impl import EncodedAttrs
@@ -18,14 +15,11 @@ from torch.onnx.ops._symbolic_impl import EncodedAttrs
 from opgraft.errors import ArgumentError, MismatchError
 from opgraft.exporter import errors
 from opgraft.exporter.custom_ops.standard_forms import call_form, export_form
-from opgraft.exporter.module.example import Example
-from opgraft.exporter.module.isolation import Snapshot
-from opgraft.exporter.module.reference import Mode, Reference
+from opgraft.exporter.module.reference import Mode
 from opgraft.exporter.translation import OPSET, record_node
 from opgraft.onnx_model.analysis import custom_nodes
 from opgraft.onnx_model.io.loading import inline_functions
 from opgraft.operators.base import nodes, standard_forms
-from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.torch_dispatch import Function
 from opgraft.verification.judge import Judge, Trial
 
@@ -37,8 +31,7 @@ _EXAMPLES = {
 }
 
 
-@dataclass(frozen=True)
-class NodeType:
+class NodeType(NamedTuple):
     domain: str
     op_type: str
 
@@ -73,12 +66,12 @@ def _overloads(key: Any, argument: str) -> list[Any]:
     )
 
 
-def _entries(table: Any, argument: str) -> Iterator[tuple[Any, Any]]:
+def _entries(table: Any, argument: str) -> Iterable[tuple[Any, Any]]:
     if table is not None and not isinstance(table, Mapping):
         raise ArgumentError(
             f"{argument} must be a dict such as {_EXAMPLES[argument]}, got {type(table).__name__}"
         )
-    yield from (table or {}).items()
+    return (table or {}).items()
 
 
 def _as_node(operator: OpOverload, kind: NodeType) -> Function:
@@ -122,10 +115,9 @@ def _explaining(operator: OpOverload, translation: Function) -> Function:
             return translation(*arguments, **named)
         except Exception as error:
             raise ArgumentError(
-                f"the translation of {operator} fails{errors.place_of(error)} "
-                f"({errors.first_line(error)}); a function there must use ONNX Script's standard "
-                'operators. For a node of your own, give its name, as in "com.acme::Snake". '
-                "A PyTorch function belongs in standard_forms"
+                f"the translation of {operator} fails{errors.summary(error)}; a function there "
+                "must use ONNX Script's standard operators. For a node of your own, give its name, "
+                'as in "com.acme::Snake". A PyTorch function belongs in standard_forms'
             ) from error
 
     return translate
@@ -173,10 +165,10 @@ class UserOperators:
     def __init__(self, translations: Any = None, standard_forms: Any = None) -> None:
         self.table: dict[Any, Function] = {}
         self.forms: dict[NodeType, Function] = {}
-        self.notes: list[str] = []
+        self.notes: set[str] = set()
         self._node_types: dict[Any, NodeType] = {}
         self._functions: dict[tuple[str, ...], ir.Function] = {}
-        self._symbolic = _SymbolicNodes(self.forms)
+        self.symbolic = _SymbolicNodes(self.forms)
         for key, value in _entries(translations, "translations"):
             for operator in _overloads(key, "translations"):
                 if isinstance(value, str):
@@ -212,20 +204,6 @@ class UserOperators:
                 )
             yield self._node_types[operator]
 
-    def reference(self, example: Example, state: Snapshot) -> Reference:
-        """Return the module's results, with its symbolic nodes computed by their forms."""
-        plain = Reference(example, state)
-        if not any(step.startswith("_symbolic") for step in plain.example_calls):
-            return plain
-
-        def call(tensors: Sequence[Tensor]) -> dict[str, Array]:
-            with contextlib.nullcontext() if torch.onnx.is_in_onnx_export() else self._symbolic:
-                return example.call(tensors)
-
-        computing = copy.copy(example)
-        computing.call = call  # type: ignore[method-assign]
-        return Reference(computing, state)
-
     def add_standard_forms(self, model: ir.Model, sizes: Mapping[str, int]) -> None:
         opset = model.opset_imports.setdefault("", OPSET)
         calls: dict[NodeType, list[tuple[ir.Node, ir.Function]]] = {}
@@ -237,20 +215,16 @@ class UserOperators:
                 others.add(str(kind))
         if unused := [str(kind) for kind in self.forms if kind not in calls]:
             instead = f"; it has {', '.join(sorted(others))}" if others else ""
-            self._note(
+            self.notes.add(
                 f"the model has no {unused[0]} node, so that standard form is unused{instead}"
             )
         for kind, found in calls.items():
             if standard_forms.attach(model, found) > 1:
-                self._note(
+                self.notes.add(
                     f"the standard form of {kind} takes other steps for different nodes, so the "
                     "file has several functions of that name. TensorRT's parser would use one for "
                     "all; build with `opgraft build`, or give each kind of node its own name"
                 )
-
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
 
     def _function(
         self, kind: NodeType, node: ir.Node, sizes: Mapping[str, int], opset: int
@@ -269,10 +243,10 @@ class UserOperators:
     ) -> None:
         """Say which of a form and a kernel is at fault. The export's own check runs only one."""
         own = custom_nodes.own_operators(implemented(model))
-        if self._symbolic.zeroed and (judge := make_judge(model)) and judge.fault(trials[0]):
+        if self.symbolic.zeroed and (judge := make_judge(model)) and judge.fault(trials[0]):
             raise ArgumentError(
                 "torch.onnx.ops.symbolic returns zeros, so the module has no results for "
-                f"{self._symbolic.zeroed[0]} to compare with; give it a standard form, or call it "
+                f"{self.symbolic.zeroed[0]} to compare with; give it a standard form, or call it "
                 f"only if torch.onnx.is_in_onnx_export() and compute the result otherwise"
                 f"{_UNCHECKED}"
             )

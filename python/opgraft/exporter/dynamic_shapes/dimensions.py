@@ -1,7 +1,7 @@
 """The dimensions that the user asks to be dynamic."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -38,12 +38,22 @@ def _is_dimension(dim: Any) -> bool:
     return isinstance(dim, str | Dim | type(Dim.AUTO))
 
 
+def _entries(label: str, spec: Any) -> dict[Any, Any]:
+    if spec is None or _is_hint(spec, Dim.STATIC):
+        return {}
+    if not isinstance(spec, Mapping | list | tuple):
+        raise ArgumentError(
+            f"dynamic_shapes[{label!r}] must be a dict such as {{0: 'batch'}}, got {spec!r}"
+        )
+    return dict(spec if isinstance(spec, Mapping) else enumerate(spec))
+
+
 class Dimensions:
     def __init__(self, example: Example, dynamic_shapes: Any) -> None:
         self._example = example
         self._axes: dict[tuple[int, int], DynamicAxis] = {}
         self._derived: dict[str, Any] = {}
-        self.declared: list[Term] = []  # what the user's `Dim` objects say
+        self._declared: list[Term] = []
         arguments = example.by_name
         if isinstance(dynamic_shapes, list | tuple):
             if len(dynamic_shapes) != len(arguments):
@@ -78,14 +88,13 @@ class Dimensions:
     def dynamic_axes(self) -> list[DynamicAxis]:
         return [self._axes[place] for place in sorted(self._axes)]
 
+    @property
+    def declared(self) -> list[Term]:
+        """What the user's `Dim` objects say about the axes that are still dynamic."""
+        return [r for r in self._declared if self.axes().keys() >= set(size_limits.names(r))]
+
     def _read(self, label: str, path: structure.Path, value: Any, spec: Any) -> None:
-        if spec is None or _is_hint(spec, Dim.STATIC):
-            return
-        if not isinstance(spec, Mapping | list | tuple):
-            raise ArgumentError(
-                f"dynamic_shapes[{label!r}] must be a dict such as {{0: 'batch'}}, got {spec!r}"
-            )
-        entries = dict(spec if isinstance(spec, Mapping) else enumerate(spec))
+        entries = _entries(label, spec)
         inside = [i for i, at in enumerate(self._example.paths) if at[: len(path)] == path]
         if path in self._example.paths or (inside and any(map(_is_dimension, entries.values()))):
             for tensor in inside:
@@ -103,11 +112,7 @@ class Dimensions:
 
     def _read_axes(self, tensor: int, spec: Any) -> None:
         name, rank = self._example.names[tensor], self._example.tensors[tensor].ndim
-        if not isinstance(spec, Mapping | list | tuple | None):
-            raise ArgumentError(
-                f"dynamic_shapes[{name!r}] must be a dict such as {{0: 'batch'}}, got {spec!r}"
-            )
-        for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
+        for axis, dim in _entries(name, spec).items():
             if not isinstance(axis, int) or not -rank <= axis < rank:
                 raise ArgumentError(f"{name} has {rank} dimensions, so it has no axis {axis!r}")
             if dim is None or isinstance(dim, int) or _is_hint(dim, Dim.STATIC):
@@ -128,9 +133,9 @@ class Dimensions:
     def _declare_range(self, name: str, dim: Any) -> None:
         least, most = getattr(dim, "min", None), getattr(dim, "max", None)
         if least:
-            self.declared.append((">=", name, int(least)))
+            self._declared.append((">=", name, int(least)))
         if most is not None and most < _ENDLESS:
-            self.declared.append(("<=", name, int(most)))
+            self._declared.append(("<=", name, int(most)))
 
     def _relate_derived(self) -> None:
         """A derived dimension, such as `2 * Dim("n") + 1`, is linear in its root."""
@@ -140,24 +145,16 @@ class Dimensions:
             step = int(dim.fn(1)) - offset
             rest: Term = ("-", name, offset) if offset else name
             if root := roots.get(dim.root.__name__):
-                self.declared.append(("==", rest, ("*", step, root) if step != 1 else root))
+                self._declared.append(("==", rest, ("*", step, root) if step != 1 else root))
             else:
                 roots[dim.root.__name__] = ("//", rest, step)
-                self.declared += [("==", ("%", rest, step), 0)] * (step != 1)
+                self._declared += [("==", ("%", rest, step), 0)] * (step != 1)
 
     def drop(self, dynamic: DynamicAxis) -> None:
         del self._axes[dynamic.tensor, dynamic.axis]
-        self.declared = [
-            r for r in self.declared if self.axes().keys() >= set(size_limits.names(r))
-        ]
 
     def rename(self, dynamic: DynamicAxis, name: str) -> None:
-        self._axes[dynamic.tensor, dynamic.axis] = DynamicAxis(
-            dynamic.tensor, dynamic.axis, name, dynamic.named, dynamic.optional
-        )
-        self.declared = [
-            r for r in self.declared if self.axes().keys() >= set(size_limits.names(r))
-        ]
+        self._axes[dynamic.tensor, dynamic.axis] = replace(dynamic, name=name)
 
     def axes(self) -> dict[str, tuple[Axis, ...]]:
         found: dict[str, tuple[Axis, ...]] = {}

@@ -19,11 +19,12 @@ from opgraft.exporter.module.isolation import Snapshot, as_when_exported, quiet,
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare.tolerances import TOLERANCES
 from opgraft.verification.judge import Trial
+from opgraft.verification.reports import Outputs
 
-Outputs = dict[str, Array]
 Call = Callable[[Sequence[Tensor]], Outputs]
 
 _MOST_NAMED = 4
+_SYMBOLIC = "_symbolic"  # how the names of torch.onnx.ops.symbolic's calls begin
 
 
 class Mode(TorchFunctionMode):
@@ -40,6 +41,13 @@ class Mode(TorchFunctionMode):
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
+
+    def around(self, call: Call) -> Call:
+        def intercepted(tensors: Sequence[Tensor]) -> Outputs:
+            with self:
+                return call(tensors)
+
+        return intercepted
 
 
 def function_name(function: Any) -> str:
@@ -65,13 +73,6 @@ class _StableSorting(Mode):
             kwargs |= dict(zip(("dim", "descending"), args[1:], strict=False), stable=True)
             args = args[:1]
         return function(*args, **kwargs)
-
-    def around(self, call: Call) -> Call:
-        def stable_call(tensors: Sequence[Tensor]) -> Outputs:
-            with self:
-                return call(tensors)
-
-        return stable_call
 
 
 def differs_by_rounding(value: Array, other: Array, share: float) -> bool:
@@ -125,8 +126,11 @@ def _nearly_equal(first: Outputs, second: Outputs) -> bool:
 class Reference:
     """Calls the module, always from the same state. `notes` are for the user."""
 
-    def __init__(self, example: Example, state: Snapshot, *, is_plain: bool = False) -> None:
-        """`is_plain`: it has no state and no branch for ONNX, so one run is enough."""
+    def __init__(self, example: Example, state: Snapshot, symbolic: Mode, is_plain: bool) -> None:
+        """`symbolic` computes the results of `torch.onnx.ops.symbolic`.
+
+        `is_plain`: the module has no state and no branch for ONNX, so one run is enough.
+        """
         self._example, self._state = example, state
         self._call: Call = example.call if is_plain else set_onnx_exporting_flag(example.call)
         self.notes: list[str] = []
@@ -140,9 +144,10 @@ class Reference:
         if not is_plain:
             self.example_calls = self._look_for_state()
         # torchvision's batched_nms sorts too, once there are many boxes.
-        if {"sort", "argsort", "nms"} & set(self.example_calls):
-            self._call = _StableSorting().around(self._call)
-            self.example = self.trial("example", example.tensors)
+        for mode, names in ((_StableSorting(), ("sort", "argsort", "nms")), (symbolic, _SYMBOLIC)):
+            if any(step.startswith(names) for step in self.example_calls):
+                self._call = mode.around(self._call)
+                self.example = self.trial("example", example.tensors)
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -199,19 +204,16 @@ class Reference:
             if isinstance(error, OpgraftError):
                 raise
             raise ArgumentError(
-                f"the module fails on the example inputs{errors.place_of(error)} "
-                f"({errors.first_line(error)}); correct them"
+                f"the module fails on the example inputs{errors.summary(error)}; correct them"
             ) from error
-        if not for_onnx or _nearly_equal(dict(for_onnx.expected), dict(ordinary.expected)):
+        if not for_onnx or _nearly_equal(for_onnx.expected, ordinary.expected):
             return ordinary
         # Results that differ between any two calls say nothing about that branch.
-        if not _nearly_equal(
-            dict(self.trial("example", tensors).expected), dict(ordinary.expected)
-        ):
+        if not _nearly_equal(self.trial("example", tensors).expected, ordinary.expected):
             return ordinary
         self._call = onnx_call
         # torch.onnx.ops.symbolic describes a node, and returns zeros in place of its result.
-        if any(step.startswith("_symbolic") for step in self.steps(tensors) or ()):
+        if any(step.startswith(_SYMBOLIC) for step in self.steps(tensors) or ()):
             self._call = self._example.call
             return ordinary
         self.notes.append(
@@ -250,7 +252,7 @@ class Reference:
         other = [t * 0.5 + 0.25 if t.is_floating_point() else t.flip(-1) for t in tensors]
         for first, second in ((tensors, tensors), (tensors, other), (other, tensors)):
             with contextlib.suppress(Exception):
-                fresh = dict(self.trial("example", second).expected)
+                fresh = self.trial("example", second).expected
                 with self.restoring(), quiet():
                     with same_random_numbers(tensors):
                         self._call(first)

@@ -18,10 +18,6 @@ from opgraft.exporter.translation import LATER_OPSET
 from opgraft.onnx_model.io import serde
 
 
-def has_script(module: nn.Module) -> bool:
-    return any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
-
-
 def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
     """Trace the Python around the scripts. Their own branches and loops stay in the result."""
     # A frozen script has no `training`, and cannot become part of another.

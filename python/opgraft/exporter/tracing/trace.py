@@ -91,20 +91,15 @@ def _module_path(node: ir.Node) -> str:
 
 
 def _name_nodes(model: ir.Model) -> None:
-    """Keep each node's module. Drop the other metadata, whose stack traces hold local paths."""
+    """Give each node a name of its own. Of the exporter's notes, keep only the node's module."""
     names = editing.NamePool(())
-    for node in model.graph.all_nodes():
-        path = _module_path(node)
+    paths = {node: _module_path(node) for node in model.graph.all_nodes()}
+    translation.clear_metadata(model)
+    for node, path in paths.items():
         node.name = names.fresh(node.name or f"node_{node.op_type}")
-        node.doc_string = None
-        node.metadata_props.clear()
         node.meta.clear()
         if path:
             node.metadata_props[MODULE_KEY] = path
-    for graph in model.graphs():
-        graph.metadata_props.clear()
-    for value in editing.all_values(model):
-        value.metadata_props.clear()
 
 
 def _copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -171,7 +166,7 @@ class Tracer:
         opset: int | None,
         operators: UserOperators,
     ) -> None:
-        self._example, self._dimensions, self._reference = example, dimensions, reference
+        self.example, self.dimensions, self.reference = example, dimensions, reference
         self._opset, self._operators = opset, operators
         self.types: set[str] = set()  # of the values that were traced
         self._modes: list[ModeMaker] = []
@@ -188,12 +183,12 @@ class Tracer:
             self._modes.append(lambda _: replacements.applied())
 
     def trace(self, tensors: Sequence[Tensor]) -> Traced:
-        dimensions, outputs = self._dimensions, list(self._reference.example.expected)
+        dimensions, outputs = self.dimensions, list(self.reference.example.expected)
+        layers = self.example.module.modules()
+        has_script = any(isinstance(layer, torch.jit.ScriptModule) for layer in layers)
+        convert = self._script if has_script else self._eager
         with quiet():
-            with self._reference.restoring():
-                convert = (
-                    self._script if torchscript.has_script(self._example.module) else self._eager
-                )
+            with self.reference.restoring():
                 model, program = convert([fresh_copy(tensor) for tensor in tensors])
                 # The graph shares its weights with the module, which is about to be restored.
                 external_data.replace_tensors(model, _copied)
@@ -205,8 +200,8 @@ class Tracer:
                     f"the module returns {len(outputs)} tensors, but {len(model.graph.outputs)} "
                     "while it is traced; make it return the same ones every time"
                 )
-            _name_tensors(model, self._example.names, outputs)
-            shapes = [array.shape for array in self._reference.example.inputs.values()]
+            _name_tensors(model, self.example.names, outputs)
+            shapes = [array.shape for array in self.reference.example.inputs.values()]
             symbols = guards.symbol_names() if guards else {}
             _name_dimensions(model, dimensions.dynamic_axes, shapes, symbols)
             _name_nodes(model)
@@ -219,11 +214,11 @@ class Tracer:
     def _eager(
         self, tensors: Sequence[Tensor], flat: nn.Module | None = None
     ) -> tuple[ir.Model, ExportedProgram | None]:
-        flat = flat or _FlatModule(self._example, self._modes)
+        flat = flat or _FlatModule(self.example, self._modes)
         opset = self._opset or translation.opset_for_types(flat, tensors)
         try:
             return translation.to_onnx(
-                flat, tensors, self._dimensions.for_torch(), self._table, opset
+                flat, tensors, self.dimensions.for_torch(), self._table, opset
             )
         except Exception as error:
             # torch.export can trace some modules with settings that the ONNX exporter does not use.
@@ -241,15 +236,15 @@ class Tracer:
     def _script(self, tensors: Sequence[Tensor]) -> tuple[ir.Model, ExportedProgram | None]:
         from torch._export.converter import TS2EPConverter
 
-        if not isinstance(self._example.module, torch.jit.ScriptModule):
-            with contextlib.suppress(OpgraftError), self._reference.restoring():
+        if not isinstance(self.example.module, torch.jit.ScriptModule):
+            with contextlib.suppress(OpgraftError), self.reference.restoring():
                 return self._eager(tensors)
         try:
-            script = torchscript.as_script(_FlatModule(self._example), tensors)
+            script = torchscript.as_script(_FlatModule(self.example), tensors)
             failure = None
             for opset in [self._opset] if self._opset else [OPSET, LATER_OPSET]:
                 try:
-                    axes = self._dimensions.dynamic_axes
+                    axes = self.dimensions.dynamic_axes
                     return torchscript.script_to_onnx(script, tensors, axes, opset), None
                 except Exception as error:
                     failure = error
@@ -263,27 +258,27 @@ class Tracer:
             raise
         except Exception as error:
             raise OpgraftError(
-                f"the TorchScript module cannot be translated to ONNX{errors.place_of(error)} "
-                f"({errors.first_line(error)}); export the module that it was made from"
+                f"the TorchScript module cannot be translated to ONNX{errors.summary(error)}; "
+                "export the module that it was made from"
             ) from error
 
     def _program(
         self, tensors: Sequence[Tensor], modes: Sequence[ModeMaker] = (), oblivious: bool = True
     ) -> ExportedProgram | None:
         """Trace, letting torch fix any size. Return None if that fails."""
-        flat = _FlatModule(self._example, [*self._modes, *modes])
+        flat = _FlatModule(self.example, [*self._modes, *modes])
         config = torch.fx.experimental._config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
-        with contextlib.suppress(Exception), quiet(), self._reference.restoring(), config:
+        with contextlib.suppress(Exception), quiet(), self.reference.restoring(), config:
             return set_onnx_exporting_flag(torch.export.export)(
                 flat,
                 tuple(map(fresh_copy, tensors)),
-                dynamic_shapes=self._dimensions.for_torch(optional=True),
+                dynamic_shapes=self.dimensions.for_torch(optional=True),
                 strict=False,
             )
         return None
 
     def _guards(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> Guards:
-        return Guards(program, self._dimensions.dynamic_axes, self._dimensions.sizes(tensors))
+        return Guards(program, self.dimensions.dynamic_axes, self.dimensions.sizes(tensors))
 
     def conditions_at(self, tensors: Sequence[Tensor]) -> list[Term]:
         program = self._program(tensors)
@@ -291,7 +286,7 @@ class Tracer:
 
     def _check_not_fixed(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> None:
         guards = self._guards(program, tensors)
-        for dynamic in self._dimensions.dynamic_axes:
+        for dynamic in self.dimensions.dynamic_axes:
             # This trace fixes every size below 2, whatever the model does.
             large = tensors[dynamic.tensor].shape[dynamic.axis] > 1
             if large and not dynamic.optional and guards.fixed(dynamic):
@@ -305,9 +300,9 @@ class Tracer:
             return _SizeWatcher(size, places)
 
         self._program(tensors, [watch])
-        size = self._example.tensors[dynamic.tensor].shape[dynamic.axis]
+        size = self.example.tensors[dynamic.tensor].shape[dynamic.axis]
         return OpgraftError(
-            f"{dynamic.name} (axis {dynamic.axis} of {self._example.names[dynamic.tensor]!r}) was "
+            f"{dynamic.name} (axis {dynamic.axis} of {self.example.names[dynamic.tensor]!r}) was "
             f"asked to be dynamic, but the model fixes it to {size}{places[-1]}; remove it from "
             "`dynamic_shapes`, or rewrite the code that depends on its size"
         )
@@ -316,7 +311,7 @@ class Tracer:
         self, model: ir.Model, program: ExportedProgram, tensors: Sequence[Tensor]
     ) -> Guards:
         """Let torch decide what the user left open: which axes vary, and which are one size."""
-        dimensions = self._dimensions
+        dimensions = self.dimensions
         guards = self._guards(program, tensors)
         names: dict[Any, str] = {}
         for dynamic in sorted(dimensions.dynamic_axes, key=lambda r: not r.named):
