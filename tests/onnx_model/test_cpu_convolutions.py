@@ -167,8 +167,8 @@ def test_the_file_for_a_cpu_is_what_load_runs_and_needs_no_library():
 def test_a_gpu_takes_the_file_for_a_cpu_too(machine):
     opgraft.convert(block(), "cpu.onnx", target="cpu", verify=False)
     opgraft.build("cpu.onnx", "m.engine", shapes={"x": [FEED["x"].shape] * 3})
-    machine.install_cuda_provider()
     (expected,) = session(onnx.load("cpu.onnx"), library=False).run(None, FEED)
+    machine.install_cuda_provider()
     for path, device in (("m.engine", "auto"), ("cpu.onnx", "cuda")):
         with opgraft.load(path, device=device) as loaded:
             assert not loaded.implementations
