@@ -1,54 +1,82 @@
-"""Trained models in INT8 against float32, in ONNX Runtime on the CPU.
+"""Trained models in INT8 for a CPU, against ONNX Runtime's own quantiser and against float32."""
 
-The files are laid out for TensorRT. The CPU provider fuses few of their layers, and runs the rest
-in float32 between the roundings.
-"""
-
+import logging
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+from onnxruntime import quantization
 
 import opgraft
-from benchmarks import trained
-from benchmarks.measuring import Result, Workload, megabytes, race, within
+from benchmarks import peers, trained
+from benchmarks.measuring import Result, Workload, faster, megabytes, race
+
+Feeds = list[dict[str, Any]]
+
+_UNSEEN = 12  # samples that neither side is given
 
 
-def _compare(name: str, source: Path, int8: Path, inputs: Path, work: Workload) -> Iterator[Result]:
-    feed = dict(np.load(min(inputs.iterdir())))
-    load = partial(opgraft.load, device="cpu", threads=work.threads)
-    with load(int8) as ours, load(source) as peer:
-        times = race(partial(ours.run, feed), partial(peer.run, feed), rounds=9)
-    yield within(f"{name} in INT8, against fp32", times)
-    small, large = int8.stat().st_size, source.stat().st_size
+def _quantize_static(source: Path, path: Path, feeds: Feeds, op_types: list[str] | None) -> None:
+    """With the settings that its manual gives for x86, which are right without VNNI too."""
+    logging.disable(logging.WARNING)  # it advises a step that our export has made needless
+    reader = SimpleNamespace(get_next=partial(next, iter(feeds), None))
+    settings = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": op_types}
+    quantization.quantize_static(
+        source, path, reader, activation_type=quantization.QuantType.QUInt8, **settings
+    )
+    logging.disable(logging.NOTSET)
+
+
+def _cosine(session: Any, source: Any, feeds: Feeds) -> float:
+    """Of the first output, with each row's mean taken off."""
+
+    def centred(model: Any) -> Any:
+        outputs = (model.run(None, feed)[0] for feed in feeds)
+        return np.concatenate([(y - y.mean(-1, keepdims=True)).ravel() for y in outputs])
+
+    got, wanted = centred(session), centred(source)
+    return float(got @ wanted / np.linalg.norm(got) / np.linalg.norm(wanted))
+
+
+def _compare(
+    name: str, make: Callable[[Path], tuple[Path, Path]], op_types: list[str] | None, work: Workload
+) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, inputs = make(Path(folder))
+        ours, theirs = Path(folder, "ours.onnx"), Path(folder, "theirs.onnx")
+        feeds = [dict(np.load(file)) for file in sorted(inputs.iterdir())]
+        unseen, given = feeds[:_UNSEEN], feeds[_UNSEEN:]
+        _quantize_static(source, theirs, given, op_types)
+        plain, peer = (peers.file_session(path, work.threads) for path in (source, theirs))
+        their_cosine = _cosine(peer, plain, unseen)
+        with warnings.catch_warnings(action="ignore"):
+            options: dict[str, Any] = {"inputs": given, "min_cosine": their_cosine}
+            opgraft.convert(source, ours, precision="int8", target="cpu", **options)
+        own = peers.file_session(ours, work.threads)
+        loaded = opgraft.load(source, device="cpu", threads=work.threads)
+        small, large = ours.stat().st_size, source.stat().st_size
+    calls = (partial(session.run, None, unseen[0]) for session in (own, peer))
+    int8, static, float32 = race(*calls, partial(loaded.run, unseen[0]), rounds=9)
+    yield faster(f"{name} in INT8 for a CPU, against quantize_static", (int8, static), 1)
+    cosine = _cosine(own, plain, unseen)
+    figures = f"{cosine:.4f}", f"{their_cosine:.4f}", "", "no lower", cosine >= their_cosine
+    yield Result("Their cosines on other inputs", *figures)
+    yield faster("Ours against float32 in opgraft.load", (int8, float32))
     yield Result("Its file", megabytes(small), megabytes(large), f"{large / small:.1f}× smaller")
 
 
-def _quantised(
-    name: str, make: Callable[[Path], tuple[Path, Path]], work: Workload
-) -> Iterator[Result]:
-    with tempfile.TemporaryDirectory() as folder:
-        (source, inputs), int8 = make(Path(folder)), Path(folder) / "int8.onnx"
-        result = opgraft.graph.convert(source, int8, precision="int8", inputs=inputs)
-        yield from _compare(name, source, int8, inputs, work)
-    assert result.calibration
-    cosine = min(output.cosine or 0 for output in result.cases[0].outputs)
-    outcome = f"{cosine:.4f}, with {result.calibration.share:.0%} of the layers' work in INT8"
-    yield Result("Its cosine on held-out inputs", "", "", outcome, "0.99 or more", cosine >= 0.99)
-
-
-def resnet18(work: Workload) -> Iterator[Result]:
-    return _quantised("ResNet-18", partial(trained.resnet, "resnet18"), work)
-
-
 def resnet50(work: Workload) -> Iterator[Result]:
-    return _quantised("ResNet-50", partial(trained.resnet, "resnet50"), work)
+    return _compare("ResNet-50", partial(trained.resnet, "resnet50"), None, work)
 
 
 def minilm(work: Workload) -> Iterator[Result]:
-    return _quantised("MiniLM", trained.minilm, work)
+    """If the peer quantises more than the products, it is slower and less accurate."""
+    return _compare("MiniLM", trained.minilm, ["MatMul"], work)
 
 
-CASES = (resnet18, resnet50, minilm)
+CASES = (resnet50, minilm)

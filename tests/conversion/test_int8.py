@@ -1,8 +1,12 @@
+import collections
 import json
+import types
+import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
 
@@ -328,3 +332,32 @@ def test_scores_beside_boxes_in_one_output_survive(workdir):
     assert list(kept(result)) == ["matmul2"] and opgraft.verify("q.onnx", ROWS).passed
     int8(q.lopsided(ending, "float[batch, 64] y", grid=grid), verify=False)
     assert not opgraft.verify("q.onnx", ROWS).passed
+
+
+def test_for_a_cpu_every_layer_runs_in_an_integer_kernel(workdir):
+    model = q.residual()
+    model.graph.node.insert(2, onnx.helper.make_node("MaxPool", ["r"], ["a"], kernel_shape=[2, 2]))
+    model.graph.node[1].output[0] = "r"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "INT8 is slower")
+        result = int8(model, IMAGES, target="cpu")
+    assert not result.kept_fp32 and len(result.calibration.seven_bit_layers) == 6
+    assert q.centred_cosine("q.onnx", "m.onnx", q.samples((2, 3, 16, 16), seed=2)) > 0.99
+    options = ort.SessionOptions()
+    options.log_severity_level, options.optimized_model_filepath = 3, "fused.onnx"
+    ort.InferenceSession("q.onnx", options, ["CPUExecutionProvider"])
+    kinds = collections.Counter(node.op_type for node in onnx.load("fused.onnx").graph.node)
+    assert (kinds["QLinearConv"], kinds["QLinearAdd"], kinds["QGemm"]) == (5, 2, 1)
+    # Only the image and the pooled features are rounded by a node of their own.
+    assert kinds["QuantizeLinear"] == 2 and not kinds["Relu"]
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [(0.003, True), (0.001, False)])
+def test_int8_that_is_slower_on_this_cpu_is_reported(workdir, monkeypatch, seconds, warns):
+    def time(model, inputs):
+        return types.SimpleNamespace(total=seconds if model.precision == "int8" else 0.002)
+
+    monkeypatch.setattr(type(opgraft.load(q.stack(), device="cpu")), "time", time)
+    with warnings.catch_warnings(action="ignore"):
+        said = " ".join(int8(q.stack(), target="cpu").warnings)
+    assert ("slower than float32 on this CPU: 3 ms against 2 ms" in said) if warns else not said

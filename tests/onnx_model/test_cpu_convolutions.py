@@ -168,8 +168,9 @@ def test_a_gpu_takes_the_file_for_a_cpu_too(machine):
     opgraft.convert(block(), "cpu.onnx", target="cpu", verify=False)
     opgraft.build("cpu.onnx", "m.engine", shapes={"x": [FEED["x"].shape] * 3})
     (expected,) = session(onnx.load("cpu.onnx"), library=False).run(None, FEED)
-    machine.install_cuda_provider()
     for path, device in (("m.engine", "auto"), ("cpu.onnx", "cuda")):
+        if device == "cuda":
+            machine.install_cuda_provider()
         with opgraft.load(path, device=device) as loaded:
             assert not loaded.implementations
             np.testing.assert_allclose(loaded.run(FEED)["y"], expected, atol=1e-5)

@@ -163,7 +163,8 @@ def convert(
         normalize: for images, "imagenet", "MEAN:STD" or (mean, std).
         resize: for images, the (height, width) where the model leaves them open.
         plugins: ONNX Runtime libraries with your own operators.
-        target: "cpu" writes the graph that `opgraft.load` runs on a CPU.
+        target: "cpu" writes the graph that `opgraft.load` runs on a CPU. INT8 is then laid out
+            for ONNX Runtime's integer kernels, and not for TensorRT.
         annotations: a COCO file. A detector may then lose at most `max_drop` of AP on it.
         images: the folder of the annotated images. The default is `inputs`.
         max_drop: 0.01 by default.
@@ -213,7 +214,7 @@ def convert(
         if precision in precisions.BY_PRECISION:
             pipeline.to_half(precision, patterns, keep_io=not fp16_io)
         elif precision == "int8" and samples:
-            pipeline.to_int8(samples, patterns, min_cosine)
+            pipeline.to_int8(samples, patterns, min_cosine, for_cpu=target == "cpu")
         if target == "cpu":
             pipeline.apply(cpu.optimize_for_cpu)
         inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0

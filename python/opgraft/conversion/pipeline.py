@@ -13,7 +13,6 @@ from opgraft.conversion.baseline import AccuracyLimit, Baseline
 from opgraft.conversion.half.converter import HalfPrecisionConverter
 from opgraft.conversion.int8.converter import Calibration, Int8Converter
 from opgraft.conversion.kept_fp32 import KeptNode
-from opgraft.conversion.options import MIN_COSINE
 from opgraft.errors import MismatchError, OpgraftError
 from opgraft.inputs.samples import Samples
 from opgraft.onnx_model import editing
@@ -69,15 +68,17 @@ class Pipeline:
         self.kept = converter.kept()
 
     def to_int8(
-        self, samples: Samples, patterns: Sequence[str], min_cosine: float = MIN_COSINE
+        self, samples: Samples, patterns: Sequence[str], min_cosine: float, for_cpu: bool
     ) -> None:
-        converter = Int8Converter(self.model, patterns, samples, bool(self.baseline), self.progress)
+        is_checked = bool(self.baseline)
+        converter = Int8Converter(self.model, patterns, samples, is_checked, self.progress, for_cpu)
         if self.baseline:
             self.cases = converter.repair(self.baseline, min_cosine, self.accuracy)
         self._change(converter.result(), is_checked=True)
         self.kept = converter.kept()
         self.calibration = converter.summary()
         self.warnings += converter.warnings()
+        self.warnings += converter.speed_warnings(self.model) if for_cpu else []
 
     def save(
         self,

@@ -44,6 +44,13 @@ def outputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.outputs if value.name]
 
 
+def only_reader(value: ir.Value) -> ir.Node | None:
+    if value.is_graph_output() or len(value.uses()) != 1:
+        return None
+    (reader,) = value.consumers()
+    return reader if reader.graph is value.graph else None
+
+
 def subgraphs(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
     """Yield a node's branches or its body, each with the name of its attribute."""
     for key, attribute in node.attributes.items():

@@ -16,7 +16,7 @@ from onnxruntime.quantization.calibrate import HistogramCollector, TensorData
 
 from opgraft.conversion.int8 import quantization
 from opgraft.conversion.int8.holdout import Part
-from opgraft.conversion.int8.quantization import Site
+from opgraft.conversion.int8.quantization import Grid, Site
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
 from opgraft.operators.base import protobuf
@@ -104,16 +104,19 @@ class Ranges:
     def __init__(
         self, sites: dict[str, Site], source: Runnable, inputs: Part, progress: Progress
     ) -> None:
-        self._names = list(dict.fromkeys(editing.name(site.value) for site in sites.values()))
+        rounded = (value for site in sites.values() for value in (site.value, site.result) if value)
+        self._names = list(dict.fromkeys(map(editing.name, rounded)))
         self._source, self._inputs, self._progress = source, inputs, progress
         self.samples, self.not_finite = 0, list[str]()
         # The collector adds bins for each value beyond the first sample's, without any limit.
-        peaks = dict.fromkeys(self._names, 0.0)
+        self._ends = dict.fromkeys(self._names, (0.0, 0.0))
         for label, values, is_finite in self._activations("finding ranges"):
             self.samples += 1
             self.not_finite += [] if is_finite else [label]
             for name, value in values.items():
-                peaks[name] = max(peaks[name], value.max(initial=0), -value.min(initial=0))
+                low, high = self._ends[name]
+                self._ends[name] = value.min(initial=low), value.max(initial=high)
+        peaks = {name: max(-low, high) for name, (low, high) in self._ends.items()}
         self._histograms = self._collector("percentile")
         ends = {name: np.array([-peak, peak], np.float32) for name, peak in peaks.items()}
         self._histograms.collect_value(ends)
@@ -134,7 +137,17 @@ class Ranges:
     def _collector(method: str, percentile: float = 100) -> HistogramCollector:
         return HistogramCollector(method, False, _BINS, _ENTROPY_LEVELS, percentile, "same")
 
-    def scales(self, method: str) -> dict[str, Array]:
+    def grids(self, method: str, unsigned: bool) -> dict[str, Grid]:
+        """TensorRT needs symmetric grids. A CPU's unsigned ones cover only the values that occur."""
+        grids = {name: Grid.symmetric(scale) for name, scale in self._scales(method).items()}
+        for name, grid in grids.items() if unsigned else ():
+            low, high = np.clip(self._ends[name], -127 * grid.scale, 127 * grid.scale, dtype="f4")
+            ends = np.array(low), np.array(high), np.array(0, np.uint8), np.array(255, np.uint8)
+            zero, scale = quant_utils.compute_scale_zp(*ends)
+            grids[name] = Grid(scale, zero)
+        return grids
+
+    def _scales(self, method: str) -> dict[str, Array]:
         histograms = self._histograms.get_histogram_dict()
         if method == MIN_MAX:
             return {name: _scale(*histogram[2:4]) for name, histogram in histograms.items()}

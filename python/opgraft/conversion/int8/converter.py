@@ -28,6 +28,7 @@ from opgraft.verification.runnable import Runnable, fits_in_memory
 
 _MOST_NAMED = 5
 _MOST_ADDED_TRIALS = 4
+_MOST_TIMED_RUNS, _TIMED_SECONDS = 20, 1.0
 
 Weights = Mapping[str, quantization.Weight]
 
@@ -130,11 +131,12 @@ class Int8Converter:
         samples: Samples,
         hold_out: bool,
         progress: Progress | None,
+        for_cpu: bool,
     ) -> None:
         import_ort()  # which says how to install it
         from opgraft.conversion.int8 import calibration
 
-        self._plan = plan = Plan(at_opset(graph, quantization.OPSET))
+        self._plan = plan = Plan(at_opset(graph, quantization.OPSET), for_cpu)
         asked = asked_for(graph, patterns)
         self._reasons = plan.obstacles | {n: why for n, why in asked.items() if n in plan.sites}
         if not (sites := quantization.active_sites(plan, self._reasons)):
@@ -145,15 +147,16 @@ class Int8Converter:
             )
         self._source, self._progress = Runnable(plan.model), progress or (lambda *_: None)
         calibrating, self._held_out = holdout.split(samples, self._source, hold_out)
-        _, feed = next(iter(calibrating))
+        self._feed = feed = next(iter(calibrating))[1]
         self._quantise_weights = functools.partial(
             calibration.quantise_weights, sites, self._source, feed, progress=self._progress
         )
         # ONNX Runtime fails to load a shared weight of 8 bits where it must avoid saturating.
-        self._narrow = plan.sharing_weights()
+        # With 7 bits, its fastest kernels are right on every CPU.
+        self._narrow = set(sites) if for_cpu else plan.sharing_weights()
         self._weights = self._quantise_weights(self._narrow)
         self._ranges = calibration.Ranges(sites, self._source, calibrating, self._progress)
-        self._scales = functools.cache(self._ranges.scales)
+        self._grids = functools.cache(functools.partial(self._ranges.grids, unsigned=for_cpu))
         self._work = _work(plan, self._source, feed)
         self._methods, self._method = calibration.METHODS, calibration.METHODS[0]
         self._min_cosine: float | None = None
@@ -161,7 +164,7 @@ class Int8Converter:
 
     def _quantised(self, weights: Weights, method: str, kept: Collection[str]) -> ir.Model:
         every = {*self._reasons, *kept}
-        return quantization.quantised(self._plan, every, self._scales(method), weights)
+        return quantization.quantised(self._plan, every, self._grids(method), weights)
 
     def _search(
         self, weights: Weights, acceptance: _Acceptance, evaluator: Int8Evaluator
@@ -247,6 +250,26 @@ class Int8Converter:
                 "values were left out of the calibration"
             )
         return found
+
+    def speed_warnings(self, result: ir.Model) -> list[str]:
+        """Time the result beside its source, as `load` runs them."""
+        if not fits_in_memory(self._plan.model):
+            return []
+        with OrtModel(self._plan.model, "cpu") as source, OrtModel(result, "cpu") as quantised:
+            before, after = (_milliseconds(model, self._feed) for model in (source, quantised))
+        slower = (
+            f"INT8 is slower than float32 on this CPU: {after:.3g} ms against {before:.3g} ms. Use "
+            "the float32 model here. A CPU with VNNI instructions gains more from INT8"
+        )
+        return [slower] if after > before else []
+
+
+def _milliseconds(model: OrtModel, feed: Feed) -> float:
+    """Return the best of a few runs. The first one also sets memory aside."""
+    times = [model.time(feed).total for _ in range(2)]
+    while len(times) < _MOST_TIMED_RUNS and sum(times) < _TIMED_SECONDS:
+        times.append(model.time(feed).total)
+    return min(times) * 1000
 
 
 def _as_others_load_it(graph: ir.Model) -> OrtModel | Runnable:

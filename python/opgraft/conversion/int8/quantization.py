@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -25,6 +25,7 @@ class Site:
     node: ir.Node
     slot: int = 0
     follows: str | None = None  # for an Add, the convolution that it is fused into
+    result: ir.Value | None = None  # on a CPU, this is INT8 too, for all of its readers
 
     @property
     def value(self) -> ir.Value:
@@ -73,6 +74,14 @@ def _convolution_before(value: ir.Value) -> ir.Node | None:
     return node if node.op_type == "Conv" else None
 
 
+def _fused_result(node: ir.Node) -> ir.Value | None:
+    """Return what ONNX Runtime's integer kernel for a node writes, unless it can write floats."""
+    if node.op_type not in ("Add", "Conv", "Gemm"):
+        return None
+    reader = editing.only_reader(node.outputs[0])
+    return (reader if reader and reader.op_type in ("Clip", "Relu") else node).outputs[0]
+
+
 def _broadcasts(add: ir.Node) -> bool:
     a, b = (editing.inferred_shape(value) for value in editing.inputs(add))
     if a is None or b is None:
@@ -85,9 +94,10 @@ class Plan:
 
     TensorRT runs a layer in INT8 if its data and weights are quantised, and fuses the bias and the
     activation into it if its result is not. It fuses a residual Add if the shortcut is quantised.
+    ONNX Runtime on a CPU does both only if the result is quantised too.
     """
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, for_cpu: bool = False) -> None:
         self.model, self._varying, flow = model, _varying(model), Flow(model)
         self._positions = positions(model, flow)
         self._coordinates = flow.downstream(self._positions, only_moves)
@@ -103,6 +113,8 @@ class Plan:
                 self.sites[editing.name(node)] = Site(node)
             elif node.op_type == "Add" and (site := self._shortcut(node)):
                 self.sites[editing.name(node)] = site
+        for name, site in self.sites.items() if for_cpu else ():
+            self.sites[name] = replace(site, result=_fused_result(site.node))
 
     def sharing_weights(self) -> set[str]:
         readers = Counter(site.weight for site in self.sites.values())
@@ -163,6 +175,18 @@ class Weight:
     scales: Array  # one for each output channel
 
 
+@dataclass(frozen=True)
+class Grid:
+    """An integer stands for `(integer - zero) * scale`. It has the type of `zero`."""
+
+    scale: Array
+    zero: Array
+
+    @staticmethod
+    def symmetric(scale: Array) -> "Grid":
+        return Grid(scale, np.zeros(scale.shape, np.int8))
+
+
 def active_sites(plan: Plan, kept: Collection[str]) -> dict[str, Site]:
     """A shortcut is quantised only to be fused, so it stays in float32 with its convolution."""
     return {n: site for n, site in plan.sites.items() if n not in kept and site.follows not in kept}
@@ -177,14 +201,13 @@ class _Inserter:
         self._graph.register_initializer(value)
         return value
 
-    def _grid(self, name: str, scales: Array) -> list[ir.Value]:
-        zeros = np.zeros(scales.shape, np.int8)
-        return [self._constant(f"{name}_scale", scales), self._constant(f"{name}_zero", zeros)]
+    def _grid(self, name: str, grid: Grid) -> list[ir.Value]:
+        return [self._constant(f"{name}_{part}", array) for part, array in vars(grid).items()]
 
     def _apply(
         self, op_type: str, name: str, inputs: list[ir.Value], before: ir.Node, **attributes: int
     ) -> ir.Value:
-        dtype = ir.DataType.INT8 if op_type == "QuantizeLinear" else FLOAT
+        dtype = inputs[2].dtype if op_type == "QuantizeLinear" else FLOAT
         result = ir.val(self._editor.fresh(name), dtype)
         label = self._editor.fresh(f"{op_type}_{result.name}")
         node = ir.node(op_type, inputs, attributes, outputs=[result], name=label)
@@ -200,40 +223,64 @@ class _Inserter:
         bounds = [self._constant(f"{name}_{end}", np.array(scale * n)) for end, n in ends.items()]
         return self._apply("Clip", f"{name}_clipped", [value, *bounds], before)
 
-    def data(self, value: ir.Value, scale: Array, before: ir.Node) -> ir.Value:
+    def data(self, value: ir.Value, grid: Grid, before: ir.Node) -> ir.Value:
         name = editing.name(value)
-        grid = self._grid(name, scale)
-        integers = self._apply("QuantizeLinear", f"{name}_int8", [value, *grid], before)
-        return self._apply("DequantizeLinear", f"{name}_rounded", [integers, *grid], before)
+        steps = self._grid(name, grid)
+        integers = self._apply("QuantizeLinear", f"{name}_int8", [value, *steps], before)
+        return self._apply("DequantizeLinear", f"{name}_rounded", [integers, *steps], before)
+
+    def result(self, value: ir.Value, grid: Grid, before: ir.Node) -> ir.Value:
+        """Round a value for all of its readers. The graph must be sorted afterwards."""
+        readers, rounded = value.uses(), self.data(value, grid, before)
+        for reader, slot in readers:
+            reader.replace_input_with(slot, rounded)
+        editing.take_over_output(value, rounded)
+        value.name = self._editor.fresh(f"{rounded.name}_exact")
+        return rounded
 
     def weight(self, name: str, weight: Weight, axis: int, before: ir.Node) -> ir.Value:
-        inputs = [self._constant(f"{name}_int8", weight.integers), *self._grid(name, weight.scales)]
+        steps = self._grid(name, Grid.symmetric(weight.scales))
+        inputs = [self._constant(f"{name}_int8", weight.integers), *steps]
         return self._apply("DequantizeLinear", f"{name}_rounded", inputs, before, axis=axis)
 
 
+def _before_pooling(value: ir.Value, results: Collection[str]) -> str:
+    """Name the value whose grid to use. MaxPool works on integers if it keeps their grid."""
+    node = value.producer()
+    source = editing.name(editing.inputs(node)[0]) if node and node.op_type == "MaxPool" else ""
+    return source if source in results else editing.name(value)
+
+
 def quantised(
-    plan: Plan, kept: Collection[str], scales: Mapping[str, Array], weights: Mapping[str, Weight]
+    plan: Plan, kept: Collection[str], grids: Mapping[str, Grid], weights: Mapping[str, Weight]
 ) -> ir.Model:
     """Return a copy of the plan's model, in INT8 at each site that is not `kept`.
 
-    `scales` are by the name of a site's value, and `weights` by that of its node. Only the sites
-    read rounded values, so every other node and every output gets what it did before.
+    `grids` are by the name of a value, and `weights` by that of a node. Apart from a site's
+    `result`, only the sites read rounded values, and every other node gets what it did before.
     """
     model = serde.copy(plan.model)
     insert, nodes = _Inserter(model), {node.name: node for node in model.graph}
     data, shared = dict[str, ir.Value](), dict[tuple[str, int], ir.Value]()
+    values, results = ir.convenience.create_value_mapping(model.graph), set[str]()
     for name, site in active_sites(plan, kept).items():
         node, read = nodes[name], editing.name(site.value)
         if read not in data:
             value = editing.inputs(node)[site.slot]
-            if site.value in plan.after_loops:
-                value = insert.clipped(value, scales[read], node)
-            data[read] = insert.data(value, scales[read], node)
+            grid = grids[_before_pooling(site.value, results)]
+            if site.value in plan.after_loops and grid.zero.dtype == np.int8:
+                value = insert.clipped(value, grid.scale, node)
+            data[read] = insert.data(value, grid, node)
         node.replace_input_with(site.slot, data[read])
         if site.weight is not None:
             key = editing.name(site.weight), site.axis
             if key not in shared:
                 shared[key] = insert.weight(key[0], weights[name], site.axis, node)
             node.replace_input_with(1, shared[key])
+        if site.result is not None:
+            results.add(made := editing.name(site.result))
+            data[made] = insert.result(values[made], grids[made], node)
+    if results:
+        model.graph.sort()
     editing.remove_unused(model)
     return model

@@ -61,13 +61,6 @@ def _weight_shape(conv: ir.Node) -> tuple[int, ...]:
     return shape if all(given.get(name, value) == value for name, value in plain.items()) else ()
 
 
-def _only_reader(value: ir.Value) -> ir.Node | None:
-    if value.is_graph_output() or len(value.uses()) != 1:
-        return None
-    (reader,) = value.consumers()
-    return reader if reader.graph is value.graph else None
-
-
 def _output_size(conv: ir.Node, model: ir.Model) -> tuple[float, float]:
     """Return the images and their pixels. The user's batch may be 1. Other unknowns are large."""
     result = conv.outputs[0]
@@ -91,7 +84,7 @@ def _suits_winograd(conv: ir.Node) -> bool:
 
 
 def _suits_gemm(conv: ir.Node) -> bool:
-    shape, window, reader = _weight_shape(conv), _window(conv), _only_reader(conv.outputs[0])
+    shape, window, reader = _weight_shape(conv), _window(conv), editing.only_reader(conv.outputs[0])
     # ONNX Runtime folds such a scale or shift into the weights of its own Conv.
     operands = reader.inputs if reader and _is(reader, "BatchNormalization", "Mul", "Add") else ()
     is_folded = any(editing.constant(value) is not None for value in operands)
@@ -125,12 +118,12 @@ def _replace(conv: ir.Node, op_type: str, editor: editing.Editor, graph: ir.Grap
     if len(inputs) == 2:
         inputs.append(zeros("no_bias", _weight_shape(conv)[0]))
     if op_type == "GemmConv":
-        options, reader = _window(conv), _only_reader(conv.outputs[0])
+        options, reader = _window(conv), editing.only_reader(conv.outputs[0])
         addend = _addend(reader, conv.outputs[0])
         inputs.append(addend or zeros("no_addend", 1, 1, 1, 1))
         if reader and addend:
             replaced.append(reader)
-    relu = _only_reader(replaced[-1].outputs[0])
+    relu = editing.only_reader(replaced[-1].outputs[0])
     if relu and _is(relu, "Relu"):
         replaced.append(relu)
     attributes = {**options, "relu": int(replaced[-1] is relu)}
