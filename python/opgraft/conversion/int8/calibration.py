@@ -138,7 +138,7 @@ class Ranges:
         return HistogramCollector(method, False, _BINS, _ENTROPY_LEVELS, percentile, "same")
 
     def grids(self, method: str, unsigned: bool) -> dict[str, Grid]:
-        """TensorRT needs symmetric grids. A CPU's unsigned ones cover only the values that occur."""
+        """TensorRT needs symmetric grids. Unsigned ones cover only the values that occur."""
         grids = {name: Grid.symmetric(scale) for name, scale in self._scales(method).items()}
         for name, grid in grids.items() if unsigned else ():
             low, high = np.clip(self._ends[name], -127 * grid.scale, 127 * grid.scale, dtype="f4")
