@@ -5,6 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import onnx
 import onnxruntime as ort
 
 import opgraft
@@ -67,3 +68,14 @@ def times(model, feed):
         (name, sum(spent[node.name] for node in group) if group else _REFORMAT_MS)
         for name, _, group in _layers(model)
     ]
+
+
+def binary_masks_as_float16(model):
+    """The plugin gives binary masks as float16, where the CPU kernel in its place gives bool."""
+    for index, node in reversed(list(enumerate(model.graph.node))):
+        is_binary = any(a.name == "output_type" and a.i == 9 for a in node.attribute)
+        if node.domain == "opgraft" and is_binary:
+            half, node.output[0] = node.output[0], f"{node.output[0]} as bool"
+            model.graph.node.insert(
+                index + 1, onnx.helper.make_node("Cast", node.output, [half], to=10)
+            )

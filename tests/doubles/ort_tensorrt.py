@@ -4,10 +4,10 @@ import sys
 
 import onnx
 import onnxruntime as ort
-from onnx import helper
 
 import opgraft
 from tests.doubles import ort_cuda
+from tests.doubles.layers import binary_masks_as_float16
 
 PROVIDER = "TensorrtExecutionProvider"
 
@@ -34,12 +34,7 @@ def install(machine, monkeypatch, folder):
                     if not typed.issuperset(node.output):
                         raise RuntimeError(f"type inference failed for {node.name}")
                     node.domain = "opgraft"
-                    # The plugin gives binary masks as float16, and the CPU kernel as bool.
-                    if any(a.name == "output_type" and a.i == 9 for a in node.attribute):
-                        half, node.output[0] = node.output[0], f"{node.output[0]} as bool"
-                        proto.graph.node.append(
-                            helper.make_node("Cast", node.output, [half], to=10)
-                        )
+            binary_masks_as_float16(proto)
             proto.opset_import.add(domain="opgraft", version=1)
             options.register_custom_ops_library(opgraft.ort_library())
             self._ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in proto.graph.input}

@@ -3,12 +3,14 @@
 No engine runs here, so ONNX Runtime shows that the model which was parsed gives the same results.
 """
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 import opgraft
 from opgraft import OpgraftWarning
@@ -158,3 +160,79 @@ def test_a_local_function_with_a_standard_name_is_not_taken_for_that_operator():
     opsets = [helper.make_opsetid("", 18)]
     model.functions.append(helper.make_function("acme", "Relu", ["a"], ["b"], body, opsets))
     assert [node.op_type for node in build_and_keep(model)[1].graph.node] == ["Neg"]
+
+
+def tied_scores(*shape):
+    """With many equal values, and more of -inf than a TopK may leave out."""
+    scores = np.random.default_rng(0).integers(0, 500, shape).astype(np.float32)
+    return np.where(scores < 300, -np.inf, scores)
+
+
+@pytest.mark.parametrize(
+    ("opset", "shape", "options", "k"),
+    [(11, [2, 9000], "axis = -1", 5000), (20, [8000, 2], "axis = 0, largest = 0", 8000)],
+)
+def test_a_top_k_above_3840(opset, shape, options, k):
+    text = f"(float{shape} x) => (float[] y, int64[] i) {{ y, i = TopK<{options}>(x, k) }}"
+    model = models.parse(text, opset, k=np.array([k]))
+    assert_same_results(build_and_keep(model)[1], model, {"x": tied_scores(*shape)})
+
+
+def test_a_top_k_that_passes_3840_only_at_larger_sizes():
+    text = """(float[n] x) => (float[] y, int64[] i) {
+        n = Shape(x) k = Min(n, most) y, i = TopK(x, k)
+    }"""
+    model = models.parse(text, most=np.array([5000]))
+    _, parsed = build_and_keep(model, shapes="x=1:100:9000")
+    assert [node.op_type for node in parsed.graph.node].count("TopK") == 2
+    for n in (1, 100, 3840, 3841, 9000):
+        assert_same_results(parsed, model, {"x": tied_scores(n)})
+
+
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [
+        ('mode = "linear"', [1, 3, 9, 7]),
+        ('mode = "cubic", cubic_coeff_a = -0.5, exclude_outside = 1', [1, 3, 9, 50]),
+        ('mode = "linear", coordinate_transformation_mode = "align_corners"', [1, 3, 20, 5]),
+        ('mode = "linear", axes = [2, 3], keep_aspect_ratio_policy = "not_larger"', [9, 9]),
+        ('mode = "linear"', [1, 1, 0.4, 0.7]),
+    ],
+)
+def test_an_antialiased_resize(options, target):
+    target = np.array(target, np.float32 if min(target) < 1 else np.int64)
+    inputs = '"", target' if target.dtype == np.float32 else '"", "", target'
+    body = f"y = Resize<{options}, antialias = 1>(x, {inputs})"
+    model = models.parse(f"(float[1, 3, h, w] x) => (float[] y) {{ {body} }}", target=target)
+    _, parsed = build_and_keep(model, shapes="x=1x3x8x8:1x3x20x20:1x3x64x64")
+    for size in [(20, 31), (57, 12)]:
+        x = np.random.default_rng(0).random((1, 3, *size), np.float32)
+        assert_same_results(parsed, model, {"x": x}, atol=1e-5)
+
+
+def test_onnxs_deformable_convolution():
+    text = """(float[1, 4, 8, 8] x, float[1, 36, 8, 4] offsets, float[1, 18, 8, 4] mask)
+        => (float[] y) {
+        y = DeformConv<offset_group = 2, pads = [1, 0, 1, 1], strides = [1, 2]>(
+            x, w, offsets, b, mask)
+    }"""
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    model = models.parse(text, 20, w=normal((2, 4, 3, 3)), b=normal(2))
+    shapes = {"x": (1, 4, 8, 8), "offsets": (1, 36, 8, 4), "mask": (1, 18, 8, 4)}
+    inputs = {name: normal(shape) for name, shape in shapes.items()}
+    actual = opgraft.load(build_and_keep(model)[1], device="cpu").run(inputs)["y"]
+    np.testing.assert_allclose(actual, ReferenceEvaluator(model).run(None, inputs)[0], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_legacy_export_of_a_torchvision_detector_gets_the_remedy():
+    torch = pytest.importorskip("torch")
+    detection = pytest.importorskip("torchvision.models.detection")
+    backbone = torch.nn.Conv2d(3, 8, 8, 8)
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
+    sizes = {"min_size": 32, "max_size": 32, "score_thresh": 0}
+    detector = detection.RetinaNet(backbone, 2, anchor_generator=anchors, **sizes).eval()
+    torch.onnx.export(detector, ([torch.rand(3, 32, 32)],), "m.onnx", dynamo=False)
+    with pytest.raises(opgraft.OpgraftError, match="Exporting it with opgraft will work"):
+        opgraft.build("m.onnx", "m.engine", backend="rtx")

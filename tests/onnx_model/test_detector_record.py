@@ -19,8 +19,8 @@ def test_the_notes_of_format_version_1_stay_readable():
         (detector.KEY, lambda notes: detector.read_detections(notes, "bslnm")),
         (detector.IMAGES_KEY, detector.read_images),
     ):
-        for text in (stored.replace(":1,", ":9,"), "{"):
-            with pytest.raises(FileError, match="newer release"):
+        for text, words in ((stored.replace(":1,", ":9,"), "upgrade opgraft"), ("{", "damaged")):
+            with pytest.raises(FileError, match=words):
                 read({key: text})
 
 

@@ -1,6 +1,6 @@
 import json
 
-import onnx
+import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,9 +17,7 @@ VERSION_1 = (
 
 
 def stored(text):
-    model = onnx.ModelProto()
-    model.metadata_props.add(key=KEY, value=text)
-    return model
+    return ir.Model(ir.Graph([], [], nodes=[]), ir_version=9, metadata_props={KEY: text})
 
 
 def shapes(total, past, new):
@@ -33,7 +31,7 @@ def test_limits_are_read_described_and_written_again():
     assert LIMITS.describe() == ["total == past + new", "new % 8 == 0", "new >= 301", "past != 7"]
     model = stored("earlier")
     record_limits(model, LIMITS)
-    assert [entry.value for entry in model.metadata_props] == [VERSION_1]
+    assert model.metadata_props == {KEY: VERSION_1}
     record_limits(model, Limits())
     assert not model.metadata_props and not read_limits(model)
 

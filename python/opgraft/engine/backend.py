@@ -188,7 +188,7 @@ class Backend:
         """Load our plugins unless they are registered already, and return the library's path."""
         path = tensorrt_library(version_tuple(self.version)[0])
         registry = self.trt.get_plugin_registry()
-        if not all(registry.get_creator(op, str(nodes.VERSION), nodes.DOMAIN) for op in records()):
+        if not any(registry.get_creator(op, str(nodes.VERSION), nodes.DOMAIN) for op in records()):
             self.load_library(path)
         return path
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io import loading, serde
 from opgraft.operators.base import nodes, writer
 from opgraft.operators.base.writer import Value, Writer

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from opgraft.engine.file.plan import is_engine, read_plan
 from opgraft.errors import ArgumentError, FileError, choices, warn
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io import loading, serde
 from opgraft.operators.base.calling import thread_count
 from opgraft.runtime.model import Model

@@ -14,8 +14,7 @@ from opgraft.engine.file.plan import read_plan
 from opgraft.errors import ArgumentError, FileError, OpgraftError
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import make_inputs
-from opgraft.onnx_model import tensors
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.io.loading import load_model, path_of
 from opgraft.onnx_model.metadata import size_limits

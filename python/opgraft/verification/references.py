@@ -10,8 +10,8 @@ import onnx_ir as ir
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.results import Origin, origin_of
 from opgraft.inputs.samples import Run
-from opgraft.onnx_model import editing, tensors
-from opgraft.onnx_model.analysis import custom_nodes, precisions
+from opgraft.onnx_model import custom_nodes, editing, tensors
+from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
 from opgraft.onnx_model.metadata import conversion

@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from opgraft.errors import ArgumentError, FileError, OpgraftError
 from opgraft.inputs.files.results import origin_of
-from opgraft.onnx_model import editing
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.analysis.dataflow import Flow
 from opgraft.onnx_model.io.loading import load_model
 from opgraft.onnx_model.metadata import detector

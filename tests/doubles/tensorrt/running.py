@@ -60,6 +60,7 @@ class ICudaEngine(_Destroyed):
     def __init__(self, logger, plan):
         super().__init__(logger)
         self._plan, self._model = plan, _onnx.load_from_string(_base64.b64decode(plan["model"]))
+        _layers.binary_masks_as_float16(self._model)
         graph = _onnx.shape_inference.infer_shapes(self._model).graph
         self._inputs = [value.name for value in graph.input]
         # Not in the model's order, so that binding by position fails.

@@ -13,7 +13,7 @@ from opgraft.benchmark.models import ModelInfo, ModelLoader
 from opgraft.engine.backend import TITLES
 from opgraft.engine.file.plan import read_plan
 from opgraft.inputs.samples import Feed
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.analysis.contents import module_of
 from opgraft.operators.base import nodes
 from opgraft.runtime.model import Model

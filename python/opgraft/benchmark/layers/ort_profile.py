@@ -18,7 +18,7 @@ from opgraft.benchmark.models import ModelLoader
 from opgraft.engine.building.parsing import name_nodes
 from opgraft.errors import OpgraftError
 from opgraft.inputs.samples import Feed
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.analysis.dataflow import bodies
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import load_model, parse_model

@@ -219,7 +219,7 @@ def build(
     parsing.resolve_functions(model, chosen, bool(libraries))
     precision = precisions.precision(model)
     shape_errors = interface.find_shape_errors(model, wanted)
-    advice = [*shape_errors, *filter(None, [failures.advise_fixed_length(model)])]
+    advice = [*shape_errors, *filter(None, [failures.advise_on_nms(model)])]
     lacks_plugins = backend != "rtx" and bool(gpu.driver().gpus) and not has_plugins()
     allow_standard = allow_standard or (lacks_plugins and backend == "auto")
     ours = parsing.prepare_custom_nodes(chosen, model, allow_standard)

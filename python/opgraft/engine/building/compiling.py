@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import logging
 import os
 import resource
 import signal
@@ -82,15 +81,6 @@ class CrashError(Exception):
     """The process ended without an answer. The message says how."""
 
 
-class _LogForwarder(logging.Handler):
-    def __init__(self, parent: Connection) -> None:
-        super().__init__()
-        self._parent = parent
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._parent.send(("log", record.getMessage()))
-
-
 def _run_child(work: Work[T], parent: Connection, printed: int) -> NoReturn:
     status = 1
     try:
@@ -99,7 +89,7 @@ def _run_child(work: Work[T], parent: Connection, printed: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for descriptor in (1, 2):
             os.dup2(printed, descriptor)
-        LOG.handlers, LOG.propagate = [_LogForwarder(parent)], False
+        LOG.addFilter(lambda record: bool(parent.send(("log", record.getMessage()))))  # and drop it
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: parent.send(("warning", message))
         try:
@@ -248,6 +238,10 @@ def compile_model(
 ) -> tuple[memoryview, BuildResult]:
     """A model that builds as it is stays as it is, so that TensorRT's fused layers are used."""
     original = {node.op_type for node in model.graph.all_nodes()}
+    sizes = [
+        {},
+        *(shapes for _, shapes in interface.profile_points(request.profiles, request.inputs)),
+    ]
     expanded_types: list[str] = []
     is_rewritten = False
     while True:
@@ -258,12 +252,12 @@ def compile_model(
             refusal = error
         # An error that names no operator is about shapes or memory, unless it is about types.
         may_help = not is_rewritten and (refusal.op_types or integers.occur_in(model))
-        if (changed := rewrites.apply_workarounds(model) if may_help else None) is None:
+        if (changed := rewrites.apply_workarounds(model, sizes) if may_help else None) is None:
             op_types = rewrites.with_definitions(model, refusal.op_types - set(expanded_types))
             if (expanded := rewrites.expand(model, op_types)) is None:
                 break
             LOG.debug("expanding %s", ", ".join(op_types))
-            changed = rewrites.apply_workarounds(expanded) or expanded
+            changed = rewrites.apply_workarounds(expanded, sizes) or expanded
             expanded_types += op_types
         model, is_rewritten = changed, True
     if refusal.op_types and refusal.op_types <= original:

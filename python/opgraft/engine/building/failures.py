@@ -18,6 +18,8 @@ _QUERY_THE_DEVICE = ("RoiAlign", "MaxRoiPool")
 # It has kernels for some shapes only, and some others crash it.
 _FUSED = "Attention"
 _MAX_LINES = 30
+# In the names of a detector's nodes or weights. Every family has one of these modules.
+_TORCHVISION_PARTS = re.compile(r"anchor_generator|rpn\.head\.|head\.classification_head\.")
 
 _ELSEWHERE = "or run the model in ONNX Runtime"
 
@@ -165,8 +167,16 @@ def explain_crash(backend: Backend, how: str) -> BuildError:
     )
 
 
-def advise_fixed_length(model: ir.Model) -> str | None:
-    """Name the remedy for torchvision's NMS, which the export keeps at a varying length."""
+def advise_on_nms(model: ir.Model) -> str | None:
+    """Name the remedy for torchvision's NMS, whose result has a varying length."""
+    if any(node.op_type == "NonMaxSuppression" for node in model.graph.all_nodes()):
+        names = (item.name or "" for item in (*model.graph, *model.graph.initializers.values()))
+        if any(map(_TORCHVISION_PARTS.search, names)):
+            return (
+                "This looks like a torchvision detector from torch.onnx.export. Exporting it with "
+                "opgraft will work, because then no shape depends on the data: run `opgraft export "
+                "torchvision:NAME --checkpoint FILE -o model.onnx`"
+            )
     for node in nodes.custom_nodes(model):
         if node.op_type == "FixedNms" and (options := nodes.node_options(node))["max_outputs"] < 0:
             return (

@@ -22,7 +22,7 @@ _POINTS = ("minimum", "optimum", "maximum")
 _ENGINE_TYPES = {BFLOAT16, *map(np.dtype, "?bhiqBHIefd")}
 
 
-def _profile_points(
+def profile_points(
     profiles: Sequence[Profile], specs: Sequence[TensorSpec]
 ) -> Iterator[tuple[str, dict[str, Shape]]]:
     """Yield each different set of the dynamic inputs' shapes, with its name."""
@@ -38,7 +38,7 @@ def _profile_points(
 
 
 def check_limits(limits: Limits, profiles: Sequence[Profile], specs: Sequence[TensorSpec]) -> None:
-    for name, shapes in _profile_points(profiles, specs):
+    for name, shapes in profile_points(profiles, specs):
         try:
             limits.check(shapes)
         except ArgumentError as error:
@@ -49,7 +49,7 @@ def find_shape_errors(model: ir.Model, profiles: Sequence[Profile]) -> list[str]
     """Describe the profiles' shapes at which a node cannot run. TensorRT accepts many of them."""
     found: dict[ir.Node, str] = {}
     at_any_size: set[ir.Node] | None = None
-    for name, shapes in _profile_points(profiles, tensors.input_specs(model)):
+    for name, shapes in profile_points(profiles, tensors.input_specs(model)):
         for node, cause in ShapeWalker(model, shapes).faults():
             # ONNX is stricter than the runtimes. An error at every size is not the profile's.
             if at_any_size is None:

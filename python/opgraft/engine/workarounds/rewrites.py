@@ -1,64 +1,62 @@
 """Chooses the rewrites for a model that TensorRT has refused."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import inliner
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from opgraft.engine.workarounds import integers
 from opgraft.onnx_model import editing
+from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.passes import portable
+from opgraft.onnx_model.tensors import Shape
+from opgraft.operators.base.writer import Value
 
 
-def _is_integer_bias(node: ir.Node) -> bool:
-    if node.op_type != "DequantizeLinear" or node.domain:
-        return False
-    bias, *others = (ir.convenience.get_const_tensor(v) for v in node.inputs if v is not None)
-    return (
-        bias is not None
-        and bias.dtype == ir.DataType.INT32
-        and len(bias.shape) <= 1
-        and all(tensor is not None for tensor in others)
-        and not any(name in node.attributes for name in ("block_size", "output_dtype"))
-    )
+def _float_bias(node: ir.Node) -> Callable[..., list[Value]] | None:
+    """TensorRT takes a quantised int32 bias only as a float constant."""
+    held = [t for value in editing.inputs(node) if (t := editing.constant(value)) is not None]
+    is_plain = node.attributes.keys().isdisjoint(("block_size", "output_dtype"))
+    if not is_plain or len(held) < len(editing.inputs(node)):
+        return None
+    if held[0].dtype != ir.DataType.INT32 or len(held[0].shape) > 1:
+        return None
+    bias, scale, *zero = (tensor.numpy() for tensor in held)
+    values = (bias - sum(zero)).astype(np.float32) * scale.astype(np.float32)
+    return lambda op, *_: [op.value(np.asarray(values, scale.dtype).reshape(bias.shape))]
 
 
-class DequantizeBiases(ir.passes.InPlacePass):
-    """Turns a quantised int32 bias into a float constant, which is what TensorRT takes."""
+def _replacement(node: ir.Node, walkers: list[ShapeWalker]) -> Callable[..., list[Value]] | None:
+    """Return what writes a node in operators that TensorRT takes, if it needs that."""
+    match "" if node.domain else node.op_type:
+        case "DequantizeLinear":
+            return _float_bias(node)
+        case "DeformConv" if len(editing.inferred_shape(node.outputs[0]) or "NCHW") == 4:
+            return partial(portable.write_deform_conv, node)
+        case "Resize" if node.attributes.get_int("antialias"):
+            modes = node.attributes.get_string
+            if modes("mode") != "nearest" and "crop" not in modes(
+                "coordinate_transformation_mode", ""
+            ):
+                return partial(portable.write_antialiased_resize, node)
+        case "TopK" if len(node.inputs) == 2:
+            known = (walker.known_value(editing.inputs(node)[1]) for walker in walkers)
+            largest = max((int(k.max()) for k in known if k is not None), default=0)
+            if largest > portable.LARGEST_TOP_K:
+                return partial(portable.write_top_k, node, largest)
+    return None
 
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        biases = list(filter(_is_integer_bias, model.graph.all_nodes()))
-        for node in biases:
-            tensors = (ir.convenience.get_const_tensor(v) for v in node.inputs if v is not None)
-            bias, scale, *zero = (tensor.numpy() for tensor in tensors if tensor is not None)
-            whole = (bias - zero[0] if zero else bias).astype("float32")
-            values = (whole * scale.astype("float32")).astype(scale.dtype).reshape(bias.shape)
-            constant = ir.node("Constant", [], {"value": ir.tensor(values)}, name=node.name)
-            assert node.graph is not None
-            ir.convenience.replace_nodes_and_values(
-                node.graph, node, [node], [constant], node.outputs, constant.outputs
-            )
-        return ir.passes.PassResult(model, modified=bool(biases))
 
-
-class AddLoopConditions(ir.passes.InPlacePass):
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        editor = editing.Editor(model)
-        loops = [
-            node
-            for node in model.graph.all_nodes()
-            if node.op_type == "Loop" and not node.domain and node.inputs[1:2] == (None,)
-        ]
-        for loop in loops:
-            name = editor.fresh(f"{loop.name}_condition")
-            true = ir.node("Constant", [], {"value": ir.tensor(np.array(True))}, name=name)
-            true.outputs[0].name = name
-            loop.prepend(true)
-            loop.replace_input_with(1, true.outputs[0])
-        return ir.passes.PassResult(model, modified=bool(loops))
+def _add_condition(editor: editing.Editor, loop: ir.Node) -> None:
+    name = editor.fresh(f"{loop.name}_condition")
+    true = ir.node("Constant", [], {"value": ir.tensor(np.array(True))}, name=name)
+    true.outputs[0].name = name
+    loop.prepend(true)
+    loop.replace_input_with(1, true.outputs[0])
 
 
 def _has_definition(op_type: str, opset: int) -> bool:
@@ -95,15 +93,27 @@ def expand(model: ir.Model, op_types: Collection[str]) -> ir.Model | None:
     return expanded if count(expanded.graph) < count(model.graph) else None
 
 
-def apply_workarounds(model: ir.Model) -> ir.Model | None:
-    """Return a copy with every rewrite that loses no fused layer, or None if none changes it."""
-    has_narrow_integers = integers.occur_in(model)
+def apply_workarounds(model: ir.Model, sizes: Sequence[Mapping[str, Shape]]) -> ir.Model | None:
+    """Return a copy with every rewrite that loses no fused layer, or None if none changes it.
+
+    `sizes` are the inputs' shapes at the ends of the profiles.
+    """
     model = editing.normalized(model, keep_plugins=True)
-    before = _outline(model)
-    widening = [integers.WidenIntegers(model)] if has_narrow_integers else []
-    passes = DequantizeBiases(), AddLoopConditions(), *widening, RemoveUnusedNodesPass()
-    ir.passes.Sequential(*passes)(model)
-    return model if has_narrow_integers or _outline(model) != before else None
+    before, editor = _outline(model), editing.Editor(model)
+    walkers = [ShapeWalker(model, shapes) for shapes in sizes]
+    replacements = {node: _replacement(node, walkers) for node in model.graph.all_nodes()}
+    for node, write in replacements.items():
+        if write:
+            editing.replace_node(editor, node, write)
+        elif node.op_type == "Loop" and not node.domain and node.inputs[1:2] == (None,):
+            _add_condition(editor, node)
+    editing.remove_unused(model)
+    if not integers.occur_in(model):
+        return model if _outline(model) != before else None
+    editing.infer_types(model)
+    integers.widen(model)
+    editing.remove_unused(model)
+    return model
 
 
 def _outline(model: ir.Model) -> list[tuple[str, int]]:

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.exporter import errors, translation
 from opgraft.exporter.dynamic_shapes.guards import LARGEST_SIZE
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.passes import rewrites
 from opgraft.operators.base.torch_dispatch import Function
 

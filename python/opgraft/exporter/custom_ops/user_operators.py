@@ -17,7 +17,7 @@ from opgraft.exporter import errors
 from opgraft.exporter.custom_ops.standard_forms import call_form, export_form
 from opgraft.exporter.module.reference import Mode
 from opgraft.exporter.translation import OPSET, record_node
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io.loading import inline_functions
 from opgraft.operators.base import nodes, standard_forms
 from opgraft.operators.base.torch_dispatch import Function

@@ -100,6 +100,10 @@ class ShapeWalker:
         """Return the shape if all of it is known."""
         return None if value is None or self.extents(value) is None else self._shape(value)
 
+    def known_value(self, value: ir.Value) -> Array | None:
+        """Return a small tensor's values, if the input shapes decide them."""
+        return None if self.extents(value) is None else self._value(value)
+
     def faults(self) -> Iterator[Fault]:
         """Yield the nodes that cannot run at these shapes, in order."""
         told = 0

@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
-from opgraft.onnx_model import editing
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators import records

@@ -15,8 +15,8 @@ from onnx import helper, numpy_helper
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
-from opgraft.onnx_model import tensors
-from opgraft.onnx_model.analysis import custom_nodes, precisions
+from opgraft.onnx_model import custom_nodes, tensors
+from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes.cpu.convolutions import KERNELS

@@ -17,8 +17,7 @@ import onnx_ir as ir
 from opgraft import _native
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, DependencyError, OpgraftError, RunError, warn
-from opgraft.onnx_model import tensors
-from opgraft.onnx_model.analysis import custom_nodes
+from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.analysis.precisions import precision
 from opgraft.onnx_model.io import external_data, loading, serde
 from opgraft.onnx_model.metadata import conversion, detector

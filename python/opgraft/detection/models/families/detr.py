@@ -12,7 +12,7 @@ from opgraft.detection.models.boxes import constant, corners, in_type_of, rows_a
 from opgraft.detection.models.family import Family, Outputs
 from opgraft.detection.models.preprocessing import image_size
 from opgraft.errors import ArgumentError
-from opgraft.onnx_model.passes.antialias import resize_bytes
+from opgraft.onnx_model.passes.portable import resize_bytes
 from opgraft.operators.base.torch_dispatch import EXPORTS, Emit
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 
