@@ -12,11 +12,11 @@ def test_the_notes_of_format_version_1_stay_readable():
         '{"format_version":1,"boxes":"b","scores":"s","labels":"l","counts":"n","masks":"m",'
         '"mask_kind":"binary","mask_size":28,"score_threshold":0.05,"class_names":["none","cat"]}'
     )
-    declared = detector.read_detections({detector.KEY: stored}, "bslnm")
+    declared = detector.read_detections({detector.KEY: stored}, set("bslnm"))
     assert declared.outputs == list("bslmn") and declared.class_names[1] == "cat"
-    assert detector.read_detections({detector.KEY: stored}, "bsl") is None
+    assert detector.read_detections({detector.KEY: stored}, set("bsl")) is None
     for key, read in (
-        (detector.KEY, lambda notes: detector.read_detections(notes, "bslnm")),
+        (detector.KEY, lambda notes: detector.read_detections(notes, set("bslnm"))),
         (detector.IMAGES_KEY, detector.read_images),
     ):
         for text, words in ((stored.replace(":1,", ":9,"), "upgrade opgraft"), ("{", "damaged")):

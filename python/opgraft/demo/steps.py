@@ -16,7 +16,7 @@ from opgraft.engine.building.builder import build
 from opgraft.engine.file.manifest import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.arrays import read_arrays
-from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.io import loading, saving
 from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.protobuf import tensor
@@ -137,7 +137,7 @@ def run_demo(
     with files.explaining_write_errors(model_path):
         model_path.parent.mkdir(parents=True, exist_ok=True)
     with files.locked(model_path.parent):  # the engine and the picture belong to this model
-        saving.save_model(ours, model_path)
+        saving.save_model(loading.load_model(ours), model_path)
         report = verify(model_path, inputs, device="cpu")
         scene.draw(image, inputs, targets)
         built, engine_files = _build(model_path, engine, inputs)

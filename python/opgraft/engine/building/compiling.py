@@ -238,10 +238,8 @@ def compile_model(
 ) -> tuple[memoryview, BuildResult]:
     """A model that builds as it is stays as it is, so that TensorRT's fused layers are used."""
     original = {node.op_type for node in model.graph.all_nodes()}
-    sizes = [
-        {},
-        *(shapes for _, shapes in interface.profile_points(request.profiles, request.inputs)),
-    ]
+    points = interface.profile_points(request.profiles, request.inputs)
+    rewrites.split_large_top_k(model, [sizes for name, sizes in points if "max" in name] or [{}])
     expanded_types: list[str] = []
     is_rewritten = False
     while True:
@@ -252,12 +250,12 @@ def compile_model(
             refusal = error
         # An error that names no operator is about shapes or memory, unless it is about types.
         may_help = not is_rewritten and (refusal.op_types or integers.occur_in(model))
-        if (changed := rewrites.apply_workarounds(model, sizes) if may_help else None) is None:
+        if (changed := rewrites.apply_workarounds(model) if may_help else None) is None:
             op_types = rewrites.with_definitions(model, refusal.op_types - set(expanded_types))
             if (expanded := rewrites.expand(model, op_types)) is None:
                 break
             LOG.debug("expanding %s", ", ".join(op_types))
-            changed = rewrites.apply_workarounds(expanded, sizes) or expanded
+            changed = rewrites.apply_workarounds(expanded) or expanded
             expanded_types += op_types
         model, is_rewritten = changed, True
     if refusal.op_types and refusal.op_types <= original:

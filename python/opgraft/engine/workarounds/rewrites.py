@@ -1,6 +1,7 @@
 """Chooses the rewrites for a model that TensorRT has refused."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,23 @@ from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.writer import Value
 
 
+def split_large_top_k(model: ir.Model, sizes: Iterable[Mapping[str, Shape]]) -> None:
+    """Rewrite each TopK that passes TensorRT's limit at one of these input shapes, in place.
+
+    This cannot wait for a refusal: the builder takes a `k` that varies, however large it may get.
+    """
+    found = [n for n in model.graph.all_nodes() if n.op_type == "TopK" and len(n.inputs) == 2]
+    walkers, largest = [ShapeWalker(model, shapes) for shapes in sizes], dict[ir.Node, int]()
+    for node, walker in itertools.product(found, walkers):
+        k = walker.known_value(editing.inputs(node)[1])
+        if k is not None and k.max() > largest.get(node, portable.LARGEST_TOP_K):
+            largest[node] = int(k.max())
+    if largest:
+        editing.infer_types(model)
+    for node, most in largest.items():
+        editing.replace_node(editing.Editor(model), node, partial(portable.write_top_k, node, most))
+
+
 def _float_bias(node: ir.Node) -> Callable[..., list[Value]] | None:
     """TensorRT takes a quantised int32 bias only as a float constant."""
     held = [t for value in editing.inputs(node) if (t := editing.constant(value)) is not None]
@@ -30,7 +48,7 @@ def _float_bias(node: ir.Node) -> Callable[..., list[Value]] | None:
     return lambda op, *_: [op.value(np.asarray(values, scale.dtype).reshape(bias.shape))]
 
 
-def _replacement(node: ir.Node, walkers: list[ShapeWalker]) -> Callable[..., list[Value]] | None:
+def _replacement(node: ir.Node) -> Callable[..., list[Value]] | None:
     """Return what writes a node in operators that TensorRT takes, if it needs that."""
     match "" if node.domain else node.op_type:
         case "DequantizeLinear":
@@ -43,11 +61,6 @@ def _replacement(node: ir.Node, walkers: list[ShapeWalker]) -> Callable[..., lis
                 "coordinate_transformation_mode", ""
             ):
                 return partial(portable.write_antialiased_resize, node)
-        case "TopK" if len(node.inputs) == 2:
-            known = (walker.known_value(editing.inputs(node)[1]) for walker in walkers)
-            largest = max((int(k.max()) for k in known if k is not None), default=0)
-            if largest > portable.LARGEST_TOP_K:
-                return partial(portable.write_top_k, node, largest)
     return None
 
 
@@ -93,17 +106,12 @@ def expand(model: ir.Model, op_types: Collection[str]) -> ir.Model | None:
     return expanded if count(expanded.graph) < count(model.graph) else None
 
 
-def apply_workarounds(model: ir.Model, sizes: Sequence[Mapping[str, Shape]]) -> ir.Model | None:
-    """Return a copy with every rewrite that loses no fused layer, or None if none changes it.
-
-    `sizes` are the inputs' shapes at the ends of the profiles.
-    """
+def apply_workarounds(model: ir.Model) -> ir.Model | None:
+    """Return a copy with every rewrite that loses no fused layer, or None if none changes it."""
     model = editing.normalized(model, keep_plugins=True)
     before, editor = _outline(model), editing.Editor(model)
-    walkers = [ShapeWalker(model, shapes) for shapes in sizes]
-    replacements = {node: _replacement(node, walkers) for node in model.graph.all_nodes()}
-    for node, write in replacements.items():
-        if write:
+    for node in list(model.graph.all_nodes()):
+        if write := _replacement(node):
             editing.replace_node(editor, node, write)
         elif node.op_type == "Loop" and not node.domain and node.inputs[1:2] == (None,):
             _add_condition(editor, node)
