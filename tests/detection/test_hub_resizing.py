@@ -53,7 +53,7 @@ def test_the_pixels_are_the_processors():
     processor = transformers.DetrImageProcessor(size=limits, do_rescale=False, do_normalize=False)
     op, rng = Writer(""), np.random.default_rng(0)
     frames = op.input("x", ir.DataType.UINT8, 4)
-    with loaded(op, write_resize(op, frames, "shortest_edge", 96, 150, False), FLOAT, 4) as model:
+    with loaded(op, *write_resize(op, frames, "shortest_edge", 96, 150, False), FLOAT, 4) as model:
         for size in [(96, 120), (1, 1), (1700, 2100), *rng.integers(8, 400, (30, 2))]:
             noise = rng.integers(0, 256, (2, *size, 3), np.uint8)
             expected = processor(

@@ -1,21 +1,27 @@
 """`opgraft.predict`: runs a detector on a stream of frames."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from opgraft.detection.frames import FailedSource, Frame, Sources, read_ahead, read_frames
 from opgraft.detection.inputs import DetectorInput
 from opgraft.detection.prediction import Prediction, check_min_score
-from opgraft.detection.trimming import load_trimmed, trimmed
 from opgraft.errors import ArgumentError, OpgraftError, about, reworded, warn
 from opgraft.inputs.images.decoding import resized
 from opgraft.inputs.samples import Feed
+from opgraft.onnx_model import editing
+from opgraft.onnx_model.metadata.detector import KEY, Detections, read_detections
+from opgraft.operators.base import nodes
+from opgraft.runtime.loader import engine_path, load, load_edited
 from opgraft.runtime.model import Model
+from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.support.numbers import flag
 
@@ -130,16 +136,73 @@ def _scaled_back(found: Prediction, filled: Size, size: Size) -> Prediction:
     )
 
 
+def _origin(value: ir.Value | None) -> ir.Value | None:
+    """Look through the casts that a change of precision adds."""
+    while value and (node := value.producer()) and node.op_type in ("Cast", "Identity"):
+        value = node.inputs[0]
+    return value
+
+
+def _producer(value: ir.Value | None, op_type: str, domain: str = "") -> ir.Node | None:
+    node = origin.producer() if (origin := _origin(value)) else None
+    return node if node and (node.domain, node.op_type) == (domain, op_type) else None
+
+
+def _cut_pasting(model: ir.Model, record: Detections, outputs: dict[str, ir.Value]) -> bool:
+    """Return the crops in place of the pasted masks."""
+    paste = _producer(outputs.get(record.masks or ""), "PasteMasks", nodes.DOMAIN)
+    if not paste or _origin(paste.inputs[1]) is not _origin(outputs[record.boxes]):
+        return False
+    crops = editing.Editor(model).cast(editing.inputs(paste)[0], ir.DataType.FLOAT)
+    editing.take_over_output(outputs[record.masks or ""], crops)
+    crops.shape = ir.Shape([None] * 4)
+    editing.remove_unused(model)
+    model.metadata_props[KEY] = record.model_copy(update={"mask_kind": "crops"}).model_dump_json()
+    return True
+
+
+def _raise_threshold(record: Detections, outputs: dict[str, ir.Value], min_score: float) -> bool:
+    """Drop low scores in NMS, before the heads run. They could only have suppressed lower ones."""
+    scores = outputs[record.scores]
+    nms = _producer(outputs[record.counts], "FixedNms", nodes.DOMAIN)
+    padded = _producer(scores, "Where")
+    gathered = padded and _producer(padded.inputs[2], "GatherElements")
+    # A module around the detector may have changed the scores since.
+    if not (nms and gathered and _origin(gathered.inputs[0]) is _origin(nms.inputs[1])):
+        return False
+    lowest = (scores.dtype or ir.DataType.FLOAT).numpy().type(min_score)
+    threshold = float(np.nextafter(lowest, type(lowest)(-1)))  # NMS keeps what is above it
+    if threshold <= nms.attributes.get_float("score_threshold", -np.inf):
+        return False
+    nms.attributes["score_threshold"] = ir.AttrFloat32("score_threshold", threshold)
+    return True
+
+
+def _trim(model: ir.Model, min_score: float) -> bool:
+    """Remove the work whose results would be thrown away, and say whether there was any."""
+    outputs = {editing.name(value): value for value in model.graph.outputs}
+    record = read_detections(model.metadata_props, outputs)
+    if record is None:
+        return False
+    return _raise_threshold(record, outputs, min_score) | _cut_pasting(model, record, outputs)
+
+
 def open_predictor(
-    stack: contextlib.ExitStack, model: files.PathLike | Model, min_score: float, **options: Any
+    stack: contextlib.ExitStack, model: Any, min_score: float, **options: Any
 ) -> Predictor:
     """A model that is loaded here is closed with the stack. `options` are those of `load`."""
     min_score = check_min_score(min_score)
-    if isinstance(model, Model):
-        return Predictor(trimmed(model, min_score), min_score)
-    if hasattr(model, "detections"):
-        return Predictor(model, min_score)
-    return Predictor(stack.enter_context(load_trimmed(model, min_score, **options)), min_score)
+    if isinstance(model, OrtModel) and (record := model.detections):
+        if record.masks or record.keypoints:  # only these heads cost enough to load a copy
+            model = model.edited(_trim, min_score)
+    elif not hasattr(model, "detections"):
+        if engine_path(model):
+            model = load(model, **options)
+        else:
+            options.pop("allow_host_code", None)
+            model = load_edited(model, functools.partial(_trim, min_score=min_score), **options)
+        stack.enter_context(model)
+    return Predictor(model, min_score)
 
 
 def _predictions(

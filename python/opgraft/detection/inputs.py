@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from opgraft.detection.samples import sample_photographs
 from opgraft.errors import ArgumentError
-from opgraft.inputs.images.decoding import COLOURS, resized, with_channels
+from opgraft.inputs.images.decoding import COLOURS, read_photograph, resized, with_channels
 from opgraft.inputs.samples import Feed, InputSource, Signature
 from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import KEY, Detections, ImageInput, read_images
@@ -16,6 +16,12 @@ from opgraft.operators.base.arrays import Array
 
 _MOST_GIVEN = 4
 _LONGEST_VARIED_SIDE = 1024
+_SAMPLES = "coffee.jpg", "astronaut.jpg", "cat.jpg", "cameraman.jpg"
+
+
+def sample_photographs() -> list[Array]:
+    """Return RGB photographs of COCO's objects. samples/CREDITS.md names their authors."""
+    return [read_photograph(Path(__file__).with_name("samples") / name) for name in _SAMPLES]
 
 
 class DetectorInput:

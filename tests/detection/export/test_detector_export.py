@@ -110,7 +110,7 @@ def test_a_model_is_wrapped_and_held_to_torchvisions_own_code(workdir, monkeypat
     model = tiny(masks=False, strides=(8,), fixed_size=(64, 64)).train()
     usual = detection.transform.resize_boxes
     monkeypatch.setattr(detection.transform, "resize_boxes", lambda *given: usual(*given) + 1)
-    with pytest.raises(opgraft.MismatchError, match="is lost"):
+    with pytest.raises(opgraft.MismatchError, match="30 of 30 detections differ"):
         opgraft.export(model, photos(1, 60, 80), "m.onnx", dynamic_shapes={})
     assert model.training and not list(workdir.iterdir())
 

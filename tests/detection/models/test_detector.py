@@ -330,15 +330,14 @@ def test_wrong_arguments(model):
 )
 def test_the_resized_size_is_float64s(bounds):
     import onnx_ir as ir
-    from onnxscript import evaluator, opset18
-    from torch.onnx._internal.exporter import _building, _tensors
 
     from opgraft.detection.models.preprocessing import Sizing, resized_size
+    from opgraft.operators.base.writer import INT64, Writer
 
-    given = _tensors.SymbolicTensor(opset18, "x", ir.Shape([2]), ir.TensorType(ir.DataType.INT64))
-    with evaluator.default_as(recorder := _building.OpRecorder(opset18, {})):
-        result = resized_size(given, *bounds)
-    graph = ir.Graph([given], [result], nodes=recorder.nodes, opset_imports={"": 18})
+    op = Writer("")
+    given = op.input("x", INT64, 1)
+    sides = resized_size(op, [given[0], given[1]], *bounds)
+    graph = op.finish([op.Concat(*(side.unsqueeze(0) for side in sides), axis=0)], ["y"])
     session = onnxruntime.InferenceSession(
         ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString()
     )

@@ -1,64 +1,27 @@
 """`opgraft.torch.load_detector`: a detector from its name, a checkpoint and class names."""
 
-import csv
-import json
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from opgraft.detection.coco import read_categories
 from opgraft.detection.export.recipe import Images
+from opgraft.detection.export.settings import UNUSED, Classes, checked_settings, read_class_names
 from opgraft.detection.models.detector import BACKGROUND, Detector, PixelKind, name_each_label
-from opgraft.detection.models.family import Family
 from opgraft.errors import ArgumentError, FileError, install_extra, require
+from opgraft.exporter.errors import first_line
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.support import files
 
 SOURCES = ("torchvision", "hf")
 
-_UNUSED = "N/A"  # torchvision's name for a label that COCO skips
+_HUB_SETTINGS = "size do_resize do_normalize image_mean image_std do_pad pad_size"
 # A detection is unchanged if it keeps its label, and its box and score stay this close.
 _SAME_BOX_IOU, _SAME_SCORE = 0.9, 0.02
 _CHANGED_SHARE = 0.1  # fewer than these may cross a threshold for any small reason
 _EPS_IMAGES = 4
-
-
-def _by_label(categories: Mapping[Any, str], family: Family) -> list[str]:
-    """A category's id is its label if the highest ones are equal. Otherwise their order counts."""
-    if not all(isinstance(key, int) for key in categories):
-        return list(categories.values())
-    if min(categories) >= 0 and max(categories) == family.classes - 1:
-        unused = {0: BACKGROUND} if family.background else {}
-        return [(unused | dict(categories)).get(label, _UNUSED) for label in range(family.classes)]
-    return [categories[key] for key in sorted(categories)]
-
-
-def read_class_names(path: files.PathLike, family: Family) -> list[str]:
-    """Read a COCO file, a JSON list, or a list with the names in one column or in one row."""
-    text = files.read_text(path, "file of class names").strip()
-    if text.startswith("{"):
-        categories = read_categories(path)
-        names = _by_label(categories, family) if categories else []
-    elif text.startswith("[") and text.endswith("]"):
-        try:
-            names = json.loads(text)
-        except ValueError as error:
-            raise FileError(f"{path} is not a JSON list of names ({error}); correct it") from None
-    elif (lines := text.splitlines())[1:] and Path(path).suffix.lower() != ".csv":
-        names = [line.strip() for line in lines if line.strip()]
-    else:
-        rows = csv.reader(lines, delimiter=max(",;\t", key=text.count), skipinitialspace=True)
-        table = list(filter(None, ([cell.strip() for cell in row if cell.strip()] for row in rows)))
-        if len(table) > 1 and any(len(row) > 1 for row in table):
-            raise FileError(f"{path} has several columns; keep only the one with the class names")
-        names = [cell for row in table for cell in row]
-    if not names or not all(isinstance(name, str) and name for name in names):
-        raise FileError(f"{path} does not name every class; write one name on each line")
-    return names
 
 
 def _unmatched(found: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Tensor:
@@ -112,12 +75,66 @@ def _require_harmless_eps(detector: Detector, inputs: Any) -> None:
         )
 
 
+def _from_hub(auto_class: Any, name: str, part: str, **options: Any) -> Any:
+    logging = require("transformers", install_extra("hf")).logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()  # `_load_hub` reports the weights that matter
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        raise FileError(
+            f"cannot read the {part} of hf:{name} ({first_line(error)}); give a model's name on "
+            "the Hub, or a folder to which save_pretrained wrote the model and its image "
+            "processor. A model that brings its own code is not supported"
+        ) from error
+    finally:
+        logging.set_verbosity(level)
+
+
+def _load_hub(
+    name: str, checkpoint: files.PathLike | None, settings: dict[str, Any]
+) -> tuple[nn.Module, list[str]]:
+    """Return one of transformers' detectors, and its class names.
+
+    `settings` replace those of the image processor. No code that comes with the model is run.
+    """
+    from opgraft.detection.models.families.detr import Pipeline
+
+    if checkpoint is not None:
+        raise ArgumentError(
+            "a model of transformers' takes no `checkpoint`; save the model and its image "
+            "processor with save_pretrained(FOLDER), and export hf:FOLDER"
+        )
+    checked_settings(f"hf:{name}", settings, dict.fromkeys(_HUB_SETTINGS.split(), Any))
+    require("torchvision", install_extra("hf"))  # without it, transformers resizes another way
+    transformers = require("transformers", install_extra("hf"))
+    name = str(Path(name).expanduser())  # no shell expands a ~ that follows "hf:"
+    config = _from_hub(transformers.AutoConfig, name, "configuration")
+    if type(config) not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
+        raise ArgumentError(
+            f"hf:{name} is a {config.model_type} model, which is not supported by name; that "
+            "takes DETR and its relatives. Export any other module with a factory"
+        )
+    processor = _from_hub(transformers.AutoImageProcessor, name, "image processor", **settings)
+    # Plain attention gives a smaller graph than PyTorch's fused one.
+    options = {"dtype": "float32", "attn_implementation": "eager", "output_loading_info": True}
+    network, report = _from_hub(transformers.AutoModelForObjectDetection, name, "weights", **options)
+    if missing := sorted(report["missing_keys"]):
+        raise FileError(
+            f"hf:{name} lacks {len(missing)} weights of a {type(network).__name__}, such as "
+            f"{missing[0]}; export a model that was trained for object detection"
+        )
+    names = [str(config.id2label.get(label, UNUSED)) for label in range(config.num_labels)]
+    unnamed = names == [f"LABEL_{label}" for label in range(config.num_labels)]
+    return Pipeline(network, processor), [] if unnamed else names
+
+
 def load_detector(
     name: str | None,
     /,
     *,
     checkpoint: files.PathLike | None = None,
-    classes: Sequence[str] | files.PathLike = (),
+    classes: Classes = (),
     inputs: Any = None,
     masks: MaskKind = "crops",
     pixels: PixelKind = "uint8",
@@ -139,10 +156,8 @@ def load_detector(
     if source not in SOURCES or (name and not model_name):
         raise ArgumentError(f"write torchvision:NAME, hf:NAME or hf:FOLDER, got {name!r}")
     if source == "hf":
-        from opgraft.detection.export import hub
-
-        model, names, assumed = hub.load(model_name, checkpoint and Path(checkpoint), settings)
-        open_eps = False
+        model, names = _load_hub(model_name, checkpoint, settings)
+        assumed, open_eps = dict[str, Any](), False
     else:
         require("torchvision", install_extra("torchvision"))
         from opgraft.detection.export import torchvision_models
@@ -156,8 +171,8 @@ def load_detector(
             f"num_classes is {settings['num_classes']}, but the weights are for "
             f"{detector.family.classes} with the background; leave the setting out"
         )
-    if isinstance(classes, str | os.PathLike):
-        classes = read_class_names(classes, detector.family)
+    family = detector.family
+    classes = read_class_names(classes, family.classes, BACKGROUND if family.background else None)
     detector.class_names = name_each_label(classes or names, detector.family)
     detector.assumed = assumed
     if open_eps:

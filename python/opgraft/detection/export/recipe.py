@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opgraft.detection.inputs import DetectorImages, DetectorInput
+from opgraft.detection.inputs import DetectorImages, DetectorInput, sample_photographs
 from opgraft.detection.models.detector import OUTPUTS, Detector
 from opgraft.detection.models.families import family_name, family_of
 from opgraft.detection.models.folding import eval_copy, folded_copy
 from opgraft.detection.models.preprocessing import check_images, image_size
-from opgraft.detection.samples import sample_photographs
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
 from opgraft.exporter.module.example import Example

@@ -13,6 +13,7 @@ from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
 from opgraft.detection.export.checkpoints import Checkpoint, read_checkpoint
+from opgraft.detection.export.settings import Share, checked_settings
 from opgraft.errors import ArgumentError, OpgraftError, choices
 from opgraft.support import files
 
@@ -27,7 +28,6 @@ ZERO_EPS_MODELS = (
 
 _Count, _Number = pydantic.PositiveInt, pydantic.FiniteFloat
 _Length = pydantic.confloat(gt=0, allow_inf_nan=False)
-_Share = pydantic.confloat(ge=0, le=1)
 _PerLevel: Any = list[_Length | list[_Length]] | _Length  # type: ignore[valid-type]
 # The type of each setting that torchvision's signatures do not give by a default.
 _TYPES: dict[str, Any] = {
@@ -44,7 +44,7 @@ _TYPES: dict[str, Any] = {
 _OWN_TYPES: dict[str, Any] = {
     "anchor_sizes": _PerLevel,
     "aspect_ratios": _PerLevel,
-    "eps": _Share,
+    "eps": Share,
     "checkpoint_key": str,
 }
 # Where a model keeps the settings that no checkpoint holds.
@@ -69,25 +69,11 @@ def _setting_types(name: str) -> dict[str, Any]:
     types: dict[str, Any] = {key: _TYPES[key] for key in parameters if key in _TYPES}
     for key, parameter in parameters.items():
         if type(parameter.default) in (int, float):
-            number = _Share if "thresh" in key else _Number
+            number = Share if "thresh" in key else _Number
             types.setdefault(key, _Count if type(parameter.default) is int else number)
     if kind is not detection.ssd.SSD:  # whose size is fixed
         types |= {key: _TYPES[key] for key in ("size_divisible", "fixed_size")}
     return types | _OWN_TYPES
-
-
-def _checked(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    types, checked = _setting_types(name), {}
-    for key, value in settings.items():
-        if key not in types:
-            meant = f"box_{key}" if f"box_{key}" in types else key  # and not the proposals'
-            raise ArgumentError(f"{name} has no setting {key!r}; {choices(meant, types)}")
-        try:
-            checked[key] = pydantic.TypeAdapter(types[key]).validate_python(value)
-        except pydantic.ValidationError as error:
-            why = error.errors()[0]["msg"].lower()
-            raise ArgumentError(f"the setting {key} cannot be {value!r}: {why}") from None
-    return checked
 
 
 def _name_for(checkpoint: Checkpoint) -> str | None:
@@ -183,7 +169,7 @@ def load(
     if name not in known:
         raise ArgumentError(f"name the model, as torchvision:NAME; {choices('', known)}")
     assert name is not None
-    settings = _checked(name, settings)
+    settings = checked_settings(name, settings, types := _setting_types(name))
     arguments = {key: value for key, value in settings.items() if key not in _OWN_TYPES}
     model: Any
     if checkpoint is None:
@@ -195,7 +181,6 @@ def load(
     if settings.keys() & {"anchor_sizes", "aspect_ratios"}:
         owner.anchor_generator = _with_anchors(owner.anchor_generator, settings)
     if checkpoint is not None:
-        types = _setting_types(name)
         assumed |= {
             key: operator.attrgetter(at)(model) for key, at in _PLACES.items() if key in types
         }

@@ -1,8 +1,10 @@
 """Resizes and pads images as a model's GeneralizedRCNNTransform does, to the pixel."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxscript
 import torch
@@ -13,98 +15,105 @@ from opgraft.detection.models.boxes import constant, corners
 from opgraft.errors import ArgumentError
 from opgraft.exporter.dynamic_shapes.guards import abbreviated
 from opgraft.operators.base.torch_dispatch import EXPORTS, Emit
+from opgraft.operators.base.writer import FLOAT, INT64, Operand, Value, Writer
 
-op: Any = onnxscript.opset18  # whose declared types lack the arithmetic that tracing adds
-
-_FLOAT, _INT64 = 1, 7
 # The exact size in ONNX needs products that fit 64 bits. No image this long fits a model's memory.
 LONGEST_SIDE = 2**18
 
 
-def _ints(*values: int) -> Any:
-    return op.Constant(value_ints=list(values))
+def export_as(operator: Any, write: Callable[..., Sequence[Value]]) -> None:
+    """Export a custom operator on images as the nodes of `write(op, images, *arguments)`."""
+
+    def export(_: Emit, images: Any, *arguments: Any) -> Any:
+        op = Writer(f"{images.name}_resized/")
+        results = write(op, op.value(images), *arguments)
+        graph = op.finish(results, [""] * len(results))
+        nodes, outputs = list(graph), tuple(graph.outputs)
+        graph.outputs.clear()
+        graph.remove(nodes)
+        onnxscript.evaluator.default().nodes.extend(nodes)  # type: ignore[attr-defined]
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    EXPORTS[operator] = export
 
 
-def _power_above(numbers: Any, bits: int) -> Any:
-    """Return the least power of two that is greater than each number of so many bits.
+def _power_above(number: Value) -> Value:
+    """Return the least power of two that is greater than the number.
 
-    Keep numbers times bits at most 64. TensorRT computes a larger tensor of sizes on the GPU, and
-    then waits for it in every run.
+    TensorRT computes a tensor of more than 64 sizes on the GPU, and waits for it in every run.
     """
-    powers = _ints(*(1 << bit for bit in range(bits)))
-    reached = op.Cast(op.LessOrEqual(powers, op.Unsqueeze(numbers, _ints(1))), to=_INT64)
-    return op.ReduceSum(reached * powers, _ints(1), keepdims=0) + _ints(1)
+    powers = 1 << np.arange(44)
+    return ((number >= powers).to(INT64) * powers).sum(0) + 1
 
 
-def _truncated(sides: Any, target: Any, source: Any) -> Any:
+def truncated(op: Writer, side: Value, target: Value, source: Value) -> Value:
     """Return `int(side * (target / source))` as float64 gives it, using only int64.
 
     TensorRT computes double in float32, which is a pixel off for one size in twenty. The result is
     the integer quotient, unless that is exact and the ratio was rounded down by enough.
     """
-    quotients = sides * target / source
+    quotient = side * target / source
     # The ratio lies between `unit` and twice that, in steps of 2^-24. Its 53 digits are then
     # those of target * 2^76 / unit / source, and `rest` is what that division leaves.
-    unit = _power_above(target * _ints(1 << 23) / source, 44)
-    rest = op.Mod(op.Mod(_ints(1 << 44) / unit, source) * target, source)
-    rest = op.Mod(rest * _ints(1 << 32), source)
+    unit = _power_above(target * 2**23 / source)
+    rest = op.Mod(op.Mod(op.Div(2**44, unit), source) * target, source)
+    rest = op.Mod(rest * 2**32, source)
     # The product moves if it lacks more than half of the step below the quotient.
-    half_step = (
-        target * _power_above(quotients - _ints(1), LONGEST_SIDE.bit_length()) * _ints(1 << 22)
-    )
-    short = op.And(op.Less(rest + rest, source), op.Greater(quotients * rest * unit, half_step))
-    short = op.And(short, op.Equal(quotients * source, sides * target))
-    return quotients - op.Cast(short, to=_INT64)
+    moves = side * rest * unit > source * _power_above(quotient - 1) * 2**22
+    short = (quotient * source).equals(side * target) & (rest * 2 < source) & moves
+    return quotient - short.to(INT64)
 
 
-def resized_size(size: Any, shortest: int, longest: int) -> Any:
-    """Give `Sizing.resized` for a tensor (height, width)."""
-    size = op.Max(size, _ints(1))
-    height, width = op.Gather(size, _ints(0)), op.Gather(size, _ints(1))
-    short, long = op.Min(height, width), op.Max(height, width)
-    by_short = op.LessOrEqual(long * _ints(shortest), short * _ints(longest))
-    target = op.Where(by_short, _ints(shortest), _ints(longest))
-    exact = _truncated(size, target, op.Where(by_short, short, long))
+def fit_inside(op: Writer, sides: Sequence[Value], limits: Sequence[Operand]) -> list[Value]:
+    """Scale two sides in proportion, until one of them reaches its limit."""
+    by_first = sides[1] * limits[0] <= sides[0] * limits[1]
+    target, source = op.Where(by_first, *limits), op.Where(by_first, *sides)
     # TensorRT sets memory aside for the most that each size can be.
-    return op.Max(op.Min(exact, _ints(longest)), _ints(1))
+    pairs = zip(sides, limits, strict=True)
+    return [truncated(op, side, target, source).clamp(1, limit) for side, limit in pairs]
 
 
-def _stretched(images: Any, axis: int, old: Any, new: Any, padded: Any) -> Any:
-    """Resize one axis in PyTorch's own arithmetic. Past `new`, it repeats the last pixel.
+def resized_size(op: Writer, sides: Sequence[Value], shortest: int, longest: int) -> list[Value]:
+    """Write `Sizing.resized` in ONNX."""
+    height, width = (op.Max(side, 1) for side in sides)
+    ordered = op.Min(height, width), op.Max(height, width)
+    short, long = fit_inside(op, ordered, (shortest, longest))
+    return [op.Where(height < width, short, long), op.Where(height < width, long, short)]
+
+
+def _stretched(op: Writer, images: Value, axis: int, new: Value, multiple: int) -> Value:
+    """Resize one axis in PyTorch's own arithmetic, and repeat its last pixel up to a multiple.
 
     ONNX's Resize divides by the inverse scale. That moves its samples by a last digit, which at a
     sharp edge is five times the rounding error of the whole network.
     """
-    zero, half, one = (op.Constant(value_float=number) for number in (0.0, 0.5, 1.0))
-    turns = op.Range(op.Constant(value_int=0), op.Squeeze(padded), op.Constant(value_int=1))
-    old, new, turns = (op.Cast(sizes, to=_FLOAT) for sizes in (old, new, turns))
-    places = op.Max(old / new * (turns + half) - half, zero)
-    before = op.Min(op.Floor(places), old - one)
-    after, share = op.Min(before + one, old - one), places - before
+    old = op.Shape(images)[axis].to(FLOAT)
+    turns = op.Range(0, (new + (multiple - 1)) / multiple * multiple, 1).to(FLOAT)
+    places = op.Max(old / new.to(FLOAT) * (turns + 0.5) - 0.5, 0.0)
+    before = op.Min(op.Floor(places), old - 1.0)
+    after, share = op.Min(before + 1.0, old - 1.0), places - before
     first, second = (
-        op.Gather(images, op.Cast(indices, to=_INT64), axis=axis)
-        * op.Reshape(weights, _ints(-1, *[1] * (3 - axis)))
-        for indices, weights in ((before, one - share), (after, share))
+        op.Gather(images, indices.to(INT64), axis=axis)
+        * op.Reshape(weights, [-1, *[1] * (3 - axis)])
+        for indices, weights in ((before, 1.0 - share), (after, share))
     )
     return first + second
 
 
 def _fit_in_onnx(
-    _: Emit, images: Any, shortest: int, longest: int, multiple: int, fixed: Any = None
-) -> tuple[Any, Any]:
-    is_uint8 = images.dtype == ir.DataType.UINT8
+    op: Writer, images: Value, shortest: int, longest: int, multiple: int, fixed: Any = None
+) -> list[Value]:
+    is_uint8 = images.raw.dtype == ir.DataType.UINT8
     first = 1 if is_uint8 else 2
-    given = op.Shape(images, start=first, end=first + 2)
-    size = _ints(*fixed) if fixed else resized_size(given, shortest, longest)
-    padded = (size + _ints(multiple - 1)) / _ints(multiple) * _ints(multiple)
+    given = [op.Shape(images)[first + side] for side in (0, 1)]
+    size = list(map(op.value, fixed)) if fixed else resized_size(op, given, shortest, longest)
     # TensorRT can do nothing with uint8 but cast it, so that comes first.
-    images = op.Cast(images, to=_FLOAT) if is_uint8 else images
+    images = images.to(FLOAT) if is_uint8 else images
     # Whole rows are quick to copy, and a large photograph leaves fewer columns to pick after that.
     for side in (0, 1) if is_uint8 else (1, 0):
-        sides = (op.Gather(sizes, _ints(side)) for sizes in (given, size, padded))
-        images = _stretched(images, first + side, *sides)
-    images = op.Transpose(images, perm=[0, 3, 1, 2]) if is_uint8 else images
-    return images, op.Cast(op.Gather(size, _ints(1, 0, 1, 0)), to=_FLOAT)
+        images = _stretched(op, images, first + side, size[side], multiple)
+    ends = op.Concat(*(side.unsqueeze(0) for side in size[::-1] * 2), axis=0)
+    return [op.Transpose(images, perm=[0, 3, 1, 2]) if is_uint8 else images, ends.to(FLOAT)]
 
 
 _SYMBOLIC: Any = torch.sym_min, torch.sym_max, torch.sym_int
@@ -184,7 +193,7 @@ def _(
     return images.new_empty(shape, dtype=torch.float32), images.new_empty(4, dtype=torch.float32)
 
 
-EXPORTS[torch.ops.opgraft_detector.fit.default] = _fit_in_onnx
+export_as(torch.ops.opgraft_detector.fit.default, _fit_in_onnx)
 
 
 def check_images(images: Any, channels: int, pixels: str) -> None:

@@ -3,17 +3,15 @@
 from typing import Any
 
 import numpy as np
-import onnxscript
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from opgraft.detection.models.boxes import constant, corners, in_type_of, rows_at
 from opgraft.detection.models.family import Family, Outputs
-from opgraft.detection.models.preprocessing import image_size
+from opgraft.detection.models.preprocessing import export_as, fit_inside, image_size, truncated
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.passes.portable import resize_bytes
-from opgraft.operators.base.torch_dispatch import EXPORTS, Emit
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 
 # How each image processor turns logits into detections. With a softmax, each query gives its best
@@ -27,25 +25,6 @@ _BILINEAR = 2  # Pillow's number for it
 _YOLOS_PATCH = 16
 
 
-def _power_at_most(op: Writer, number: Value) -> Value:
-    powers = 1 << np.arange(31)
-    return ((number >= powers * 2).to(INT64) * powers).sum(0) + 1
-
-
-def _truncated(op: Writer, side: Value, target: Value, source: Value) -> Value:
-    """Return Python's `int(side * (target / source))`. TensorRT has no float64 to compute it.
-
-    It is the integer quotient, unless that is exact and the ratio was rounded down by enough.
-    """
-    quotient, unit = side * target / source, _power_at_most(op, target * 2**18 / source)
-    # The ratio's 53 digits are those of target * 2^70 / unit / source, which leaves `rest`.
-    rest = op.Mod(op.Mod(op.Div(2**40, unit), source) * op.Mod(target, source), source)
-    rest = op.Mod(rest * 2**30, source)
-    moves = side * rest * unit > _power_at_most(op, quotient - 1) * source * 2**17
-    short = (quotient * source).equals(side * target) & (rest * 2 < source) & moves
-    return quotient - short.to(INT64)
-
-
 def _by_edges(
     op: Writer, sides: list[Value], shortest: int, longest: int, yolos: bool
 ) -> list[Value]:
@@ -55,21 +34,13 @@ def _by_edges(
     rounded = (area * 2 + long) / (long * 2)
     tie = op.Mod(area * 2 + long, long * 2).equals(0)
     rounded = rounded - tie.to(INT64) * op.Mod(rounded, 2)  # Python rounds a tie to even
-    new_short = op.Where(capped, rounded, shortest)
-    new_long = op.Where(capped, _truncated(op, long, area, long), long * shortest) / short
+    new_short = op.Min(op.Where(capped, rounded, shortest), shortest)
+    new_long = op.Where(capped, truncated(op, long, area, long), long * shortest) / short
     unchanged = new_short.equals(short) & ~upright if yolos else new_short.equals(short)
     # TensorRT sets memory aside for the most that a size can be.
     new_long = op.Min(op.Where(unchanged, long, new_long), longest + longest // 32)
     sides = [op.Where(upright, new_long, new_short), op.Where(upright, new_short, new_long)]
     return [side / _YOLOS_PATCH * _YOLOS_PATCH for side in sides] if yolos else sides
-
-
-def _inside(op: Writer, sides: list[Value], height: int, width: int) -> list[Value]:
-    """The rule of transformers' `get_image_size_for_max_height_width`."""
-    by_height = sides[1] * height <= sides[0] * width
-    target, source = op.Where(by_height, height, width), op.Where(by_height, *sides)
-    limits = zip(sides, (height, width), strict=True)
-    return [op.Min(_truncated(op, side, target, source), most) for side, most in limits]
 
 
 def write_size(
@@ -80,19 +51,19 @@ def write_size(
     if rule == "shortest_edge":
         sides = _by_edges(op, sides, first, second, yolos)
     elif rule == "max_height":
-        sides = _inside(op, sides, first, second)
+        sides = fit_inside(op, sides, (first, second))
     else:
         sides = [op.value(first), op.value(second)]
     return [op.Max(side, 1) for side in sides]
 
 
-def write_resize(op: Writer, frames: Value, *sizing: Any) -> Value:
+def write_resize(op: Writer, frames: Value, *sizing: Any) -> list[Value]:
     """Resize uint8 (B, H, W, 3) as the processor does, to floats (B, 3, h, w) from 0 to 255."""
     height, width = write_size(op, [op.Shape(frames)[axis] for axis in (1, 2)], *sizing)
     # The axis to resize goes first, so that long rows are copied and not single pixels.
     frames = resize_bytes(op, op.Transpose(frames, perm=[0, 2, 3, 1]), 1, width)
     frames = resize_bytes(op, op.Transpose(frames, perm=[0, 3, 1, 2]), 1, height)
-    return op.Transpose(frames, perm=[0, 3, 1, 2]).to(FLOAT)
+    return [op.Transpose(frames, perm=[0, 3, 1, 2]).to(FLOAT)]
 
 
 @torch.library.custom_op("opgraft_detector::resize_frames", mutates_args=())
@@ -109,16 +80,7 @@ def _(frames: Tensor, rule: str, first: int, second: int, yolos: bool) -> Tensor
     return frames.new_empty(frames.shape[0], 3, *sides, dtype=torch.float32)
 
 
-def _export_resize(_: Emit, frames: Any, *arguments: Any) -> Any:
-    op = Writer("resize/")
-    graph = op.finish([write_resize(op, op.value(frames), *arguments)], ["resized"])
-    nodes, resized = list(graph), graph.outputs.pop()
-    graph.remove(nodes)
-    onnxscript.evaluator.default().nodes.extend(nodes)  # type: ignore[attr-defined]
-    return resized
-
-
-EXPORTS[torch.ops.opgraft_detector.resize_frames.default] = _export_resize
+export_as(torch.ops.opgraft_detector.resize_frames.default, write_resize)
 
 
 class Pipeline(nn.Module):

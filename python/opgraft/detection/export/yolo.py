@@ -1,0 +1,226 @@
+"""Makes a detector of an ONNX file with a raw YOLO head: letterboxing, decoding and FixedNms."""
+
+import ast
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from pydantic import PositiveInt, TypeAdapter, conint
+
+from opgraft.detection.export.settings import Classes, Share, checked_settings, read_class_names
+from opgraft.detection.inputs import sample_photographs
+from opgraft.errors import ArgumentError
+from opgraft.inputs.images.decoding import resized, with_channels
+from opgraft.onnx_model import editing, tensors
+from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.metadata.detector import KEY, UINT8_INPUT, Detections
+from opgraft.onnx_model.passes import opset
+from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
+from opgraft.verification.runnable import Runnable
+
+_SETTING_TYPES = {
+    "score_thresh": Share,
+    "nms_thresh": Share,
+    "detections_per_img": PositiveInt,
+    "size": tuple[PositiveInt, PositiveInt] | PositiveInt,
+    "boxes_axis": conint(ge=1, le=2),
+}
+_DEFAULTS = {"score_thresh": 0.05, "nms_thresh": 0.7, "detections_per_img": 300}
+_GREY = 114.0  # the padding that YOLO models are trained with
+_RAW_HEAD = "export the network again, with its raw head for detection and no NMS"
+
+
+def _metadata(model: ir.Model, key: str) -> Any:
+    """YOLO's exporters write Python's literals."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        return ast.literal_eval(model.metadata_props.get(key, "").strip())
+    return None
+
+
+def _stored_names(model: ir.Model) -> list[str]:
+    with contextlib.suppress(ValueError, KeyError):
+        names = TypeAdapter[Any](dict[int, Any] | list[Any]).validate_python(
+            _metadata(model, "names")
+        )
+        return [str(names[label]) for label in range(len(names))]
+    raise ArgumentError(
+        "the file does not name its classes, so the layout of its head is ambiguous: it may or may "
+        "not have an objectness column; give the names in `classes`"
+    )
+
+
+def _input_shape(model: ir.Model, size: Any) -> list[int]:
+    """Return a shape at which the network runs. Only its batch may vary in the detector."""
+    specs = tensors.input_specs(model)
+    batch, channels, *sides = specs[0].shape or (0, 0) if len(specs) == 1 else (0, 0)
+    if len(sides) != 2 or channels not in (1, 3) or specs[0].dtype.kind != "f":
+        given = ", ".join(f"{spec.type_text} {spec.shape_text}" for spec in specs)
+        raise ArgumentError(
+            f"a YOLO network takes floats (batch, 3, height, width), but this takes {given}; "
+            f"{_RAW_HEAD}"
+        )
+    if not (size or all(isinstance(side, int) for side in sides)):
+        sides = size = _metadata(model, "imgsz")
+    if not sides:
+        raise ArgumentError('the file leaves its size open; give it, as in `settings="size=640"`')
+    shape = [batch if isinstance(batch, int) else 1, channels, *np.resize(size or sides, 2).tolist()]
+    if not specs[0].accepts(shape):
+        raise ArgumentError(f"the network takes only {specs[0].shape_text}; leave out the size")
+    return shape
+
+
+def _try_head(model: ir.Model, shape: list[int]) -> tuple[str, Array]:
+    """Return the head's name, and its values for a photograph. Files often omit its shape."""
+    pixels = with_channels(resized(sample_photographs()[0], *shape[2:]), shape[1], [])
+    (spec,) = tensors.input_specs(model)
+    images = np.broadcast_to(pixels.transpose(2, 0, 1) / 255, shape).astype(spec.dtype)
+    outputs = Runnable(model).run({spec.name: images})
+    # Some exporters add each level's values, with five axes, before they are decoded.
+    heads = [(name, values) for name, values in outputs.items() if values.ndim != 5]
+    if len(heads) != 1 or heads[0][1].ndim != 3:
+        shapes = ", ".join(str(values.shape) for values in outputs.values())
+        raise ArgumentError(f"a YOLO head is one output with three axes, not {shapes}; {_RAW_HEAD}")
+    return heads[0]
+
+
+def _columns_axis(head: Array, classes: int, boxes_axis: int | None, size: Sequence[int]) -> int:
+    """Find the axis with a box's four numbers, perhaps its objectness, and each class's score."""
+    axes = [n for n in (1, 2) if n != boxes_axis and head.shape[n] - classes in (4, 5)]
+    if not axes:
+        raise ArgumentError(
+            f"for {classes} classes, a box has {classes + 4} numbers, or {classes + 5} with "
+            f"objectness, but the head is {head.shape}; give the right `classes`, or {_RAW_HEAD}"
+        )
+    if len(axes) > 1:
+        raise ArgumentError(
+            f"the head {head.shape} is ambiguous; name the axis that counts the boxes, with "
+            '`settings="boxes_axis=1"` or `settings="boxes_axis=2"`'
+        )
+    columns = np.moveaxis(head, axes[0], 0)
+    if (columns[4:] < 0).any() or (columns[4:] > 1).any() or columns[:2].max() < min(size) / 16:
+        raise ArgumentError(
+            "the head does not give boxes in pixels and scores from 0 to 1; export the network "
+            "again, with the last step of its head, which decodes them"
+        )
+    return axes[0]
+
+
+def _letterbox(op: Writer, frames: Value, shape: list[int]) -> tuple[Value, Value, Value]:
+    """Fit frames into the middle of a grey image. Also return the margins (y, x) and the scale."""
+    given, size = op.Max(op.Shape(frames, start=1, end=3), 1), np.array(shape[2:])
+    by_height = given[1] * shape[2] <= given[0] * shape[3]
+    target, source = op.Where(by_height, *shape[2:]), op.Where(by_height, given[0], given[1])
+    doubled = given * target * 2 + source
+    sides, is_tie = doubled / (source * 2), op.Mod(doubled, source * 2).equals(0)
+    sides = (sides - is_tie.to(INT64) * op.Mod(sides, 2)).clamp(1, size)  # a tie rounds to even
+    margins, batch = op.Sub(size, sides) / 2, op.Shape(frames, end=1)
+    sizes = op.Concat(batch, sides, shape[1:2], axis=0)
+    images = op.Resize(frames.to(FLOAT), None, None, sizes, mode="linear")
+    pads = op.Concat([0], margins, [0, 0], op.Sub(size, sides) - margins, [0], axis=0)
+    images = op.Transpose(op.Pad(images, pads, _GREY), perm=[0, 3, 1, 2]) / 255.0
+    images = op.Reshape(images, [0, *shape[1:]])  # so that runtimes know the size
+    return images, margins, target.to(FLOAT) / source.to(FLOAT)
+
+
+def _detect(
+    op: Writer, head: Value, axis: int, first_class: int, settings: Mapping[str, Any]
+) -> dict[str, Value]:
+    """Give each box its best class, and run NMS within each class."""
+    by_class = op.Slice(head, [first_class], [2**31 - 1], [axis])
+    labels = op.ArgMax(by_class, axis=axis, keepdims=0)
+    scores = op.ReduceMax(by_class, [axis], keepdims=0)
+    if first_class == 5:
+        scores = scores * op.Gather(head, 4, axis=axis)
+    centres, sides = (op.Slice(head, [start], [start + 2], [axis]) for start in (0, 2))
+    boxes = op.Concat(centres - sides * 0.5, centres + sides * 0.5, axis=axis)
+    boxes = op.Transpose(boxes, perm=[0, 2, 1]) if axis == 1 else boxes
+    options = {
+        "iou_threshold": float(settings["nms_thresh"]),
+        "max_outputs": settings["detections_per_img"],
+        "score_threshold": float(settings["score_thresh"]),
+        **nodes.plugin_attributes("FixedNms"),
+    }
+    kept, counts = op.several(2, "FixedNms", boxes, scores, labels, **options)
+    kept.raw.producer().domain = nodes.DOMAIN  # type: ignore[union-attr]
+    padding, rows = kept < 0, op.Max(kept, 0)
+    return {
+        "boxes": op.GatherElements(boxes, op.Expand(rows.unsqueeze(2), [1, 1, 4]), axis=1),
+        "scores": op.Where(padding, 0.0, op.GatherElements(scores, rows, axis=1)),
+        "labels": op.Where(padding, 0, op.GatherElements(labels, rows, axis=1)),
+        "counts": counts,
+        "padding": padding,
+    }
+
+
+def _join(model: ir.Model, added: ir.Graph, network_input: ir.Value, prepared: ir.Value) -> None:
+    """Give the model the nodes, the input and the outputs of `added`."""
+    graph, editor = model.graph, editing.Editor(model)
+    inputs, written, outputs = list(added.inputs), list(added), list(added.outputs)
+    added.inputs.clear()
+    added.outputs.clear()
+    added.remove(written)
+    network_input.replace_all_uses_with(prepared)
+    graph.inputs.remove(network_input)
+    taken = {value.name for value in (*inputs, *outputs)}
+    for value in [value for value in editing.all_values(model) if value.name in taken]:
+        value.name = editor.fresh(editing.name(value))
+    graph.inputs.extend(inputs)
+    graph.extend(written)
+    graph.outputs[:] = outputs
+    graph.sort()
+    editing.remove_unused(model)
+    standard_forms.write_standard_forms(model)
+
+
+def as_detector(source: ir.Model, classes: Classes, given: Mapping[str, Any]) -> ir.Model:
+    """Return a copy that takes uint8 frames of any size, and has a detector's outputs."""
+    settings: dict[str, Any] = _DEFAULTS | checked_settings("YOLO", given, _SETTING_TYPES)
+    if KEY in source.metadata_props:
+        raise ArgumentError("the model is a detector already; leave out `detector`")
+    # These heads can have the very shape of a raw one, such as that with an angle for objectness.
+    if (task := source.metadata_props.get("task", "detect")) != "detect":
+        raise ArgumentError(f"a YOLO model for the task {task!r} is not supported, only 'detect'")
+    if _metadata(source, "end2end") or "'nms': True" in source.metadata_props.get("args", ""):
+        raise ArgumentError(f"the model already chooses its detections; {_RAW_HEAD}")
+    model = opset.at_opset(editing.normalized(source, keep_plugins=True), standard_forms.MIN_OPSET)
+    names, shape = read_class_names(classes), _input_shape(model, settings.get("size"))
+    head_name, values = _try_head(model, shape)
+    names = names or _stored_names(model)
+    axis = _columns_axis(values, len(names), settings.get("boxes_axis"), shape[2:])
+
+    op, (images,) = Writer("yolo/"), (v for v in model.graph.inputs if not v.is_initializer())
+    head = next(value for value in model.graph.outputs if value.name == head_name)
+    frames = op.input(UINT8_INPUT.name)
+    prepared, margins, scale = _letterbox(op, frames, shape)
+    prepared = prepared.to(images.dtype)
+    found = _detect(op, op.value(head).to(FLOAT), axis, values.shape[axis] - len(names), settings)
+    boxes = (found["boxes"] - op.Gather(margins, [1, 0, 1, 0]).to(FLOAT)) / scale
+    boxes = boxes.clamp(0.0, op.Gather(op.Shape(frames), [2, 1, 2, 1]).to(FLOAT))
+    found["boxes"] = op.Where(found.pop("padding").unsqueeze(2), 0.0, boxes)
+
+    batch = images.shape[0] if isinstance(images.shape[0], int) else "batch"
+    rows = batch, settings["detections_per_img"]
+    for value, dtype, extents in (
+        (frames, ir.DataType.UINT8, (batch, "height", "width", shape[1])),
+        (found["boxes"], FLOAT, (*rows, 4)),
+        (found["scores"], FLOAT, rows),
+        (found["labels"], INT64, rows),
+        (found["counts"], INT64, (batch,)),
+    ):
+        value.raw.type, value.raw.shape = ir.TensorType(dtype), ir.Shape(extents)
+    added = op.finish([*found.values()], [*found], model.opset_imports[""])
+    _join(model, added, images, prepared.raw)
+    model.metadata_props.pop(conversion.SOURCE_KEY, None)  # that file has other outputs
+    model.metadata_props[KEY] = Detections(
+        input=UINT8_INPUT,
+        score_threshold=settings["score_thresh"],
+        class_names=tuple(names),
+        classes=len(names),
+        background=False,
+    ).model_dump_json()
+    tensors.record_example_shapes(model, {UINT8_INPUT.name: [shape[0], *shape[2:], shape[1]]})
+    return model
