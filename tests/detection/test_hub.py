@@ -12,6 +12,7 @@ import opgraft.torch
 
 transformers = pytest.importorskip("transformers")
 
+from tests.helpers.detectors import layers_of_engine  # noqa: E402
 from tests.helpers.transformers_models import (  # noqa: E402
     NAMES,
     RELATIVES,
@@ -61,8 +62,9 @@ def test_the_images_of_a_batch_do_not_touch_each_other(exported):
 
 def test_the_file_builds_for_any_photograph(exported, workdir):
     pytest.importorskip("tensorrt_rtx")
-    (profile,) = opgraft.build(exported, "detr.engine", backend="rtx").profiles
-    assert list(profile["images"].max[1:]) == [4096, 4096, 3]
+    assert "DeviceToShapeHost" not in layers_of_engine(exported)
+    (profile,) = json.loads(Path("m.engine.json").read_text())["profiles"]
+    assert profile["images"]["max"][1:] == [4096, 4096, 3]
 
 
 @pytest.mark.parametrize("kind", RELATIVES)

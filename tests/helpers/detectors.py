@@ -1,6 +1,8 @@
 """Small detectors with random weights that still find things, and images for them."""
 
 import functools
+import re
+import sys
 from collections import OrderedDict
 
 import torch
@@ -19,6 +21,8 @@ from torchvision.models.detection import (
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d, MultiScaleRoIAlign
+
+from tests.helpers.processes import run
 
 WIDTH, CLASSES = 8, 4
 
@@ -129,6 +133,14 @@ def livened(model):
     model.roi_heads.box_predictor.cls_score.weight *= 3
     model.roi_heads.box_predictor.cls_score.bias.zero_()[0] = -2
     return model.eval()
+
+
+def layers_of_engine(path):
+    """Build with the default profile. Only the builder's log names the kinds of its layers."""
+    built = run(sys.executable, "-m", "opgraft", "--debug", "build", path, "-o", "m.engine")
+    layers = re.findall(r"Layer\((\w+)\)", built.out + built.err)
+    assert layers
+    return layers
 
 
 def assert_torchvisions(found, model, images, box=0.01, score=1e-4, mask=1e-3):

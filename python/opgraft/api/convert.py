@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from opgraft.conversion.int8.converter import Calibration, tolerance_for
 from opgraft.conversion.kept_fp32 import KeptNode, read_patterns
 from opgraft.conversion.pipeline import Pipeline
 from opgraft.detection.evaluation import Dataset
+from opgraft.detection.export import yolo
 from opgraft.detection.inputs import input_source
 from opgraft.detection.matching import comparator_for
 from opgraft.errors import ArgumentError, FileError, OpgraftError, OpgraftWarning, RunError
@@ -25,7 +26,8 @@ from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import saving
 from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
-from opgraft.onnx_model.metadata import conversion, detector
+from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.metadata.detector import IMAGES_KEY
 from opgraft.onnx_model.passes import cleanup, cpu, cutting, rewrites
 from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
@@ -139,6 +141,9 @@ def convert(
     annotations: files.PathLike | None = None,
     images: files.PathLike | None = None,
     max_drop: float | None = None,
+    detector: Literal["yolo"] | None = None,
+    classes: Sequence[str] | files.PathLike = (),
+    settings: Mapping[str, object] | None = None,
 ) -> ConvertedModel:
     """Write a converted copy of a model, once it has given the model's own results.
 
@@ -168,10 +173,16 @@ def convert(
         annotations: a COCO file. A detector may then lose at most `max_drop` of AP on it.
         images: the folder of the annotated images. The default is `inputs`.
         max_drop: 0.01 by default.
+        detector: "yolo" adds letterboxing, decoding and NMS to a network with a raw YOLO head.
+        classes: its class names, or a file of them. The default is the names in its metadata.
+        settings: its `score_thresh`, `nms_thresh`, `detections_per_img`, `size` and `boxes_axis`.
     """
     options.check_choice("precision", precision, options.PRECISIONS)
     options.check_choice("ops", ops, options.OPS)
     options.check_choice("target", target, options.TARGETS)
+    options.check_choice("detector", detector, ["yolo"])
+    if (classes or settings) and not detector:
+        raise ArgumentError('`classes` and `settings` need `detector="yolo"`')
     check_tolerance(tolerance)
     patterns, names = read_patterns(keep_fp32, precision), options.read_outputs(outputs)
     if fp16_io and precision != "fp16":
@@ -192,6 +203,8 @@ def convert(
     origin = conversion.describe_origin(digest(source), original or path_of(source), place)
 
     with interruptible(), using_ort_plugins(plugins):
+        if detector:  # the source has other outputs, so it is not this file's original
+            source, origin = yolo.as_detector(source, classes, settings or {}), ""
         whole = editing.normalized(source, keep_plugins=True)
         graph = cutting.cut(whole, names) if names else whole
         tolerance = tolerance_for(min_cosine) if precision == "int8" else tolerance
@@ -218,7 +231,7 @@ def convert(
         if target == "cpu":
             pipeline.apply(cpu.optimize_for_cpu)
         inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0
-        pipeline.save(path, {conversion.SOURCE_KEY: origin, detector.IMAGES_KEY: None}, original)
+        pipeline.save(path, {conversion.SOURCE_KEY: origin, IMAGES_KEY: None}, original)
     for note in (notes := pipeline.notes()):
         warnings.warn(note, OpgraftWarning, stacklevel=3)
     return ConvertedModel(

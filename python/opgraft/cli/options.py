@@ -101,6 +101,10 @@ HostCode = Annotated[
     bool,
     typer.Option("--allow-host-code", help="Run code stored in the engine. Only if you trust it."),
 ]
+Classes = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A detector's classes: a list, a COCO file, or cat,dog."),
+]
 Tolerance = Annotated[
     float | None,
     typer.Option(min=0, help="The relative error to allow. Default: one that suits the precision."),
@@ -118,6 +122,24 @@ KeepFp32 = Annotated[
 def check_plot(path: Path | None) -> None:
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
+
+
+def read_arguments(texts: list[str] | None) -> dict[str, str]:
+    arguments: dict[str, str] = {}
+    for text in texts or []:
+        given, equals, value = text.partition("=")
+        if not (equals and (name := given.replace("-", "_")).isidentifier()):
+            problem = f"write NAME=VALUE, such as checkpoint=best.pt, got {text!r}"
+            raise typer.BadParameter(problem, param_hint="--arg")
+        if arguments.setdefault(name, value) != value:
+            raise typer.BadParameter(f"{name} has two values; give it one", param_hint="--arg")
+    return arguments
+
+
+def read_classes(text: str | None) -> list[str] | Path:
+    if text and (Path(text).suffix or Path(text[:255]).exists() or "/" in text):
+        return Path(text)
+    return [part.strip() for part in (text or "").split(",") if part.strip()]
 
 
 def read_shapes(texts: list[str] | None) -> "list[Profile]":

@@ -99,12 +99,25 @@ def convert(
     max_drop: Annotated[
         float | None, typer.Option(metavar="AP", help="The AP that may be lost. Default: 0.01.")
     ] = None,
+    detector: Annotated[
+        Literal["yolo"] | None,
+        typer.Option(help="Add letterboxing, decoding and NMS to a network with a raw YOLO head."),
+    ] = None,
+    classes: options.Classes = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arg",
+            metavar="NAME=VALUE",
+            help="For --detector: score_thresh, nms_thresh, detections_per_img, size, boxes_axis.",
+        ),
+    ] = None,
     further: Annotated[
         list[str] | None, typer.Argument(metavar="NAME", help="Further names after --outputs.")
     ] = None,
 ) -> None:
     """Change an ONNX model's precision or operators, cut or fold it, and check the result."""
-    if not (precision or ops or outputs or fold or target):
+    if not (precision or ops or outputs or fold or target or detector):
         raise typer.BadParameter("say what to change, such as --precision, --target or --outputs")
     model, outputs = _sort_out(model, outputs or [], further or [])
     from opgraft.api import convert as converter
@@ -131,10 +144,14 @@ def convert(
             annotations=annotations,
             images=images,
             max_drop=max_drop,
+            detector=detector,
+            classes=options.read_classes(classes),
+            settings=options.read_arguments(settings),
         )
     if json:
         return print_json(result)
     changes = {
+        "now a detector": detector,
         f"{result.inlined_nodes} nodes inlined": ops == "standard",
         f"{result.adopted_nodes} nodes made ours": ops == "custom",
         f"{result.removed_nodes} nodes removed": outputs or fold,

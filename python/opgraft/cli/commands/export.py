@@ -12,18 +12,6 @@ from opgraft.cli.output.display import check_summary, progress_bar, say, table
 from opgraft.cli.output.json_document import print_json
 
 
-def _read_arguments(texts: list[str]) -> dict[str, str]:
-    arguments: dict[str, str] = {}
-    for text in texts:
-        given, equals, value = text.partition("=")
-        if not (equals and (name := given.replace("-", "_")).isidentifier()):
-            problem = f"write NAME=VALUE, such as checkpoint=best.pt, got {text!r}"
-            raise typer.BadParameter(problem, param_hint="--arg")
-        if arguments.setdefault(name, value) != value:
-            raise typer.BadParameter(f"{name} has two values; give it one", param_hint="--arg")
-    return arguments
-
-
 def _load_named(
     name: str,
     checkpoint: Path | None,
@@ -37,9 +25,7 @@ def _load_named(
     settings = {key: as_written(text) for key, text in texts.items()}
     if own := settings.keys() & {"checkpoint", "classes", "inputs"}:
         raise typer.BadParameter(f"pass {min(own)} as --{min(own)}", param_hint="--arg")
-    names: Any = classes or ()
-    if classes and not (Path(classes).suffix or Path(classes[:255]).exists() or "/" in classes):
-        names = [part.strip() for part in classes.split(",") if part.strip()]
+    names = options.read_classes(classes)
     with contextlib.redirect_stdout(sys.stderr):
         return load_detector(name, checkpoint=checkpoint, classes=names, inputs=inputs, **settings)
 
@@ -59,12 +45,7 @@ def export(
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your weights for torchvision:NAME.")
     ] = None,
-    classes: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE", help="A named detector's classes: a list, a COCO file, or cat,dog."
-        ),
-    ] = None,
+    classes: options.Classes = None,
     inputs: Annotated[
         list[Path] | None,
         typer.Option(
@@ -111,7 +92,7 @@ def export(
             "--checkpoint and --classes are for torchvision:NAME and hf:NAME; give a factory its "
             "arguments with --arg"
         )
-    texts = _read_arguments(arguments or [])
+    texts = options.read_arguments(arguments)
     from opgraft.api import export as exporter
     from opgraft.detection.export.recipe import is_detector
     from opgraft.detection.models.detector import Detector

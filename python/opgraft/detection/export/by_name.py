@@ -118,7 +118,9 @@ def _load_hub(
     processor = _from_hub(transformers.AutoImageProcessor, name, "image processor", **settings)
     # Plain attention gives a smaller graph than PyTorch's fused one.
     options = {"dtype": "float32", "attn_implementation": "eager", "output_loading_info": True}
-    network, report = _from_hub(transformers.AutoModelForObjectDetection, name, "weights", **options)
+    network, report = _from_hub(
+        transformers.AutoModelForObjectDetection, name, "weights", **options
+    )
     if missing := sorted(report["missing_keys"]):
         raise FileError(
             f"hf:{name} lacks {len(missing)} weights of a {type(network).__name__}, such as "

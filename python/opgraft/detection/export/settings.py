@@ -25,7 +25,9 @@ def _by_label(categories: Mapping[Id, str], count: int, background: str | None) 
     if not numbers or len(numbers) < len(categories):
         return list(categories.values())
     if numbers[0] >= 0 and numbers[-1] == count - 1:
-        return [categories.get(n, background if background and not n else UNUSED) for n in range(count)]
+        return [
+            categories.get(n, background if background and not n else UNUSED) for n in range(count)
+        ]
     return [categories[key] for key in numbers]
 
 

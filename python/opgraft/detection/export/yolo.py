@@ -13,6 +13,7 @@ from opgraft.detection.export.settings import Classes, Share, checked_settings, 
 from opgraft.detection.inputs import sample_photographs
 from opgraft.errors import ArgumentError
 from opgraft.inputs.images.decoding import resized, with_channels
+from opgraft.inputs.images.options import read_resize
 from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.metadata import conversion
 from opgraft.onnx_model.metadata.detector import KEY, UINT8_INPUT, Detections
@@ -26,7 +27,7 @@ _SETTING_TYPES = {
     "score_thresh": Share,
     "nms_thresh": Share,
     "detections_per_img": PositiveInt,
-    "size": tuple[PositiveInt, PositiveInt] | PositiveInt,
+    "size": Any,
     "boxes_axis": conint(ge=1, le=2),
 }
 _DEFAULTS = {"score_thresh": 0.05, "nms_thresh": 0.7, "detections_per_img": 300}
@@ -63,11 +64,13 @@ def _input_shape(model: ir.Model, size: Any) -> list[int]:
             f"a YOLO network takes floats (batch, 3, height, width), but this takes {given}; "
             f"{_RAW_HEAD}"
         )
-    if not (size or all(isinstance(side, int) for side in sides)):
-        sides = size = _metadata(model, "imgsz")
-    if not sides:
-        raise ArgumentError('the file leaves its size open; give it, as in `settings="size=640"`')
-    shape = [batch if isinstance(batch, int) else 1, channels, *np.resize(size or sides, 2).tolist()]
+    is_fixed = all(isinstance(side, int) for side in sides)
+    if not (size := read_resize(size or (sides if is_fixed else _metadata(model, "imgsz")))):
+        raise ArgumentError(
+            "the file leaves its size open; give the one that it was trained at in `settings`, "
+            "such as size=640"
+        )
+    shape = [batch if isinstance(batch, int) else 1, channels, *size]
     if not specs[0].accepts(shape):
         raise ArgumentError(f"the network takes only {specs[0].shape_text}; leave out the size")
     return shape
@@ -97,8 +100,8 @@ def _columns_axis(head: Array, classes: int, boxes_axis: int | None, size: Seque
         )
     if len(axes) > 1:
         raise ArgumentError(
-            f"the head {head.shape} is ambiguous; name the axis that counts the boxes, with "
-            '`settings="boxes_axis=1"` or `settings="boxes_axis=2"`'
+            f"the head {head.shape} is ambiguous; name the axis that counts the boxes in "
+            "`settings`, as boxes_axis=1 or boxes_axis=2"
         )
     columns = np.moveaxis(head, axes[0], 0)
     if (columns[4:] < 0).any() or (columns[4:] > 1).any() or columns[:2].max() < min(size) / 16:

@@ -192,6 +192,7 @@ class OrtModel(Model):
     def reset_sessions(self) -> None:
         self._host: _HostSession | None = None
         self._runner: GpuRunner | None = None
+        self._copies: dict[object, OrtModel | None] = {}
         self._lock = threading.Lock()
         forking.watch(self)
 
@@ -210,16 +211,20 @@ class OrtModel(Model):
             "implementations": self.implementations,
         }
 
-    def edited(self, edit: Callable[[ir.Model], bool]) -> "OrtModel":
-        """Load the graph again after `edit`. If that returns False, return this model itself."""
+    def edited(self, edit: Callable[[ir.Model, Any], bool], argument: Any) -> "OrtModel":
+        """Load the graph again after `edit`, unless that returns False. The last copy is kept."""
         if (factory := self._factory) is None:
             raise closed()
+        if (key := (edit, argument)) in (copies := self._copies):
+            return copies[key] or self
         files.check_unchanged(factory.stamps)
         with (
             using_ort_plugins(factory.libraries),
             sessions.parse(factory.serialized, factory.path) as model,
         ):
-            return OrtModel(model, **vars(factory.config)) if edit(model) else self
+            copy = OrtModel(model, **vars(factory.config)) if edit(model, argument) else None
+        self._copies = {key: copy}
+        return copy or self
 
     def _open(self, model: ir.Model | None = None) -> None:
         with self._lock:
@@ -303,5 +308,6 @@ class OrtModel(Model):
     def close(self) -> None:
         with self._lock:
             self._factory = self._host = None
+            self._copies = {}
         if self._runner:
             self._runner.close()
