@@ -3,6 +3,7 @@
 import logging
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,9 @@ def test_the_demo_needs_no_torch(workdir):
     assert len(np.unique(picture.reshape(-1, 4), axis=0)) > 50
     operators = [node["op_type"] for node in inspection.inspect("out/model.onnx")["nodes"]]
     assert operators == ["MaskTarget", "ThresholdedReluEx"]
+    assert float(re.search(r"mask AP ([\d.]+)", table)[1]) > 0.7 and "FAILED" not in table
+    assert Path("out/shapes.engine").exists() == backend.is_installed("rtx")
+    assert matplotlib.image.imread("out/detections.png").shape == (256, 4 * 256, 3)
 
 
 def test_the_demo_takes_inputs_and_does_without_a_builder(cli, monkeypatch):

@@ -1,22 +1,25 @@
 """Writes, runs, verifies, times, builds and draws."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from PIL import Image
 
 from opgraft.api.verify import verify
 from opgraft.benchmark import latency
 from opgraft.demo import scene
+from opgraft.detection.evaluation import evaluate
+from opgraft.detection.inference import predict
 from opgraft.engine import backend
 from opgraft.engine.building.builder import build
 from opgraft.engine.file.manifest import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.arrays import read_arrays
-from opgraft.onnx_model.io import loading, saving
+from opgraft.onnx_model.io import saving
 from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.protobuf import tensor
@@ -57,6 +60,8 @@ def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28)
 
 
 _CLASSES = 80
+_CUT = 0.3  # the averages of a 0/1 mask often land exactly on a round threshold such as 0.5
+_SHAPES = Path(__file__).with_name("shapes")
 
 
 @dataclass(frozen=True)
@@ -82,92 +87,97 @@ def _with_relu(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.ModelProto:
     return add_standard_forms_to_proto(model)
 
 
-def _build(model: Path, engine: Path, inputs: Mapping[str, Array]) -> tuple[Step, list[Path]]:
+def _build(model: Path, shapes: Any = None) -> Step:
     if not any(map(backend.is_installed, backend.MODULES)):
-        return Step("build", "not run", f"no builder; {backend.REMEDIES['rtx']}"), []
-    shapes = {name: ((1, *a.shape[1:]), a.shape, a.shape) for name, a in inputs.items()}
+        return Step("build", "not run", f"no builder; {backend.REMEDIES['rtx']}")
     try:
         chosen = backend.choose_builder("auto")
     except OpgraftError as error:
-        return Step("build", "not run", str(error)), []
-    manifest = build(model, engine, shapes=shapes)
+        return Step("build", "not run", str(error))
+    manifest = build(model, model.with_suffix(".engine"), shapes=shapes)
     how = "plugins" if manifest.uses_plugins else "standard forms"
     result = f"{manifest.plan.bytes / 1e6:.1f} MB engine from the {how}; built, not run"
     if reason := chosen.unsupported_card():
         result += f"; {reason}"
-    return Step("build", f"{chosen.title} {chosen.version}", result), [
-        engine,
-        manifest_path(engine),
-    ]
+    return Step("build", f"{chosen.title} {chosen.version}", result)
 
 
-@protection.job()
-def run_demo(
-    folder: files.PathLike,
-    inputs_file: files.PathLike | None = None,
-    on_conversion: OnConversion = None,
-) -> Demo:
-    model_path, engine, image = (
-        Path(folder) / name for name in ("model.onnx", "model.engine", "targets.png")
-    )
-    inputs = read_arrays(inputs_file) if inputs_file else scene.draw_inputs()
-    files.check_outputs(model_path, engine, manifest_path(engine), image)
-    mask_dtype = inputs.get("gt_masks", np.empty(0)).dtype.name
-    mask_dtype = mask_dtype if mask_dtype in MASK_TYPES else "float32"
-    # 0.3, because the averages of a 0/1 mask often land exactly on a round threshold such as 0.5.
-    ours = _with_relu(
-        mask_target_model(mask_dtype=mask_dtype, num_classes=_CLASSES),
-        thresholded_relu_node("mask_targets", "crisp_targets", threshold=0.3),
-    )
-    peer = _with_relu(
-        roi_align_model(_CLASSES, mask_dtype),
-        onnx.helper.make_node("ThresholdedRelu", ["mask_targets"], ["crisp_targets"], alpha=0.3),
-    )
-
-    with load(ours, device="cpu") as model:
-        targets = model.run(inputs, on_conversion=on_conversion)["mask_targets"]
-        inputs = {spec.name: prepare_input(spec, inputs[spec.name]) for spec in model.inputs}
-        if not targets.size or not inputs["gt_masks"].size:
-            raise ArgumentError(
-                f"{inputs_file} has no RoIs or no masks, so there is nothing to show"
-            )
-        kernels = f"ONNX Runtime, {next(iter(model.implementations.values()))}"
-        steps = [Step("run", kernels, f"mask_targets {targets.shape}")]
-        fast = latency.measure("opgraft", model, inputs, seconds=0.7).p50_ms
-    with files.explaining_write_errors(model_path):
-        model_path.parent.mkdir(parents=True, exist_ok=True)
-    with files.locked(model_path.parent):  # the engine and the picture belong to this model
-        saving.save_model(loading.load_model(ours), model_path)
-        report = verify(model_path, inputs, device="cpu")
-        scene.draw(image, inputs, targets)
-        built, engine_files = _build(model_path, engine, inputs)
-    for output in report.cases[0].outputs:
-        ties = f", {output.ties} ties" if output.ties else ""
-        steps.append(
-            Step(
-                "verify",
-                "against the standard forms",
-                f"{output.name}: worst error {output.error:.1e}{ties}",
-                output.passed,
-            )
-        )
+def _time_peer(inputs: dict[str, Array]) -> float:
+    relu = onnx.helper.make_node("ThresholdedRelu", ["mask_targets"], ["crisp_targets"], alpha=_CUT)
+    peer = _with_relu(roi_align_model(_CLASSES, inputs["gt_masks"].dtype.name), relu)
     # RoiAlign takes for granted that boxes are finite and that matches are in range.
     tame = inputs | {
         "rois": np.nan_to_num(inputs["rois"]).clip(-1e6, 1e6),
         "matches": inputs["matches"].clip(0, inputs["gt_masks"].shape[1] - 1),
     }
     with load(peer, device="cpu") as model:
-        slow = latency.measure("standard", model, tame, seconds=0.7).p50_ms
-    steps.append(
-        Step(
-            "time",
-            "against ORT's RoiAlign + ThresholdedRelu",
-            f"{fast:.1f} ms against {slow:.1f} ms: {slow / fast:.1f}× speed-up",
-        )
-    )
-    return Demo(
-        report.passed,
-        [*steps, built],
-        slow / fast,
-        list(map(str, (model_path, *engine_files, image))),
-    )
+        return latency.measure("standard", model, tame, seconds=0.7).p50_ms
+
+
+def _operator_steps(
+    path: Path, picture: Path, inputs: dict[str, Array], on_conversion: OnConversion
+) -> tuple[list[Step], float]:
+    """Show MaskTarget and ThresholdedRelu. Also return how much faster they are than the peer."""
+    mask_dtype = inputs.get("gt_masks", np.empty(0)).dtype.name
+    mask_dtype = mask_dtype if mask_dtype in MASK_TYPES else "float32"
+    relu = thresholded_relu_node("mask_targets", "crisp_targets", threshold=_CUT)
+    ours = _with_relu(mask_target_model(mask_dtype=mask_dtype, num_classes=_CLASSES), relu)
+    with load(ours, device="cpu") as model:
+        targets = model.run(inputs, on_conversion=on_conversion)["mask_targets"]
+        inputs = {spec.name: prepare_input(spec, inputs[spec.name]) for spec in model.inputs}
+        if not targets.size or not inputs["gt_masks"].size:
+            raise ArgumentError("`inputs` has no RoIs or no masks, so there is nothing to show")
+        kernels = f"ONNX Runtime, {next(iter(model.implementations.values()))}"
+        steps = [Step("run", kernels, f"mask_targets {targets.shape}")]
+        fast = latency.measure("opgraft", model, inputs, seconds=0.7).p50_ms
+    slow = _time_peer(inputs)
+    saving.save_model(ours, path)
+    scene.draw(picture, inputs, targets)
+    for output in verify(path, inputs, device="cpu").cases[0].outputs:
+        ties = f", {output.ties} ties" if output.ties else ""
+        result = f"{output.name}: worst error {output.error:.1e}{ties}"
+        steps.append(Step("verify", "against the standard forms", result, output.passed))
+    result = f"{fast:.1f} ms against {slow:.1f} ms: {slow / fast:.1f}× speed-up"
+    steps.append(Step("time", "against ORT's RoiAlign + ThresholdedRelu", result))
+    shapes = {name: ((1, *a.shape[1:]), a.shape, a.shape) for name, a in inputs.items()}
+    return [*steps, _build(path, shapes)], slow / fast
+
+
+def _detector_steps(path: Path, picture: Path) -> list[Step]:
+    """Do the whole job with a small trained Mask R-CNN. shapes/README.md says how it was made."""
+    files.write_together({path: _SHAPES / path.name})
+    images = _SHAPES / "images"
+    report = verify(path, images, device="cpu")
+    paired = sum(case.outputs[0].paired or 0 for case in report.cases)
+    with load(path, device="cpu") as model:
+        found = list(predict(model, images))
+        scores = evaluate(model, images / "annotations.json", images)
+    with files.writing(picture) as (file,):
+        Image.fromarray(np.hstack([np.asarray(one.draw()) for one in found[:4]])).save(file, "PNG")
+    where = f"{path.name}, on {len(found)} images"
+    return [
+        Step("verify", where, f"{paired} detections equal the standard forms'", report.passed),
+        Step("predict", where, f"{sum(map(len, found))} objects, with masks"),
+        Step("evaluate", where, f"box AP {scores.box_ap:.3f}, mask AP {scores.mask_ap:.3f}"),
+        _build(path),
+    ]
+
+
+@protection.job()
+def run_demo(folder: Path, inputs_file: Path | None, on_conversion: OnConversion = None) -> Demo:
+    """With `inputs_file`, only the operators are shown."""
+    inputs = read_arrays(inputs_file) if inputs_file else scene.draw_inputs()
+    operators = folder / "model.onnx", folder / "targets.png"
+    detector = folder / "shapes.onnx", folder / "detections.png"
+    paths = []
+    for model, picture in [operators] if inputs_file else [operators, detector]:
+        paths += [model, engine := model.with_suffix(".engine"), manifest_path(engine), picture]
+    files.check_outputs(*paths)
+    with files.explaining_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with files.locked(folder):  # each engine and picture belongs to its model
+        steps, speedup = _operator_steps(*operators, inputs, on_conversion)
+        steps += [] if inputs_file else _detector_steps(*detector)
+    is_built = steps[-1].where != "not run"
+    written = [str(path) for path in paths if is_built or ".engine" not in path.name]
+    return Demo(all(step.passed for step in steps), steps, speedup, written)

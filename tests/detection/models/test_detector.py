@@ -18,7 +18,7 @@ from opgraft.torch import Detector
 
 detection = pytest.importorskip("torchvision.models.detection")
 
-from opgraft.detection.models.cuda_graph import deployed  # noqa: E402
+from opgraft.detection.models.detector import deployed  # noqa: E402
 from tests.helpers.detectors import (  # noqa: E402
     CLASSES,
     FAMILIES,

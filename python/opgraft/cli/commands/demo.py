@@ -18,7 +18,7 @@ def demo(
             "--inputs",
             "-i",
             metavar="FILE",
-            help="An .npz file of MaskTarget's four inputs. Default: drawn shapes.",
+            help="An .npz file of MaskTarget's four inputs, to try only the operators on.",
         ),
     ] = None,
     output: Annotated[
@@ -26,7 +26,7 @@ def demo(
     ] = Path("out"),
     json: options.Json = False,
 ) -> None:
-    """Write, run, verify, time, build and draw a small model."""
+    """Try our operators and a small trained detector, with no PyTorch and no download."""
     from opgraft.demo.steps import run_demo
 
     result = run_demo(output, inputs, note)

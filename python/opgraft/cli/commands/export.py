@@ -65,7 +65,7 @@ def export(
     ] = None,
     opset: Annotated[
         int | None,
-        typer.Option(help="The version of ONNX's operators, from 11. Default: 20, or 22 for bf16."),
+        typer.Option(help="The version of ONNX's operators, from 11. Default: 18, or 22 for bf16."),
     ] = None,
     precision: Annotated[
         options.Precision, typer.Option(help="fp16 and bf16 keep float32 inputs and outputs.")

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from opgraft.detection.inputs import DetectorImages, DetectorInput, sample_photographs
-from opgraft.detection.models.detector import OUTPUTS, Detector
+from opgraft.detection.models.detector import OUTPUTS, Detector, folded_copy
 from opgraft.detection.models.families import family_name, family_of
-from opgraft.detection.models.folding import eval_copy, folded_copy
+from opgraft.detection.models.family import eval_copy
 from opgraft.detection.models.preprocessing import check_images, image_size
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions

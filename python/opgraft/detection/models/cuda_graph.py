@@ -1,25 +1,13 @@
 """A detector as one CUDA graph."""
 
 import threading
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opgraft.detection.models.folding import folded_copy
-from opgraft.errors import ArgumentError, choices
+from opgraft.errors import ArgumentError
 
-_TYPES = {"fp16": torch.float16, "fp32": torch.float32}
 _WARM_UPS = 3  # cuDNN chooses its kernels, and the constants reach the device
-
-
-def deployed(detector: nn.Module, precision: str) -> nn.Module:
-    """Return the copy that is captured. Tensor cores and our pooling want the channels last."""
-    if precision not in _TYPES:
-        raise ArgumentError(f"unknown precision {precision!r}; {choices(precision, _TYPES)}")
-    frozen: Any = folded_copy(detector)
-    layers: nn.Module = frozen.to(dtype=_TYPES[precision], memory_format=torch.channels_last)
-    return layers
 
 
 class Replay:
@@ -29,7 +17,8 @@ class Replay:
     tensors, which the next call overwrites.
     """
 
-    def __init__(self, detector: nn.Module, images: Tensor, precision: str) -> None:
+    def __init__(self, detector: nn.Module, images: Tensor) -> None:
+        """`detector` is a copy that nothing else uses."""
         if not images.is_cuda:
             raise ArgumentError(
                 f"a CUDA graph needs images on a GPU, and these are on {images.device}; pass "
@@ -37,7 +26,7 @@ class Replay:
             )
         # The graph holds addresses, so all of these must live as long as it does.
         with torch.inference_mode(False), torch.cuda.device(images.device):
-            self._detector = deployed(detector, precision).to(images.device)
+            self._detector = detector.to(images.device)
             self._images = images.detach().clone(memory_format=torch.contiguous_format)
             if images.is_floating_point():  # uint8 frames have their channels last already
                 self._images = self._images.to(torch.float32, memory_format=torch.channels_last)

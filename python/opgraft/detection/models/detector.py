@@ -1,27 +1,27 @@
-"""`opgraft.torch.Detector`."""
+"""`opgraft.torch.Detector`, and the copy of it that is exported or captured."""
 
+import copy
+import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
+from opgraft.detection.models.cuda_graph import Replay
 from opgraft.detection.models.families import family_of
-from opgraft.detection.models.family import Family
-from opgraft.detection.models.folding import eval_view
+from opgraft.detection.models.family import Family, eval_copy, eval_view, is_plain
 from opgraft.detection.models.preprocessing import check_images, image_size
 from opgraft.errors import ArgumentError, FileError, choices
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.operators.paste_masks.torch import paste_masks
-
-if TYPE_CHECKING:
-    from opgraft.detection.models.cuda_graph import Replay
 
 PixelKind = Literal["float", "uint8"]
 
 OUTPUTS = "boxes", "scores", "labels", "masks", "keypoints", "keypoints_scores", "counts"
 BACKGROUND = "__background__"  # torchvision's name for label 0
 _PICKLE_VERSION = 2
+_TYPES = {"fp16": torch.float16, "fp32": torch.float32}
 
 
 def name_each_label(names: Sequence[str], family: Family) -> tuple[str, ...]:
@@ -114,7 +114,7 @@ class Detector(nn.Module):
                 )
         return {name: found[name] for name in OUTPUTS if name in found}
 
-    def capture(self, images: Tensor, *, precision: str = "fp16") -> "Replay":
+    def capture(self, images: Tensor, *, precision: str = "fp16") -> Replay:
         """Record the detector as one CUDA graph, and return a function that replays it.
 
         The function takes images of this shape. It runs a copy of the weights as they are now, with
@@ -124,7 +124,52 @@ class Detector(nn.Module):
             images: an example on the GPU.
             precision: "fp16" or "fp32". The boxes are float32 in both.
         """
-        from opgraft.detection.models.cuda_graph import Replay
-
         check_images(images, self.family.channels, self.pixels)
-        return Replay(self, images, precision)
+        return Replay(deployed(self, precision), images)
+
+
+def _folded(convolution: Any, norm: Any) -> nn.Module:
+    scale = (norm.running_var.double() + norm.eps).rsqrt()
+    scale = scale if norm.weight is None else scale * norm.weight
+    shift = -norm.running_mean.double() + (0 if convolution.bias is None else convolution.bias)
+    shift = shift * scale + (0 if norm.bias is None else norm.bias)
+    # A new layer, since the convolution may be used elsewhere too.
+    layer: nn.Module = copy.deepcopy(convolution)
+    for name, value in (("weight", convolution.weight * scale.view(-1, 1, 1, 1)), ("bias", shift)):
+        setattr(layer, name, nn.Parameter(value.to(convolution.weight.dtype), requires_grad=False))
+    return layer
+
+
+@torch.no_grad()
+def folded_copy(module: nn.Module) -> nn.Module:
+    """Return a copy in eval mode, with batch normalisation folded into its convolutions."""
+    from torchvision.models._utils import IntermediateLayerGetter
+    from torchvision.models.resnet import BasicBlock, Bottleneck
+    from torchvision.ops import FrozenBatchNorm2d
+
+    # In these, a normalisation that follows a convolution is all that reads its result.
+    chains = {c.forward for c in (nn.Sequential, BasicBlock, Bottleneck, IntermediateLayerGetter)}
+    module = eval_copy(module)
+    for chain in [layer for layer in module.modules() if type(layer).forward in chains]:
+        for (name, first), (after, second) in itertools.pairwise(list(chain._modules.items())):
+            if (
+                first is not None
+                and second is not None
+                and is_plain(first, nn.Conv2d)
+                and is_plain(second, nn.BatchNorm2d, FrozenBatchNorm2d)
+                and second.running_var is not None
+                and name not in getattr(chain, "return_layers", ())
+            ):
+                setattr(chain, name, _folded(first, second))
+                setattr(chain, after, nn.Identity())
+    return module
+
+
+@torch.inference_mode(False)
+def deployed(detector: nn.Module, precision: str) -> nn.Module:
+    """Return the copy that is captured. Tensor cores and our pooling want the channels last."""
+    if precision not in _TYPES:
+        raise ArgumentError(f"unknown precision {precision!r}; {choices(precision, _TYPES)}")
+    frozen: Any = folded_copy(detector)
+    layers: nn.Module = frozen.to(dtype=_TYPES[precision], memory_format=torch.channels_last)
+    return layers

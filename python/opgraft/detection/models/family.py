@@ -2,19 +2,21 @@
 
 import abc
 import contextlib
+import copy
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from opgraft.detection.models.boxes import corners, in_type_of
-from opgraft.detection.models.folding import eval_view
 from opgraft.detection.models.preprocessing import Sizing, image_size, prepare, to_float
 from opgraft.errors import ArgumentError
 from opgraft.exporter import errors
 
 Outputs = dict[str, Tensor]
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class Family(abc.ABC):
@@ -58,6 +60,41 @@ class Family(abc.ABC):
     def resized_size(self, model: Any, height: int, width: int) -> tuple[int, int] | None:
         """If the model starts with a plain bilinear resize, return the size that it makes."""
         return None
+
+
+def is_plain(layer: nn.Module, *kinds: type) -> bool:
+    """Say whether the layer does just what one of these classes does."""
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) in kinds and not hooked
+
+
+def eval_view(module: _Module) -> _Module:
+    """Return the module in eval mode, with the same weights, and leave the original as it is.
+
+    Switching the original and back would let another thread's call update its statistics.
+    """
+    if not any(layer.training for layer in module.modules()):
+        return module
+    if isinstance(module, torch.jit.ScriptModule):  # its mode is stored in C++
+        return eval_copy(module)
+    view = object.__new__(type(module))
+    vars(view).update(vars(module))
+    children = module._modules.items()
+    view._modules = {name: None if child is None else eval_view(child) for name, child in children}
+    view.training = False
+    if isinstance(own := vars(module).get("forward"), types.MethodType) and own.__self__ is module:
+        view.forward = types.MethodType(own.__func__, view)
+    return view
+
+
+def eval_copy(module: _Module) -> _Module:
+    try:
+        return copy.deepcopy(module).eval()
+    except Exception as error:
+        raise ArgumentError(
+            f"the model cannot be copied ({errors.first_line(error)}); load its state_dict into a "
+            "new one, and pass that"
+        ) from error
 
 
 def cannot_follow(part: str, owner: Any, why: str, remedy: str) -> ArgumentError:

@@ -25,7 +25,7 @@ def export_as(operator: Any, write: Callable[..., Sequence[Value]]) -> None:
     """Export a custom operator on images as the nodes of `write(op, images, *arguments)`."""
 
     def export(_: Emit, images: Any, *arguments: Any) -> Any:
-        op = Writer(f"{images.name}_resized/")
+        op = Writer(f"resize_{images.name}/")
         results = write(op, op.value(images), *arguments)
         graph = op.finish(results, [""] * len(results))
         nodes, outputs = list(graph), tuple(graph.outputs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from opgraft.detection.models.boxes import in_type_of
-from opgraft.detection.models.folding import is_plain
+from opgraft.detection.models.family import is_plain
 from opgraft.operators.pyramid_roi_align.torch import multiscale_roi_align
 
 
