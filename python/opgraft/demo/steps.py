@@ -20,6 +20,7 @@ from opgraft.engine.file.manifest import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.arrays import read_arrays
 from opgraft.onnx_model.io import saving
+from opgraft.onnx_model.io.loading import load_model
 from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.protobuf import tensor
@@ -131,7 +132,7 @@ def _operator_steps(
         steps = [Step("run", kernels, f"mask_targets {targets.shape}")]
         fast = latency.measure("opgraft", model, inputs, seconds=0.7).p50_ms
     slow = _time_peer(inputs)
-    saving.save_model(ours, path)
+    saving.save_model(load_model(ours), path)
     scene.draw(picture, inputs, targets)
     for output in verify(path, inputs, device="cpu").cases[0].outputs:
         ties = f", {output.ties} ties" if output.ties else ""
