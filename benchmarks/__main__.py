@@ -28,6 +28,7 @@ CPU_SUITES = (
     "paste",
     "convolution",
     "detector",
+    "one_stage",
     "overhead",
     "checking",
     "int8",

@@ -32,20 +32,29 @@ def photograph() -> Tensor:
     return (torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255).contiguous()
 
 
+@torch.no_grad()
+def normalise(model: Any) -> Any:
+    """Make a random backbone act as a trained one, and return its features of the photograph."""
+    for name, layer in model.backbone.named_modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            layer.weight.mul_(0.2 if name.endswith("bn3") else 1)
+    images = model.transform(list(photograph()))[0].tensors
+    if model.transform.fixed_size:  # its last maps have one pixel, which has no variance
+        images = torch.cat([images, images.flip(1), images.flip(2), images.flip(3)])
+    features = model.backbone.train()(images)
+    model.eval()
+    return features
+
+
 @functools.cache
 @torch.no_grad()
 def busy_model() -> Any:
     """Random weights, with the class weights scaled until the list of detections is full."""
     torch.manual_seed(0)
     model = maskrcnn_resnet50_fpn(weights_backbone=None).eval()
-    # As in a trained network, the features are normalised, and each block adds only a little.
-    for name, layer in model.backbone.named_modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-            layer.weight.mul_(0.2 if name.endswith("bn3") else 1)
-    images, _ = model.transform(list(photograph()))
-    features = model.backbone.train()(images.tensors)
-    proposals, _ = model.eval().rpn(images, features)
+    features, (images, _) = normalise(model), model.transform(list(photograph()))
+    proposals, _ = model.rpn(images, features)
     for _ in range(20):
         model.roi_heads.box_predictor.cls_score.weight *= 2
         (found,), _ = model.roi_heads(features, proposals, images.image_sizes)
@@ -59,7 +68,9 @@ def finding(count: int, model: Any, images: Tensor) -> Any:
     """Return a copy whose score threshold lets only the best `count` objects through."""
     model = copy.deepcopy(model)
     if len(scores := model(list(images))[0]["scores"]) > count:
-        model.roi_heads.score_thresh = float(scores[count - 1 : count + 1].mean())
+        getattr(model, "roi_heads", model).score_thresh = float(
+            scores[count - 1 : count + 1].mean()
+        )
     return model
 
 
@@ -117,7 +128,9 @@ def _whole_model(count: int, targets: tuple[float, float], work: Workload) -> It
             _check_boxes(call(), expected, 0.01, 0.9)
         load, own, *others = take_turns(*calls, eager)
         case = f"maskrcnn_resnet50_fpn on 480×640 with {len(expected)} objects, opgraft.load"
-        yield faster(f"{case}, against the legacy export in OpenVINO", (load, others[0]), targets[0])
+        yield faster(
+            f"{case}, against the legacy export in OpenVINO", (load, others[0]), targets[0]
+        )
         yield faster("The same, against it in ONNX Runtime", (load, others[1]), targets[1])
         yield faster("The same, against eager PyTorch", (load, others[2]), 1.3)
         yield within("The --target cpu file in one's own session, against load", (own, load), 1.05)
