@@ -35,7 +35,7 @@ CPU_SUITES = (
     "profiling",
     "serving",
 )
-GPU_SUITES = ("gpu", "gpu_calls")
+GPU_SUITES = ("gpu", "gpu_calls", "gpu_detectors")
 _PEERS = ("onnxruntime", "onnxruntime-gpu", "openvino", "torch", "torchvision", "tensorrt-rtx-cu13")
 
 

@@ -30,14 +30,14 @@ def session(model: onnx.ModelProto, threads: int, device: str = "cpu") -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options, [PROVIDERS[device]])
 
 
-def file_session(path: Path, threads: int, profile: Path | None = None) -> Any:
-    """A session on the CPU as a user would open it, with our library."""
+def file_session(path: Path, threads: int, profile: Path | None = None, device: str = "cpu") -> Any:
+    """A session as a user would open it, with our library."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.register_custom_ops_library(opgraft.ort_library())
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    return onnxruntime.InferenceSession(path, options, [PROVIDERS["cpu"]])
+    return onnxruntime.InferenceSession(path, options, [PROVIDERS[device]])
 
 
 def openvino(path: Path, feed: dict[str, Array], threads: int) -> Any:

@@ -111,6 +111,16 @@ def test_images_of_unlike_sizes_are_not_compared(cli):
     cli("bench", paths[0], "--normalize", "imagenet").fails("is for image files")
 
 
+def test_a_broken_image_in_a_folder_fails_before_anything_is_timed(cli, fed):
+    """Also one in a subfolder, which comes after all the samples that would be timed."""
+    Path("photos/more").mkdir(parents=True)
+    Image.new("RGB", (9, 9), "red").save("photos/a.png")
+    Path("photos/more/z.png").write_bytes(Path("photos/a.png").read_bytes()[:45])
+    for path in (negation("a.onnx", "float[1, 3, 8, 8]"), colour_detector.save()):
+        cli("bench", path, "-i", "photos", *ONCE).fails("z.png")
+    assert not fed
+
+
 @pytest.mark.parametrize(
     "flags",
     [["x=1x3", "x=4x3", "x=16x3"], ["x:1x3,x:4x3,x:16x3"], ["x=1x3:4x3:16x3"]],
@@ -281,4 +291,4 @@ def test_verify_keeps_to_a_range_in_all_of_its_trials(cli):
     path = models.save(models.parse(text))
     report = cli("verify", path, "--range", "d=1", "--json").json()
     assert [case["label"] for case in report["cases"]] == ["generated inputs"]
-    cli("verify", path, "--range", "d=0").fails("made up", "--range")
+    cli("verify", path, "--range", "d=0").fails("were generated", "--range")

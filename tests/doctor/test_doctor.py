@@ -178,6 +178,6 @@ def test_every_providers_probe_has_a_shape(machine, monkeypatch):
         ranks[device] = len(model.graph.input[0].type.tensor_type.shape.dim)
         return load(model, device="cpu")
 
-    monkeypatch.setattr("opgraft.doctor.onnxruntime.load", on_the_cpu)
+    monkeypatch.setattr("opgraft.doctor.report.load", on_the_cpu)
     doctor.diagnose()
     assert ranks == {"cpu": 1, "cuda": 1, "tensorrt": 1}

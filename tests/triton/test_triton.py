@@ -227,3 +227,30 @@ def test_a_quantised_model_is_taken(cli):
     }"""
     models.save(models.parse(text, scale=np.float32(0.1), zero=np.int8(0)))
     assert write(cli, "m.onnx")[0].max_batch_size == 8
+
+
+def test_a_cpu_server_gets_the_graph_that_is_fastest_there(cli, workdir):
+    text = "(float[n, 128, 32, 32] x) => (float[n, 128, 32, 32] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"  # noqa: E501
+    weight = np.random.default_rng(0).normal(0, 0.03, (128, 128, 3, 3)).astype(np.float32)
+    path = models.save(models.parse(text, w=weight))
+    opgraft.convert(path, "cpu.onnx", target="cpu")
+    served = Path("models/m/1/model.onnx")
+
+    config, report = write(cli, path, "--target", "cpu")
+    assert onnx.load(served).graph == onnx.load("cpu.onnx").graph != onnx.load(path).graph
+    assert [group.kind for group in config.instance_group] == [schema.ModelInstanceGroup.KIND_CPU]
+    assert config.max_batch_size == 8 and config.model_operations.op_library_filename
+    assert "--gpus" not in report["command"] and not report["notes"]
+    assert workdir.name.encode() not in served.read_bytes()
+
+    write(cli, path, "--model-version", 2)  # the configuration now says that it is for a CPU
+    assert Path("models/m/2/model.onnx").read_bytes() == served.read_bytes()
+    config, report = write(cli, path, "--name", "plain")
+    assert Path("models/plain/1/model.onnx").read_bytes() == Path(path).read_bytes()
+    assert "--gpus all" in report["command"] and not config.instance_group
+
+
+def test_an_engine_is_not_served_on_a_cpu(cli, machine):
+    opgraft.build(models.relu(), "m.engine", shapes=models.RELU_SHAPES)
+    cli("triton", "m.engine", "-o", "models", "--target", "cpu").fails("only on a GPU")
+    assert not Path("models").exists()

@@ -1,14 +1,16 @@
 """`opgraft doctor`: what is installed, what it can do, and the fix for each mismatch."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import onnx
+
 from opgraft import _native
-from opgraft.doctor.onnxruntime import check_onnxruntime
 from opgraft.doctor.versions import (
     REBUILD,
     Check,
@@ -24,9 +26,13 @@ from opgraft.doctor.versions import (
 )
 from opgraft.engine import backend as backends
 from opgraft.errors import DependencyError, FileError, OpgraftError, install_extra
-from opgraft.runtime.cuda.driver import import_driver
+from opgraft.operators.base.protobuf import make_model, tensor
+from opgraft.operators.thresholded_relu.record import thresholded_relu_model
+from opgraft.runtime.loader import load
+from opgraft.runtime.ort import session
+from opgraft.runtime.ort.session import PROVIDERS
 from opgraft.support import files, gpu
-from opgraft.support.libraries import tensorrt_library
+from opgraft.support.libraries import import_ort, ort_library, reinstall_advice, tensorrt_library
 from opgraft.support.version import VERSION
 
 # Each pin, and the checks of `opgraft doctor` whose version must equal it.
@@ -48,6 +54,8 @@ _FOR_CUDA_12 = {
 }
 _FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 _RTX_HERE = "TensorRT-RTX on this card"
+_ORT = "ONNX Runtime"
+_ONE_ORT = "pip uninstall -y onnxruntime onnxruntime-gpu, then install only the one that you want"
 
 
 def read_pins(path: files.PathLike) -> dict[str, str]:
@@ -101,7 +109,7 @@ def _too_new_for_driver(name: str, version: str | None, major: int, other_fix: s
 def _cuda_kernels() -> Check:
     name, built = "CUDA kernels", _native.CUDA_VERSION
     if not built:
-        return Check(name, "absent", detail="not built", fix=f"set OPGRAFT_CUDA=ON and {REBUILD}")
+        return Check(name, "absent", detail="not built", fix=reinstall_advice(plugins=False))
     rebuild = f"use the nvcc of the driver's CUDA and {REBUILD}"
     too_new = _too_new_for_driver(name, built, int(built.split(".")[0]), rebuild)
     return too_new or Check(name, "ok", built, f"SM {_native.CUDA_ARCHITECTURES}")
@@ -116,6 +124,78 @@ def _packages_too_new_for_driver() -> dict[str, Check]:
         if check := _too_new_for_driver(name, version, cuda_major(package) or 0, other_fix):
             found[package.removesuffix("-cu12").removesuffix("-cu13")] = check
     return found
+
+
+def _missing_provider_library(device: str) -> str | None:
+    needed = [] if device == "cpu" else ["libcudnn.so.9"]
+    if device == "tensorrt":
+        session.preload()
+        needed.append(f"libnvinfer.so.{session.PROVIDER_TENSORRT_MAJOR}")
+    for name in needed:
+        try:
+            ctypes.CDLL(name)
+        except OSError:
+            return f"install {name} and put its folder on LD_LIBRARY_PATH"
+    return None
+
+
+def _run_failure(model: onnx.ModelProto, device: str) -> str | None:
+    try:
+        with load(model, device=device) as loaded:
+            answer = loaded.run({"x": [0.5, 2.0]})["y"].tolist()
+    except OpgraftError as error:
+        return str(error)
+    return None if answer == [0.0, 2.0] else f"ThresholdedRelu gave {answer}"
+
+
+def _library_failure() -> str | None:
+    try:
+        return load_failure(ort_library())
+    except OpgraftError as error:
+        return str(error)
+
+
+def _provider(device: str, runtime_fix: str, library_fix: str) -> Check:
+    name = f"ORT {device} provider"
+    if failure := _library_failure():
+        return Check(name, "problem", detail=failure, fix=library_fix)
+    # With a rank, because TensorRT's parser takes an input with no shape for a scalar.
+    if not (failure := _run_failure(thresholded_relu_model(rank=1), device)):
+        built = f"ran our library, built on the {_native.ORT_HEADERS_VERSION} headers"
+        return Check(name, "ok", detail=built)
+    # Our library is the cause only if ONNX Runtime can run one of its own operators.
+    node = onnx.helper.make_node("ThresholdedRelu", ["x"], ["y"])
+    plain = make_model([node], [tensor("x", "float32", ["n"])], [tensor("y", "float32", ["n"])])
+    if not runtime_fix and _run_failure(plain, device):
+        runtime_fix = _missing_provider_library(device) or _ONE_ORT
+    return Check(name, "problem", detail=failure, fix=runtime_fix or library_fix)
+
+
+def _onnxruntime(library_fix: str, try_gpu: bool) -> Iterator[Check]:
+    cpu, cuda = package_version("onnxruntime"), package_version("onnxruntime-gpu")
+    package = "onnxruntime-gpu" if cuda else "onnxruntime"
+    try:
+        ort = import_ort()
+        available, version = ort.get_available_providers(), ort.__version__
+    except (OpgraftError, AttributeError) as error:
+        if cpu or cuda:
+            broken = Check(_ORT, "problem", detail=str(error), fix=_ONE_ORT)
+            yield outdated(_ORT, package, cuda or cpu) or broken
+        else:
+            yield Check(_ORT, "absent", detail="not installed", fix=install_extra("cpu"))
+        return
+    if cuda and (cpu or PROVIDERS["cuda"] not in available):
+        clash = "onnxruntime and onnxruntime-gpu have overwritten each other's files"
+        runtime = Check(_ORT, "problem", version, clash, _ONE_ORT)
+    else:
+        working = Check(_ORT, "ok", version, ", ".join(available))
+        runtime = outdated(_ORT, package, version) or working
+    yield runtime
+    yield _provider("cpu", runtime.fix, library_fix)
+    if try_gpu and PROVIDERS["cuda"] in available:
+        yield _provider("cuda", runtime.fix, library_fix)
+        if str(session.PROVIDER_TENSORRT_MAJOR) in plugin_versions():
+            yield _provider("tensorrt", runtime.fix, library_fix)
 
 
 def _builder(name: str) -> Check:
@@ -172,25 +252,11 @@ def _plugins(tensorrt: Check) -> Check:
     if tensorrt.status != "ok":
         if built:
             return Check(name, "ok", built, "the libraries open; no TensorRT has tried them")
-        fix = f"install the TensorRT headers, set OPGRAFT_CUDA=ON and {REBUILD}"
-        return Check(name, "absent", detail="not built", fix=fix)
+        return Check(name, "absent", detail="not built", fix=reinstall_advice(plugins=True))
     try:
         return Check(name, "ok", built, backends.get_backend("tensorrt").load_opgraft_plugins())
     except OpgraftError as error:
-        fix = f"install the headers of TensorRT {tensorrt.version} and {REBUILD}"
-        return Check(name, "problem", built or None, str(error), fix)
-
-
-def _bindings() -> Check:
-    name = "cuda-bindings"
-    try:
-        import_driver()
-    except OpgraftError as error:
-        return Check(
-            name, "problem", detail=str(error), fix=f"pip install --force-reinstall {name}"
-        )
-    version = package_version(name)
-    return outdated(name, name, version) or Check(name, "ok", version)
+        return Check(name, "problem", built or None, str(error), reinstall_advice(plugins=True))
 
 
 def _rtx_on_this_card(rtx: Check) -> Iterator[Check]:
@@ -198,13 +264,13 @@ def _rtx_on_this_card(rtx: Check) -> Iterator[Check]:
         yield Check(_RTX_HERE, "absent", detail=reason, fix=backends.REMEDIES["tensorrt"])
 
 
-def _extra(name: str, extra: str, modules: dict[str, str]) -> Check:
-    """`modules` maps each package of an extra to the module of it that opgraft imports."""
+def _packages(name: str, install: str, modules: dict[str, str]) -> Check:
+    """`modules` maps each package to the module of it that opgraft imports."""
     versions = {package: package_version(package) for package in modules}
     version = next(iter(versions.values()))
     if missing := [package for package in versions if not versions[package]]:
         detail = f"{missing[0]} is missing" if version else "not installed"
-        return Check(name, "absent", version, detail, install_extra(extra))
+        return Check(name, "absent", version, detail, install)
     for package, found in versions.items():
         if too_old := outdated(name, package, found):
             return too_old
@@ -234,15 +300,20 @@ def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
     checks = [Check("opgraft", "ok", VERSION, python), cpu_kernels, _driver(), _cuda_kernels()]
     checks += too_new.values()
     try_gpu = bool(gpu.driver().gpus) and "onnxruntime-gpu" not in too_new
-    checks += check_onnxruntime(cpu_kernels.fix or REBUILD, try_gpu)
+    checks += _onnxruntime(cpu_kernels.fix or REBUILD, try_gpu)
     checks.append(tensorrt)
     if tensorrt.version:
         checks.append(_parser(tensorrt.version))
     rtx = _builder("rtx")
-    checks += [_plugins(tensorrt), rtx, *_rtx_on_this_card(rtx), _bindings()]
+    checks += [_plugins(tensorrt), rtx, *_rtx_on_this_card(rtx)]
     checks += [
-        _extra("PyTorch", "torch", {"torch": "torch", "onnxscript": "onnxscript"}),
-        _extra("Triton client", "triton", {"tritonclient": "tritonclient.grpc"}),
+        _packages(
+            "cuda-bindings", "pip install cuda-bindings", {"cuda-bindings": "cuda.bindings.driver"}
+        ),
+        _packages(
+            "PyTorch", install_extra("torch"), {"torch": "torch", "onnxscript": "onnxscript"}
+        ),
+        _packages("Triton client", install_extra("triton"), {"tritonclient": "tritonclient.grpc"}),
     ]
     found = {check.name: check for check in checks}
     if pins := pins or os.environ.get("OPGRAFT_PINS"):

@@ -20,7 +20,7 @@ from opgraft.support.plugin_libraries import (
     using_ort_plugins,
     using_plugins,
 )
-from opgraft.triton import batching, updating
+from opgraft.triton import batching
 from opgraft.triton import config as model_config
 from opgraft.triton.config import ConfigFile
 from opgraft.triton.served_model import MODEL_FILES, ServedModel, read_served_model
@@ -130,8 +130,8 @@ def _configure(
     libraries: Sequence[str],
 ) -> tuple[Any, str | None]:
     """Return the model's configuration, and its text unless the file can stay as it is."""
-    existing, others = ConfigFile.read(folder), updating.other_versions(folder, version)
-    compared = updating.check_same_tensors(served, others)
+    existing, others = ConfigFile.read(folder), model_config.other_versions(folder, version)
+    compared = model_config.check_same_tensors(served, others)
     if existing is None or not (others or existing.edited):
         size = wanted if wanted is not None else 0 if others else allowed.default
         config = model_config.generate(folder.name, served, size, libraries)
@@ -142,9 +142,9 @@ def _configure(
             )
         return config, None if existing and existing.text == text else text
     before = existing.parse()
-    size = updating.batch_size(before, allowed, existing.path) if wanted is None else wanted
+    size = model_config.batch_size(before, allowed, existing.path) if wanted is None else wanted
     fresh = model_config.generate(folder.name, served, size, libraries)
-    config, notes = updating.merge(before, fresh, existing.path, bool(others) and not compared)
+    config, notes = model_config.merge(before, fresh, existing.path, bool(others) and not compared)
     served.notes += notes
     if config.default_model_filename not in ("", name := MODEL_FILES[served.backend]):
         raise ArgumentError(

@@ -1,31 +1,49 @@
-"""Runs a model under ONNX Runtime's profiler, and reads what it wrote."""
+"""Runs a model under ONNX Runtime's profiler, and traces each step back to the model's nodes.
 
+A value that is in both the model and the optimised graph is a boundary in both. So an optimised
+node computes what the model computes between that node's result and the nearest boundaries.
+"""
+
+import itertools
 import json
 import math
 import os
+import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from opgraft.benchmark.layers import fusions
-from opgraft.benchmark.layers.fusions import Tags
-from opgraft.benchmark.layers.steps import Origin, Profile, Run, Step, origin_of
+from opgraft.benchmark.layers.steps import (
+    Origin,
+    Profile,
+    Run,
+    Step,
+    is_heavy,
+    origin_of,
+    principal,
+)
 from opgraft.benchmark.models import ModelLoader
 from opgraft.engine.building.parsing import name_nodes
 from opgraft.errors import OpgraftError
 from opgraft.inputs.samples import Feed
-from opgraft.onnx_model import custom_nodes
-from opgraft.onnx_model.analysis.dataflow import bodies
+from opgraft.onnx_model import custom_nodes, editing, tensors
+from opgraft.onnx_model.analysis.dataflow import Flow, bodies
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import load_model, parse_model
+from opgraft.onnx_model.metadata import size_limits
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS, choose_device
 
+_NODE_TAG, _VALUE_TAG = re.compile("@n[0-9]+@"), re.compile("@v[0-9]+@")
+_BLOCKED_LAYOUT = "com.microsoft.nchwc"
+_COPIES = "MemcpyFromHost", "MemcpyToHost", "ReorderInput", "ReorderOutput"
+_ADDED_CAST = "InsertedPrecisionFreeCast"
+_SUMMAND_SLOT = 3
 _SUFFIX = "_kernel_time"
 _DEVICES = {provider: device for device, provider in PROVIDERS.items()}
 _WITH_BODIES = "BeamSearch", "GreedySearch", "If", "Loop", "Sampling", "Scan"
@@ -38,6 +56,160 @@ _OPAQUE = (
     "TensorRT runs each of its parts as one step. For the layers inside, build an engine and time "
     "that with `opgraft bench --layers`"
 )
+
+
+class _Tags:
+    """`tagged` is a copy of the model in which every node and value has a tag as its name.
+
+    ONNX Runtime builds new names around the old ones in many ways, and a tag can be found in all
+    of them. Tags also keep users' names out of its profile, in which it does not escape quotes.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self.tagged = serde.copy(model)
+        self.nodes: dict[str, ir.Node] = {}  # the model's own, by tag
+        self._values: dict[str, ir.Value] = {}
+        self.positions = {node: number for number, node in enumerate(model.graph.all_nodes())}
+        for node, twin in zip(self.positions, self.tagged.graph.all_nodes(), strict=True):
+            twin.name = f"@n{len(self.nodes)}@"
+            self.nodes[twin.name] = node
+        twins = list(editing.all_values(self.tagged))
+        for value, twin in zip(editing.all_values(model), twins, strict=True):
+            twin.name = f"@v{len(self._values)}@"
+            self._values[twin.name] = value
+        inner = (node for body in self.tagged.functions.values() for node in body.all_nodes())
+        for number, node in enumerate(inner):
+            node.name = f"inner_{number}"
+        pairs = zip(model.graph.inputs, self.tagged.graph.inputs, strict=True)
+        self.input_tags = {editing.name(value): editing.name(twin) for value, twin in pairs}
+        # These two records name the inputs.
+        self.tagged.metadata_props.pop(size_limits.KEY, None)
+        shapes = tensors.example_shapes(model).items()
+        tensors.record_example_shapes(
+            self.tagged, {self.input_tags.get(n, n): s for n, s in shapes}
+        )
+        # The rest are constants, which ONNX Runtime computes once as it loads the model.
+        inputs = [value for graph in model.graphs() for value in graph.inputs]
+        sizes = (n.outputs[0] for n in self.positions if n.op_type in ("Shape", "Size"))
+        self.varying = Flow(model).downstream([*inputs, *sizes])
+
+    def node_in(self, name: str | None) -> ir.Node | None:
+        found = _NODE_TAG.search(name or "")
+        return found and self.nodes[found[0]]
+
+    def values_in(self, *named: ir.Value | ir.Node) -> list[ir.Value]:
+        return [self._values[tag] for item in named for tag in _VALUE_TAG.findall(item.name or "")]
+
+
+def is_added(name: str, op_type: str) -> bool:
+    """Whether ONNX Runtime added this node, to copy or convert a tensor."""
+    return op_type in _COPIES or (op_type == "Cast" and name.startswith(_ADDED_CAST))
+
+
+def _is_added(node: ir.Node) -> bool:
+    return is_added(node.name or "", node.op_type)
+
+
+def _after_only_reader(value: ir.Value, *op_types: str) -> ir.Value:
+    """Return the result of the value's one reader if it is of such a type, or else the value."""
+    readers = [use.node for use in value.uses()]
+    return readers[0].outputs[0] if len(readers) == 1 and readers[0].op_type in op_types else value
+
+
+def _results(node: ir.Node, tags: _Tags) -> list[ir.Value]:
+    """Return the model's values that an optimised node computes, where that is known."""
+    if _is_added(node):
+        return []
+    if node.domain == _BLOCKED_LAYOUT and (named := tags.values_in(node)):
+        # It is named after the result that it had before a sum and an activation were fused in.
+        value = named[0]
+        if len(node.inputs) > _SUMMAND_SLOT and node.op_type == "Conv":
+            value = _after_only_reader(value, "Add", "Sum")
+        activation, producer = node.attributes.get_string("activation"), value.producer()
+        if activation and producer and producer.op_type != activation:
+            value = _after_only_reader(value, activation)
+        return [value]
+    for writer in (node, *filter(_is_added, node.successors())):
+        if found := [value for value in tags.values_in(*writer.outputs) if value.producer()]:
+            return found
+    return editing.outputs(tags.nodes[node.name]) if node.name in tags.nodes else []
+
+
+class _Matcher:
+    def __init__(self, optimised: ir.Model, tags: _Tags) -> None:
+        self._tags, self._graphs = tags, list(optimised.graphs())
+        self._results = {node: _results(node, tags) for node in optimised.graph.all_nodes()}
+        weights = (weight for graph in self._graphs for weight in graph.initializers.values())
+        self._boundaries = {*itertools.chain(*self._results.values()), *tags.values_in(*weights)}
+
+    def _region(self, results: Iterable[ir.Value]) -> list[ir.Node]:
+        """Return the model's nodes between these results and the boundaries before them."""
+        found, waiting = set(), list(results)
+        while waiting:
+            if (node := waiting.pop().producer()) and node not in found:
+                found.add(node)
+                inputs = (value for value in editing.inputs(node) if value in self._tags.varying)
+                waiting += [value for value in inputs if value not in self._boundaries]
+        return sorted(found, key=self._tags.positions.__getitem__)
+
+    def _clusters(self, graph: ir.Graph) -> dict[ir.Node, list[ir.Node]]:
+        """A node whose result is new belongs with the next node that has a known result."""
+        ends: dict[ir.Node, ir.Node] = {}
+        for node in reversed(graph):
+            later = (ends[reader] for reader in node.successors() if reader in ends)
+            if end := node if self._results[node] else next(later, None):
+                ends[node] = end
+        members: dict[ir.Node, list[ir.Node]] = {}
+        for node in graph:
+            if node in ends and not _is_added(node):
+                members.setdefault(ends[node], []).append(node)
+        return members
+
+    def _counterpart(self, node: ir.Node) -> ir.Node | None:
+        """Return the model's node that this one is, wherever the optimiser has moved it."""
+        original = self._tags.node_in(node.name)
+        if original is None or node.name in self._tags.nodes:
+            return original
+        # A fusion is named after any of its parts, so the operator must be similar too.
+        return original if original.op_type in node.op_type or is_heavy(original.op_type) else None
+
+    def _origins_in(self, end: ir.Node, members: list[ir.Node]) -> dict[ir.Node, Origin]:
+        known = {node: found for node in members if (found := self._counterpart(node))}
+        rest = [node for node in self._region(self._results[end]) if node not in known.values()]
+        unmatched = [node for node in members if node not in known]
+        # The main node takes the time of the unmatched ones, and of the model's that are gone.
+        main = max(
+            reversed(members),
+            key=lambda node: (is_heavy(node.op_type), (node in known) != bool(rest)),
+        )
+        origins = {node: origin_of(original) for node, original in known.items()}
+        if main in known or rest:
+            head = known[main] if main in known else principal(rest, main.op_type)
+            origin = origin_of(head, rest)
+            is_new = head.op_type not in main.op_type and not is_heavy(head.op_type)
+            if origin.fused and is_new and len(unmatched) == 1:
+                origin = replace(origin, op_type=main.op_type)  # such as Gelu, made of five nodes
+            origins |= dict.fromkeys([main, *unmatched], origin)
+        return origins
+
+    def _by_name_or_neighbour(self, node: ir.Node, found: dict[ir.Node, Origin]) -> Origin:
+        if original := self._tags.node_in(node.name):
+            return origin_of(original)
+        readers = [found[reader] for reader in node.successors() if reader in found]
+        writers = [found[writer] for writer in node.predecessors() if writer in found]
+        if not (_is_added(node) and (readers or writers)):
+            return Origin(node.name or node.op_type, node.op_type, added=_is_added(node))
+        near, side = (readers[0], "before") if readers else (writers[0], "after")
+        name = f"{node.op_type} {side} {near.node}"
+        return Origin(name, node.op_type, near.module, added=True, serves=near.node)
+
+    def origins(self) -> dict[ir.Node, Origin]:
+        """Return the origin of each node of the optimised model."""
+        found: dict[ir.Node, Origin] = {}
+        for graph in self._graphs:
+            for end, members in self._clusters(graph).items():
+                found |= self._origins_in(end, members)
+        return {n: found.get(n) or self._by_name_or_neighbour(n, found) for n in self._results}
 
 
 @dataclass
@@ -98,14 +270,14 @@ class _Scope:
         return self._origins[node], self._inner[name]
 
 
-def _step(call: _Call, scope: _Scope, tags: Tags) -> Step:
+def _step(call: _Call, scope: _Scope, tags: _Tags) -> Step:
     event, details = call.event, call.event["args"]
     name, op_type = event["name"].removesuffix(_SUFFIX), details["op_name"]
     origin, inner = scope.find(name, op_type)
     if origin is None and (original := tags.node_in(name)):
         origin = origin_of(original)
     return Step(
-        origin or Origin(name, op_type, added=fusions.is_added(name, op_type)),
+        origin or Origin(name, op_type, added=is_added(name, op_type)),
         op_type,
         _DEVICES.get(details["provider"], details["provider"]),
         event["ts"] / 1e3,
@@ -134,7 +306,7 @@ def profile(
     """`drive` makes the runs. It gets the model, and a function that renames inputs for it."""
     original, device = load_model(path), choose_device(loader.device)
     name_nodes(original)
-    tags, implementations = Tags(original), custom_nodes.implementations(original, kernels=True)
+    tags, implementations = _Tags(original), custom_nodes.implementations(original, kernels=True)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as name:
         optimised = Path(name, "optimised.onnx")
 
@@ -151,7 +323,7 @@ def profile(
         scope = _Scope([], {})
         if optimised.exists():
             saved = serde.from_proto(parse_model(optimised), optimised)
-            scope = _Scope([saved.graph], fusions.trace_back(saved, tags))
+            scope = _Scope([saved.graph], _Matcher(saved, tags).origins())
     runs = [
         Run(
             run.event["ts"] / 1e3,
