@@ -99,7 +99,7 @@ def test_an_input_that_decides_a_shape_is_shared_too(cli, machine, fed):
     opgraft.build(models.save(models.parse(text)), "m.engine", shapes="x=6,size=2x3")
     assert [r["table"] for r in results(cli, "m.onnx", "m.engine")] == [0, 0]
     assert [feed["size"].tolist() for feed in fed] == [[2, 3]] * 2
-    cli("bench", "m.engine", "--range", "size=1:2").fails("with --shape, not --range")
+    cli("bench", "m.engine", "--range", "size=1:2").fails("--shape, not --range")
 
 
 def test_images_of_unlike_sizes_are_not_compared(cli):

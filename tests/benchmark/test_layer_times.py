@@ -367,7 +367,9 @@ def test_an_engines_standard_form_is_pointed_out(cli, machine, monkeypatch):
     assert not findings(profile(cli, "m.engine"), "standard_form")
     monkeypatch.setattr(opgraft.engine.backend, "tensorrt_library", missing)
     with pytest.warns(match="standard form"):
-        opgraft.build("m.onnx", "m.engine", shapes=models.RELU_SHAPES, allow_standard=True)
+        opgraft.build(
+            "m.onnx", "m.engine", shapes=models.RELU_SHAPES, backend="tensorrt", allow_standard=True
+        )
     layers = profile(cli, "m.engine")
     (found,) = findings(layers, "standard_form")
     assert found["nodes"] == list(by_name(layers)) == ["ThresholdedReluEx_y"]

@@ -26,6 +26,7 @@ def test_it_fails_without_a_gpu():
     assert result.code and "gpu-check needs a GPU" in result.err
 
 
+@pytest.mark.stress
 def test_every_stage_has_tests():
     """The first stage takes all that the others leave."""
     script = 'import pytest; assert pytest.main(["--collect-only", "-q", "-m", "gpu"]) == 0'

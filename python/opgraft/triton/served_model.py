@@ -17,7 +17,7 @@ from opgraft.inputs.generated.values import make_inputs
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.io.loading import load_model, path_of
-from opgraft.onnx_model.metadata import size_limits
+from opgraft.onnx_model.metadata import conversion, size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base import nodes
@@ -118,7 +118,10 @@ def _read_onnx(path: Path, on_cpu: bool) -> ServedModel:
             raise _not_a_tensor(spec.name)
     data = _data_files(model, path)
     open_ranks = [value for value in values if value.doc_string == nodes.ANY_RANK]
-    if changed := bool(open_ranks):
+    # The conversion for a CPU has recorded its original's path, which a server should not get.
+    changed = on_cpu and bool(model.metadata_props.pop(conversion.SOURCE_KEY, None))
+    if open_ranks:
+        changed = True
         notes.append("Triton needs a rank, so tensors of any rank are served flat")
         for value in open_ranks:
             _declare_rank(value, 1)
