@@ -23,10 +23,11 @@ from opgraft.support.plugin_libraries import Plugins, using_plugins
 from opgraft.verification import cases, references
 from opgraft.verification.check import Check
 from opgraft.verification.compare.comparator import Comparator
-from opgraft.verification.compare.tolerances import TOLERANCES, check_tolerance
-from opgraft.verification.expectations import Expect, Expectations
+from opgraft.verification.compare.tolerances import check_tolerance, coarsest
+from opgraft.verification.coverage import Coverage
+from opgraft.verification.expectations import Expect, SavedReference
 from opgraft.verification.judge import Judge
-from opgraft.verification.references import Reference, ReferenceModel
+from opgraft.verification.references import ReferenceModel
 from opgraft.verification.reports import Progress, Report
 from opgraft.verification.runnable import Runnable
 from opgraft.verification.subjects import Subject, open_subject
@@ -64,11 +65,10 @@ def _make_judge(
     is_peer: bool,
 ) -> Judge:
     graph, precision = found.graph, subject.unseen_precision
-    is_calibrated = conversion.CALIBRATION_KEY in subject.graph.metadata_props
-    if generated and is_calibrated and found.is_other_file:
+    if generated and subject.is_calibrated and found.is_other_file:
         graph = references.clipped_like(graph, subject.graph)
     if is_peer:  # unlike an original, it may be the coarser of the two
-        precision = max(precision, precisions.precision(found.source), key=TOLERANCES.__getitem__)
+        precision = coarsest(precision, precisions.precision(found.source))
     # A lone file on the CPU can only show that our kernels agree with its standard forms.
     reference = Runnable.in_float32(graph, kernels=found.is_other_file or not subject.on_cpu)
     model = found.graph if subject.is_opaque else subject.graph
@@ -158,20 +158,17 @@ def verify(
         generated = inputs is None and not feeds.source()
         judge = _make_judge(subject, found, comparator, tolerance, generated, peer is not None)
 
-        reference: Reference
+        reference: references.Reference
         if samples and expect is not None:
-            saved = Expectations(expect, samples, subject.outputs)
-            reference = references.SavedReference(
-                subject, saved, samples.images.recipes, comparator
-            )
+            reference = SavedReference(subject, expect, samples, Coverage(comparator))
         elif other:
-            reference = references.EngineReference(subject, engine, str(other), comparator)
+            reference = references.EngineReference(subject, engine, str(other), Coverage(comparator))
         else:
-            reference = references.GraphReference(subject, found, judge.reference, comparator)
-        check = Check(subject, reference, judge, feeds, on_conversion, progress)
+            reference = references.GraphReference(subject, found, judge)
+        check = Check(subject, reference, judge, feeds, samples, progress or (lambda *_: None))
         with cases.blaming_made_up_inputs(generated):
-            check.run(samples)
-        report = check.report(layers, samples)
+            check.run(on_conversion)
+        report = check.report(layers)
     for note in report.warnings:
         warnings.warn(note, OpgraftWarning, stacklevel=2)
     return report

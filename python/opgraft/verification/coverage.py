@@ -20,7 +20,7 @@ from opgraft.verification.reports import Feed, Outputs
 from opgraft.verification.runnable import Runnable
 from opgraft.verification.variations import CheckInputs
 
-NOT_FINITE = "all NaN or infinite"
+_NOT_FINITE = "all NaN or infinite"
 _FEWEST_EQUAL_INTEGERS = 8  # a few labels or flags may well be equal
 _MOST_NAN = 1 / 3
 
@@ -66,7 +66,7 @@ class Tally:
     @property
     def flaw(self) -> str | None:
         if self.has_only_nan:
-            return "largely NaN" if self._finite else NOT_FINITE
+            return "largely NaN" if self._finite else _NOT_FINITE
         if self._varies or self._may_be_constant:
             return None
         if not self._ranges:
@@ -98,13 +98,34 @@ class Coverage:
         return self._emptiness[0] if self._emptiness and all(self._emptiness) else None
 
     def _is_useless(self, tally: Tally) -> bool:
-        return tally.flaw == NOT_FINITE
+        return tally.flaw == _NOT_FINITE
 
     @property
     def showed_nothing(self) -> bool:
         if self._emptiness:
             return self.why_empty is not None
         return bool(self.tallies) and all(map(self._is_useless, self.tallies.values()))
+
+    def _gaps(self) -> list[str]:
+        return [_output_gap(name, one) for name, one in self.tallies.items() if one.has_only_nan]
+
+    def warnings(self) -> list[str]:
+        found = [f"{gap}; check it with other inputs" for gap in self._gaps()]
+        return [*found, *filter(None, [self.why_empty])]
+
+    def not_shown(self) -> list[str]:
+        flaws = {name: tally.flaw for name, tally in self.tallies.items() if tally.flaw}
+        return [f"whether output {n!r} follows the inputs: it was {flaws[n]}" for n in flaws]
+
+
+def _output_gap(name: str, tally: Tally) -> str:
+    return f"output {name!r} was {tally.flaw} on every input tried, which proves nothing"
+
+
+def _node_gap(node: ir.Node, tally: Tally) -> str:
+    if node.op_type == "If":
+        return f"no input took one of the two branches of node {node.name!r} (If)"
+    return f"no input exercised node {node.name!r} ({node.op_type}): its result was {tally.flaw}"
 
 
 class GraphCoverage(Coverage):
@@ -126,7 +147,7 @@ class GraphCoverage(Coverage):
             value = node.inputs[0] if node.op_type == "If" else node.outputs[0]
             if (node.op_type == "If" or node.domain == nodes.DOMAIN) and value in varying:
                 self._nodes[editing.name(value)] = node, Tally(must_vary=node.op_type == "If")
-        self._nan_on_given: list[str] = []
+        self._nan_on_given: set[str] = set()
 
     def _is_useless(self, tally: Tally) -> bool:
         return tally.flaw is not None and not tally.is_one_number
@@ -136,7 +157,7 @@ class GraphCoverage(Coverage):
         return {name for name, tally in (self.tallies | inner).items() if tally.flaw}
 
     def trial(self, label: str, feed: Feed) -> Trial:
-        inner = [name for name in self._nodes if name in self._unproven()]
+        inner = [name for name, (_, tally) in self._nodes.items() if tally.flaw]
         shown = [name for name in inner if name not in feed and name not in self._outputs]
         found = {**feed, **self.reference.run(feed, shown)}
         for name in inner:
@@ -158,64 +179,33 @@ class GraphCoverage(Coverage):
             evaluate: gives the expected results in place of the reference.
         """
         if inputs.is_given:
-            self._nan_on_given = [
-                name for name, tally in self.tallies.items() if tally.has_only_nan
-            ]
+            self._nan_on_given = {name for name, one in self.tallies.items() if one.has_only_nan}
         others = inputs.other_values()
         while (before := self._unproven()) and (other := next(others, None)):
             try:
-                results = evaluate(other[1]) if evaluate else None
+                given = Trial(*other, evaluate(other[1])) if evaluate else None
             except Exception:  # generated inputs may not suit the user's code
                 continue
             with contextlib.suppress(OpgraftError):
-                trial = self.trial(*other)
+                own = self.trial(*other)
                 # Such inputs may be far from real ones, so they judge only what needs them.
                 judged = self._reached(before - self._unproven())
                 judged = judged or (self._reached(before) if fruitless_too else [])
-                trial = Trial(*other, results) if results is not None else trial
-                if expected := {
-                    name: trial.expected[name] for name in judged if name in trial.expected
-                }:
-                    yield replace(trial, expected=expected)
+                trial = given or own
+                if expected := {n: trial.expected[n] for n in judged if n in trial.expected}:
+                    yield replace(trial, expected=expected, is_realistic=False)
 
     def _reached(self, names: set[str]) -> list[str]:
         results = (value for n in names & self._nodes.keys() for value in self._nodes[n][0].outputs)
         after = self._flow.downstream(results)
         return [name for name, value in self._outputs.items() if name in names or value in after]
 
-    def _gap(self, name: str) -> str:
-        if name not in self._nodes:
-            flaw = self.tallies[name].flaw
-            return f"output {name!r} was {flaw} on every input tried, which proves nothing"
-        node, tally = self._nodes[name]
-        if node.op_type == "If":
-            return f"no input took one of the two branches of node {node.name!r} (If)"
-        return (
-            f"no input exercised node {node.name!r} ({node.op_type}): its result was {tally.flaw}"
-        )
-
-    def warnings(self) -> list[str]:
+    def _gaps(self) -> list[str]:
         unproven = self._unproven()
-        found = [f"{self._gap(name)}; check it with other inputs" for name in sorted(unproven)]
-        found += filter(None, [self.why_empty])
-        return found + [
-            f"output {name!r} is NaN or infinite on the inputs given, so only generated ones "
-            "checked it; correct the inputs or the model"
-            for name in self._nan_on_given
-            if name not in unproven
+        return [
+            _node_gap(*self._nodes[n]) if n in self._nodes else _output_gap(n, self.tallies[n])
+            for n in sorted(unproven)
+        ] + [
+            f"output {name!r} is NaN or infinite on the inputs given, so only generated ones count"
+            for name in sorted(self._nan_on_given - unproven)
         ]
-
-
-def at_other_sizes(
-    inputs: CheckInputs, make_trial: Callable[[str, Feed], Trial]
-) -> Iterator[Trial]:
-    """Sizes that the reference cannot run at are left out: a model may need multiples of 32."""
-    for group in inputs.other_sizes():
-        for label, feed in group:
-            try:
-                trial = make_trial(label, feed)
-            except OpgraftError:
-                continue
-            inputs.note(label, feed)
-            yield trial
-            break

@@ -1,4 +1,4 @@
-"""Reads the saved results that `expect` names, for one run at a time."""
+"""The reference that `expect` names: results that were saved earlier."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,11 @@ from opgraft.inputs.samples import Run, Samples
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import arrays
 from opgraft.support import files
+from opgraft.verification.coverage import Coverage
+from opgraft.verification.judge import Trial
+from opgraft.verification.references import Reference
 from opgraft.verification.reports import Outputs
+from opgraft.verification.subjects import Subject
 
 Expect = Outputs | Sequence[Outputs] | files.PathLike
 
@@ -39,13 +43,19 @@ def _as_output(spec: TensorSpec, value: Any, source: str) -> Any:
     )
 
 
-class Expectations:
-    def __init__(self, expect: Expect, samples: Samples, outputs: Sequence[TensorSpec]) -> None:
-        self._specs = {spec.name: spec for spec in outputs}
+class SavedReference(Reference):
+    """They are read for one run at a time."""
+
+    takes_any_inputs = False
+
+    def __init__(
+        self, subject: Subject, expect: Expect, samples: Samples, coverage: Coverage
+    ) -> None:
+        self._specs, self._samples = {spec.name: spec for spec in subject.outputs}, samples
         self._path = Path(expect) if isinstance(expect, str | os.PathLike) else None
         self._given: Sequence[Any] = expect if isinstance(expect, list | tuple) else [expect]
-        self.name = f"the results in {self._path}" if self._path else "the results given"
-        self.absent: set[str] = set()  # outputs that were not there to compare with
+        self._name = f"the results in {self._path}" if self._path else "the results given"
+        super().__init__(self._name, coverage)
         if self._path and not self._path.is_dir():
             files.check_readable(self._path, "file of expected results")
             if (count := len(samples.files) or len(samples)) > 1:
@@ -64,13 +74,24 @@ class Expectations:
                 f"`expect` must be a path, or a dict of outputs for each of the {len(samples)} runs"
             )
 
-    def read(self, run: Run) -> tuple[dict[str, Any], Origin]:
-        if self._path is None:
-            return self._outputs(self._given[run.number], self.name), Origin()
-        in_folder = self._path.is_dir()
-        paths = [s.results_in(self._path) for s in run.members] if in_folder else [self._path]
-        each = [self._read_file(path) for path in paths]
-        origin = read_origin(paths[0])
+    def trial(self, run: Run) -> Trial:
+        if self._path:
+            expected, origin = self._read(run, self._path)
+        else:
+            expected, origin = self._outputs(self._given[run.number], self._name), Origin()
+        if origin.runtime:
+            self.description = f"{self._name}, computed in {origin.precision} on {origin.runtime}"
+        if origin.images not in (tuple(self._samples.images.recipes), ()):
+            self.hints = [
+                f"{self._name} came from images that were prepared otherwise "
+                f"({'; '.join(origin.images)}); give the same `normalize` and `resize`"
+            ]
+        self.coverage.add({name: expected[name] for name in expected if name in self._specs})
+        return Trial(run.label, run.feed, expected, origin=origin)
+
+    def _read(self, run: Run, place: Path) -> tuple[dict[str, Any], Origin]:
+        paths = [sample.results_in(place) for sample in run.members] if place.is_dir() else [place]
+        each, origin = [self._read_file(path) for path in paths], read_origin(paths[0])
         if not run.rows:
             return each[0], origin
         rows = [*each, *[each[-1]] * run.rows][: run.rows]
@@ -99,7 +120,12 @@ class Expectations:
                 f"none of the model's outputs ({', '.join(self._specs)}) is in {source}; give the "
                 "results that `opgraft run` saved for these inputs"
             )
-        self.absent |= self._specs.keys() - found.keys()
+        self.warnings += [
+            f"output {name!r} is not in {self._name}, so it was not compared; save it with "
+            "`opgraft run`"
+            for name in self._specs
+            if name not in found
+        ]
         return {
             name: _as_output(self._specs[name], value, source) if name in self._specs else value
             for name, value in found.items()

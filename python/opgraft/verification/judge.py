@@ -5,33 +5,29 @@ witness explains it, and the witness is then named in the result.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
 from opgraft.inputs.files.results import Origin
-from opgraft.onnx_model import editing
 from opgraft.runtime.model import shape_of
-from opgraft.verification.compare.comparator import Comparator, Comparison
-from opgraft.verification.compare.parts import Parts
+from opgraft.verification.compare.comparator import Comparator
 from opgraft.verification.compare.tensors import TensorComparator
-from opgraft.verification.compare.tolerances import TOLERANCES, Tolerances, tolerances_of
-from opgraft.verification.reports import Case, Difference, Outputs, WitnessName
+from opgraft.verification.compare.tolerances import Tolerances, coarsest, tolerances_of
+from opgraft.verification.reports import Case, Difference, Outputs
 from opgraft.verification.runnable import Runnable
-from opgraft.verification.witnesses.dispute import Dispute, Evidence, Witness
+from opgraft.verification.witnesses.dispute import Dispute
 from opgraft.verification.witnesses.dispute import Trial as Trial
 from opgraft.verification.witnesses.rounding import float64_run, unstable_value
 from opgraft.verification.witnesses.ties import tied_choice
 
-WITNESSES: dict[WitnessName, Witness] = {
-    "float64 run": float64_run,
-    "tied choice": tied_choice,
-    "unstable value": unstable_value,
-}
+# Each is given the dispute, and the graph that gave the expected results, if one did.
+WITNESSES = float64_run, tied_choice, unstable_value
 
 
 def make_case(trial: Trial, found: list[Difference]) -> Case:
@@ -48,38 +44,18 @@ def _with_limits(found: Iterable[Difference], tolerances: Tolerances) -> list[Di
     ]
 
 
-def _credited(before: Difference, after: Difference, witness: WitnessName) -> Difference:
-    """Return `after`, with the witnesses that brought it about."""
-    explained = max(before.wrong - after.wrong, after.passed > before.passed)
-    named = [*before.witnesses, *after.witnesses, *[witness] * (explained > 0)]
-    return replace(
-        after,
-        ties=max(after.ties, before.ties + explained * (witness == "tied choice")),
-        sensitive=before.sensitive + explained * (witness == "unstable value"),
-        witnesses=tuple(dict.fromkeys(named)),
-    )
-
-
-def _testimony(witness: Witness, dispute: Dispute) -> Iterator[Evidence]:
-    with contextlib.suppress(OpgraftError):  # a graph that does not run is no evidence
-        yield from witness(dispute)
-
-
 @dataclass
 class Pool:
     """What the runs of one check add up to."""
 
-    summaries: dict[Comparator, list[Any]] = field(default_factory=dict)
-    tolerances: Tolerances = field(default_factory=dict)
+    runs: list[tuple[Comparator, Tolerances, Any]] = field(default_factory=list)  # with summaries
 
-    def include(self, other: "Pool") -> None:
-        for comparator, runs in other.summaries.items():
-            self.summaries.setdefault(comparator, []).extend(runs)
-        self.tolerances = other.tolerances
-
-    def case(self, label: str = "all inputs together") -> Case:
-        found = (d for c, runs in self.summaries.items() for d in c.pool(runs, self.tolerances))
-        return Case(label, {}, _with_limits(found, self.tolerances))
+    def case(self) -> Case:
+        found = []
+        for comparator, tolerances in {run[0]: run[1] for run in self.runs}.items():
+            summaries = [summary for own, _, summary in self.runs if own is comparator]
+            found += _with_limits(comparator.pool(summaries, tolerances), tolerances)
+        return Case("all inputs together", {}, found)
 
     def failed_cases(self) -> list[Case]:
         return [case] if (case := self.case()).failures else []
@@ -107,7 +83,9 @@ class Judge:
         reference: Runnable | None = None,
         precision: str = "fp32",
     ) -> None:
-        self.model, self.comparator, self._given_reference = model, comparator, reference
+        self.model, self.comparator = model, comparator
+        self.reference = reference or Runnable.in_float32(model)
+        self._tensors = TensorComparator(self.reference)
         self._tolerance, self._tf32, self._precision = tolerance, tf32, precision
         self._tolerances: dict[Origin | None, Tolerances] = {}
 
@@ -115,15 +93,6 @@ class Judge:
     def runnable(self) -> Runnable:
         """The model on the CPU, with its half precision really rounded."""
         return Runnable.as_stored(self.model)
-
-    @cached_property
-    def reference(self) -> Runnable:
-        return self._given_reference or Runnable.in_float32(self.model)
-
-    @cached_property
-    def _tensors(self) -> TensorComparator:
-        names = map(editing.name, self.reference.graph.graph.outputs)
-        return TensorComparator(Parts(self.reference, list(names)))
 
     def for_model(self, model: ir.Model) -> "Judge":
         """Return a judge of another model, with the same reference and settings."""
@@ -134,9 +103,8 @@ class Judge:
 
     def tolerances(self, origin: Origin | None = None) -> Tolerances:
         if origin not in self._tolerances:
-            other = origin or Origin()
-            precision = max(self._precision, other.precision, key=TOLERANCES.__getitem__)
-            graphs, tf32 = (self.model, self.reference.graph), self._tf32 or other.tf32
+            other, graphs = origin or Origin(), (self.model, self.reference.graph)
+            precision, tf32 = coarsest(self._precision, other.precision), self._tf32 or other.tf32
             self._tolerances[origin] = tolerances_of(*graphs, self._tolerance, tf32, precision)
         return self._tolerances[origin]
 
@@ -159,14 +127,14 @@ class Judge:
         tolerances, found, rest = self.tolerances(trial.origin), [], dict(trial.expected)
         tested = tested if tested and tested.shows_cheaply else None
         for comparator in filter(None, (self.comparator, self._tensors)):
-            if not (expected := {name: rest.pop(name) for name in comparator.select(rest)}):
+            if not (expected := rest and {n: rest.pop(n) for n in comparator.select(rest)}):
                 continue
             own = replace(trial, expected=expected) if rest or found else trial
-            comparison = comparator.compare(trial.inputs, actual, expected, tolerances)
-            if pool is not None:
-                pool.include(Pool({comparator: [comparison.summary()]}, tolerances))
-            hearing = _Hearing(self, comparator, tolerances, share)
-            found += hearing.settle(own, actual, tested, comparison)
+            with np.errstate(all="ignore"):
+                dispute = Dispute(own, actual, comparator, tolerances, share, self.model, tested)
+                if pool is not None and trial.is_realistic:
+                    pool.runs.append((comparator, tolerances, dispute.comparison.summary()))
+                found += self._settle(dispute).values()
         return _with_limits(found, tolerances)
 
     def case(self, trial: Trial, tested: Runnable, **options: Any) -> Case:
@@ -180,94 +148,40 @@ class Judge:
         except OpgraftError as error:
             return str(error)
 
-
-@dataclass(frozen=True)
-class _Hearing:
-    """Calls the witnesses for the outputs of one comparator."""
-
-    judge: Judge
-    comparator: Comparator
-    tolerances: Tolerances
-    share: float
-
-    def _open(self, found: Iterable[Difference]) -> list[Difference]:
-        return [one for one in found if one.share > self.share and one.name in self.tolerances]
-
-    def settle(
-        self,
-        trial: Trial,
-        actual: Outputs,
-        tested: Runnable | None,
-        comparison: Comparison | None = None,
-    ) -> list[Difference]:
-        comparison = comparison or self._compare(trial, actual, trial.expected)
-        found = {one.name: one for one in comparison.differences()}
-        if not (unsettled := self._open(found.values())):
-            return list(found.values())
-        limit = max((self.tolerances[one.name] for one in unsettled), key=lambda t: t.tolerance)
-        reference = self.judge.reference if trial.origin is None else None
-        model = self.judge.model
-        dispute = Dispute(trial, actual, model, tested, reference, comparison, unsettled, limit)
-        for name, witness in WITNESSES.items():
-            for evidence in _testimony(witness, dispute) if dispute.open else ():
-                self._weigh(dispute, evidence, name, found)
-                if not dispute.open:
-                    break
-        for one in dispute.open:
-            if not one.passed and not one.problem and one.name in dispute.problems:
-                found[one.name] = replace(one, problem=dispute.problems[one.name])
+    def _settle(self, dispute: Dispute) -> dict[str, Difference]:
+        reference = self.reference if dispute.trial.origin is None else None
+        for witness in WITNESSES:
+            with contextlib.suppress(OpgraftError):  # a graph that does not run is no evidence
+                if dispute.open:
+                    witness(dispute, reference)
         if dispute.open and reference is None:
             with contextlib.suppress(OpgraftError):
-                found |= self._through_the_graph(dispute)
-        return list(found.values())
+                self._settle_through_the_graph(dispute)
+        for one in dispute.open:
+            if not (one.passed or one.problem):
+                dispute.found[one.name] = replace(one, problem=dispute.problems.get(one.name))
+        return dispute.found
 
-    def _compare(self, trial: Trial, actual: Outputs, expected: Outputs) -> Comparison:
-        selected = {name: expected[name] for name in trial.expected}
-        return self.comparator.compare(trial.inputs, actual, selected, self.tolerances)
-
-    def _weigh(
-        self, dispute: Dispute, evidence: Evidence, name: WitnessName, found: dict[str, Difference]
-    ) -> None:
-        comparison = dispute.comparison
-        if evidence.replaces:
-            comparison = self._compare(dispute.trial, dispute.actual, evidence.outputs)
-        else:
-            comparison.admit(evidence.outputs, name)
-        # The later witnesses run in float32, so a float64 run counts only where it is enough.
-        is_final = name == "float64 run"
-        if not is_final:
-            dispute.comparison = comparison
-        before = {one.name: one for one in dispute.open}
-        for after in comparison.differences():
-            if after.name in before and (
-                after.passed or not (is_final or before[after.name].passed)
-            ):
-                found[after.name] = _credited(before[after.name], after, name)
-        dispute.open = self._open(found.values())
-
-    def _through_the_graph(self, dispute: Dispute) -> dict[str, Difference]:
+    def _settle_through_the_graph(self, dispute: Dispute) -> None:
         """Results of a module, an engine or an earlier run can be neither rerun nor looked into.
 
         So both sides are held to the reference graph, each with half of the tolerance.
         """
-        trial, graph = dispute.trial, self.judge.reference
-        is_tested = dispute.tested is not None and dispute.tested.graph is graph.graph
-        between = dispute.actual if is_tested else graph.run(trial.inputs)
+        trial, tolerances = dispute.trial, dispute.tolerances
+        between = dispute.actual
+        if dispute.tested is None or dispute.tested.graph is not self.reference.graph:
+            between = self.reference.run(trial.inputs)
+            tolerances = {n: replace(t, tolerance=t.tolerance / 2) for n, t in tolerances.items()}
         if not between.keys() >= trial.expected.keys():
-            return {}
+            return
         own = Trial(trial.label, trial.inputs, {n: between[n] for n in trial.expected}, origin=None)
-        halved = {
-            n: replace(one, tolerance=one.tolerance / 2) for n, one in self.tolerances.items()
-        }
-        hearing = self if is_tested else replace(self, tolerances=halved)
-        legs = hearing.settle(own, trial.expected, None)
-        if not is_tested:
-            legs += hearing.settle(own, dispute.actual, dispute.tested)
-        found = {}
-        for direct in dispute.open:
-            both = [leg for leg in legs if leg.name == direct.name]
-            if all(leg.passed for leg in both):
-                found[direct.name] = max(both, key=lambda leg: len(leg.witnesses))
-            elif not (direct.passed or direct.problem):
-                found[direct.name] = replace(direct, problem=both[0].problem)
-        return found
+        legs = [
+            self._settle(replace(dispute, trial=own, tolerances=tolerances, actual=side, tested=by))
+            for side, by in ((trial.expected, None), (dispute.actual, dispute.tested))
+        ]
+        for name in (one.name for one in dispute.open):
+            witnessed = [leg[name] for leg in legs if leg[name].witnesses]
+            if witnessed and all(leg[name].passed for leg in legs):
+                dispute.found[name] = witnessed[0]
+            elif problem := legs[0][name].problem:
+                dispute.problems[name] = problem

@@ -1,16 +1,13 @@
 """A graph in ONNX Runtime whose inner values can be shown or replaced."""
 
-import copy
-import tempfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
+from copy import deepcopy
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.engine.building.builder import build
 from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.analysis.precisions import is_quantised
 from opgraft.onnx_model.io import saving, serde
@@ -18,14 +15,11 @@ from opgraft.onnx_model.metadata.detector import Detections, read_detections
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.passes import opset, rounding
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime.loader import load
 from opgraft.runtime.model import InputNames, Model, OnConversion, check_input_names, names_of
 from opgraft.runtime.ort.model import OrtModel
-from opgraft.runtime.tensorrt.model import EngineModel
-from opgraft.support import files
 from opgraft.verification.reports import Feed
 
-_OPEN_SESSIONS = 4
+_OPEN_SESSIONS = 8
 
 
 def holds_floats(value: ir.Value) -> bool:
@@ -37,28 +31,42 @@ def main_values(model: ir.Model) -> dict[str, ir.Value]:
     return {editing.name(value): value for value in (*editing.given(model.graph), *computed)}
 
 
-def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
-    """Return a copy that computes these values, and nothing else."""
-    model = serde.copy(model)
-    values = main_values(model)
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
-    editing.remove_unused(model)
-    return model
+class ModelCopy(editing.Editor):
+    """A copy of a model to experiment with. The values named in `inputs` become inputs."""
 
+    def __init__(self, model: ir.Model, inputs: Iterable[str] = ()) -> None:
+        self.model = serde.copy(model, to_run=True)
+        super().__init__(self.model)
+        self.graph, self.values = self.model.graph, main_values(self.model)
+        for name in inputs:
+            if not (old := self.values[name]).is_graph_input():
+                self.graph.initializers.pop(name, None)
+                old.name, new = self.fresh(f"{name}_unused"), ir.Value(name=name, type=old.type)
+                old.replace_all_uses_with(new, replace_graph_outputs=True)
+                self.graph.inputs.append(new)
+                self.values[name] = new
 
-def with_inputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
-    """Return a copy in which these values are inputs."""
-    model = serde.copy(model)
-    editor, values = editing.Editor(model), main_values(model)
-    for name in names:
-        if not (old := values[name]).is_graph_input():
-            if old.is_initializer():
-                del model.graph.initializers[name]
-            old.name, new = editor.fresh(f"{name}_unused"), ir.Value(name=name, type=old.type)
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            model.graph.inputs.append(new)
-    return model
+    def add(
+        self, op_type: str, *inputs: Any, before: ir.Node | None = None, **attributes: Any
+    ) -> ir.Value:
+        """Add a node, by default at the end. Numbers and arrays become float32 constants."""
+        operands = [
+            value
+            if isinstance(value, ir.Value)
+            else self.add("Constant", before=before, value=ir.Tensor(np.array(value, np.float32)))
+            for value in inputs
+        ]
+        result = ir.Value(name=self.fresh(op_type))
+        node = ir.node(op_type, operands, attributes, outputs=[result])
+        self.graph.insert_before(before, node) if before else self.graph.append(node)
+        return result
+
+    def computing(self, names: Iterable[str]) -> ir.Model:
+        """Return the model, with these values as its outputs and nothing that they do not need."""
+        self.graph.outputs.clear()
+        self.graph.outputs.extend(self.values[name] for name in dict.fromkeys(names))
+        editing.remove_unused(self.model)
+        return self.model
 
 
 def fits_in_memory(model: ir.Model) -> bool:
@@ -124,13 +132,11 @@ class Runnable:
     ) -> dict[str, Any]:
         names = tuple(names)
         if (opened := self._sessions.pop(key := (names, tuple(forced)), None)) is None:
-            graph = with_inputs(self.graph, forced) if forced else self.graph
-            opened = self._open(with_outputs(graph, names))
+            opened = self._open(ModelCopy(self.graph, forced).computing(names))
         self._sessions = dict([*self._sessions.items(), (key, opened)][-_OPEN_SESSIONS:])
         session, weights = opened
-        return session.run(
-            {**weights, **self._unshared(feed), **forced}, on_conversion=on_conversion
-        )
+        inputs = {**weights, **self._unshared(feed), **forced}
+        return session.run(inputs, on_conversion=on_conversion)
 
     def run(
         self, feed: Feed, shown: Collection[str] = (), on_conversion: OnConversion = None
@@ -146,17 +152,14 @@ class Runnable:
         self, feed: Feed, names: Iterable[str], forced: Feed | None = None
     ) -> dict[str, Any]:
         """Compute these values and nothing after them, with those in `forced` replaced."""
-        return self._run(feed, names, forced or {})
+        return self._run(feed, wanted, forced or {}) if (wanted := list(names)) else {}
 
     def sizes(self, feed: Feed, names: Collection[str]) -> dict[str, int]:
         """Count these values' elements, without holding them."""
-        graph = serde.copy(self.graph)
-        editor, values = editing.Editor(graph), main_values(graph)
-        counts = {
-            n: editing.name(editor.apply("Size", values[n], ir.DataType.INT64)) for n in names
-        }
-        found = self.like(graph).values(feed, counts.values())
-        return {name: int(found[count]) for name, count in counts.items()}
+        counting = ModelCopy(self.graph)
+        counts = [editing.name(counting.add("Size", counting.values[name])) for name in names]
+        found = self.like(counting.model).values(feed, counts)
+        return dict(zip(names, map(int, found.values()), strict=True))
 
     def can_show(self, value: ir.Value) -> bool:
         return value.type is None or editing.is_tensor(value)
@@ -172,7 +175,7 @@ class Runnable:
         return any(n.op_type == "BatchNormalization" and len(n.outputs) > 1 for n in every)
 
     def _unshared(self, feed: Feed) -> Feed:
-        return copy.deepcopy(feed) if self._writes_to_inputs else feed
+        return deepcopy(feed) if self._writes_to_inputs else feed
 
     @cached_property
     def inputs(self) -> tuple[tensors.TensorSpec, ...]:
@@ -194,47 +197,3 @@ class Runnable:
     def detections(self) -> Detections | None:
         outputs = list(map(editing.name, self.graph.graph.outputs))
         return read_detections(self.graph.metadata_props, outputs)
-
-
-class RunnableEngine(Runnable):
-    """Shows an engine's inner values, by building it again with them as outputs."""
-
-    shows_cheaply = False
-
-    def __init__(
-        self, graph: ir.Model, engine: EngineModel, plugins: Sequence[files.PathLike]
-    ) -> None:
-        super().__init__(graph, loaded=engine)
-        self._engine, self._plugins = engine, plugins
-
-    def can_show(self, value: ir.Value) -> bool:
-        # TensorRT works out integers that are shapes on the host, and may refuse them as outputs.
-        return holds_floats(value)
-
-    def values(
-        self, feed: Feed, names: Iterable[str], forced: Feed | None = None
-    ) -> dict[str, Any]:
-        engine, manifest, names = self._engine, self._engine.manifest, list(names)
-        shapes = {
-            spec.name: np.ravel(feed[spec.name]).tolist()
-            if spec.name in engine.value_inputs
-            else np.shape(feed[spec.name])
-            for spec in engine.inputs
-        }
-        standard = bool(manifest and any(n.implementation == "standard" for n in manifest.nodes))
-        with tempfile.TemporaryDirectory() as folder:
-            source, plan = Path(folder, "layers.onnx"), Path(folder, "layers.engine")
-            outputs = map(editing.name, self.graph.graph.outputs)
-            saving.save_model(with_outputs(self.graph, [*outputs, *names]), source)
-            build(
-                source,
-                plan,
-                shapes={name: (shape, shape, shape) for name, shape in shapes.items()},
-                backend=manifest.backend if manifest else "auto",
-                tf32=manifest.tf32 if manifest else True,
-                plugins=self._plugins,
-                allow_standard=standard,
-            )
-            with load(plan, plugins=self._plugins) as rebuilt:
-                found = rebuilt.run(feed)
-        return {name: found[name] for name in names}

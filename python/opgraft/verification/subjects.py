@@ -1,17 +1,23 @@
 """The model under test, and the ways in which it is run."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from opgraft.engine.building.builder import build
 from opgraft.errors import ArgumentError, FileError, OpgraftError
 from opgraft.inputs.files.results import origin_of
 from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.analysis.dataflow import Flow
 from opgraft.onnx_model.io.loading import load_model
-from opgraft.onnx_model.metadata import detector
+from opgraft.onnx_model.io.saving import save_model
+from opgraft.onnx_model.metadata import conversion, detector
 from opgraft.onnx_model.passes import rounding
 from opgraft.onnx_model.tensors import TensorSpec, output_specs
 from opgraft.runtime.loader import ModelLike, engine_path, load
@@ -21,8 +27,8 @@ from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
 from opgraft.support.libraries import import_ort
 from opgraft.verification import cases
-from opgraft.verification.reports import Rounding
-from opgraft.verification.runnable import Runnable, RunnableEngine
+from opgraft.verification.reports import Feed, Rounding
+from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats
 
 
 def cpu_runtime() -> str:
@@ -43,6 +49,11 @@ class Subject:
     @property
     def is_engine(self) -> bool:
         return isinstance(self.loaded, EngineModel)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether `convert` has made it INT8."""
+        return conversion.CALIBRATION_KEY in self.graph.metadata_props
 
     @property
     def on_cpu(self) -> bool:
@@ -99,6 +110,50 @@ class Subject:
         ][:1]
 
 
+class RunnableEngine(Runnable):
+    """Shows an engine's inner values, by building it again with them as outputs."""
+
+    shows_cheaply = False
+
+    def __init__(
+        self, graph: ir.Model, engine: EngineModel, plugins: Sequence[files.PathLike]
+    ) -> None:
+        super().__init__(graph, loaded=engine)
+        self._engine, self._plugins = engine, plugins
+
+    def can_show(self, value: ir.Value) -> bool:
+        # TensorRT works out integers that are shapes on the host, and may refuse them as outputs.
+        return holds_floats(value)
+
+    def values(
+        self, feed: Feed, names: Iterable[str], forced: Feed | None = None
+    ) -> dict[str, Any]:
+        engine, manifest, names = self._engine, self._engine.manifest, list(names)
+        shapes = {
+            spec.name: np.ravel(feed[spec.name]).tolist()
+            if spec.name in engine.value_inputs
+            else np.shape(feed[spec.name])
+            for spec in engine.inputs
+        }
+        standard = bool(manifest and any(n.implementation == "standard" for n in manifest.nodes))
+        with tempfile.TemporaryDirectory() as folder:
+            source, plan = Path(folder, "layers.onnx"), Path(folder, "layers.engine")
+            outputs = map(editing.name, self.graph.graph.outputs)
+            save_model(ModelCopy(self.graph).computing([*outputs, *names]), source)
+            build(
+                source,
+                plan,
+                shapes={name: (shape, shape, shape) for name, shape in shapes.items()},
+                backend=manifest.backend if manifest else "auto",
+                tf32=manifest.tf32 if manifest else True,
+                plugins=self._plugins,
+                allow_standard=standard,
+            )
+            with load(plan, plugins=self._plugins) as rebuilt:
+                found = rebuilt.run(feed)
+        return {name: found[name] for name in names}
+
+
 def _as_one_node(engine: EngineModel) -> ir.Model:
     """Stand in for an engine's ONNX model, of which only the inputs and outputs are known."""
     inputs, outputs = (
@@ -113,21 +168,10 @@ def _as_one_node(engine: EngineModel) -> ir.Model:
 
 
 def _engine_subject(
-    engine: EngineModel,
-    path: ModelLike,
-    onnx_path: files.PathLike | None,
-    plugins: Sequence[files.PathLike],
-    needs_graph: bool,
+    engine: EngineModel, source: ir.Model | None, plugins: Sequence[files.PathLike]
 ) -> Subject:
-    try:
-        source = cases.source_of(files.as_path(path, "engine"), engine.manifest, onnx_path)
-    except FileError:
-        if needs_graph or onnx_path is not None:
-            raise
-        source = _as_one_node(engine)
-        return Subject(source, engine, RunnableEngine(source, engine, plugins), is_opaque=True)
-    graph = editing.normalized(source, keep_plugins=True)
-    return Subject(source, engine, RunnableEngine(graph, engine, plugins))
+    graph = editing.normalized(source, keep_plugins=True) if source else _as_one_node(engine)
+    return Subject(source or graph, engine, RunnableEngine(graph, engine, plugins), not source)
 
 
 @contextlib.contextmanager
@@ -151,7 +195,10 @@ def open_subject(
             raise
     with loaded or contextlib.nullcontext():
         if isinstance(loaded, EngineModel):
-            yield _engine_subject(loaded, model, onnx_path, plugins, needs_graph)
+            found = None
+            with contextlib.suppress(*(() if needs_graph or onnx_path else (FileError,))):
+                found = cases.source_of(files.as_path(model, "engine"), loaded.manifest, onnx_path)
+            yield _engine_subject(loaded, found, plugins)
         else:
             source = load_model(model)
             runnable = Runnable(editing.normalized(source), optimize=True, loaded=loaded)

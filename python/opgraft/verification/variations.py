@@ -9,13 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.engine import profiles
-from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.errors import OpgraftError
 from opgraft.inputs.generated.ranges import Ranges, is_within, read_ranges
 from opgraft.inputs.samples import InputSource, Signature
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.verification import cases
+from opgraft.verification.judge import Trial
 from opgraft.verification.reports import Feed
 
 Feeds = Iterable[tuple[str, Feed]]  # each with its label
@@ -25,6 +26,10 @@ MakeSource = Callable[[Any], InputSource | None]
 _MOST_FLAGS = 8
 _KEPT_FEEDS = 2
 _USUAL_STRIDE = 32
+# Whether the batch changes, and the factors of the other dynamic axes.
+_Recipe = tuple[bool, tuple[float, ...]]
+_SMALLER = (True, (0.875, 0.75)), (True, ()), (False, (0.875, 0.75))
+_LARGER = False, (1.25, 1.125)
 
 
 def _peak(value: Any) -> float:
@@ -66,9 +71,10 @@ class CheckInputs:
     def source(self) -> InputSource | None:
         return None if self.ranges else self.make_source(self.first if self.is_given else None)
 
-    def generated(self, attempt: int) -> Feeds:
-        options = {"attempt": attempt, "ranges": self.ranges, "images": self.source()}
-        return cases.generate(self.signature, self.model, self.shapes, **options)  # type: ignore[arg-type]
+    def generated(self, attempt: int, shapes: profiles.Shapes = None) -> Feeds:
+        options: dict[str, Any] = {"ranges": self.ranges, "images": self.source()}
+        shapes = shapes or self.shapes
+        return cases.generate(self.signature, self.model, shapes, attempt=attempt, **options)
 
     def default(self) -> Feeds:
         """The inputs to use when the user gives none."""
@@ -98,15 +104,17 @@ class CheckInputs:
 
     def _at(self, shapes: Mapping[str, Shape]) -> Feed:
         """Bring the first inputs to these shapes. Further rows come from the second, if any."""
-        feed = dict(first := self.first[0][1])
+        if not self.is_given:
+            return next(iter(self.generated(0, profiles.read_profiles(shapes))))[1]
+        first, last = self.first[0][1], self.first[-1][1]
+        feed, dynamic = dict(first), self._dynamic_axes(first)
         for name, shape in shapes.items():
-            own, other = (
-                np.asarray(first[name]),
-                np.asarray(self.first[-1][1].get(name, first[name])),
-            )
+            own, other = np.asarray(first[name]), np.asarray(last.get(name, first[name]))
             if shape and shape[0] > len(own) and other.size:
-                rows = (_resized(array, (len(own), *shape[1:])) for array in (own, other))
-                own = np.concatenate(list(rows))
+                if first is last:  # equal rows would hide a model that mixes them up
+                    axes = {axis for n, axis in dynamic if n == name and axis}
+                    other = np.flip(other, tuple(axes or range(3, other.ndim)))
+                own = np.concatenate([_resized(a, (len(own), *shape[1:])) for a in (own, other)])
             feed[name] = _resized(own, shape)
         return feed
 
@@ -123,29 +131,28 @@ class CheckInputs:
             shapes[name][axis] = sizes[key]
         return self.signature.limits.nearest(shapes)
 
-    def other_sizes(self) -> Iterator[Feeds]:
-        """Yield groups of inputs. The first of a group that the reference can run is enough."""
+    def at_other_sizes(self, make_trial: Callable[[str, Feed], Trial]) -> Iterator[Trial]:
+        """Sizes that the reference cannot run at are left out: a model may need multiples of 32."""
         if self.shapes or not self.first or all(len(sizes) > 1 for sizes in self._seen.values()):
             return
+        groups = [self._variants(*_SMALLER), self._variants(_LARGER)]
         if source := self.source():
-            yield from ([variation] for variation in source.variations())
-        elif all(np.size(self.first[0][1][name]) for name, _ in self._seen):
-            yield self._variants([(True, (0.875, 0.75)), (True, ()), (False, (0.875, 0.75))])
-            if any(axis for _, axis in self._seen):
-                yield self._variants([(False, (1.25, 1.125))])
+            groups = [[variation] for variation in source.variations()]
+        for group in groups:  # the first of each that runs is enough
+            for label, feed in group:
+                with contextlib.suppress(OpgraftError):
+                    yield make_trial(label, feed)
+                    self.note(label, feed)
+                    break
 
-    def _variants(self, recipes: list[tuple[bool, tuple[float, ...]]]) -> Feeds:
+    def _variants(self, *recipes: _Recipe) -> Feeds:
         for recipe in recipes:
             shapes = self._other_shapes(*recipe)
-            is_new = any(
-                shapes[name][axis] not in seen for (name, axis), seen in self._seen.items()
-            )
-            try:
-                cases.check_fit(self.signature, shapes)
-            except ArgumentError:
-                continue
-            if is_new:
-                yield "other sizes", self._at(shapes)
+            if any(shapes[name][axis] not in seen for (name, axis), seen in self._seen.items()):
+                # The model may refuse the shapes, and an empty array cannot be extended.
+                with contextlib.suppress(OpgraftError, ValueError):
+                    cases.check_fit(self.signature, shapes)
+                    yield "other sizes", self._at(shapes)
 
     def untried(self) -> list[str]:
         """Say which dynamic inputs were only ever tried at one size."""
@@ -164,11 +171,8 @@ class CheckInputs:
 
     def _other_values(self) -> Feeds:
         first = self.first[0][1]
-        singles = {
-            n: np.asarray(v)
-            for n, v in first.items()
-            if np.isscalar(v) or getattr(v, "size", 0) == 1
-        }
+        plain = {n: v for n, v in first.items() if np.isscalar(v) or isinstance(v, np.ndarray)}
+        singles = {name: np.asarray(value) for name, value in plain.items() if np.size(value) == 1}
         flags = [n for n, v in singles.items() if v.dtype.kind in "biu" and v.item() in (0, 1)]
         for name in flags[:_MOST_FLAGS]:
             flipped = np.asarray(singles[name] == 0, singles[name].dtype)
@@ -183,7 +187,7 @@ class CheckInputs:
     def other_values(self) -> Iterator[tuple[str, Feed]]:
         """Yield inputs that may reach what the usual ones have not, the most similar first."""
         ranges = read_ranges(self.ranges)
-        return (other for other in self._other_values() if is_within(ranges, other[1]))
+        yield from (other for other in self._other_values() if is_within(ranges, other[1]))
 
     def extremes(self) -> Feeds:
         """Real data has zeros, and pixels or coordinates in the hundreds. Noise has neither."""

@@ -160,10 +160,19 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def copy(model: ir.Model) -> ir.Model:
-    """Return a model that can be edited on its own. The two share their weights."""
+def _sharing_functions(model: ir.Model) -> ir.Model:
+    functions, metadata = list(model.functions.values()), dict(model.metadata_props)
+    graph = model.graph.clone()
+    return ir.Model(graph, ir_version=model.ir_version, functions=functions, metadata_props=metadata)
+
+
+def copy(model: ir.Model, *, to_run: bool = False) -> ir.Model:
+    """Return a model that can be edited on its own. The two share their weights.
+
+    A copy that is only `to_run` also shares the functions, which take long to copy.
+    """
     try:
-        clone = model.clone()
+        clone = _sharing_functions(model) if to_run else model.clone()
     except RuntimeError as error:
         read = (value for node in model.graph.all_nodes() for value in node.inputs if value)
         outputs = (value for graph in model.graphs() for value in graph.outputs)
@@ -186,7 +195,7 @@ def without_weights(
 
     The copy is quick to serialise, whatever the model's size. `keep` chooses weights that stay.
     """
-    model, weights = copy(model), {}
+    model, weights = copy(model, to_run=True), {}
     for name, value in list(model.graph.initializers.items()):
         held = value.const_value
         if held and (_is_large(held) or isinstance(held, FileTensor)) and not (keep and keep(held)):

@@ -16,18 +16,17 @@ import onnx_ir as ir
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS, MOVING_OPS, Flow
-from opgraft.onnx_model.io import serde
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare.statistics import as_rows
 from opgraft.verification.reports import Feed
-from opgraft.verification.runnable import Runnable, holds_floats, main_values
+from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats
 
 _FLOAT = ir.DataType.FLOAT
 # The inputs that each of these joins. None stands for all.
 _JOINING = {"Concat": None, "Where": (1, 2), "ScatterND": (0, 2), "ScatterElements": (0, 2)}
-_MOVING = MOVING_OPS - {"Pad", *_JOINING}
+_MOVING = MOVING_OPS - {"Pad", *_JOINING} | {"Compress"}
 _IN_PLACE = {"Abs", "Cast", "Clip", "LogSoftmax", "Neg", "Relu"}
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Max", "Min"}
 # A constant with this few values is a mask or a list of units. One with more is a learned weight.
 _MOST_LEVELS = 8
 
@@ -46,9 +45,9 @@ Labels = Array | float  # one for each element, or one for all
 class _Labeller:
     """Adds the nodes that compute the labels of some values."""
 
-    def __init__(self, model: ir.Model, values: Collection[ir.Value]) -> None:
-        self._graph, self._editor, flow = model.graph, editing.Editor(model), Flow(model)
-        self._random = random.Random(0)
+    def __init__(self, copy: ModelCopy, values: Collection[ir.Value]) -> None:
+        self._copy, self._add, self._random = copy, copy.add, random.Random(0)
+        model, flow = copy.model, Flow(copy.model)
         layers = (node.outputs[0] for node in model.graph if node.op_type in HEAVY_OPS)
         self._learned = flow.downstream(layers, lambda _, result, __: holds_floats(result))
         needed = flow.upstream(values, lambda source, _, node: source in self._carried(node))
@@ -69,24 +68,12 @@ class _Labeller:
             return [given[slot] for slot in _JOINING[node.op_type] or range(len(given))]
         if node.op_type in _MOVING | _IN_PLACE:
             return given[:1] if holds_floats(given[0]) else []
-        if node.op_type not in _ARITHMETIC:
+        if node.op_type not in _ARITHMETIC or len(given) != 2:
             return []
-        data = [value for value in given if ir.convenience.get_const_tensor(value) is None]
-        if node.op_type in ("Add", "Sub"):
-            data = [value for value in data if value in self._learned] or data[:1]
+        data = [value for value in given if editing.constant(value) is None]
+        is_sum = node.op_type in ("Add", "Sub")
+        data = [value for value in data if value in self._learned] or data[: 1 if is_sum else 2]
         return data if len(data) == 1 else []
-
-    def _add(self, op_type: str, *inputs: ir.Value | Labels, **attributes: int) -> ir.Value:
-        values = [v if isinstance(v, ir.Value) else self._constant(v) for v in inputs]
-        result = ir.Value(name=self._editor.fresh("part"))
-        self._graph.append(ir.node(op_type, values, attributes, outputs=[result]))
-        return result
-
-    def _constant(self, labels: Labels) -> ir.Value:
-        tensor = ir.Tensor(np.array(labels, np.float32))
-        value = ir.val(self._editor.fresh("label"), const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
 
     def _fresh(self) -> float:
         return 4.0 * self._random.randrange(1, 1 << 16)
@@ -96,7 +83,7 @@ class _Labeller:
 
     def _mask_labels(self, operand: ir.Value) -> ir.Value | Array | None:
         """A mask that is added to scores is zero where it keeps them."""
-        if (constant := ir.convenience.get_const_tensor(operand)) is None:
+        if (constant := editing.constant(operand)) is None:
             filled = self._add("Cast", operand, to=int(ir.DataType.BOOL))
             return self._add("Mul", self._add("Cast", filled, to=int(_FLOAT)), self._fresh())
         levels, places = np.unique(constant.numpy(), return_inverse=True)
@@ -126,31 +113,31 @@ class _Labeller:
                 own = self.labels.get(value, Kind.NUMBERS)
                 own = self._add("Add", own, self._fresh()) if joins else own
                 inputs[slot] = self._expanded(own, value)
-        results = [ir.Value(name=self._editor.fresh("part")) for _ in node.outputs]
+        results = [ir.Value(name=self._copy.fresh("part")) for _ in node.outputs]
         attributes = {name: a for name, a in node.attributes.items() if name != "reduction"}
-        self._graph.append(ir.node(node.op_type, inputs, attributes, outputs=results))
+        self._copy.graph.append(ir.node(node.op_type, inputs, attributes, outputs=results))
         return list(results)
 
 
 class Parts:
-    """Labels the elements of a graph's float values. That takes a run only where parts meet."""
+    """Labels the elements of these values, or of the outputs. It runs only where parts meet."""
 
-    def __init__(self, source: Runnable, names: Collection[str]) -> None:
+    def __init__(self, source: Runnable, names: Collection[str] = ()) -> None:
         self._source, self._names = source, names
         self._known: tuple[object, Mapping[str, Labels]] = None, {}
 
     @cached_property
     def _labelled(self) -> tuple[Runnable, dict[str, float], dict[str, str], bool]:
-        model = serde.copy(self._source.graph)
-        values = main_values(model)
-        wanted = {n: values[n] for n in self._names if n in values and holds_floats(values[n])}
-        before = len(model.graph)
-        labels = _Labeller(model, wanted.values()).labels
+        copy = ModelCopy(self._source.graph)
+        model, values, before = copy.model, copy.values, len(copy.graph)
+        names = self._names or map(editing.name, copy.graph.outputs)
+        wanted = {n: values[n] for n in names if n in values and holds_floats(values[n])}
+        labels = _Labeller(copy, wanted.values()).labels
         found = {name: labels.get(value, Kind.NUMBERS) for name, value in wanted.items()}
         fixed = {n: one for n, one in found.items() if not isinstance(one, ir.Value)}
         computed = {n: editing.name(one) for n, one in found.items() if isinstance(one, ir.Value)}
         added = {node.op_type for node in list(model.graph)[before:]}
-        by_shape = not any(op.startswith(("Cast", "Gather", "Scatter", "Where")) for op in added)
+        by_shape = not any(op.startswith(("Cast", "Compress", "Gather", "Scatter", "Where")) for op in added)
         return self._source.like(model), fixed, computed, by_shape
 
     def labels(self, feed: Feed, name: str, shape: tuple[int, ...]) -> Labels:

@@ -1,7 +1,7 @@
 """Sizes and similarities of arrays. Each follows the values' unit, and needs little memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -113,6 +113,8 @@ class Similarity:
 
     def _about_the_mean(self) -> tuple[float, float, float] | None:
         """A lone number has no row, so it is taken from the mean of all the runs."""
+        if not np.isfinite(self.products).all():
+            return math.inf, 0, 1
         count = max(self.products[2, 2], 1)
         totals = self.products[2, :2] if count > 1 else np.zeros(2)
         (got, both), (_, want) = self.products[:2, :2] - np.outer(totals, totals) / count
@@ -121,8 +123,6 @@ class Similarity:
     @property
     def cosine(self) -> float | None:
         """None: the expected values do not vary."""
-        if not np.isfinite(self.products).all():
-            return 0.0
         if (sums := self._about_the_mean()) is None:
             return None
         got, both, want = sums
@@ -130,12 +130,13 @@ class Similarity:
 
     @property
     def relative_error(self) -> float:
-        """The root mean square of the error, over that of the expected values."""
-        if not np.isfinite(self.products).all():
-            return math.inf
+        """The root mean square of the error, over that of the expected values.
+
+        Rounding has no direction, so an error that makes all values larger or smaller counts twice.
+        """
         got, both, want = self._about_the_mean() or (1, 1, 1)
-        return math.sqrt(max(got - 2 * both + want, 0) / want)
+        return max(math.sqrt(max(got - 2 * both + want, 0) / want), 2 * abs(both / want - 1))
 
 
-def lowest_cosine(similarities: Any) -> float | None:
+def lowest_cosine(similarities: Iterable[Similarity]) -> float | None:
     return min((cosine for one in similarities if (cosine := one.cosine) is not None), default=None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from opgraft.verification.compare.parts import Kind, Labels, Parts, split
 from opgraft.verification.compare.statistics import Similarity, centred, distance, is_floating
 from opgraft.verification.compare.tolerances import OutputTolerance, Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
+from opgraft.verification.runnable import Runnable
 
 _NOISY_RUNS = 3
 # If more of an output is unstable, the precision does not suit the model, and that is the fault.
@@ -149,14 +150,12 @@ def _compare_value(
         equal = not limit.is_8_bit and np.array_equal(actual, expected)
         parts = Kind.NUMBERS if equal else labels(expected.shape)
     arrays = actual, expected, np.broadcast_to(slack, expected.shape)
-    with np.errstate(all="ignore"):
-        return _compare_numbers(name, arrays, parts, limit)
+    return _compare_numbers(name, arrays, parts, limit)
 
 
 def _slack(expected: Array, other: Array, witness: WitnessName, limit: OutputTolerance) -> Array:
     """Return how far each element may be off, since the reference also gives `other`."""
-    with np.errstate(all="ignore"):
-        moves = np.nan_to_num(distance(other, expected), posinf=0)
+    moves = np.nan_to_num(distance(other, expected), posinf=0)
     if not is_floating(expected):  # the choice behind a changed index is open
         return np.where(moves > 0, np.inf, 0)
     if witness == "tied choice":
@@ -222,11 +221,15 @@ def pooled(summaries: Sequence[Mapping[str, Similarities]]) -> dict[str, Similar
     return totals
 
 
+@dataclass(eq=False)
 class TensorComparator:
     """The `Comparator` for outputs that have no other."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    reference: Runnable
+
+    @cached_property
+    def _parts(self) -> Parts:
+        return Parts(self.reference)
 
     def select(self, expected: Outputs) -> list[str]:
         return list(expected)
@@ -244,15 +247,9 @@ class TensorComparator:
             if numbers and tolerances[name].is_8_bit:
                 error, allowed = max(n.relative_error for n in numbers), tolerances[name].tolerance
                 text = f"its error as a whole is {error:.3g} of its size; {allowed:.3g} is allowed"
-                problem, cosine = (
-                    text if error > allowed else None,
-                    statistics.lowest_cosine(numbers),
-                )
-                found.append(
-                    Difference(
-                        name, not problem, error, allowed=allowed, problem=problem, cosine=cosine
-                    )
-                )
+                one = Difference(name, True, error, allowed=allowed)
+                one = replace(one, cosine=statistics.lowest_cosine(numbers))
+                found.append(replace(one, passed=False, problem=text) if error > allowed else one)
         return found
 
     def why_empty(self, expected: Outputs) -> str | None:

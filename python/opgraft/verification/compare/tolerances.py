@@ -1,7 +1,7 @@
 """The tolerance of each output, which follows from the nodes on the way to it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,10 @@ from opgraft.support.numbers import real_number
 TOLERANCES = {"fp32": 2e-4, "tf32": 5e-3, "fp16": 3e-2, "bf16": 1.5e-1, "int8": 0.3, "fp8": 0.4}
 
 _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
+
+
+def coarsest(*names: str) -> str:
+    return max(names, key=TOLERANCES.__getitem__)
 
 
 def check_tolerance(given: float | None) -> None:
@@ -52,8 +56,7 @@ Tolerances = dict[str, OutputTolerance]  # by output
 
 
 def _is_zero(value: ir.Value | None) -> bool:
-    constant = value and ir.convenience.get_const_tensor(value)
-    return constant is not None and not constant.numpy().any()
+    return (constant := editing.constant(value)) is not None and not constant.numpy().any()
 
 
 def _is_random(node: ir.Node) -> bool:
@@ -106,20 +109,15 @@ def tolerances_of(
     random = _random_nodes(reference, reference_flow)
     scales = _least_scales(reference, reference_flow)
 
-    found = Tolerances()
-    for value in model.graph.outputs:
+    outputs, found = model.graph.outputs, Tolerances()
+    own = [coarsest(lowest[value], "tf32" if value in rounded else "fp32") for value in outputs]
+    if coarsest(*own, other_precision) not in own:
+        own = [other_precision] * len(own)
+    for value, precision in zip(outputs, own, strict=True):
         name, dtype = editing.name(value), value.dtype.numpy() if value.dtype else None
-        precision = "tf32" if lowest[value] == "fp32" and value in rounded else lowest[value]
-        usual = TOLERANCES[precision]
-        found[name] = OutputTolerance(
-            precision, usual, scales.get(name, 0), dtype, random.get(name)
-        )
-    if all(one.tolerance < TOLERANCES[other_precision] for one in found.values()):
-        found = {name: replace(one, precision=other_precision) for name, one in found.items()}
-    return {
-        name: replace(one, tolerance=TOLERANCES[one.precision] if tolerance is None else tolerance)
-        for name, one in found.items()
-    }
+        limit = TOLERANCES[precision] if tolerance is None else tolerance
+        found[name] = OutputTolerance(precision, limit, scales.get(name, 0), dtype, random.get(name))
+    return found
 
 
 def random_output_warnings(tolerances: Tolerances) -> list[str]:

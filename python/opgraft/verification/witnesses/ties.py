@@ -5,8 +5,7 @@ results that follow are the ones to compare with, however the choices are used.
 """
 
 import contextlib
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,8 @@ from opgraft.operators.base import calling, nodes
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare import statistics
 from opgraft.verification.runnable import Runnable, holds_floats, main_values
-from opgraft.verification.witnesses.dispute import Dispute, Evidence
+from opgraft.verification.witnesses.dispute import Dispute
+from opgraft.verification.witnesses.rounding import NMS_OPS
 
 _RANKING = {"ArgMax", "ArgMin", "TopK"}
 _COMPARING = {
@@ -30,13 +30,16 @@ _COMPARING = {
     "Less": np.less,
     "LessOrEqual": np.less_equal,
 }
-_NMS = {"FixedNms", "NonMaxSuppression"}
 _FLOAT32_ROUNDING = 2**-19
 _TIE_BREAKS = 8
 
 
-def _names(values: Collection[ir.Value]) -> list[str]:
+def _names(values: Iterable[ir.Value]) -> list[str]:
     return list(map(editing.name, values))
+
+
+def _reads(node: ir.Node) -> list[str]:
+    return _names(editing.inputs(node))
 
 
 def _choice(node: ir.Node) -> list[str]:
@@ -103,188 +106,134 @@ class _Ties:
     def __init__(self, dispute: Dispute, reference: Runnable) -> None:
         self._dispute, self._reference, self._feed = dispute, reference, dispute.trial.inputs
         self._tolerance, self._flow = dispute.limit.tolerance, Flow(reference.graph)
-        names = {found.name for found in dispute.open}
-        self._outputs = [v for v in reference.graph.graph.outputs if v.name in names]
+        graph, names = reference.graph.graph, {found.name for found in dispute.open}
+        self._outputs = [value for value in graph.outputs if value.name in names]
         before = self._flow.upstream(self._outputs)
-        self._nodes = [n for n in reference.graph.graph if any(v in before for v in n.outputs)]
-        self._choosing = [
-            node
-            for node in self._nodes
-            if node.op_type in (*_RANKING, *_COMPARING, *_NMS)
-            and holds_floats(editing.inputs(node)[0])
-        ]
-        self._seen: dict[str, Any] = {}  # values of the tested model
+        self._nodes = [node for node in graph if any(value in before for value in node.outputs)]
+        choosing = (n for n in self._nodes if n.op_type in (*_RANKING, *_COMPARING, *NMS_OPS))
+        self._choosing = [node for node in choosing if holds_floats(editing.inputs(node)[0])]
 
-    def _read_inner_choices(self, tested: Runnable) -> list[ir.Node]:
-        known = main_values(tested.graph)
-        wanted = {
-            node: _choice(node) + _names(editing.inputs(node)[:2] if node.op_type in _NMS else [])
-            for node in self._choosing
-        }
-        wanted = {node: names for node, names in wanted.items() if known.keys() >= set(names)}
-        if wanted:
-            self._seen = tested.values(self._feed, [n for names in wanted.values() for n in names])
-        return list(wanted)
+    def _inner_choices(self, tested: Runnable) -> dict[str, Any]:
+        """Return the tested model's choices, and the boxes and scores that its NMS reads."""
+        known = main_values(tested.graph).keys()
+        wanted = (_choice(n) + _reads(n)[:2] * (n.op_type in NMS_OPS) for n in self._choosing)
+        shown = [name for names in wanted if known >= set(names) for name in names]
+        return tested.values(self._feed, shown)
 
-    def _read_output_choices(self) -> list[ir.Node]:
+    def _output_choices(self) -> dict[str, Any]:
         """An engine or a module shows only the choices that are outputs too."""
         given = {}
         for output in self._reference.graph.graph.outputs:
-            value, node = output, output.producer()
-            while node is not None and node.op_type in (*RESHAPING_OPS, "Cast"):
+            value = output
+            while (node := value.producer()) and node.op_type in (*RESHAPING_OPS, "Cast"):
                 value = editing.inputs(node)[0]
-                node = value.producer()
-            if node in self._choosing and node.op_type not in _NMS and value.name in _choice(node):
-                given[editing.name(value)] = self._dispute.actual.get(editing.name(output))
-        for name, own in self._reference.values(self._feed, given).items() if given else ():
-            if isinstance(choice := given[name], np.ndarray) and choice.size == own.size:
-                self._seen[name] = choice.reshape(own.shape).astype(own.dtype)
-        return [node for node in self._choosing if _choice(node)[0] in self._seen]
+            if node in self._choosing and node.op_type not in NMS_OPS:
+                if value.name in _choice(node):
+                    given[editing.name(value)] = self._dispute.actual.get(editing.name(output))
+        return {
+            name: choice.reshape(own.shape).astype(own.dtype)
+            for name, own in self._reference.values(self._feed, given).items()
+            if isinstance(choice := given[name], np.ndarray) and choice.size == own.size
+        }
 
-    def _nms_fault(self, node: ir.Node, given: list[Array]) -> str | None:
+    def _follow_steps(self, tested: Runnable, choices: dict[str, Any]) -> None:
+        """Add the results of our elementwise thresholds, as tested where a value is near the step.
+
+        In low precision so many values are near one that room for them all would hide faults.
+        """
+        twins = {n.name: _choice(n) for n in nodes.custom_nodes(tested.graph) if len(n.inputs) == 1}
+        steps = [node for node in self._nodes if node.name in twins]
+        seen = tested.values(self._feed, [twins[node.name][0] for node in steps])
+        for node in steps:
+            names = *_reads(node), *_choice(node)
+            x, y = self._reference.values(self._feed, names, choices).values()
+            room = self._tolerance * (statistics.typical_size(x) + np.abs(np.nan_to_num(x)))
+            operator, options = nodes.record_of(node).description, nodes.node_options(node)
+            low, high = np.sort([calling.call(operator, [x + r], options)[0] for r in (room, -room)], 0)
+            if (theirs := seen[twins[node.name][0]]).shape == y.shape:
+                followed = np.where(high - low > 2.5 * room, theirs.clip(low, high), y)
+                choices[names[1]] = followed.astype(y.dtype)
+
+    def _nms_fault(self, node: ir.Node, seen: dict[str, Any], given: list[Array]) -> str | None:
         """Move the boxes and scores towards the tested ones, within the tolerance, and rerun it."""
-        names, (boxes, scores) = _names(editing.inputs(node)), given[:2]
+        moved, (boxes, scores) = dict(zip(_reads(node), given, strict=True)), given[:2]
         sides = np.abs(boxes[..., 2:] - boxes[..., :2]).max(axis=-1, keepdims=True)
         box_room = self._tolerance / 2 * sides + _FLOAT32_ROUNDING * np.abs(boxes)
-        moved = dict(zip(names, given, strict=True))
-        for name, room in zip(names, (box_room, _allowance(scores, self._tolerance)), strict=False):
-            own = moved[name]
-            if self._seen[name].shape != own.shape:
+        rooms = box_room, _allowance(scores, self._tolerance)
+        for name, own, room in zip(_reads(node), given, rooms, strict=False):
+            if seen[name].shape != own.shape:
                 return "reads another number of boxes"
-            moved[name] = self._seen[name].clip(own - room, own + room).astype(own.dtype)
+            moved[name] = seen[name].clip(own - room, own + room).astype(own.dtype)
         again = self._reference.values(self._feed, _choice(node), moved)
-        if all(np.array_equal(again[name], self._seen[name]) for name in again):
+        if all(np.array_equal(again[name], seen[name]) for name in again):
             return None
         return "keeps other boxes than the reference's scores and overlaps allow"
 
-    def _fault(self, node: ir.Node, given: list[Array]) -> str | None:
-        choice = self._seen[_choice(node)[0]]
-        if not given[0].size:
-            return None
-        if node.op_type in _NMS:
-            return self._nms_fault(node, given)
+    def _fault(self, node: ir.Node, seen: dict[str, Any], given: list[Array]) -> str | None:
+        choice = seen[_choice(node)[0]]
+        if node.op_type in NMS_OPS:
+            return self._nms_fault(node, seen, given)
         if node.op_type in _RANKING:
             return _ranking_fault(node, choice, given[0], self._tolerance)
         return _comparing_fault(node, choice, given[0], given[1], self._tolerance)
 
-    def follow_choices(self) -> Iterator[Evidence]:
+    def follow_choices(self) -> None:
         dispute, tested = self._dispute, self._dispute.tested
-        seen = self._read_inner_choices(tested) if tested else self._read_output_choices()
-        choices = {name: self._seen[name] for node in seen for name in _choice(node)}
+        seen = self._inner_choices(tested) if tested else self._output_choices()
+        followed = [node for node in self._choosing if _choice(node)[0] in seen]
+        choices = {name: seen[name] for node in followed for name in _choice(node)}
+        if tested and not dispute.limit.is_float32:
+            self._follow_steps(tested, choices)
         if not choices:
             return
-        reads = {node: _names(editing.inputs(node)) for node in seen}
-        shown = [*dispute.trial.expected, *(name for names in reads.values() for name in names)]
+        shown = [*dispute.trial.expected, *(name for node in followed for name in _reads(node))]
         found = self._reference.values(self._feed, shown, choices)
-        spoilt: dict[ir.Value, ir.Value] = {}
-        for node, names in reads.items():
-            with np.errstate(all="ignore"):
-                fault = self._fault(node, [found[name] for name in names])
-            if fault:
-                spoilt |= self._flow.downstream(node.outputs)
-                for output in _names([value for value in self._outputs if value in spoilt]):
-                    dispute.problems.setdefault(output, f"node {node.name!r} {fault}")
-        if not spoilt:
-            dispute.choices = choices
-            yield Evidence(found, replaces=True)
-
-    def follow_thresholds(self, tested: Runnable) -> Iterator[Evidence]:
-        """Make our elementwise thresholds fall as the tested ones did, where values are near them.
-
-        In low precision so many values are near one that room for them all would hide faults.
-        """
-        twins = {node.name: node for node in nodes.custom_nodes(tested.graph)}
-        names = {
-            node.name: _names([*editing.inputs(twins[node.name]), *twins[node.name].outputs])
-            for node in self._nodes
-            if node.name in twins and len(node.inputs) == len(node.outputs) == 1
-        }
-        if not names:
-            return
-        seen = tested.values(self._feed, [name for pair in names.values() for name in pair])
-        model = serde.copy(self._reference.graph)
-        for node in [node for node in model.graph if node.name in names]:
-            x, y = (seen[name].astype(np.float64) for name in names[node.name])
-            room = self._tolerance * (statistics.typical_size(x) + np.abs(np.nan_to_num(x)))
-            operator, options = nodes.record_of(node).description, nodes.node_options(node)
-            above, below = (
-                calling.call(operator, [x + step], options)[0] for step in (room, -room)
-            )
-            _splice(model, node, x, y, np.where(np.abs(above - below) > 2.5 * room, room, 0))
-        self._dispute.reference = following = self._reference.like(model)
-        self._dispute.trial = replace(self._dispute.trial)  # without the first graph's noisy runs
-        yield Evidence(following.run(self._feed), replaces=True)
-
-    def shift_thresholds(self) -> Iterator[Evidence]:
-        """A threshold inside one of our kernels is moved either way."""
-        for amount in (self._tolerance / 4, -self._tolerance / 4):
-            model = serde.copy(self._reference.graph)
-            if not rewrites.shift_thresholds(model, amount, not self._dispute.limit.is_float32):
+        for node in followed:
+            given = [found[name] for name in _reads(node)]
+            if fault := given[0].size and self._fault(node, seen, given):
+                spoilt = _names(self._flow.downstream(node.outputs).keys() & self._outputs)
+                dispute.problems |= dict.fromkeys(spoilt, f"node {node.name!r} {fault}")
                 return
-            names, choices = self._dispute.trial.expected, self._dispute.choices
-            yield Evidence(self._reference.like(model).values(self._feed, names, choices))
+        if dispute.hold_to(found, "tied choice"):
+            dispute.choices = choices
 
-    def break_hidden_ties(self) -> Iterator[Evidence]:
+    def shift_thresholds(self) -> None:
+        """A threshold inside one of our kernels is moved either way."""
+        dispute, rounds_inputs = self._dispute, not self._dispute.limit.is_float32
+        for amount in (self._tolerance / 4, -self._tolerance / 4):
+            model = serde.copy(self._reference.graph, to_run=True)
+            if not (dispute.open and rewrites.shift_thresholds(model, amount, rounds_inputs)):
+                return
+            shifted, names = self._reference.like(model), dispute.trial.expected
+            dispute.admit(shifted.values(self._feed, names, dispute.choices), "tied choice")
+
+    def break_hidden_ties(self) -> None:
         """Where a ranking cannot be seen, find the integers that change with its tied picks."""
-        forced = self._dispute.choices
-        hidden = [
-            n for n in self._choosing if n.op_type in _RANKING and _choice(n)[0] not in forced
-        ]
-        integers = [v for v in self._outputs if v.dtype is not None and v.dtype.is_integer()]
-        if not (hidden and integers):
+        forced, rng = self._dispute.choices, np.random.default_rng(0)
+        rankings = (node for node in self._choosing if node.op_type in _RANKING)
+        hidden = {n: (_reads(n)[0], _choice(n)[0]) for n in rankings if _choice(n)[0] not in forced}
+        integers = _names(v for v in self._outputs if v.dtype and v.dtype.is_integer())
+        if self._dispute.tested or not (hidden and integers):
             return
-        pairs = {node: (editing.name(editing.inputs(node)[0]), _choice(node)[0]) for node in hidden}
-        own = self._reference.values(self._feed, [n for two in pairs.values() for n in two], forced)
-        rng = np.random.default_rng(0)
+        own = self._reference.values(self._feed, sum(hidden.values(), ()), forced)
         for turn in range(_TIE_BREAKS):
             choices = dict(forced)
-            for node, (scores, picks) in pairs.items():
+            for node, (scores, picks) in hidden.items():
                 costs = _costs(node, own[scores])
                 lean = np.linspace(0, 1, costs.shape[-1])
                 lean = lean[::-1] if turn == 0 else lean if turn == 1 else rng.permutation(lean)
-                spread = statistics.typical_spread(statistics.as_rows(costs))
-                order = np.lexsort(
-                    np.broadcast_arrays(lean, costs + lean * self._tolerance * spread)
-                )
+                room = self._tolerance * statistics.typical_spread(statistics.as_rows(costs))
+                order = np.lexsort(np.broadcast_arrays(lean, costs + lean * room))
                 order = order[..., : own[picks].size * costs.shape[-1] // max(costs.size, 1)]
                 choices[picks] = np.moveaxis(order, -1, _axis(node)).reshape(own[picks].shape)
-            yield Evidence(self._reference.values(self._feed, _names(integers), choices))
+            outputs = self._reference.values(self._feed, integers, choices)
+            self._dispute.admit(outputs, "tied choice")
 
 
-def _splice(model: ir.Model, node: ir.Node, x: Array, y: Array, room: Array) -> None:
-    """Give the node the result `y` wherever its input is within `room` of `x`."""
-    editor, (own_x,), (own_y,) = editing.Editor(model), editing.inputs(node), node.outputs
-    dtype, added = (own_y.dtype or ir.DataType.FLOAT).numpy(), list[ir.Node]()
-
-    def add(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        result = ir.Value(name=editor.fresh("tie"))
-        added.append(ir.node(op_type, inputs, attributes, outputs=[result]))
-        return result
-
-    their_x, their_y, near = (
-        add("Constant", value=ir.Tensor(a.astype(dtype))) for a in (x, y, room)
-    )
-    uses = own_y.uses()
-    result = add("Where", add("Less", add("Abs", add("Sub", own_x, their_x)), near), their_y, own_y)
-    result.type = own_y.type
-    model.graph.insert_after(node, added)
-    for user, slot in uses:
-        user.replace_input_with(slot, result)
-    if own_y.is_graph_output():
-        editing.take_over_output(own_y, result)
-
-
-def tied_choice(dispute: Dispute) -> Iterator[Evidence]:
-    if dispute.reference is None:
-        return
-    if dispute.tested and not dispute.limit.is_float32:
+def tied_choice(dispute: Dispute, reference: Runnable | None) -> None:
+    ties = reference and _Ties(dispute, reference)
+    for step in (ties.follow_choices, ties.shift_thresholds, ties.break_hidden_ties) if ties else ():
+        # Choices that the reference cannot run with are no ties.
         with contextlib.suppress(OpgraftError):
-            yield from _Ties(dispute, dispute.reference).follow_thresholds(dispute.tested)
-    ties = _Ties(dispute, dispute.reference)
-    with contextlib.suppress(
-        OpgraftError
-    ):  # choices that the reference cannot run with are no ties
-        yield from ties.follow_choices()
-    yield from ties.shift_thresholds()
-    if dispute.tested is None:
-        yield from ties.break_hidden_ties()
+            if dispute.open:
+                step()
