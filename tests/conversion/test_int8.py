@@ -153,9 +153,12 @@ def test_another_method_is_tried_before_a_layer_is_given_up(workdir):
     feeds = q.samples((1024, 32), 4)
     for feed in feeds:
         feed["x"][0, 0] = 150
-    result = int8(q.stack("y = Tanh(c)"), feeds)
+    ignoring = q.weights(first=(32, 32))["first"] * (np.arange(32) > 0)[:, None]
+    result = int8(q.stack("y = Tanh(c)", first=ignoring), feeds)
     assert result.calibration.method.startswith("percentile")
     assert not result.kept_fp32
+    # Where the outlier matters, clipping it makes that row wrong, however few such rows there are.
+    assert "matmul0" in kept(int8(q.stack("y = Tanh(c)"), feeds))
 
 
 def test_a_cosine_out_of_reach_writes_nothing(workdir):
@@ -222,9 +225,11 @@ def test_a_folder_of_images_with_a_broken_one(cli):
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 20, 30, 3))):
         image.fromarray(pixels.astype(np.uint8)).save(f"photos/{number}.png")
     Path("photos/2.png").write_bytes(b"no picture")
-    with pytest.warns(OpgraftWarning, match="2.png"):
-        result = int8(q.residual(), "photos", normalize="imagenet")
-    assert (result.calibration.samples, result.calibration.held_out) == (5, 2)
+    with pytest.raises(opgraft.FileError, match=r"2\.png"):
+        int8(q.residual(), "photos", normalize="imagenet")
+    Path("photos/2.png").unlink()
+    result = int8(q.residual(), "photos", normalize="imagenet")
+    assert (result.calibration.samples, result.calibration.held_out) == (6, 1)
     assert "0.485" in " ".join(result.preparation)
 
 
@@ -318,6 +323,7 @@ def test_a_shared_weight_is_stored_once(workdir):
     assert {"matmul0", "matmul5"} <= set(result.calibration.seven_bit_layers)
 
 
+@pytest.mark.filterwarnings("default::opgraft.OpgraftWarning")
 def test_without_its_original_a_file_is_not_said_to_pass(cli):
     int8(q.stack())
     Path("m.onnx").unlink()

@@ -122,7 +122,7 @@ def test_the_coarser_side_sets_the_standard(save):
 
 def test_results_of_a_later_release(cli, save):
     with zipfile.ZipFile(save(product("a")), "a") as archive:
-        archive.comment = b"opgraft results 2 []"
+        archive.comment = b'opgraft results 2 {"new": 1}'
     cli("verify", "a.onnx", "-i", "in.npz", "--expect", "out.npz").fails("upgrade opgraft")
 
 

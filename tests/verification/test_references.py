@@ -72,7 +72,9 @@ def test_a_lone_file_says_what_was_not_shown(cli):
 
 
 def test_a_model_that_is_named_as_its_own_reference_is_not_called_independent():
-    assert against(models.linear(), models.linear()).reference.startswith("its own graph")
+    assert against(models.save(models.linear()), models.linear()).reference.startswith(
+        "its own graph"
+    )
 
 
 def test_a_converted_file_finds_its_original_after_both_have_moved():
@@ -93,7 +95,7 @@ def test_a_converted_file_finds_its_original_after_both_have_moved():
     assert not opgraft.verify(models.save(damaged, "new/b.onnx"), device="cpu").passed
 
 
-@pytest.mark.parametrize("fate", ["does not exist", "has changed", "newer release"])
+@pytest.mark.parametrize("fate", ["does not exist", "has changed", "upgrade opgraft"])
 def test_an_original_that_cannot_be_had_is_reported(fate):
     halved(models.save(models.linear()))
     if fate == "does not exist":

@@ -183,11 +183,11 @@ def test_each_input_of_a_concat_has_its_own_scale(joining):
 
 
 def test_tiny_probabilities_are_judged_beside_the_largest():
-    logits = SCORES * 12
-    right = np.exp(logits - logits.max(1, keepdims=True))
-    right /= right.sum(1, keepdims=True)
-    assert compare(logits, np.where(right < 1e-7, 0, right), 0.03, "y = Softmax(x)").passed
-    assert not compare(logits, np.where(right < 1e-3, 0, right), 0.03, "y = Softmax(x)").passed
+    text = "(float[6, 40] x) => (float[6, 40] y) {{ {} }}"
+    right, logits = models.parse(text.format("y = Softmax(x)")), {"x": SCORES * 12}
+    for least, passed in ((1e-7, True), (1e-3, False)):
+        tested = models.parse(text.format(f"p = Softmax(x) y = Shrink<lambd = {least}>(p)"))
+        assert against(tested, right, logits, tolerance=0.03).passed == passed
 
 
 def some_outputs(seed):

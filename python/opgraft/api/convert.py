@@ -33,10 +33,10 @@ from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike
 from opgraft.support import files, protection
-from opgraft.support.numbers import real_number
 from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
 from opgraft.verification import cases
 from opgraft.verification.compare.tolerances import check_tolerance
+from opgraft.verification.coverage import GraphCoverage
 from opgraft.verification.judge import Judge
 from opgraft.verification.references import find_original
 from opgraft.verification.reports import Case, Progress, Rounding
@@ -64,46 +64,28 @@ class ConvertedModel:
     ap_drop: float | None = None  # the AP that it loses on the annotated images
 
 
-def _baseline(judge: Judge, source: ir.Model, samples: Samples | None) -> Baseline | str:
-    """Return the reason if the source cannot be run. A fault in the user's inputs is raised."""
+def _baseline(
+    judge: Judge, source: ir.Model, samples: Samples | None
+) -> tuple[Baseline | None, list[str]]:
+    """Return a warning if the source cannot be run. A fault in the user's inputs is raised."""
     reference = judge.reference
     # Only the first file of a chain of conversions holds example images.
     metadata = {**find_original(source)[0].metadata_props, **reference.graph.metadata_props}
-    inputs = CheckInputs(
-        reference, source, partial(input_source, reference, metadata), bool(samples)
-    )
+    make_source = partial(input_source, reference, metadata)
+    inputs = CheckInputs(reference, source, make_source, bool(samples))
     try:
-        return Baseline(judge, inputs, samples)
+        return Baseline(judge, inputs, GraphCoverage(reference, judge.comparator), samples), []
     except OpgraftError as error:
         if samples and isinstance(error, ArgumentError | FileError | RunError):
             raise
-        advice = f". {cases.GENERATED_ADVICE}" if isinstance(error, RunError) else ""
-        return (
-            f"the result is unchecked, since {name_of(source)} cannot be run here: {error}{advice}"
-        )
+        cause = f"{error}. {cases.GENERATED_ADVICE}" if isinstance(error, RunError) else error
+        return None, [f"the result is unchecked, as {name_of(source)} cannot be run here: {cause}"]
 
 
 def _accuracy_limit(
-    reference: Runnable,
-    annotations: files.PathLike | None,
-    images: object,
-    max_drop: float | None,
-    verify: bool,
-) -> AccuracyLimit | None:
-    if annotations is None:
-        if max_drop is not None:
-            raise ArgumentError("`max_drop` needs `annotations`, to measure the AP on")
-        return None
-    if not verify:
-        raise ArgumentError(
-            "`annotations` are for the check that `verify=False` skips; give only one"
-        )
-    if (
-        not 0
-        <= (limit := _MAX_DROP if max_drop is None else real_number("max_drop", max_drop))
-        <= 1
-    ):
-        raise ArgumentError(f"`max_drop` must be from 0 to 1, such as 0.01, got {max_drop!r}")
+    reference: Runnable, annotations: files.PathLike, images: object, max_drop: float | None
+) -> AccuracyLimit:
+    limit = options.read_share("max_drop", max_drop, _MAX_DROP)
     folder = images[0] if isinstance(images, list | tuple) and len(images) == 1 else images
     if not (isinstance(folder, str | os.PathLike) and Path(folder).is_dir()):
         raise ArgumentError("`annotations` need the folder of their images; pass it as `images`")
@@ -191,8 +173,13 @@ def convert(
         raise ArgumentError(
             f"a CPU gains nothing from {precision}; leave out `target` or `precision`"
         )
-    options.check_inputs(precision, inputs is not None, verify)
-    min_cosine = options.read_min_cosine(min_cosine, precision, verify, tolerance)
+    options.check_int8(precision, inputs, min_cosine, tolerance)
+    if not verify:
+        checked_on = None if precision == "int8" else inputs
+        options.refuse_unchecked(inputs=checked_on, min_cosine=min_cosine, annotations=annotations)
+    min_cosine = options.read_share("min_cosine", min_cosine, options.MIN_COSINE)
+    if annotations is None and (max_drop is not None or images is not None):
+        raise ArgumentError("`max_drop` and `images` need `annotations`, to measure the AP on")
     if inputs is None:
         refuse_without_images(normalize, resize)
     source = load_model(model)
@@ -209,14 +196,14 @@ def convert(
         graph = cutting.cut(whole, names) if names else whole
         tolerance = tolerance_for(min_cosine) if precision == "int8" else tolerance
         judge = Judge(graph, tolerance, comparator=comparator_for(graph))
-        samples = None
+        samples = accuracy = None
         if inputs is not None:
             samples = Samples(inputs, judge.reference, normalize=normalize, resize=resize)
             samples.check()
-        accuracy = _accuracy_limit(judge.reference, annotations, images or inputs, max_drop, verify)
-        baseline = _baseline(judge, source, samples) if verify else None
+        if annotations is not None:
+            accuracy = _accuracy_limit(judge.reference, annotations, images or inputs, max_drop)
+        baseline, notes = _baseline(judge, source, samples) if verify else (None, [])
         graph = cleanup.fold(graph) if fold else graph
-        baseline, notes = (None, [baseline]) if isinstance(baseline, str) else (baseline, [])
         stored = source if graph is whole else None
         pipeline = Pipeline(graph, baseline, progress, accuracy, stored, warnings=notes)
 

@@ -8,10 +8,9 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from opgraft.conversion.options import check_precision
 from opgraft.detection.export import recipe as detectors
 from opgraft.detection.matching import comparator_for
-from opgraft.errors import ArgumentError, FileError, OpgraftError
+from opgraft.errors import ArgumentError, FileError, OpgraftError, choices
 from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
 from opgraft.exporter.module.example import Example, unwrapped
 from opgraft.exporter.module.isolation import evaluating, exclusive
@@ -67,6 +66,16 @@ def _pick_recipe(
     return ModuleRecipe(module, inputs, dynamic_shapes, checks)
 
 
+def _check_precision(precision: str) -> None:
+    if precision == "int8":
+        raise ArgumentError(
+            "INT8 is calibrated on real inputs; export in fp32, and then run `opgraft convert "
+            "MODEL -o int8.onnx --precision int8 --inputs FOLDER`"
+        )
+    if precision not in (known := ("fp32", "fp16", "bf16")):
+        raise ArgumentError(f"unknown precision {precision!r}; {choices(precision, known)}")
+
+
 @protection.job()
 def export(
     module: nn.Module | str,
@@ -115,7 +124,7 @@ def export(
         store_images: keep copies of a detector's first four images in the file, so that `verify`
             and `convert` have images in which it finds something.
     """
-    check_precision(precision)
+    _check_precision(precision)
     check_tolerance(tolerance)
     files.check_writable(path)
     opset, operators = check_opset(opset, precision), UserOperators(translations, standard_forms)

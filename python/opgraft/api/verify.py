@@ -14,7 +14,6 @@ from opgraft.inputs.generated.ranges import Ranges
 from opgraft.inputs.images.options import Normalize, Resize, refuse_without_images
 from opgraft.inputs.samples import Inputs, Samples, Signature
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.metadata import conversion
 from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike, engine_path, load
 from opgraft.runtime.model import OnConversion
@@ -162,7 +161,9 @@ def verify(
         if samples and expect is not None:
             reference = SavedReference(subject, expect, samples, Coverage(comparator))
         elif other:
-            reference = references.EngineReference(subject, engine, str(other), Coverage(comparator))
+            reference = references.EngineReference(
+                subject, engine, str(other), Coverage(comparator)
+            )
         else:
             reference = references.GraphReference(subject, found, judge)
         check = Check(subject, reference, judge, feeds, samples, progress or (lambda *_: None))

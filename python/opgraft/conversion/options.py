@@ -20,16 +20,6 @@ def check_choice(option: str, given: str | None, known: Sequence[str]) -> None:
         raise ArgumentError(f"unknown {option} {given!r}; {choices(given, known)}")
 
 
-def check_precision(precision: str) -> None:
-    """Check the precision of an export."""
-    if precision == "int8":
-        raise ArgumentError(
-            "INT8 is calibrated on real inputs; export in fp32, and then run `opgraft convert "
-            "MODEL -o int8.onnx --precision int8 --inputs FOLDER`"
-        )
-    check_choice("precision", precision or "", [name for name in PRECISIONS if name != "int8"])
-
-
 def read_outputs(outputs: str | Sequence[str]) -> list[str]:
     names = [outputs] if isinstance(outputs, str) else outputs
     if not isinstance(names, Iterable) or not all(isinstance(name, str) for name in names):
@@ -37,32 +27,29 @@ def read_outputs(outputs: str | Sequence[str]) -> list[str]:
     return list(names)
 
 
-def check_inputs(precision: str | None, has_inputs: bool, verify: bool) -> None:
-    if precision == "int8" and not has_inputs:
+def read_share(option: str, given: float | None, default: float) -> float:
+    if not 0 <= (share := default if given is None else real_number(option, given)) <= 1:
+        raise ArgumentError(f"`{option}` must be from 0 to 1, such as {default}, got {given!r}")
+    return share
+
+
+def check_int8(
+    precision: str | None, inputs: object, min_cosine: object, tolerance: object
+) -> None:
+    if precision != "int8" and min_cosine is not None:
+        raise ArgumentError('`min_cosine` needs `precision="int8"`; the others take `tolerance`')
+    if precision == "int8" and inputs is None:
         raise ArgumentError(
             "INT8 is calibrated on real inputs, and generated ones would give it wrong ranges; "
             "pass `inputs`, with a folder of arrays or images such as the model will see"
         )
-    if precision != "int8" and has_inputs and not verify:
-        raise ArgumentError("`inputs` are for the check that `verify=False` skips; give only one")
-
-
-def read_min_cosine(
-    given: float | None, precision: str | None, verify: bool, tolerance: float | None
-) -> float:
     if precision == "int8" and tolerance is not None:
         raise ArgumentError("INT8 is checked by its cosine; give `min_cosine`, not `tolerance`")
-    if given is None:
-        return MIN_COSINE
-    if precision != "int8":
-        raise ArgumentError('`min_cosine` needs `precision="int8"`; the others take `tolerance`')
-    if not verify:
-        raise ArgumentError(
-            "`min_cosine` is for the check that `verify=False` skips; give only one"
-        )
-    if not 0 <= (cosine := real_number("min_cosine", given)) <= 1:
-        raise ArgumentError(f"`min_cosine` must be from 0 to 1, such as 0.99, got {given!r}")
-    return cosine
+
+
+def refuse_unchecked(**given: object) -> None:
+    for option in (option for option in given if given[option] is not None):
+        raise ArgumentError(f"`verify=False` skips the check that uses `{option}`; give only one")
 
 
 def check_source(source: ir.Model, precision: str | None) -> None:

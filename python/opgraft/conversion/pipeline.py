@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opgraft.conversion.baseline import AccuracyLimit, Baseline
-from opgraft.conversion.half.converter import HalfPrecisionConverter
+from opgraft.conversion.half.converter import to_half
 from opgraft.conversion.int8.converter import Calibration, Int8Converter
 from opgraft.conversion.kept_fp32 import KeptNode
 from opgraft.errors import MismatchError, OpgraftError
@@ -23,6 +23,7 @@ from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.verification import layers
 from opgraft.verification.compare.tolerances import random_output_warnings
+from opgraft.verification.judge import Pool
 from opgraft.verification.reports import Case, Progress, Rounding
 from opgraft.verification.runnable import Runnable
 
@@ -60,12 +61,10 @@ class Pipeline:
         return changes
 
     def to_half(self, precision: str, patterns: Sequence[str], keep_io: bool = True) -> None:
-        is_measured = self.baseline is not None and self.baseline.inputs.is_given
-        half = BY_PRECISION[precision]
-        converter = HalfPrecisionConverter(self.model, half, patterns, keep_io, not is_measured)
-        self.cases = converter.repair(self.baseline, self.progress) if self.baseline else []
-        self._change(converter.result(), is_checked=True)
-        self.kept = converter.kept()
+        half, progress = BY_PRECISION[precision], self.progress or (lambda *_: None)
+        found = to_half(self.model, half, patterns, keep_io, self.baseline, progress)
+        model, self.kept, self.cases = found
+        self._change(model, is_checked=True)
 
     def to_int8(
         self, samples: Samples, patterns: Sequence[str], min_cosine: float, for_cpu: bool
@@ -97,56 +96,45 @@ class Pipeline:
         if (baseline := self.baseline) is None:
             return
         try:
-            for tested in self._ways(saved):
-                self._compare(baseline, tested)
+            self._compare(baseline, saved)
         except MismatchError:
             raise
         except OpgraftError as error:
             raise MismatchError(
                 f"the result does not run, so it was not written: {error}"
             ) from error
-        if (nothing := baseline.coverage.why_empty) and not baseline.inputs.is_given:
+        if (nothing := baseline.coverage.why_empty) and not baseline.known:
             raise MismatchError(f"the result was not written: {nothing}")
         if self.accuracy:
-            self._check_accuracy(self.accuracy)
+            self.accuracy_drop = self.accuracy.measure_drop(Runnable.as_stored(self.model))
+            if self.accuracy_drop > self.accuracy.max_drop:
+                raise MismatchError(
+                    f"the result loses {self.accuracy_drop:.4f} of AP, so it was not written; name "
+                    "layers in `keep_fp32`, or raise `max_drop`"
+                )
 
-    def _ways(self, saved: ir.Model) -> list[Runnable]:
+    def _compare(self, baseline: Baseline, saved: ir.Model) -> None:
         """The CPU provider hides float16's rounding, and has hardly any bfloat16 kernels."""
-        is_new = not (self.cases and self._is_checked)
-        simulated = [Runnable.as_stored(self.model)] if rounding.has_halves(self.model) else []
-        if rounding.has_bfloat16(self.model):
-            return simulated
-        loaded = Runnable(self.model, optimize=True, loaded=OrtModel(saved, "cpu"))
-        return [*simulated, loaded] if is_new else [loaded]
-
-    def _compare(self, baseline: Baseline, tested: Runnable) -> None:
-        if self.cases and self._is_checked:
-            # One more run shows that the file is the graph that has passed.
-            found = [baseline.judge.for_model(self.model).case(baseline.first, tested)]
-        else:
-            found = baseline.cases(self.model, tested)
-            self.cases, self._is_checked = self.cases or found, True
+        judge, found = baseline.judge.for_model(self.model), list[Case]()
+        loaded = tested = judge.runnable
+        if not rounding.has_bfloat16(self.model):
+            loaded = Runnable(self.model, optimize=True, loaded=OrtModel(saved, "cpu"))
+        if not (self.cases and self._is_checked):
+            tested, pool = tested if rounding.has_halves(self.model) else loaded, Pool()
+            found = [judge.case(trial, tested, pool=pool) for trial in baseline.trials()]
+            found += pool.failed_cases()
+            self.cases = self.cases or found
+        if tested is not loaded:  # one more run shows that the file is the graph that has passed
+            found = [*found, judge.case(baseline.first, loaded)]
         if failed := next((case for case in (*self.cases, *found) if case.failures), None):
-            lines = [str(failed.failures[0]), *self._culprit(baseline, tested, failed)]
+            trial = next((t for t in baseline.trials() if t.label == failed.label), baseline.first)
+            names = [output.name for output in failed.failures]
+            culprit = layers.trace(self.model, tested, judge.reference, trial.inputs, names).culprit
+            lines = "".join(f"\n  {line}" for line in (failed.failures[0], culprit) if line)
             raise MismatchError(
                 f"the result differs from its source ({failed.label}, {failed.shapes}), so it was "
-                "not written:\n  " + "\n  ".join(lines) + "\nStart from a float32 model, raise "
-                "`tolerance`, or pass `verify=False`"
-            )
-
-    def _culprit(self, baseline: Baseline, tested: Runnable, failed: Case) -> list[str]:
-        trials = (trial for some in (baseline.usual(), baseline.others) for trial in some)
-        trial = next((trial for trial in trials if trial.label == failed.label), baseline.first)
-        names, reference = [output.name for output in failed.failures], baseline.judge.reference
-        culprit = layers.trace(self.model, tested, reference, trial.inputs, names).culprit
-        return [str(culprit)] if culprit else []
-
-    def _check_accuracy(self, accuracy: AccuracyLimit) -> None:
-        self.accuracy_drop = accuracy.measure_drop(Runnable.as_stored(self.model))
-        if self.accuracy_drop > accuracy.max_drop:
-            raise MismatchError(
-                f"the result loses {self.accuracy_drop:.4f} of AP, so it was not written; name "
-                "layers in `keep_fp32`, or raise `max_drop`"
+                f"not written:{lines}\nStart from a float32 model, raise `tolerance`, or pass "
+                "`verify=False`"
             )
 
     def notes(self) -> list[str]:

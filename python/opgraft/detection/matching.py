@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.detection.pairing import Found, by_image, mask_error, partners
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.metadata.detector import KEY, Detections, read_detections
 from opgraft.operators.base.arrays import Array
@@ -41,10 +40,91 @@ _FINE, _COARSE = Limits(0.1, 0.003, 0.005, 0.005), Limits(0.2, 0.007, 0.02, 0.01
 _MEAN = {"fp32": _EACH["fp32"], "tf32": _FINE, "fp16": _FINE}
 _LEANING_SHARE = 0.5
 
+# Two boxes with one label are the same object if no edge is further away than this.
+_SAME_PIXELS, _SAME_SHARE = 4.0, 0.35
 # A tied choice may take many runs to fall the other way. Many open ones would change in each.
 _MOST_RUNS, _RUNS_WITHOUT_PROGRESS, _FEW = 16, 3, 12
 
 Summary = dict[str, Array]  # a value for each paired detection
+
+
+@dataclass(frozen=True)
+class _Found:
+    """One image's detections, without the padding."""
+
+    rows: dict[str, Array]  # by output
+    boxes: Array
+    scores: Array
+    labels: Array
+    is_full: bool  # more may have been cut off
+
+    @property
+    def sides(self) -> Array:
+        """The longer side of each box."""
+        return np.asarray(np.nan_to_num(self.boxes[:, 2:] - self.boxes[:, :2]).max(1, initial=0))
+
+    def describe(self, row: int) -> str:
+        box = ", ".join(f"{end:.1f}" for end in self.boxes[row])
+        return f"label {self.labels[row]} at ({box}) with score {self.scores[row]:.3f}"
+
+
+def _by_image(record: Detections, outputs: Outputs) -> list[_Found]:
+    images = []
+    for image, count in enumerate(outputs[record.counts].tolist()):
+        rows = {n: outputs[n][image, :count] for n in record.outputs if n != record.counts}
+        boxes, scores = (rows[name].astype(np.float64) for name in (record.boxes, record.scores))
+        is_full = count == outputs[record.scores].shape[1]
+        images.append(_Found(rows, boxes, scores, rows[record.labels], is_full))
+    return images
+
+
+def _partners(found: _Found, other: _Found) -> Array:
+    """Return each detection's row in `other`, or -1. No tolerance changes the answer."""
+    reach = np.maximum(_SAME_PIXELS, _SAME_SHARE * found.sides)[:, None]
+    apart = np.abs(found.boxes[:, None] - other.boxes).max(axis=2, initial=0) / reach
+    rows, others = np.nonzero((found.labels[:, None] == other.labels) & (apart <= 1))
+    costs = apart[rows, others] + np.abs(found.scores[rows] - other.scores[others])
+    partner, taken = np.full(len(found.boxes), -1), set()
+    for at in np.argsort(costs, kind="stable"):  # the closest choose first
+        if partner[rows[at]] < 0 and others[at] not in taken:
+            partner[rows[at]] = others[at]
+            taken.add(others[at])
+    return partner
+
+
+def _frame(box: Array, mask_size: int) -> Array:
+    """Return the whole pixels that a mask is stretched over, as pasting works them out."""
+    low, high = box.astype(np.float32).reshape(2, 2)
+    half = (high - low) * 0.5 * np.float32((mask_size + 2) / mask_size)
+    return np.trunc([(high + low) * 0.5 - half, (high + low) * 0.5 + half])
+
+
+def _edges(mask: Array) -> float:
+    """Moving a mask by a pixel changes its pixels by at most this much in all."""
+    padded = np.pad(mask.astype(np.float32), 1)
+    return sum(float(np.abs(np.diff(padded, axis=axis)).sum()) for axis in (0, 1))
+
+
+def _mask_error(
+    record: Detections, masks: tuple[Array, Array], boxes: tuple[Array, Array], exact: bool
+) -> tuple[float, float]:
+    """Return the error of the first mask, and its mean with the sign. `exact` asks for the largest.
+
+    A pasted mask moves by a whole pixel when an end of its box crosses one. The box's own error
+    accounts for that, so it is taken off, and the mean is then NaN.
+    """
+    change = np.subtract(*masks, dtype=np.float32)
+    shift, area = 0.0, float(change.size)
+    if record.mask_kind != "crops":
+        frames = [_frame(box, record.mask_size) for box in boxes]
+        shift = float(np.abs(frames[0] - frames[1]).max())
+        area = max(min(area, float(np.prod(frames[1][1] - frames[1][0] + 1))), 1)
+    mean = np.nan if shift else float(change.sum(dtype=np.float64)) / area
+    apart = np.abs(change, out=change)
+    if exact and not shift and record.mask_kind != "binary":
+        return float(apart.max(initial=0)), mean
+    moved = shift and shift * _edges(masks[1])
+    return float(np.maximum(apart.sum(dtype=np.float64) - moved, 0)) / area, mean
 
 
 def _limits(table: dict[str, Limits], limit: OutputTolerance) -> Limits:
@@ -59,9 +139,11 @@ def _coarsest(record: Detections, tolerances: Tolerances) -> OutputTolerance:
 class _Image:
     """The errors of one image's detections, by the row of the expected one."""
 
-    def __init__(self, record: Detections, limit: OutputTolerance, got: Found, want: Found) -> None:
+    def __init__(
+        self, record: Detections, limit: OutputTolerance, got: _Found, want: _Found
+    ) -> None:
         self._record, self._limit, self._each = record, limit, _limits(_EACH, limit)
-        self.got, self.want, self.partner = got, want, partners(want, got)
+        self.got, self.want, self.partner = got, want, _partners(want, got)
         self.paired = np.flatnonzero(self.partner >= 0)
         self.errors, self._mask_means = self._errors(got, want, self.partner)
         self.allowed = {name: self._allowed(name, want) for name in self.errors}
@@ -76,7 +158,7 @@ class _Image:
         """A detection that became another is lost on one side and new on the other, but is one."""
         return max(len(self.lost), len(self.extra))
 
-    def _allowed(self, name: str, found: Found) -> Array:
+    def _allowed(self, name: str, found: _Found) -> Array:
         record = self._record
         if name in (record.boxes, record.keypoints):
             return self._each.of_boxes(found.sides)
@@ -84,7 +166,9 @@ class _Image:
             len(found.boxes), self._each.mask if name == record.masks else self._each.score
         )
 
-    def _errors(self, other: Found, found: Found, partner: Array) -> tuple[dict[str, Array], Array]:
+    def _errors(
+        self, other: _Found, found: _Found, partner: Array
+    ) -> tuple[dict[str, Array], Array]:
         """Measure each row of `found` that has a partner. Also return the masks' mean errors."""
         record, rows = self._record, np.flatnonzero(partner >= 0)
         errors = {name: np.zeros(len(partner)) for name in found.rows if name != record.labels}
@@ -94,7 +178,7 @@ class _Image:
                 for row in rows:
                     masks = other.rows[name][partner[row]], found.rows[name][row]
                     boxes, exact = (other.boxes[partner[row]], found.boxes[row]), self._is_exact
-                    error[row], means[row] = mask_error(record, masks, boxes, exact)
+                    error[row], means[row] = _mask_error(record, masks, boxes, exact)
             elif rows.size:
                 own = found.rows[name][rows].astype(np.float64).reshape(len(rows), -1)
                 apart = np.abs(other.rows[name][partner[rows]].reshape(own.shape) - own)
@@ -131,11 +215,11 @@ class _Image:
         alone = self.alone if name == self._record.boxes else 0
         return int((self.shares(name) > 1).sum()) + alone
 
-    def admit(self, other: Found) -> None:
+    def admit(self, other: _Found) -> None:
         """Accept what the reference does as well when it gives `other`."""
         got, want, factor = self.got, self.want, NOISE_FACTOR * min(self._limit.factor, 1)
         doubtful = np.any([self.shares(name) > 0.5 for name in self.errors], axis=0)
-        again, alike = partners(want, other), partners(got, other)
+        again, alike = _partners(want, other), _partners(got, other)
         moves, _ = self._errors(other, want, np.where(doubtful, again, -1))
         asked = np.isin(np.arange(len(alike)), [*self.partner[doubtful], *self.extra])
         gaps, _ = self._errors(other, got, np.where(asked, alike, -1))
@@ -193,7 +277,7 @@ class DetectionComparison:
         self._flaws = {name: flaw for name, flaw in flaws.items() if flaw}
         self._images: list[_Image] = []
         if not self._flaws:
-            sides = zip(by_image(record, actual), by_image(record, expected), strict=True)
+            sides = zip(_by_image(record, actual), _by_image(record, expected), strict=True)
             with np.errstate(all="ignore"):
                 self._images = [_Image(record, limit, *both) for both in sides]
         self._wrong: list[int] = []  # before each run under noise
@@ -250,7 +334,7 @@ class DetectionComparison:
 
     def admit(self, other: Outputs, witness: WitnessName) -> None:
         if other.keys() >= set(self._record.outputs):
-            for image, found in zip(self._images, by_image(self._record, other), strict=False):
+            for image, found in zip(self._images, _by_image(self._record, other), strict=False):
                 with np.errstate(all="ignore"):
                     image.admit(found)
 

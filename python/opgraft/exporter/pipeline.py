@@ -173,7 +173,8 @@ def _compare(
             f"it was not written:\n  {error}"
         ) from error
     if not case.failures:
-        return case, replace(own, expected={name: own.expected[name] for name in trial.expected})
+        expected = {name: own.expected[name] for name in trial.expected}
+        return case, replace(trial, expected=expected, exact=None, origin=None)
     if not is_example:
         remedy = (
             "Look for Python code that depends on a size or on the inputs' values, or declare the "
@@ -205,7 +206,7 @@ def _check_against_module(
         if progress:
             progress(f"checking {trial.label}", number, max(len(trials), number + 1))
         checked.append(_compare(judge, coverage, trial, number == 0))
-    baseline = Baseline(judge, inputs, None, [trial for _, trial in checked], coverage)
+    baseline = Baseline(judge, inputs, coverage, known=[trial for _, trial in checked])
     return Pipeline(judge.model, baseline, progress, cases=[case for case, _ in checked])
 
 

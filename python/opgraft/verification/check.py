@@ -61,7 +61,9 @@ class Check:
 
     def _compare_usual(self, on_conversion: OnConversion) -> None:
         samples = self.samples
-        default = (Run(label, dict(feed), n) for n, (label, feed) in enumerate(self.inputs.default()))
+        default = (
+            Run(label, dict(feed), n) for n, (label, feed) in enumerate(self.inputs.default())
+        )
         for run in samples.runs(self._set_aside) if samples else default:
             self.progress(f"checking {run.label}", run.number, len(samples or ()) or run.number + 1)
             try:
@@ -119,7 +121,9 @@ class Check:
             found += [
                 f"the model's integer products overflow in ONNX Runtime on this CPU ({one}), and "
                 "the check ran without that fault; to run it here, quantise with reduce_range=True"
-                for one in self.judge.compare(exact, subject.loaded.run(trial.inputs), share=math.inf)
+                for one in self.judge.compare(
+                    exact, subject.loaded.run(trial.inputs), share=math.inf
+                )
                 if not one.passed
             ][:1]
         found += random_output_warnings(self.judge.tolerances(trial.origin))

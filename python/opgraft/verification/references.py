@@ -1,18 +1,17 @@
 """What `verify` compares a model with, and what that comparison can show."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.inputs.files.results import Origin, origin_of
+from opgraft.inputs.files.results import origin_of
 from opgraft.inputs.samples import Run
 from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
 from opgraft.onnx_model.metadata import conversion
 from opgraft.onnx_model.passes import cutting, opset, rounding
@@ -20,13 +19,10 @@ from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.runtime.loader import ModelLike
 from opgraft.runtime.model import Model
-from opgraft.verification.compare.comparator import Comparator
 from opgraft.verification.coverage import Coverage, GraphCoverage
 from opgraft.verification.judge import Judge, Trial
-from opgraft.verification.reports import Outputs
 from opgraft.verification.runnable import ModelCopy
 from opgraft.verification.subjects import Subject, cpu_runtime
-from opgraft.verification.variations import CheckInputs
 
 
 def _fits(a: TensorSpec, b: TensorSpec) -> bool:

@@ -28,7 +28,7 @@ def _lift_constants(model: ir.Model) -> None:
             if (node.op_type, node.domain) != ("Constant", ""):
                 continue
             (old,) = node.outputs
-            tensor = ir.convenience.get_const_tensor(old)
+            tensor = editing.constant(old)
             if tensor is not None and tensor.dtype == FLOAT and not old.is_graph_output():
                 new = ir.Value(name=old.name, type=ir.TensorType(FLOAT), const_value=tensor)
                 old.replace_all_uses_with(new)
@@ -52,10 +52,6 @@ def _allowing_half(op_type: str, opset: int, half: Half) -> tuple[list[bool], ..
         [f"tensor({half.name})" in formal.types for formal in formals]
         for formals in (schema.inputs, schema.outputs)
     )
-
-
-def _reads_half(node: ir.Node, slot: int) -> bool:
-    return slot not in wide_slots(node)
 
 
 def _fixes_a_type(node: ir.Node) -> bool:
@@ -86,7 +82,7 @@ def _has_half_form(node: ir.Node, opset: int, half: Half) -> bool:
     return all(
         takes[min(slot, len(takes) - 1)]
         for slot, value in enumerate(node.inputs)
-        if value is not None and value.dtype == FLOAT and _reads_half(node, slot)
+        if value is not None and value.dtype == FLOAT and slot not in wide_slots(node)
     ) and all(
         gives[min(slot, len(gives) - 1)]
         for slot, value in enumerate(node.outputs)
@@ -152,7 +148,7 @@ class CastInserter:
         self, editor: editing.Editor, value: ir.Value, half: set[ir.Node | None], keep_io: bool
     ) -> None:
         dtype = self.half.type
-        narrow = [use for use in value.uses() if use.node in half and _reads_half(*use)]
+        narrow = [u for u in value.uses() if u.node in half and u.idx not in wide_slots(u.node)]
         wide = list(dict.fromkeys(value.uses()).keys() - set(narrow))
         if value.producer() in half:
             editing.retype(value, dtype)

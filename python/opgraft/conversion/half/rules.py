@@ -110,10 +110,7 @@ def _lossy_constants(model: ir.Model, half: Half) -> Iterator[tuple[ir.Value, st
         elif node and node.op_type == "ConstantOfShape" and "value" in node.attributes:
             held = [node.attributes["value"].value.numpy()]
         elif node and node.op_type in ("Clip", "Pad") and node.attributes:  # before opset 11
-            numbers = (
-                a.value for a in node.attributes.values() if a.type == ir.AttributeType.FLOAT
-            )
-            held = [np.array(number) for number in numbers]
+            held = [np.array(a.value) for a in node.attributes.values() if type(a.value) is float]
         if loss := next(filter(None, (_loss(array, half) for array in held)), None):
             yield value, f"{editing.name(node or value)!r} {loss}"
 
@@ -124,7 +121,7 @@ def _sums_a_dynamic_size(node: ir.Node) -> bool:
     if shape is None:
         return True
     axes = node.attributes.get_ints("axes") or range(len(shape))
-    if len(data) > 1 and (constant := ir.convenience.get_const_tensor(data[1])) is not None:
+    if len(data) > 1 and (constant := editing.constant(data[1])) is not None:
         axes = constant.numpy().ravel().tolist() or axes
     return any(shape.is_dynamic(axis) for axis in axes if -len(shape) <= axis < len(shape))
 

@@ -1,25 +1,22 @@
-"""Gets INT8's ranges, scales and weights from ONNX Runtime's calibration and its quantiser.
+"""Finds INT8's scales and weights. The ranges come from ONNX Runtime's calibration.
 
 Its `quantize_static` would run the model in a session that lacks our operators, hold every sample's
-activations at once, and quantise a value for all of its readers. So this calls its parts.
+activations at once, and quantise a value for all of its readers. So this uses only its histograms.
 """
 
 import contextlib
 import io
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-from onnxruntime.quantization import QDQQuantizer, QuantType, quant_utils
-from onnxruntime.quantization.calibrate import HistogramCollector, TensorData
+from onnxruntime.quantization.calibrate import HistogramCollector
 
 from opgraft.conversion.int8 import quantization
 from opgraft.conversion.int8.holdout import Part
 from opgraft.conversion.int8.quantization import Grid, Site
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
-from opgraft.operators.base import protobuf
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.reports import Feed, Progress
 from opgraft.verification.runnable import Runnable
@@ -33,36 +30,10 @@ _BINS = 8192
 _ENTROPY_BINS, _ENTROPY_LEVELS = 512, 128
 
 
-def _quantised(
-    graph: onnx.GraphProto, ranges: dict[str, TensorData], reduce_range: bool = False
-) -> list[Array]:
-    """Quantise a graph's tensor x, and return the constants that its DequantizeLinear reads."""
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", quantization.OPSET)])
-    quant_utils.add_infer_metadata(model)  # or it would go through a file to infer the types
-    options = {"ActivationSymmetric": True, "WeightSymmetric": True}
-    quantiser = QDQQuantizer(
-        model, True, reduce_range, QuantType.QInt8, QuantType.QInt8, ranges, [], [], [], options
-    )
-    if ranges:
-        quantiser.quantize_activation_tensor("x")
-    else:
-        quantiser.quantize_weight_tensor_per_channel("x", 0)
-    result = quantiser.quantize_model().graph
-    held = {tensor.name: numpy_helper.to_array(tensor) for tensor in result.initializer}
-    (node,) = (node for node in result.node if node.op_type == "DequantizeLinear")
-    return [held[name] for name in node.input if name in held]
-
-
-def _reading_x() -> onnx.GraphProto:
-    body = [helper.make_node("Identity", ["x"], ["y"])]
-    return helper.make_graph(body, "one tensor", [], [protobuf.tensor("y", "float32", None)])
-
-
-def _scale(lowest: float, highest: float) -> Array:
-    graph = _reading_x()
-    graph.input.append(protobuf.tensor("x", "float32", None))
-    span = TensorData(lowest=np.array(lowest, np.float32), highest=np.array(highest, np.float32))
-    return _quantised(graph, {"x": span})[0]
+def _scale(lowest: Any, highest: Any, steps: int = 127) -> Array:
+    """Return the step of a symmetric grid that reaches both ends. Any step will do for zeros."""
+    scale = np.maximum(-np.float64(lowest), highest) / steps
+    return np.where(scale < np.finfo(np.float32).tiny, 1, scale).astype(np.float32)
 
 
 def _weight(site: Site, array: Array, reduce_range: bool) -> quantization.Weight:
@@ -71,11 +42,10 @@ def _weight(site: Site, array: Array, reduce_range: bool) -> quantization.Weight
             f"the weights of node {site.node.name!r} hold NaN or infinity, which INT8 cannot; "
             "correct the model, or name the node in `keep_fp32`"
         )
-    graph = _reading_x()
-    # It takes one channel at a time, which is quick only along the first axis.
-    graph.initializer.append(numpy_helper.from_array(array.swapaxes(0, site.axis), "x"))
-    integers, scales, _ = _quantised(graph, {}, reduce_range)
-    return quantization.Weight(np.ascontiguousarray(integers.swapaxes(0, site.axis)), scales)
+    others = tuple(axis for axis in range(array.ndim) if axis != site.axis)
+    scales = _scale(array.min(others), array.max(others), 64 if reduce_range else 127)
+    integers = np.rint(array / np.expand_dims(scales, others)).astype(np.int8)
+    return quantization.Weight(integers, scales)
 
 
 def quantise_weights(

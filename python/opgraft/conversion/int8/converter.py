@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -22,7 +22,7 @@ from opgraft.onnx_model.passes.opset import at_opset
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support.libraries import import_ort
 from opgraft.verification.compare.tolerances import TOLERANCES
-from opgraft.verification.judge import Pool, Trial
+from opgraft.verification.judge import Judge, Pool, Trial
 from opgraft.verification.reports import Case, Feed, Progress
 from opgraft.verification.runnable import Runnable, fits_in_memory
 
@@ -52,6 +52,20 @@ def tolerance_for(min_cosine: float) -> float | None:
     return TOLERANCES["int8"] * widening if min_cosine < MIN_COSINE else None
 
 
+def _failing(trial: Trial, judge: Judge) -> float:
+    return 2.0 if judge.case(trial, judge.runnable).failures else 0.0
+
+
+def _pooled(judge: Judge, trials: Iterable[Trial]) -> float:
+    """Judge the trials together first, since that needs no witnesses."""
+    pool = Pool()
+    doubtful = [
+        t for t in trials if judge.case(t, judge.runnable, share=math.inf, pool=pool).failures
+    ]
+    share = max((output.share for output in pool.case().outputs), default=0.0)
+    return share + (share <= 1 and any(_failing(trial, judge) for trial in doubtful))
+
+
 class _Acceptance:
     """Measures a quantised graph on the held-out samples, and on any others that it has failed.
 
@@ -63,62 +77,47 @@ class _Acceptance:
         self,
         baseline: Baseline,
         evaluator: Int8Evaluator,
-        min_cosine: float,
+        allowed_loss: float,
         accuracy: AccuracyLimit | None,
     ) -> None:
-        self._baseline, self._evaluator, self._accuracy = baseline, evaluator, accuracy
+        self._baseline, self._accuracy = baseline, accuracy
         self.by_cosine = baseline.judge.comparator is None
-        self._allowed_loss = max(1 - min_cosine, 1e-12)
-        self._failed: list[Trial] = []
-        self._pools_all, self._watches_accuracy = False, False
         self.cases, self.together = list[Case](), Pool().case()  # of the latest whole check
+        # Each gives the share of its allowance that the judge's model uses.
+        self._measures: dict[object, Callable[[Judge], float]] = {
+            "held out": (lambda judge: evaluator.evaluate(judge.model).loss() / allowed_loss)
+            if self.by_cosine
+            else (lambda judge: _pooled(judge, (baseline.trial(*one) for one in evaluator.inputs)))
+        }
 
-    def held_out(self) -> Iterable[Trial]:
-        return (self._baseline.trial(*one) for one in self._evaluator.inputs)
-
-    def _judged(self, graph: ir.Model) -> float:
-        judge, pool = self._baseline.judge.for_model(graph), Pool()
-        usual = () if self.by_cosine else self.held_out()
-        # The pool comes first, since it needs no witnesses.
-        doubtful = [
-            trial
-            for trial in (self._baseline.usual() if self._pools_all else usual)
-            if judge.case(trial, judge.runnable, share=math.inf, pool=pool).failures
-        ]
-        share = max((output.share for output in pool.case().outputs), default=0.0)
-        trials = (*self._failed, *doubtful) if share <= 1 else ()
-        return share + 1 if any(judge.case(t, judge.runnable).failures for t in trials) else share
-
-    def _accuracy_share(self, graph: ir.Model) -> float:
+    def _accuracy_share(self, judge: Judge) -> float:
         """It passes up to the limit itself, since the labelled images are the ones that count."""
-        assert self._accuracy is not None
-        drop = self._accuracy.measure_drop(Runnable.as_stored(graph))
-        return SHARE * drop / max(self._accuracy.max_drop, 1e-12)
+        if (limit := self._accuracy) is None:
+            return 0.0
+        return SHARE * limit.measure_drop(judge.runnable) / max(limit.max_drop, 1e-12)
 
     def share(self, graph: ir.Model) -> float:
-        share = self._evaluator.evaluate(graph).loss() / self._allowed_loss if self.by_cosine else 0
-        if share <= 1:
-            share = max(share, self._judged(graph))
-        if share <= 1 and self._watches_accuracy:
-            share = max(share, self._accuracy_share(graph))
+        judge, share = self._baseline.judge.for_model(graph), 0.0
+        for measure in self._measures.values():
+            share = share if share > 1 else max(share, measure(judge))
         return share
 
     def learns_from(self, graph: ir.Model) -> bool:
         """Check a graph as `verify` will. Remember what it fails, and say whether that is new."""
-        judge, pool = self._baseline.judge.for_model(graph), Pool()
-        before = len(self._failed), self._pools_all, self._watches_accuracy
-        self.cases = []
-        for trial, own in self._baseline.trials(pool):
-            self.cases.append(case := judge.case(trial, judge.runnable, pool=own))
-            if case.failures and trial.label not in (failed.label for failed in self._failed):
-                self._failed.append(trial)
-            if len(self._failed) == before[0] + _MOST_ADDED_TRIALS:
+        judge, pool, measures = self._baseline.judge.for_model(graph), Pool(), self._measures
+        self.cases, known = [], len(measures)
+        for number, trial in enumerate(self._baseline.trials()):
+            self.cases.append(case := judge.case(trial, judge.runnable, pool=pool))
+            if case.failures:
+                measures[number] = functools.partial(_failing, trial)
+            if len(measures) == known + _MOST_ADDED_TRIALS:
                 return True
         self.together = pool.case()
-        self._pools_all |= any(output.share > SHARE for output in self.together.outputs)
-        if self._accuracy and not self._watches_accuracy:
-            self._watches_accuracy = self._accuracy_share(graph) > SHARE
-        return before != (len(self._failed), self._pools_all, self._watches_accuracy)
+        if any(output.share > SHARE for output in self.together.outputs):
+            measures["together"] = lambda judge: _pooled(judge, self._baseline.trials())
+        if "accuracy" not in measures and self._accuracy_share(judge) > SHARE:
+            measures["accuracy"] = self._accuracy_share
+        return len(measures) > known
 
 
 class Int8Converter:
@@ -182,7 +181,7 @@ class Int8Converter:
     ) -> list[Case]:
         """Choose the method and the layers to keep in float32, and return the comparisons."""
         evaluator = Int8Evaluator(self._plan, baseline.judge, self._held_out)
-        acceptance = _Acceptance(baseline, evaluator, min_cosine, accuracy)
+        acceptance = _Acceptance(baseline, evaluator, max(1 - min_cosine, 1e-12), accuracy)
         method, kept = self._search(self._weights, acceptance, evaluator)
         graph = self._quantised(self._weights, method, kept)
         scores = evaluator.evaluate(graph, runner=Runnable.as_stored)
@@ -199,14 +198,10 @@ class Int8Converter:
                 scores = evaluator.evaluate(graph, runner=Runnable.as_stored)
                 cases = [acceptance.together, *acceptance.cases]
         self._method, self._min_cosine = method, min_cosine
-        spoils = (
-            f"spoils a cosine of {min_cosine}" if acceptance.by_cosine else "changes the results"
-        )
-        self._reasons |= dict.fromkeys(kept, f"INT8 there {spoils}")
+        spoilt = f"a cosine of {min_cosine}" if acceptance.by_cosine else "the detections"
+        self._reasons |= dict.fromkeys(kept, f"INT8 there spoils {spoilt}")
         failed = [case for case in cases[1:] if case.failures]
         if not acceptance.by_cosine:
-            if nothing := baseline.coverage.why_empty:
-                raise MismatchError(f"the result was not written: {nothing}")
             return [cases[0], *failed]
         if scores.loss() > 1 - min_cosine:
             raise MismatchError(

@@ -20,13 +20,7 @@ from opgraft.verification.compare import parts, statistics, tensors
 from opgraft.verification.compare.statistics import Similarity
 from opgraft.verification.judge import Judge
 from opgraft.verification.reports import Difference, Feed, Progress
-from opgraft.verification.runnable import (
-    Runnable,
-    holds_floats,
-    main_values,
-    with_inputs,
-    with_outputs,
-)
+from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats, main_values
 
 _FIRST_SUSPECTS = 4
 _SAMPLES_PER_SUSPECT = 3
@@ -66,17 +60,9 @@ def _is_choice(value: ir.Value, node: ir.Node, moved: Collection[ir.Value]) -> b
     return integers and any(not (dtype and dtype.is_integer()) for dtype in sources)
 
 
-def _floats_behind(starts: list[ir.Value], moved: Collection[ir.Value]) -> set[ir.Value]:
-    found, seen, waiting = set[ir.Value](), set[ir.Value](), list(starts)
-    while waiting:
-        if (value := waiting.pop()) in moved and value not in seen:
-            seen.add(value)
-            # ONNX cannot infer the types after an operator that it does not know.
-            if holds_floats(value) or value.type is None:
-                found.add(value)
-            elif node := value.producer():
-                waiting += dataflow.reads(node)
-    return found
+def _shows_rounding(value: ir.Value) -> bool:
+    # ONNX cannot infer the types after an operator that it does not know.
+    return holds_floats(value) or value.type is None
 
 
 class Int8Evaluator:
@@ -88,13 +74,14 @@ class Int8Evaluator:
 
     def __init__(self, plan: Plan, source: Judge, inputs: Part) -> None:
         graph, tolerances = plan.model.graph, source.tolerances()
-        moved = dataflow.Flow(plan.model).downstream(s.node.outputs[0] for s in plan.sites.values())
+        flow = dataflow.Flow(plan.model)
+        moved = flow.downstream(site.node.outputs[0] for site in plan.sites.values())
         known = main_values(source.reference.graph)
         made = [(v, n) for n in graph for v in editing.outputs(n) if v in moved and v.name in known]
         choices = [value for value, node in made if _is_choice(value, node, moved)]
         steady = [v for v in graph.outputs if not tolerances[editing.name(v)].random_node]
-        judged = _floats_behind([*steady, *choices], moved)
-        self._judged = [editing.name(value) for value, _ in made if value in judged]
+        behind = flow.upstream([*steady, *choices], lambda _, after, __: not _shows_rounding(after))
+        self._judged = [editing.name(v) for v, _ in made if v in behind and _shows_rounding(v)]
         if not self._judged:
             raise ArgumentError(
                 "no output can show what INT8 costs, since each is random or follows from no "
@@ -127,12 +114,8 @@ class Int8Evaluator:
         runner: Callable[[ir.Model], Runnable | Model] = Runnable,
     ) -> Int8Scores:
         """`only` names the samples to run. The usual `runner` does just what the nodes say."""
-        graph = with_outputs(graph, self._judged)
         forced = sorted(main_values(graph).keys() & set(self._choices))
-        tested, scores = (
-            runner(with_outputs(with_inputs(graph, forced), self._judged)),
-            Int8Scores(),
-        )
+        tested, scores = runner(ModelCopy(graph, forced).computing(self._judged)), Int8Scores()
         for label, feed in self.inputs:
             if only is not None and label not in only:
                 continue

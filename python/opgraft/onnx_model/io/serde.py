@@ -163,7 +163,9 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 def _sharing_functions(model: ir.Model) -> ir.Model:
     functions, metadata = list(model.functions.values()), dict(model.metadata_props)
     graph = model.graph.clone()
-    return ir.Model(graph, ir_version=model.ir_version, functions=functions, metadata_props=metadata)
+    return ir.Model(
+        graph, ir_version=model.ir_version, functions=functions, metadata_props=metadata
+    )
 
 
 def copy(model: ir.Model, *, to_run: bool = False) -> ir.Model:

@@ -137,7 +137,9 @@ class Parts:
         fixed = {n: one for n, one in found.items() if not isinstance(one, ir.Value)}
         computed = {n: editing.name(one) for n, one in found.items() if isinstance(one, ir.Value)}
         added = {node.op_type for node in list(model.graph)[before:]}
-        by_shape = not any(op.startswith(("Cast", "Compress", "Gather", "Scatter", "Where")) for op in added)
+        by_shape = not any(
+            op.startswith(("Cast", "Compress", "Gather", "Scatter", "Where")) for op in added
+        )
         return self._source.like(model), fixed, computed, by_shape
 
     def labels(self, feed: Feed, name: str, shape: tuple[int, ...]) -> Labels:

@@ -116,7 +116,9 @@ def tolerances_of(
     for value, precision in zip(outputs, own, strict=True):
         name, dtype = editing.name(value), value.dtype.numpy() if value.dtype else None
         limit = TOLERANCES[precision] if tolerance is None else tolerance
-        found[name] = OutputTolerance(precision, limit, scales.get(name, 0), dtype, random.get(name))
+        found[name] = OutputTolerance(
+            precision, limit, scales.get(name, 0), dtype, random.get(name)
+        )
     return found
 
 

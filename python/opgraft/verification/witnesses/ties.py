@@ -47,6 +47,11 @@ def _choice(node: ir.Node) -> list[str]:
     return _names(node.outputs[1:] if node.op_type == "TopK" else editing.outputs(node))
 
 
+def _evidence(node: ir.Node) -> list[str]:
+    """Name what must be seen of the tested model. For an NMS, that includes boxes and scores."""
+    return _choice(node) + (_reads(node)[:2] if node.op_type in NMS_OPS else [])
+
+
 def _axis(node: ir.Node) -> int:
     return node.attributes.get_int("axis", -1 if node.op_type == "TopK" else 0)
 
@@ -114,11 +119,9 @@ class _Ties:
         self._choosing = [node for node in choosing if holds_floats(editing.inputs(node)[0])]
 
     def _inner_choices(self, tested: Runnable) -> dict[str, Any]:
-        """Return the tested model's choices, and the boxes and scores that its NMS reads."""
         known = main_values(tested.graph).keys()
-        wanted = (_choice(n) + _reads(n)[:2] * (n.op_type in NMS_OPS) for n in self._choosing)
-        shown = [name for names in wanted if known >= set(names) for name in names]
-        return tested.values(self._feed, shown)
+        shown = (names for names in map(_evidence, self._choosing) if known >= set(names))
+        return tested.values(self._feed, (name for names in shown for name in names))
 
     def _output_choices(self) -> dict[str, Any]:
         """An engine or a module shows only the choices that are outputs too."""
@@ -127,9 +130,8 @@ class _Ties:
             value = output
             while (node := value.producer()) and node.op_type in (*RESHAPING_OPS, "Cast"):
                 value = editing.inputs(node)[0]
-            if node in self._choosing and node.op_type not in NMS_OPS:
-                if value.name in _choice(node):
-                    given[editing.name(value)] = self._dispute.actual.get(editing.name(output))
+            if node in self._choosing and value.name in _choice(node):
+                given[editing.name(value)] = self._dispute.actual.get(editing.name(output))
         return {
             name: choice.reshape(own.shape).astype(own.dtype)
             for name, own in self._reference.values(self._feed, given).items()
@@ -149,7 +151,8 @@ class _Ties:
             x, y = self._reference.values(self._feed, names, choices).values()
             room = self._tolerance * (statistics.typical_size(x) + np.abs(np.nan_to_num(x)))
             operator, options = nodes.record_of(node).description, nodes.node_options(node)
-            low, high = np.sort([calling.call(operator, [x + r], options)[0] for r in (room, -room)], 0)
+            either = [calling.call(operator, [x + step], options)[0] for step in (room, -room)]
+            low, high = np.sort(either, axis=0)
             if (theirs := seen[twins[node.name][0]]).shape == y.shape:
                 followed = np.where(high - low > 2.5 * room, theirs.clip(low, high), y)
                 choices[names[1]] = followed.astype(y.dtype)
@@ -180,7 +183,7 @@ class _Ties:
     def follow_choices(self) -> None:
         dispute, tested = self._dispute, self._dispute.tested
         seen = self._inner_choices(tested) if tested else self._output_choices()
-        followed = [node for node in self._choosing if _choice(node)[0] in seen]
+        followed = [node for node in self._choosing if seen.keys() >= set(_evidence(node))]
         choices = {name: seen[name] for node in followed for name in _choice(node)}
         if tested and not dispute.limit.is_float32:
             self._follow_steps(tested, choices)
@@ -231,8 +234,10 @@ class _Ties:
 
 
 def tied_choice(dispute: Dispute, reference: Runnable | None) -> None:
-    ties = reference and _Ties(dispute, reference)
-    for step in (ties.follow_choices, ties.shift_thresholds, ties.break_hidden_ties) if ties else ():
+    if reference is None:
+        return
+    ties = _Ties(dispute, reference)
+    for step in (ties.follow_choices, ties.shift_thresholds, ties.break_hidden_ties):
         # Choices that the reference cannot run with are no ties.
         with contextlib.suppress(OpgraftError):
             if dispute.open:
