@@ -158,7 +158,8 @@ def test_another_method_is_tried_before_a_layer_is_given_up(workdir):
     assert result.calibration.method.startswith("percentile")
     assert not result.kept_fp32
     # Where the outlier matters, clipping it makes that row wrong, however few such rows there are.
-    assert "matmul0" in kept(int8(q.stack("y = Tanh(c)"), feeds))
+    with pytest.raises(MismatchError, match="no layer can be INT8"):
+        int8(q.stack("y = Tanh(c)"), feeds)
 
 
 def test_a_cosine_out_of_reach_writes_nothing(workdir):
@@ -323,11 +324,11 @@ def test_a_shared_weight_is_stored_once(workdir):
     assert {"matmul0", "matmul5"} <= set(result.calibration.seven_bit_layers)
 
 
-@pytest.mark.filterwarnings("default::opgraft.OpgraftWarning")
 def test_without_its_original_a_file_is_not_said_to_pass(cli):
     int8(q.stack())
     Path("m.onnx").unlink()
-    result = cli("verify", "q.onnx")
+    with warnings.catch_warnings(action="ignore"):
+        result = cli("verify", "q.onnx")
     assert result.code == 1 and "showed nothing" in result.out and "passed" not in result.out
 
 

@@ -1,10 +1,10 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import opgraft
 from opgraft import graph
-from opgraft.inputs.generated.values import make_inputs
-from opgraft.onnx_model import tensors
 from tests.helpers import cases, models
 
 
@@ -32,10 +32,18 @@ def test_made_up_inputs_follow_the_shapes(cli):
     cli("verify", "m.onnx", *models.RELU_FLAGS, "--inputs", "in.npz").fails("either it or")
 
 
+def generated(model, shapes):
+    """Return the inputs that `verify` runs a model on."""
+    run = (kind := type(opgraft.load(model, device="cpu"))).run
+    with mock.patch.object(kind, "run", autospec=True, side_effect=run) as spy:
+        opgraft.verify(model, shapes=shapes, device="cpu")
+    return {name: spy.call_args_list[0].args[1][name] for name in shapes}
+
+
 def test_made_up_inputs_are_valid():
     model = graph.mask_target_model(num_classes=3)
     shapes = {name: array.shape for name, array in cases.make_inputs(rois=200).items()}
-    inputs = make_inputs(tensors.input_specs(model), shapes, model)
+    inputs = generated(model, shapes)
     x1, y1, x2, y2 = inputs["rois"].T
     assert (x1 >= 0).all() and (x1 < x2).all() and (y1 < y2).all()
     assert 30 < x2.max() <= 37 and 20 < y2.max() <= 23
@@ -45,7 +53,7 @@ def test_made_up_inputs_are_valid():
 
     text = "(int64[n] ids) => (float[n, 2] y) { y = Gather(table, ids) }"
     model = models.parse(text, table=np.zeros((7, 2), np.float32))
-    ids = make_inputs(tensors.input_specs(model), {"ids": (99,)}, model)["ids"]
+    ids = generated(model, {"ids": (99,)})["ids"]
     assert set(ids) == set(range(7))
 
 

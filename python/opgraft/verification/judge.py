@@ -132,9 +132,9 @@ class Judge:
             own = replace(trial, expected=expected) if rest or found else trial
             with np.errstate(all="ignore"):
                 dispute = Dispute(own, actual, comparator, tolerances, share, self.model, tested)
+                found += self._settle(dispute).values()
                 if pool is not None and trial.is_realistic:
                     pool.runs.append((comparator, tolerances, dispute.comparison.summary()))
-                found += self._settle(dispute).values()
         return _with_limits(found, tolerances)
 
     def case(self, trial: Trial, tested: Runnable, **options: Any) -> Case:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
+from onnxruntime.quantization import quant_utils
 from onnxruntime.quantization.calibrate import HistogramCollector
 
 from opgraft.conversion.int8 import quantization
