@@ -168,7 +168,7 @@ def small_model(work: Workload) -> Iterator[Result]:
 
 
 def on_gpu(work: Workload) -> Iterator[Result]:
-    model, images = busy_model().cuda(), photograph().cuda()
+    model, images = copy.deepcopy(busy_model()).cuda(), photograph().cuda()
     replay = opgraft.torch.Detector(model).capture(images)
 
     def waited_for(call: Any, *arguments: Any) -> None:

@@ -25,6 +25,7 @@ from benchmarks import peers
 from benchmarks.detector import _check_boxes, busy_model, finding, legacy_export, photograph
 from benchmarks.device_time import race_with_waits
 from benchmarks.measuring import Result, Workload, faster, take_turns, within
+from benchmarks.one_stage import lively
 from benchmarks.predicting import _write_video
 
 _OBJECTS = 10
@@ -48,17 +49,8 @@ def _frame() -> np.ndarray:
     return np.array(Image.fromarray(pixels).resize(_VIDEO_SIZE[::-1]))
 
 
-@functools.cache
-@torch.no_grad()
 def _retinanet() -> Any:
-    """It has the backbone of `busy_model`, and a threshold that lets a few objects through."""
-    torch.manual_seed(0)
-    model = retinanet_resnet50_fpn(weights_backbone=None, score_thresh=0).eval()
-    model.backbone.body.load_state_dict(busy_model().backbone.body.state_dict())
-    model.head.classification_head.cls_logits.weight *= 10
-    scores = model(list(photograph()))[0]["scores"]
-    model.score_thresh = float(scores[_OBJECTS - 1 : _OBJECTS + 1].mean())
-    return model
+    return finding(_OBJECTS, lively(retinanet_resnet50_fpn, 1), photograph())
 
 
 def _exported(name: str) -> Path:
