@@ -22,6 +22,7 @@ _OBJECTS = 10
 _PHOTOGRAPHS = 4
 _FRAMES = 200, 2000
 _LARGE = 4000, 3000
+_DEMO = Path(opgraft.__file__).parent / "demo/shapes"
 
 # A child's ru_maxrss starts at its parent's, so the child reports its own peak.
 _REPORTING_PEAK = """
@@ -117,10 +118,11 @@ def _write_video(path: Path, frames: list[np.ndarray], count: int) -> None:
 def long_video(work: Workload) -> Iterator[Result]:
     """The demo's small Mask R-CNN, since the standard one would take two hours."""
     with tempfile.TemporaryDirectory() as folder:
-        frames, peaks = DEMOFRAMES, []
+        frames = [np.asarray(Image.open(path)) for path in sorted(_DEMO.glob("images/*.jpg"))]
+        command, peaks = ("predict", _DEMO / "shapes.onnx", "-o", Path(folder, "found")), []
         for count in _FRAMES:
             _write_video(video := Path(folder, f"{count}.mp4"), frames, count)
-            peaks.append(_peak_bytes("predict", DEMOMODEL, video, "-o", Path(folder, "found")))
+            peaks.append(_peak_bytes(*command, video))
     case = "The memory of predict on a video of {1:,} frames, against {0}".format(*_FRAMES)
     yield _growth(case, peaks[1], peaks[0], 10e6)
 

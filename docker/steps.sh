@@ -85,14 +85,15 @@ tensorrt_runtime() {
   tensorrt {libnvinfer,libnvinfer-{plugin,vc-plugin,lean},libnvonnxparsers}"$major" python3-libnvinfer
 }
 
-# One copy of CUDA's and cuDNN's libraries, from their wheels, serves ONNX Runtime and torch.
+# One copy of CUDA's and cuDNN's libraries, from their wheels, serves ONNX Runtime, torch and
+# pycuda.
 link_cuda_libraries() {
   local packages=(/opt/venv/lib/python3*/site-packages) missing
   printf '%s\n' "${packages[0]}"/nvidia/*/lib >/etc/ld.so.conf.d/opgraft.conf
   ldconfig
   # The driver's own library arrives when the container starts.
-  missing=$(ldd "${packages[0]}"/onnxruntime/capi/libonnxruntime_providers_{cuda,tensorrt}.so |
-    awk '/not found/ && $1 != "libcuda.so.1" { print $1 }')
+  missing=$(ldd "${packages[0]}"/onnxruntime/capi/libonnxruntime_providers_{cuda,tensorrt}.so \
+    "${packages[0]}"/pycuda/_driver*.so | awk '/not found/ && $1 != "libcuda.so.1" { print $1 }')
   [ -z "$missing" ] || fail "the image lacks ${missing//$'\n'/, }; check docker/pins.env and the lock"
 }
 

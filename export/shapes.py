@@ -1,4 +1,4 @@
-"""Trains a small Mask R-CNN on drawn shapes, with opgraft's mask targets. Needs pycocotools.
+"""Trains a small Mask R-CNN on drawn shapes, with opgraft's mask targets.
 
 python export/shapes.py train -o shapes.pt
 opgraft export export/shapes.py:make --arg checkpoint=shapes.pt -o shapes.onnx
@@ -15,7 +15,7 @@ import json
 import sys
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from unittest import mock
@@ -80,7 +80,7 @@ def scenes(seed: int, side: int = SIDE) -> Iterator[Scene]:
         yield Scene(image.transpose(2, 0, 1).astype(np.float32), np.stack(masks), labels)
 
 
-def small_model() -> MaskRCNN:
+def small_backbone() -> BackboneWithFPN:
     widths = [3, 16, 32, 48, 64]
     stages: OrderedDict[str, nn.Module] = OrderedDict()
     for stage, (narrow, wide) in enumerate(itertools.pairwise(widths)):
@@ -88,12 +88,15 @@ def small_model() -> MaskRCNN:
         layers += [Conv2dNormActivation(wide, wide) for _ in range(min(stage, 2))]
         stages[f"stage{stage}"] = nn.Sequential(*layers)
     levels = {"stage1": "0", "stage2": "1", "stage3": "2"}
+    return BackboneWithFPN(nn.Sequential(stages), levels, widths[2:], _CHANNELS)
 
+
+def small_model() -> MaskRCNN:
     def pooler(size: int) -> MultiScaleRoIAlign:
-        return MultiScaleRoIAlign([*levels.values()], size, 2, canonical_scale=96)
+        return MultiScaleRoIAlign(["0", "1", "2"], size, 2, canonical_scale=96)
 
     return MaskRCNN(
-        BackboneWithFPN(nn.Sequential(stages), levels, widths[2:], _CHANNELS),
+        small_backbone(),
         min_size=SIDE,
         max_size=2 * SIDE,
         rpn_anchor_generator=AnchorGenerator(((20,), (32,), (48,), (72,)), ((0.7, 1.4),) * 4),
@@ -113,22 +116,26 @@ def small_model() -> MaskRCNN:
     )
 
 
-def _target(scene: Scene) -> dict[str, torch.Tensor]:
+def mask_targets(scene: Scene) -> dict[str, torch.Tensor]:
     masks = torch.from_numpy(scene.masks).to(torch.uint8)
     boxes = masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1])
     return {"masks": masks, "boxes": boxes, "labels": torch.tensor(scene.labels)}
 
 
-def train(steps: int = STEPS) -> MaskRCNN:
+def train(
+    steps: int = STEPS,
+    make_model: Callable[[], nn.Module] = small_model,
+    targets: Callable[[Scene], dict[str, torch.Tensor]] = mask_targets,
+) -> nn.Module:
     torch.manual_seed(_TRAINING_SEED)
-    model, drawn = small_model(), scenes(_TRAINING_SEED)
+    model, drawn = make_model(), scenes(_TRAINING_SEED)
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.02, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, steps, pct_start=0.15)
     ours = opgraft.torch.project_masks_on_boxes
     with mock.patch.object(roi_heads, "project_masks_on_boxes", ours):
         for step in range(1, steps + 1):
             batch = list(itertools.islice(drawn, _BATCH))
-            losses = model([torch.from_numpy(s.image) for s in batch], list(map(_target, batch)))
+            losses = model([torch.from_numpy(s.image) for s in batch], list(map(targets, batch)))
             loss = torch.stack([*losses.values()]).sum()
             optimiser.zero_grad()
             loss.backward()

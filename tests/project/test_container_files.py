@@ -31,17 +31,20 @@ DEPLOYMENT, _ = yaml.safe_load_all((DOCKER / "triton/kubernetes.yaml").read_text
 def test_the_lock_follows_the_pins_and_the_project():
     assert LOCK["onnxruntime"] == LOCK["onnxruntime-gpu"] == PINS["ONNXRUNTIME_VERSION"]
     assert LOCK["tensorrt-rtx-cu13"] == PINS["TENSORRT_RTX_VERSION"]
-    assert f"TORCH_VERSION={LOCK['torch']}\n" in (DOCKER / "pins.env").read_text()
+    for name in ("torch", "torchvision"):
+        assert f"{name.upper()}_VERSION={LOCK[name]}\n" in (DOCKER / "pins.env").read_text()
     assert PINS["TENSORRT_VERSION"].startswith(f"{PROVIDER_TENSORRT_MAJOR}.")
     assert not [name for name in LOCK if name.endswith("-cu12")]
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    del settings["project"]["optional-dependencies"]["tensorrt"]  # the image has it from apt
     groups = [
         settings["project"]["dependencies"],
         *settings["project"]["optional-dependencies"].values(),
         settings["dependency-groups"]["build"],
     ]
     for wanted in (Requirement(line) for group in groups for line in group):
-        assert LOCK[canonicalize_name(wanted.name)] in wanted.specifier, "run `make lock`"
+        if wanted.name != "opgraft":  # an extra that includes another
+            assert LOCK[canonicalize_name(wanted.name)] in wanted.specifier, "run `make lock`"
 
 
 def test_the_gpu_target_is_the_cpu_target_and_a_few_steps_more():
@@ -56,7 +59,7 @@ def test_the_gpu_target_is_the_cpu_target_and_a_few_steps_more():
     ]
     assert own == [
         "tensorrt libnvinfer-headers-dev",
-        "python_packages gpu",
+        "python_packages gpu pycuda",
         "OPGRAFT_CUDA=ON OPGRAFT_TENSORRT=ON compile",
         "tensorrt_runtime",
         "link_cuda_libraries",

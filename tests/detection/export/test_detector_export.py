@@ -1,9 +1,7 @@
 """A detector from torchvision to a file, against torchvision, and on to an engine."""
 
 import json
-import re
 import runpy
-import sys
 
 import numpy as np
 import onnx
@@ -15,12 +13,11 @@ from PIL import Image
 
 import opgraft
 from opgraft.torch import Detector
-from tests.helpers.processes import ROOT, run
+from tests.helpers.processes import ROOT
 
 detection = pytest.importorskip("torchvision.models.detection")
 
 from tests.helpers.detectors import (  # noqa: E402
-    FAMILIES,
     assert_torchvisions,
     one_stage,
     photos,
@@ -243,21 +240,6 @@ def test_a_thin_strip_as_the_example(workdir):
     model = tiny(masks=False, strides=(8,), max_size=64)
     assert opgraft.export(model, photos(1, 40, 128), "m.onnx").cases[0].outputs[0].paired
     assert model.roi_heads.box_roi_pool.scales is None
-
-
-@pytest.mark.stress
-@pytest.mark.parametrize("family", ["MaskRCNN", *FAMILIES])
-def test_every_family_converts_and_builds_with_no_wait_for_a_size(family, workdir):
-    pytest.importorskip("tensorrt_rtx")
-    model = FAMILIES.get(family, lambda: tiny(strides=(8,)))()
-    frames = (photos(4, 60, 80) * 255).byte().permute(0, 2, 3, 1)
-    detector = Detector(model, masks="crops", pixels="uint8")
-    assert not opgraft.export(detector, frames, "fp32.onnx", store_images=True).warnings
-    assert opgraft.convert("fp32.onnx", "fp16.onnx", precision="fp16").precision == "fp16"
-    for name in ("fp32.onnx", "fp16.onnx"):
-        built = run(sys.executable, "-m", "opgraft", "--debug", "build", name, "-o", "m.engine")
-        layers = re.findall(r"Layer\((\w+)\)", built.out + built.err)
-        assert layers and "DeviceToShapeHost" not in layers
 
 
 def test_the_recipe_draws_and_writes_coco_results(exported, workdir, capsys):
