@@ -29,6 +29,7 @@ CPU_SUITES = (
     "convolution",
     "detector",
     "one_stage",
+    "yolo",
     "overhead",
     "checking",
     "int8",
