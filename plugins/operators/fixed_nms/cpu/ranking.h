@@ -44,22 +44,21 @@ inline Keys sorted(Keys keys, SortKey* spare) {
 template <cpu::Level kLevel>
 class Ranking {
  public:
-  Ranking(const FixedNmsCall& call, int64_t image)
-      : call_(call), first_(image * call.boxes_per_image) {
-    while (stride_ * kSamples < 2 * int64_t{call.most_kept}) stride_ *= 2;
+  // Only the scores that rank below `limit` count. Both buffers have room for all `count` of them.
+  Ranking(const float* scores, int32_t count, uint32_t limit, int64_t wanted, SortKey* keys,
+          SortKey* spare)
+      : scores_(scores), count_(count), limit_(limit), keys_(keys), spare_(spare) {
+    while (stride_ * kSamples < wanted) stride_ *= 2;
   }
 
-  bool has_more() const { return done_ < call_.rank_limit; }
+  bool has_more() const { return done_ < limit_; }
 
   // The keys last until the next call.
   Keys next_band() {
     const Band band = {done_, end_of_band()};
     done_ = band.end;
     stride_ *= 4;
-    SortKey* keys = call_.keys + first_;
-    const int32_t count =
-        collect_keys<kLevel>(call_.scores + first_, call_.boxes_per_image, band, keys);
-    return sorted({keys, count}, call_.spare_keys + first_);
+    return sorted({keys_, collect_keys<kLevel>(scores_, count_, band, keys_)}, spare_);
   }
 
  private:
@@ -68,12 +67,12 @@ class Ranking {
 
   uint32_t end_of_band() const {
     std::array<uint32_t, kSamples> best;  // rising
-    best.fill(call_.rank_limit - 1);
+    best.fill(limit_ - 1);
     uint32_t jitter = 0;
-    for (int64_t at = 0; at + stride_ <= call_.boxes_per_image; at += stride_) {
+    for (int64_t at = 0; at + stride_ <= count_; at += stride_) {
       // Scores come class by class, and an even stride would meet only some classes.
       jitter += 0x9e3779b9u;
-      const uint32_t rank = rank_of_score(call_.scores[first_ + at + (jitter * stride_ >> 32)]);
+      const uint32_t rank = rank_of_score(scores_[at + (jitter * stride_ >> 32)]);
       if (rank >= best.back() || rank < done_) continue;
       const auto place = std::upper_bound(best.begin(), best.end(), rank);
       std::copy_backward(place, best.end() - 1, best.end());
@@ -82,8 +81,11 @@ class Ranking {
     return best.back() + 1;
   }
 
-  const FixedNmsCall& call_;
-  int64_t first_;
+  const float* scores_;
+  int32_t count_;
+  uint32_t limit_;
+  SortKey* keys_;
+  SortKey* spare_;
   int64_t stride_ = 32;
   uint32_t done_ = 0;  // lower ranks have been handed out
 };

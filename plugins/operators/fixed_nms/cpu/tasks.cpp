@@ -27,7 +27,11 @@ class Walk {
         kept_(call) {}
 
   void run() {
-    for (Ranking<kLevel> ranking(call_, image_); ranking.has_more() && !is_full();) {
+    const int64_t first = image_ * call_.boxes_per_image;
+    Ranking<kLevel> ranking(call_.scores + first, call_.boxes_per_image, call_.rank_limit,
+                            2 * int64_t{call_.most_kept}, call_.keys + first,
+                            call_.spare_keys + first);
+    while (ranking.has_more() && !is_full()) {
       const Keys band = ranking.next_band();
       for (int32_t at = 0; at < band.count && !is_full(); at += kTile) {
         settle({band.data + at, smaller(kTile, band.count - at)});
