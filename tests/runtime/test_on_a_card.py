@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+import opgraft
 from opgraft import ArgumentError, OpgraftError
 from tests.helpers import cases, models, rigs
 
@@ -111,3 +112,18 @@ def test_a_replay_is_never_stale(onnx_rig, body):
         actual = [onnx_rig.load(proto).run({"x": x})["y"] for x in given]
     for a, b in zip(actual, expected, strict=True):
         cases.assert_same(a, b)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_detector_is_one_cuda_graph(onnx_rig, precision):
+    """ONNX Runtime refuses to capture a graph that has a copy between the host and the GPU."""
+    detectors = pytest.importorskip("tests.helpers.detectors")
+    images = detectors.photos(3, 60, 80)
+    opgraft.export(detectors.tiny(), (images[:1],), "m.onnx", precision=precision, verify=False)
+    with onnx_rig.load("m.onnx") as plain, onnx_rig.load("m.onnx", cuda_graph=True) as captured:
+        for image in images.numpy():
+            expected, actual = (model.run({"images": image[None]}) for model in (plain, captured))
+            assert actual["counts"] == expected["counts"] > 0
+            np.testing.assert_allclose(
+                np.sort(actual["scores"]), np.sort(expected["scores"]), atol=0.01
+            )

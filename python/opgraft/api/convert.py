@@ -28,7 +28,7 @@ from opgraft.onnx_model.io import saving
 from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
 from opgraft.onnx_model.metadata import conversion
 from opgraft.onnx_model.metadata.detector import IMAGES_KEY
-from opgraft.onnx_model.passes import cleanup, cpu, cutting, rewrites
+from opgraft.onnx_model.passes import cleanup, cpu, rewrites
 from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike
@@ -193,7 +193,7 @@ def convert(
         if detector:  # the source has other outputs, so it is not this file's original
             source, origin = yolo.as_detector(source, classes, settings or {}), ""
         whole = editing.normalized(source, keep_plugins=True)
-        graph = cutting.cut(whole, names) if names else whole
+        graph = cleanup.cut(whole, names) if names else whole
         tolerance = tolerance_for(min_cosine) if precision == "int8" else tolerance
         judge = Judge(graph, tolerance, comparator=comparator_for(graph))
         samples = accuracy = None

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from opgraft.errors import ArgumentError, choices
 from opgraft.onnx_model import editing
+from opgraft.operators.base.nodes import MODULE_KEY
 
 Reasons = dict[str, str]  # why each node is kept, by its name
 
@@ -32,7 +33,7 @@ class KeptNode:
 
 def listed(nodes: Iterable[ir.Node], reasons: Reasons) -> list[KeptNode]:
     return [
-        KeptNode(name, node.op_type, node.metadata_props.get(editing.MODULE_KEY), reasons[name])
+        KeptNode(name, node.op_type, node.metadata_props.get(MODULE_KEY), reasons[name])
         for node in nodes
         if (name := editing.name(node)) in reasons
     ]
@@ -51,7 +52,7 @@ def read_patterns(keep_fp32: str | Sequence[str], precision: str | None) -> list
 
 def _labels(node: ir.Node) -> list[str]:
     """Its name, its type, and its module with each module around that."""
-    parts = node.metadata_props.get(editing.MODULE_KEY, "").split(".")
+    parts = node.metadata_props.get(MODULE_KEY, "").split(".")
     modules = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
     return [editing.name(node), node.op_type, *filter(None, modules)]
 

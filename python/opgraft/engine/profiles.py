@@ -1,5 +1,6 @@
 """Shape profiles: reading them from text or Python, and checking them against a model."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -200,21 +201,46 @@ def check_names(names: Iterable[str], specs: Sequence[TensorSpec]) -> None:
             raise ArgumentError(f"the model has no input {name!r}; {choices(name, known)}")
 
 
-def _check_shared_dimensions(profile: Profile, specs: Sequence[TensorSpec]) -> None:
-    seen: dict[str, tuple[str, tuple[int, ...]]] = {}
+def check_shared_dimensions(
+    specs: Sequence[TensorSpec], sizes: Mapping[str, Sequence[Any]]
+) -> None:
+    """`sizes` has an extent or a range for each axis of each input."""
+    seen: dict[str, tuple[str, object]] = {}
     for spec in specs:
-        for extent, limits in zip(
-            spec.shape or (), zip(*profile[spec.name], strict=True), strict=False
-        ):
-            if not isinstance(extent, str):
-                continue
-            other, expected = seen.setdefault(extent, (spec.name, limits))
-            if limits != expected:
+        for name, size in zip(spec.shape or (), sizes[spec.name], strict=False):
+            if isinstance(name, str) and seen.setdefault(name, (spec.name, size))[1] != size:
                 raise ArgumentError(
-                    f"dimension {extent!r} is {':'.join(map(str, expected))} in {other!r} but "
-                    f"{':'.join(map(str, limits))} in {spec.name!r}; dimensions that share a name "
-                    "must have one range"
+                    f"dimension {name!r} is {seen[name][1]} in {seen[name][0]!r} but {size} in "
+                    f"{spec.name!r}; dimensions that share a name must be equal"
                 )
+
+
+def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
+    """Of the profiles that hold the shapes, return the one tuned for the nearest size."""
+
+    def misfits(profile: Profile) -> list[str]:
+        return [name for name, shape in shapes.items() if not profile[name].holds(shape)]
+
+    def distance(index: int) -> float:
+        return sum(
+            abs(math.log1p(extent) - math.log1p(best))
+            for name, shape in shapes.items()
+            for extent, best in zip(shape, profiles[index][name].opt, strict=True)
+        )
+
+    fitting = [index for index, profile in enumerate(profiles) if not misfits(profile)]
+    if fitting:
+        return fitting[0] if len(fitting) == 1 else min(fitting, key=distance)
+    lines = [
+        f"profile {index} takes {name!r} from {shape_text(profile[name].min)} to "
+        f"{shape_text(profile[name].max)}, got {shape_text(shapes[name])}"
+        for index, profile in enumerate(profiles)
+        for name in misfits(profile)[:1]
+    ]
+    raise ArgumentError(
+        f"the inputs are outside every profile of the engine: {'; '.join(lines)}. Resize the "
+        "inputs, or build it again with wider `shapes`"
+    )
 
 
 def _suggestion(
@@ -307,5 +333,6 @@ def complete_profile(
         )
     fixed = guess_shapes(shaped)
     full = {s.name: profile.get(s.name) or make_range(s.name, fixed[s.name]) for s in specs}
-    _check_shared_dimensions(full, shaped)
+    spans = {name: list(map("{}:{}:{}".format, *shapes)) for name, shapes in full.items()}
+    check_shared_dimensions(shaped, spans)
     return full

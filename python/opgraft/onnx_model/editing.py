@@ -27,8 +27,6 @@ class NamePool:
         return found
 
 
-MODULE_KEY = nodes.MODULE_KEY
-
 _SHAPE = "opgraft.shape"
 
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, TypeVar
 
+from opgraft.support.libraries import import_ort
+
 Result = TypeVar("Result")
 
 # ONNX Runtime stops between nodes. A node that takes longer than this is left running.
@@ -89,12 +91,12 @@ def call(function: Callable[..., Result], *arguments: Any) -> Result:
     return future.result()
 
 
-def run_options(make: Callable[[], Any]) -> Any:
+def run_options() -> Any:
     """Return the `RunOptions` through which this thread's run is stopped, or None."""
     if (job := _here.job) is None:
         return None
     if job.options is None:
-        job.options = make()
+        job.options = import_ort().RunOptions()
         if job.stopped:
             job.stop()
     return job.options

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import arrays
 from opgraft.operators.base.arrays import Array
+from opgraft.runtime import interruption
 
 
 def _string(name: str, item: object) -> str:
@@ -149,6 +150,8 @@ def check_out_names(
 
 
 def check_out(spec: TensorSpec, array: object, shape: tuple[int, ...]) -> None:
+    if not spec.is_plain:
+        raise ArgumentError(f"{spec.name!r} is a {spec.type_text}; leave it out of `out`")
     arrays.check_out(f"out[{spec.name!r}]", array, shape, spec.dtype)
 
 
@@ -238,6 +241,14 @@ def names_of(inputs: Sequence[TensorSpec], defaults: Sequence[TensorSpec]) -> In
     return InputNames(needed, [spec.name for spec in optional])
 
 
+class Runner(Protocol):
+    """What does the work of a `Model`, on the host or on a GPU."""
+
+    def run(self, *arguments: Any, **options: Any) -> dict[str, Any]: ...
+    def stage(self, array: Array) -> Any: ...
+    def time(self, inputs: Mapping[str, Any]) -> Timing: ...
+
+
 class Model(abc.ABC):
     """An ONNX model or an engine, as `opgraft.load` returns it. A `with` block closes it.
 
@@ -258,7 +269,6 @@ class Model(abc.ABC):
     def input_names(self) -> InputNames:
         return names_of(self.inputs, self.defaults)
 
-    @abc.abstractmethod
     def run(
         self,
         inputs: Mapping[str, Any],
@@ -279,14 +289,21 @@ class Model(abc.ABC):
             out: arrays of your own for some or all outputs, on the host or the GPU.
             stream: the CUDA stream that is still writing the inputs, or its handle.
         """
+        if self.detections:
+            self.detections.check_pixels(inputs)
+        run = self._runner().run
+        return interruption.call(run, inputs, on_conversion, device_outputs, out, stream)
 
-    @abc.abstractmethod
     def stage(self, array: Array) -> Any:
         """Upload an input now, while another thread runs the model. On a CPU, return it as is."""
+        return self._runner().stage(array)
 
-    @abc.abstractmethod
     def time(self, inputs: Mapping[str, Any]) -> Timing:
         """Run once on `inputs`, and measure the copies apart from the computation."""
+        return self._runner().time(inputs)
+
+    @abc.abstractmethod
+    def _runner(self) -> Runner: ...
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -178,11 +178,6 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
         raise FileError(f"cannot write {path}: {error.strerror or error}; {remedy}") from error
 
 
-def is_write_protected(path: Path) -> bool:
-    """Check the permission bits too, because root is allowed to write to any file."""
-    return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
-
-
 def check_place(path: Path) -> None:
     """Refuse a destination that cannot be written, whether or not it is an input."""
     with explaining_write_errors(path):
@@ -191,7 +186,8 @@ def check_place(path: Path) -> None:
                 raise FileError(
                     f"cannot write {path}: it is a folder or a device; give a file name"
                 )
-            if is_write_protected(path):
+            # The permission bits count too, because root is allowed to write to any file.
+            if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
                 raise FileError(
                     f"cannot write {path}: it is write-protected; choose another output, or allow "
                     "it with `chmod u+w`"
@@ -211,7 +207,11 @@ def check_writable(path: PathLike, *sources: PathLike) -> None:
     real = protection.real_path(path)
     named = (Path(source) for source in sources if protection.same_file(real, Path(source)))
     if source := next(named, None) or protection.input_at(real):
-        raise protection.would_replace(path, source)
+        alias = "" if path == source else f" ({source})"
+        raise ArgumentError(
+            f"this would replace an input, or a file that an input refers to: {path}{alias} is "
+            "also an input and would be lost; choose another output"
+        )
     check_place(path if os.path.lexists(path) or not real.exists() else real)
 
 
@@ -280,6 +280,11 @@ def _write_all(contents: Mapping[Path, bytes | Path], like: Path | None = None) 
         if pending:
             with explaining_write_errors(pending[-1].path):
                 _commit(pending)
+
+
+def relative_to_file(source: Path | None, other: Path) -> str | None:
+    """Return how `other` names `source`, so that the two can be moved together."""
+    return source and os.path.relpath(source.parent.resolve() / source.name, other.resolve().parent)
 
 
 def stamps(paths: Iterable[PathLike]) -> Stamps:

@@ -10,8 +10,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from opgraft.errors import ArgumentError
-
 
 def real_path(path: Path) -> Path:
     """Unlike `Path.resolve`, this leaves a loop of links for the next system call to report."""
@@ -89,11 +87,3 @@ def input_at(path: Path) -> Path | None:
     """Return the input that writing or deleting `path` would destroy."""
     current = _current.get()
     return current.input_at(path) if current else None
-
-
-def would_replace(path: Path, source: Path) -> ArgumentError:
-    alias = "" if path == source else f" ({source})"
-    return ArgumentError(
-        f"this would replace an input, or a file that an input refers to: {path}{alias} is also "
-        "an input and would be lost; choose another output"
-    )

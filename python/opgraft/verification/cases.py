@@ -18,7 +18,6 @@ from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import Model, check_input_names
-from opgraft.runtime.tensorrt import session
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
 
@@ -166,8 +165,8 @@ def check_fit(model: Signature, extents: Mapping[str, Shape]) -> None:
     check_shapes(specs, extents)
     model.limits.check({spec.name: extents[spec.name] for spec in specs})
     if isinstance(model, EngineModel):
-        session.check_shared_dimensions(specs, extents)
-        session.choose_profile(model.profiles, extents)
+        profiles.check_shared_dimensions(specs, extents)
+        profiles.choose_profile(model.profiles, extents)
 
 
 def findable_source(model: Signature, path: files.PathLike) -> ir.Model | None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow, precisions
+from opgraft.operators.base.nodes import MODULE_KEY
 from opgraft.verification.compare.statistics import blocks, is_floating
 from opgraft.verification.compare.tolerances import TOLERANCES
 from opgraft.verification.reports import Feed, Layer, Progress
@@ -166,7 +167,7 @@ def trace(
                 layer = Layer(
                     editing.name(maker),
                     maker.op_type,
-                    maker.metadata_props.get(editing.MODULE_KEY),
+                    maker.metadata_props.get(MODULE_KEY),
                     editing.name(value),
                     gap.error,
                     inherited[node],

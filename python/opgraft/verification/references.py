@@ -14,7 +14,7 @@ from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
 from opgraft.onnx_model.metadata import conversion
-from opgraft.onnx_model.passes import cutting, opset, rounding
+from opgraft.onnx_model.passes import cleanup, opset, rounding
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.runtime.loader import ModelLike
@@ -93,7 +93,7 @@ def find_reference(subject: Subject, named: ModelLike | None) -> ReferenceModel:
         remedy = "Put it back, or name it with `against`"
         notes = [f"the model was not compared with its original: {obstacle}. {remedy}"]
         return ReferenceModel(source, subject.graph, warnings=notes if obstacle else [])
-    found = cutting.cut_like(found, source) if named is None else found
+    found = cleanup.cut_like(found, source) if named is None else found
     _check_same_tensors(source, found)
     return ReferenceModel(found, editing.normalized(found), is_other_file=True)
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from opgraft.conversion.half.rules import wide_slots
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
-from opgraft.onnx_model.analysis.precisions import FLOAT16, Half
+from opgraft.onnx_model.analysis.precisions import FLOAT16, HalfFormat
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.passes.rewrites import set_options
 from opgraft.onnx_model.passes.rounding import TYPE_ATTRIBUTES
@@ -43,7 +43,7 @@ def _named(weight: ir.Value) -> ir.Value:
 
 
 @functools.cache
-def _allowing_half(op_type: str, opset: int, half: Half) -> tuple[list[bool], ...]:
+def _allowing_half(op_type: str, opset: int, half: HalfFormat) -> tuple[list[bool], ...]:
     """Say which of an operator's formal inputs and outputs may be of that type."""
     if not onnx.defs.has(op_type, opset):
         return [False], [False]
@@ -60,7 +60,7 @@ def _fixes_a_type(node: ir.Node) -> bool:
     return further or node.op_type == "MelWeightMatrix"
 
 
-def _has_half_form(node: ir.Node, opset: int, half: Half) -> bool:
+def _has_half_form(node: ir.Node, opset: int, half: HalfFormat) -> bool:
     if not all(map(editing.is_tensor, (*editing.inputs(node), *editing.outputs(node)))):
         return False
     if node.domain == nodes.DOMAIN:
@@ -90,7 +90,7 @@ def _has_half_form(node: ir.Node, opset: int, half: Half) -> bool:
     )
 
 
-def _narrow_attributes(node: ir.Node, half: Half) -> None:
+def _narrow_attributes(node: ir.Node, half: HalfFormat) -> None:
     if node.domain == nodes.DOMAIN:
         set_options(node, Use(nodes.node_options(node), lambda: half.dtype))
     elif node.op_type == "Cast" and node.outputs[0].dtype == FLOAT:
@@ -110,7 +110,9 @@ class CastInserter:
     `keep_io`: the model's inputs and outputs keep their types. Those of subgraphs always do.
     """
 
-    def __init__(self, model: ir.Model, *, keep_io: bool = True, half: Half = FLOAT16) -> None:
+    def __init__(
+        self, model: ir.Model, *, keep_io: bool = True, half: HalfFormat = FLOAT16
+    ) -> None:
         self.model, self._keep_io, self.half = serde.copy(model), keep_io, half
         _lift_constants(self.model)
         opset = model.opset_imports.get("", 0)

@@ -22,7 +22,7 @@ from opgraft.errors import MismatchError, OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
 from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS
-from opgraft.onnx_model.analysis.precisions import FLOAT16, Half
+from opgraft.onnx_model.analysis.precisions import FLOAT16, HalfFormat
 from opgraft.onnx_model.passes.opset import at_opset
 from opgraft.verification import layers
 from opgraft.verification.compare.statistics import is_floating
@@ -300,7 +300,7 @@ def _is_fragile(node: ir.Node) -> bool:
 
 def to_half(
     graph: ir.Model,
-    half: Half,
+    half: HalfFormat,
     patterns: Sequence[str],
     keep_io: bool,
     baseline: Baseline | None,

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from opgraft.conversion.kept_fp32 import Reasons
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS, Flow, only_moves
-from opgraft.onnx_model.analysis.precisions import FLOAT16, Half, is_quantised
+from opgraft.onnx_model.analysis.precisions import FLOAT16, HalfFormat, is_quantised
 from opgraft.operators.base import nodes
 
 _SUMS = {"CumSum", "ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
@@ -82,7 +82,7 @@ def _read_by_choosing_forms(model: ir.Model) -> Iterator[ir.Value]:
             yield from (*made, *(value for node in members for value in editing.inputs(node)))
 
 
-def _loss(array: np.typing.NDArray[np.float32], half: Half) -> str | None:
+def _loss(array: np.typing.NDArray[np.float32], half: HalfFormat) -> str | None:
     """Say what `half` would do to a constant as a whole. Measuring finds the subtler losses."""
     peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
     if not math.isfinite(peak):
@@ -98,7 +98,7 @@ def _loss(array: np.typing.NDArray[np.float32], half: Half) -> str | None:
     return None
 
 
-def _lossy_constants(model: ir.Model, half: Half) -> Iterator[tuple[ir.Value, str]]:
+def _lossy_constants(model: ir.Model, half: HalfFormat) -> Iterator[tuple[ir.Value, str]]:
     for value in editing.all_values(model):
         node, held = value.producer(), []
         if value.dtype != FLOAT:
@@ -126,7 +126,7 @@ def _sums_a_dynamic_size(node: ir.Node) -> bool:
     return any(shape.is_dynamic(axis) for axis in axes if -len(shape) <= axis < len(shape))
 
 
-def _unbounded(model: ir.Model, cautious: bool, half: Half) -> Iterator[tuple[ir.Value, str]]:
+def _unbounded(model: ir.Model, cautious: bool, half: HalfFormat) -> Iterator[tuple[ir.Value, str]]:
     """Yield the floats that `half` may not hold, on some input or at some size."""
     yield from _lossy_constants(model, half)
     for node in model.graph.all_nodes():
@@ -168,7 +168,7 @@ def _around_quantisation(model: ir.Model, flow: Flow) -> Iterator[ir.Node]:
     yield from (*marks, *users, *filter(None, (value.producer() for value in read)))
 
 
-def nodes_to_keep(model: ir.Model, *, cautious: bool, half: Half = FLOAT16) -> Reasons:
+def nodes_to_keep(model: ir.Model, *, cautious: bool, half: HalfFormat = FLOAT16) -> Reasons:
     """`cautious`: no real inputs will be measured."""
     flow, reasons = Flow(model), Reasons()
 

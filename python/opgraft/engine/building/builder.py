@@ -13,23 +13,10 @@ import onnx_ir as ir
 
 from opgraft import _native
 from opgraft.engine import profiles
-from opgraft.engine.backend import (
-    LOG,
-    REMEDIES,
-    TURING,
-    Backend,
-    choose_builder,
-    has_plugins,
-    version_tuple,
-)
+from opgraft.engine.backend import LOG, REMEDIES, TURING, Backend, choose_builder, has_plugins
 from opgraft.engine.building import failures, interface, parsing
 from opgraft.engine.building.compiling import BuildRequest, Progress, compile_model
-from opgraft.engine.building.settings import (
-    Settings,
-    read_level,
-    read_workspace,
-    save_timing_cache,
-)
+from opgraft.engine.building.settings import Settings, read_level, read_workspace, save_timing_cache
 from opgraft.engine.file import manifest
 from opgraft.engine.file.manifest import Manifest
 from opgraft.engine.file.plan import write_plan
@@ -91,8 +78,8 @@ def _versions(backend: Backend, with_plugins: bool) -> manifest.Versions:
         n for n, name in packages.items() if any(importlib.metadata.distributions(name=name))
     )
     built = _native.TENSORRT_HEADERS_VERSION.split(",")
-    major = version_tuple(backend.version)[:1]
-    headers = next((v for v in built if version_tuple(v)[:1] == major), built[0])
+    major = backend.version.partition(".")[0]
+    headers = next((version for version in built if version.startswith(f"{major}.")), built[0])
     return manifest.Versions(
         opgraft=VERSION,
         builder=backend.version,
@@ -110,13 +97,6 @@ def _target(backend: Backend, settings: Settings) -> manifest.Target:
         hardware_compatible=settings.hardware_compatible or card is None,
         version_compatible=settings.version_compatible,
     )
-
-
-def _source_record(model: ir.Model, digest: str, engine: Path) -> manifest.SourceModel:
-    if (path := loading.path_of(model)) is None:
-        return manifest.SourceModel(sha256=digest, path=None)
-    relative = os.path.relpath(path.parent.resolve() / path.name, engine.resolve().parent)
-    return manifest.SourceModel(sha256=digest, path=relative)
 
 
 def _choose_backend(
@@ -242,8 +222,9 @@ def build(
         "renamed_outputs": renamed or None,
     }
     # These may differ for one plan, since files can be moved and renamed.
+    source = files.relative_to_file(loading.path_of(model), engine)
     names = {
-        "source": _source_record(model, digest, engine),
+        "source": manifest.SourceModel(sha256=digest, path=source),
         "plugin_libraries": [library.name for library in libraries],
     }
     must_build = force or (cache and not cache.is_file())  # only a build writes the cache
@@ -255,15 +236,15 @@ def build(
             on_skip()
     else:
         try:
-            plan, result = compile_model(request, model, progress)
+            plan, fields, timed_config = compile_model(request, model, progress)
         except failures.BuildError as error:
             raise failures.BuildError("\n".join([str(error), *advice])) from None
-        hashed = manifest.PlanDigest(sha256=hashlib.sha256(plan).hexdigest(), bytes=plan.nbytes)
-        fields = result.fields | facts | names
+        hashed = manifest.PlanDigest(sha256=hashlib.sha256(plan).hexdigest(), bytes=len(plan))
+        fields |= facts | names
         record = Manifest(format_version=manifest.FORMAT_VERSION, plan=hashed, **fields)
         write_plan(engine, plan, record)
         if cache:
-            save_timing_cache(result.timed_config, cache)
+            save_timing_cache(timed_config, cache)
     for error_text in shape_errors:
         warn(f"{error_text}. The engine will fail or be wrong at that size; narrow the profile")
     return record

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import onnx_ir as ir
 
@@ -73,89 +73,6 @@ def _monitoring(trt: Any, config: Any, progress: Progress | None) -> Iterator[No
         raise stopped_by[0]
 
 
-T = TypeVar("T")
-Work = Callable[[Progress | None], tuple[memoryview, T]]
-
-
-class CrashError(Exception):
-    """The process ended without an answer. The message says how."""
-
-
-def _run_child(work: Work[T], parent: Connection, printed: int) -> NoReturn:
-    status = 1
-    try:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-        faulthandler.disable()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        for descriptor in (1, 2):
-            os.dup2(printed, descriptor)
-        LOG.addFilter(lambda record: bool(parent.send(("log", record.getMessage()))))  # and drop it
-        warnings.simplefilter("always")
-        warnings.showwarning = lambda message, *_: parent.send(("warning", message))
-        try:
-            plan, facts = work(lambda *step: parent.send(("progress", step)))
-        except Exception as error:
-            error.add_note("".join(traceback.format_tb(error.__traceback__)))
-            parent.send(("error", error))
-        else:
-            parent.send(("done", (facts, plan.nbytes)))
-            # A connection's own messages would take half a second for each 100 MB.
-            with os.fdopen(parent.fileno(), "wb", closefd=False) as pipe:
-                pipe.write(plan)
-        status = 0
-    finally:
-        os._exit(status)
-
-
-def _read_child(child: Connection, progress: Progress | None) -> tuple[memoryview, object]:
-    while True:
-        kind, content = child.recv()
-        if kind == "done":
-            facts, size = content
-            with os.fdopen(child.fileno(), "rb", closefd=False) as pipe:
-                if len(plan := pipe.read(size)) < size:
-                    raise EOFError
-            return memoryview(plan), facts
-        if kind == "error":
-            LOG.debug("%s", content.__notes__.pop())
-            raise content
-        if kind == "warning":
-            warnings.warn(content, stacklevel=2)
-        elif kind == "log":
-            LOG.debug("%s", content)
-        elif progress:
-            progress(*content)
-
-
-def _stop_child(process: int) -> str:
-    """Stop the process if it still runs, and say how it ended."""
-    try:
-        os.kill(process, signal.SIGKILL)
-        code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
-    except (ProcessLookupError, ChildProcessError):  # a host that ignores SIGCHLD
-        return "no status"
-    return signal.Signals(-code).name if code < 0 else f"exit status {code}"
-
-
-def _in_child_process(work: Work[T], progress: Progress | None) -> tuple[memoryview, T]:
-    """Return `work(progress)`, with its warnings and errors, and survive its crash."""
-    reader, writer = Pipe(duplex=False)
-    with reader, writer, os.fdopen(os.memfd_create("build"), "rb") as printed:
-        if not (process := os.fork()):
-            reader.close()
-            _run_child(work, writer, printed.fileno())
-        try:
-            writer.close()
-            return _read_child(reader, progress)  # type: ignore[return-value]
-        except EOFError:
-            pass
-        finally:
-            ending = _stop_child(process)
-            if text := os.pread(printed.fileno(), 1 << 16, 0):
-                LOG.debug("%s", text.decode(errors="replace"))
-    raise CrashError(ending)
-
-
 @dataclass(frozen=True)
 class BuildRequest:
     backend: Backend
@@ -169,15 +86,13 @@ class BuildRequest:
     timing_cache: Path | None
 
 
-@dataclass(frozen=True)
-class BuildResult:
+class BuildResult(NamedTuple):
+    plan: bytes | memoryview
     fields: dict[str, Any]  # those of the manifest that only the build can tell
     timed_config: Any  # holds the new timings, if there is a cache for them
 
 
-def _build(
-    request: BuildRequest, model: ir.Model, progress: Progress | None
-) -> tuple[memoryview, BuildResult]:
+def _build(request: BuildRequest, model: ir.Model, progress: Progress | None) -> BuildResult:
     backend, settings = request.backend, request.settings
     builder = backend.trt.Builder(backend.logger)
     network, parser = parsing.parse(backend, builder, model)
@@ -214,32 +129,97 @@ def _build(
         ],
         "nodes": nodes,
     }
-    return memoryview(plan), BuildResult(fields, None if cache is None else config)
+    return BuildResult(memoryview(plan), fields, None if cache is None else config)
 
 
-def _build_safely(
-    request: BuildRequest, model: ir.Model, progress: Progress | None
-) -> tuple[memoryview, BuildResult]:
-    def work(progress: Progress | None) -> tuple[memoryview, BuildResult]:
-        with request.backend.showing_warnings():
-            return _build(request, model, progress)
+def _run_child(
+    request: BuildRequest, model: ir.Model, parent: Connection, printed: int
+) -> NoReturn:
+    status = 1
+    try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for descriptor in (1, 2):
+            os.dup2(printed, descriptor)
+        LOG.addFilter(lambda record: bool(parent.send(("log", record.getMessage()))))  # and drop it
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: parent.send(("warning", message))
+        try:
+            with request.backend.showing_warnings():
+                plan, fields, _ = _build(request, model, lambda *at: parent.send(("progress", at)))
+        except Exception as error:
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+            parent.send(("error", error))
+        else:
+            parent.send(("done", (fields, len(plan))))
+            # A connection's own messages would take half a second for each 100 MB.
+            with os.fdopen(parent.fileno(), "wb", closefd=False) as pipe:
+                pipe.write(plan)
+        status = 0
+    finally:
+        os._exit(status)
 
+
+def _read_child(child: Connection, progress: Progress | None) -> BuildResult:
+    while True:
+        kind, content = child.recv()
+        if kind == "done":
+            fields, size = content
+            with os.fdopen(child.fileno(), "rb", closefd=False) as pipe:
+                if len(plan := pipe.read(size)) < size:
+                    raise EOFError
+            return BuildResult(plan, fields, None)
+        if kind == "error":
+            LOG.debug("%s", content.__notes__.pop())
+            raise content
+        if kind == "warning":
+            warnings.warn(content, stacklevel=2)
+        elif kind == "log":
+            LOG.debug("%s", content)
+        elif progress:
+            progress(*content)
+
+
+def _stop_child(process: int) -> str:
+    """Stop the process if it still runs, and say how it ended."""
+    try:
+        os.kill(process, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+    except (ProcessLookupError, ChildProcessError):  # a host that ignores SIGCHLD
+        return "no status"
+    return signal.Signals(-code).name if code < 0 else f"exit status {code}"
+
+
+def _build_safely(request: BuildRequest, model: ir.Model, progress: Progress | None) -> BuildResult:
+    """Build in a child process where that is possible, so that a crash becomes an error."""
     # A forked process cannot use a GPU that its parent has found.
     if gpu.driver().gpus:
-        return work(progress)
-    try:
-        return _in_child_process(work, progress)
-    except CrashError as crash:
-        raise failures.explain_crash(request.backend, str(crash)) from None
+        with request.backend.showing_warnings():
+            return _build(request, model, progress)
+    reader, writer = Pipe(duplex=False)
+    with reader, writer, os.fdopen(os.memfd_create("build"), "rb") as printed:
+        if not (process := os.fork()):
+            reader.close()
+            _run_child(request, model, writer, printed.fileno())
+        try:
+            writer.close()
+            return _read_child(reader, progress)
+        except EOFError:
+            pass
+        finally:
+            ending = _stop_child(process)
+            if text := os.pread(printed.fileno(), 1 << 16, 0):
+                LOG.debug("%s", text.decode(errors="replace"))
+    raise failures.explain_crash(request.backend, ending)
 
 
-def compile_model(
-    request: BuildRequest, model: ir.Model, progress: Progress | None
-) -> tuple[memoryview, BuildResult]:
+def compile_model(request: BuildRequest, model: ir.Model, progress: Progress | None) -> BuildResult:
     """A model that builds as it is stays as it is, so that TensorRT's fused layers are used."""
     original = {node.op_type for node in model.graph.all_nodes()}
     points = interface.profile_points(request.profiles, request.inputs)
-    rewrites.split_large_top_k(model, [sizes for name, sizes in points if "max" in name] or [{}])
+    largest = [sizes for name, sizes in points if name.endswith("maximum")]
+    rewrites.split_large_top_k(model, largest or [{}])
     expanded_types: list[str] = []
     is_rewritten = False
     while True:
@@ -258,6 +238,10 @@ def compile_model(
             changed = rewrites.apply_workarounds(expanded) or expanded
             expanded_types += op_types
         model, is_rewritten = changed, True
-    if refusal.op_types and refusal.op_types <= original:
+    if not expanded_types or (refusal.op_types and refusal.op_types <= original):
         raise refusal
-    raise failures.after_replacing(refusal, expanded_types)
+    # The nodes that it names come from a definition, and not from the user's model.
+    raise BuildError(
+        f"{refusal}\nThat is after {' and '.join(expanded_types)}, which it refused, was replaced "
+        "by the simpler operators that define it in ONNX"
+    )

@@ -186,13 +186,3 @@ def advise_on_nms(model: ir.Model) -> str | None:
                 f"iou_threshold={options['iou_threshold']:g}, score_threshold=0.5, max_outputs=100)"
             )
     return None
-
-
-def after_replacing(error: BuildError, op_types: Sequence[str]) -> BuildError:
-    """The nodes that an error names may come from a definition, and not from the user's model."""
-    if not op_types:
-        return error
-    return BuildError(
-        f"{error}\nThat is after {' and '.join(op_types)}, which it refused, was replaced by "
-        "the simpler operators that define it in ONNX"
-    )

@@ -37,14 +37,7 @@ def resolve_functions(model: ir.Model, backend: Backend, with_libraries: bool) -
                     f"no plugin library has {node.domain}::{node.op_type}, so it is built from its "
                     "local function; check the plugin's name, version and namespace"
                 )
-
-    def is_inlined(function: ir.Function) -> bool:
-        # A function that is written for another opset is left to the parser.
-        opsets = function.opset_imports.items()
-        fits = all(model.opset_imports.get(domain, n) == n for domain, n in opsets)
-        return fits and function.identifier() not in plugins
-
-    loading.inline(model, is_inlined)
+    loading.inline(model, lambda f: loading.fits_opsets(f, model) and f.identifier() not in plugins)
     for node in (node for node in model.graph.all_nodes() if node.op_identifier() in plugins):
         namespace = ir.AttrString("plugin_namespace", backend.plugin_namespace(node) or "")
         for default in (*theirs[node.op_identifier()].attributes.values(), namespace):

@@ -85,7 +85,7 @@ def _read_plan(path: Path) -> PlanFile:
     )
 
 
-def write_plan(path: files.PathLike, data: memoryview, manifest: Manifest) -> None:
+def write_plan(path: files.PathLike, data: bytes | memoryview, manifest: Manifest) -> None:
     # The manifest goes first. Were the process killed in between, the hash would give it away,
     # whereas a new plan with no manifest would look like any plain one.
     with files.writing(manifest_path(path), path) as (manifest_file, plan_file):

@@ -1,7 +1,7 @@
 """Chooses the rewrites for a model that TensorRT has refused."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,12 +13,12 @@ from opgraft.engine.workarounds import integers
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.io import loading, serde
-from opgraft.onnx_model.passes import portable
+from opgraft.onnx_model.passes import opset, portable
 from opgraft.onnx_model.tensors import Shape
-from opgraft.operators.base.writer import Value
+from opgraft.operators.base.writer import OPSET, Value
 
 
-def split_large_top_k(model: ir.Model, sizes: Iterable[Mapping[str, Shape]]) -> None:
+def split_large_top_k(model: ir.Model, sizes: Sequence[Mapping[str, Shape]]) -> None:
     """Rewrite each TopK that passes TensorRT's limit at one of these input shapes, in place.
 
     This cannot wait for a refusal: the builder takes a `k` that varies, however large it may get.
@@ -29,6 +29,9 @@ def split_large_top_k(model: ir.Model, sizes: Iterable[Mapping[str, Shape]]) -> 
         k = walker.known_value(editing.inputs(node)[1])
         if k is not None and k.max() > largest.get(node, portable.LARGEST_TOP_K):
             largest[node] = int(k.max())
+    if largest and model.opset_imports[""] < OPSET:
+        opset.raise_opset(model, OPSET)
+        return split_large_top_k(model, sizes)
     if largest:
         editing.infer_types(model)
     for node, most in largest.items():
@@ -72,18 +75,18 @@ def _add_condition(editor: editing.Editor, loop: ir.Node) -> None:
     loop.replace_input_with(1, true.outputs[0])
 
 
-def _has_definition(op_type: str, opset: int) -> bool:
-    if not onnx.defs.has(op_type, opset):
+def _has_definition(op_type: str, version: int) -> bool:
+    if not onnx.defs.has(op_type, version):
         return False
-    schema = onnx.defs.get_schema(op_type, opset)
+    schema = onnx.defs.get_schema(op_type, version)
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
 def with_definitions(model: ir.Model, op_types: Collection[str]) -> list[str]:
     """Return those of the model's operators that ONNX defines by simpler ones."""
     used = {node.op_type for node in model.graph.all_nodes() if not node.domain}
-    opset = model.opset_imports.get("", 1)
-    return sorted(op_type for op_type in used & set(op_types) if _has_definition(op_type, opset))
+    version = model.opset_imports.get("", 1)
+    return sorted(op_type for op_type in used & set(op_types) if _has_definition(op_type, version))
 
 
 def expand(model: ir.Model, op_types: Collection[str]) -> ir.Model | None:

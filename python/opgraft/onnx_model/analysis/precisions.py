@@ -14,7 +14,7 @@ from opgraft.operators.base import nodes
 
 
 @dataclass(frozen=True)
-class Half:
+class HalfFormat:
     type: ir.DataType
     opset: int  # the first in which Conv takes it
     refused: tuple[str, ...] = ()  # operators that ONNX allows it in, and TensorRT does not
@@ -42,8 +42,8 @@ class Half:
         return self.type == ir.DataType.FLOAT16
 
 
-FLOAT16 = Half(ir.DataType.FLOAT16, 1)
-BFLOAT16 = Half(
+FLOAT16 = HalfFormat(ir.DataType.FLOAT16, 1)
+BFLOAT16 = HalfFormat(
     ir.DataType.BFLOAT16, 22, ("ConvTranspose", "GRU", "LSTM", "LpNormalization", "RNN")
 )
 BY_PRECISION = {"fp16": FLOAT16, "bf16": BFLOAT16}

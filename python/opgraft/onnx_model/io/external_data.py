@@ -49,7 +49,11 @@ class FileTensor(ir.ExternalTensor):
             allowed.add(self.model_path.resolve().parent)
         real = self.file.resolve()
         if allowed.isdisjoint(real.parents):
-            raise outside(self.model_path or "the model")
+            raise FileError(
+                f"the external data of {self.model_path or 'the model'} lies outside the model's "
+                "folder, where ONNX allows no reading; copy the data beside the model, or make the "
+                "model a link to the same folder"
+            )
         return real
 
     def tobytes(self) -> bytes:
@@ -79,13 +83,6 @@ class FileTensor(ir.ExternalTensor):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
-
-
-def outside(name: object) -> FileError:
-    return FileError(
-        f"the external data of {name} lies outside the model's folder, where ONNX allows no "
-        "reading; copy the data beside the model, or make the model a link to the same folder"
-    )
 
 
 def _truncated(file: Path) -> FileError:

@@ -89,15 +89,15 @@ def inline(model: ir.Model, wanted: Callable[[ir.Function], bool]) -> None:
 
 
 def inline_functions(model: ir.Model) -> ir.Model:
-    """Return a copy with other people's functions inlined, or `model` itself if it has none.
-
-    A function that is written for another opset stays.
-    """
-    if all(function.domain == nodes.DOMAIN for function in model.functions.values()):
-        return model
-    model, imports = serde.copy(model), model.opset_imports
-    inline(model, lambda f: all(imports.get(d, v) == v for d, v in f.opset_imports.items()))
+    """Return a copy with other people's functions inlined, or `model` itself if it has none."""
+    if any(function.domain != nodes.DOMAIN for function in model.functions.values()):
+        inline(model := serde.copy(model), lambda function: fits_opsets(function, model))
     return model
+
+
+def fits_opsets(function: ir.Function, model: ir.Model) -> bool:
+    """A function that is written for another opset cannot be inlined, and is left to the runtime."""
+    return all(model.opset_imports.get(d, v) == v for d, v in function.opset_imports.items())
 
 
 def _functions_around_our_nodes(model: ir.Model) -> set[ir.Function]:

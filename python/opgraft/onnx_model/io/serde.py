@@ -260,20 +260,16 @@ def to_bytes(model: ir.Model) -> tuple[bytes, Path | None]:
         for name, weight in large.items():
             tensor, part = weight.const_value, onnx.ModelProto()
             assert tensor is not None
-            if not isinstance(tensor, ir.ExternalTensor):
-                _check_size(buffer.tell() + tensor.nbytes)
+            is_inside = not isinstance(tensor, ir.ExternalTensor)
+            if is_inside and buffer.tell() + tensor.nbytes >= _PROTOBUF_LIMIT:
+                raise OpgraftError(
+                    "the model has more than 2 GB of weights in memory, which protobuf cannot "
+                    "hold; save it with external data, and pass the file"
+                )
             ir.serde.serialize_tensor_into(entry := part.graph.initializer.add(), tensor)
             entry.name = name
             buffer.write(part.SerializeToString())
         return buffer.getvalue(), folder
-
-
-def _check_size(size: int) -> None:
-    if size >= _PROTOBUF_LIMIT:
-        raise OpgraftError(
-            "the model has more than 2 GB of weights in memory, which protobuf cannot hold; save "
-            "it with external data, and pass the file"
-        )
 
 
 # ONNX Runtime's own operators with these endings return the type of their first input.

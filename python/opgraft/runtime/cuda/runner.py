@@ -19,14 +19,7 @@ from opgraft.operators.base.arrays import Array
 from opgraft.runtime import forking, model
 from opgraft.runtime.cuda import buffers
 from opgraft.runtime.cuda.arrays import ArrayReader, DeviceArray, DeviceTensor
-from opgraft.runtime.cuda.buffers import (
-    ALIGNMENT,
-    LARGE_BYTES,
-    Buffer,
-    DeviceBlock,
-    PinnedBlock,
-    Pool,
-)
+from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer, DeviceBlock, PinnedBlock, Pool
 from opgraft.runtime.cuda.driver import Device, Event, Stream, forked_error
 from opgraft.runtime.model import OnConversion, Timing, check_out
 
@@ -125,7 +118,7 @@ class OutputCollector:
     def _to_host(self, spec: TensorSpec, result: DeviceTensor) -> tuple[Array, Array]:
         """Start the download. Return the caller's array, and the pinned one that receives it."""
         memory, array = self._memory[spec.name], self._out.get(spec.name)
-        if array is None and result.nbytes >= LARGE_BYTES:
+        if array is None and result.nbytes >= buffers.LARGE_BYTES:
             array = pinned = memory.lent_on_host.take(result.nbytes).lend(result.shape, spec.dtype)
         elif array is not None and buffers.is_pinned(self._device, array):
             pinned = array
@@ -284,9 +277,7 @@ class GpuRunner:
         try:
             mark()
             placed = {name: self._place(name, value) for name, value in given.items()}
-            collector.inputs = [
-                value for value in placed.values() if isinstance(value, DeviceTensor)
-            ]
+            collector.inputs = [v for v in placed.values() if isinstance(v, DeviceTensor)]
             mark()
             results = session.execute(placed, collector.destination)
             mark()
@@ -298,18 +289,13 @@ class GpuRunner:
             raise
 
     def run(
-        self,
-        inputs: Mapping[str, Any],
-        on_conversion: OnConversion,
-        device_outputs: bool,
-        out: Mapping[str, Any] | None,
-        stream: object,
+        self, inputs: Any, on_conversion: OnConversion, on_device: bool, out: Any, stream: object
     ) -> dict[str, Any]:
-        if device_outputs and not self._forked:
+        if on_device and not self._forked:
             # Kernels in the caller's context may still read an output whose memory is now reused.
             self._device.wait_if_foreign(self._device.caller_context())
         with self._lock, self._current():
-            return self._run(inputs, lambda: None, on_conversion, device_outputs, out, stream)
+            return self._run(inputs, lambda: None, on_conversion, on_device, out, stream)
 
     def stage(self, array: Array) -> DeviceArray:
         if (uploader := self._uploader) is None:

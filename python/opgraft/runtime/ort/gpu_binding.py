@@ -107,11 +107,7 @@ class GpuSession:
     ) -> dict[str, DeviceTensor]:
         try:
             binding = self._bind(inputs, places)
-            options = (
-                self._options(_UNCAPTURED)
-                if self._cuda_graph
-                else interruption.run_options(import_ort().RunOptions)
-            )
+            options = self._options(_UNCAPTURED) if self._cuda_graph else interruption.run_options()
             self._session.run_with_iobinding(binding, options)
         except Exception as error:
             if places:

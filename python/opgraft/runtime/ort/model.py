@@ -24,18 +24,11 @@ from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import NARROW_TYPES, Array
 from opgraft.runtime import forking, interruption
+from opgraft.runtime import model as checks
 from opgraft.runtime.cuda.arrays import can_be_on_device
 from opgraft.runtime.cuda.driver import Device, Stream, cannot_capture
 from opgraft.runtime.cuda.runner import GpuRunner
-from opgraft.runtime.model import (
-    Feeder,
-    Model,
-    OnConversion,
-    Timing,
-    check_out,
-    check_out_names,
-    closed,
-)
+from opgraft.runtime.model import Feeder, Model, OnConversion, Timing, closed
 from opgraft.runtime.ort import session as sessions
 from opgraft.runtime.ort.gpu_binding import GpuSession, check_capturable
 from opgraft.runtime.ort.large_outputs import LargeOutputs
@@ -85,10 +78,6 @@ def _implementation(device: str, kernels: bool) -> str:
     return f"CPU kernel ({_native.cpu_level()})"
 
 
-def _run_options() -> Any:
-    return import_ort().RunOptions()
-
-
 def _typed(spec: TensorSpec, ort_type: str) -> TensorSpec:
     """Fill in a type such as "seq(tensor(float))", which ONNX Runtime has inferred."""
     if spec.dtype != tensors.UNKNOWN or "sparse" in ort_type or "opaque" in ort_type:
@@ -103,41 +92,62 @@ def _why_not_on_device(specs: Iterable[TensorSpec]) -> str:
     return next((f"{spec.name!r} is of type {spec.type_text}" for spec in odd), "")
 
 
-class _HostSession:
+class _HostRunner:
     """Runs a session on NumPy arrays."""
 
-    def __init__(
-        self,
-        cache: SessionCache,
-        inputs: tuple[TensorSpec, ...],
-        outputs: tuple[TensorSpec, ...],
-        has_arena: bool,
-    ) -> None:
-        self._cache, self._outputs, self._names = cache, outputs, [spec.name for spec in outputs]
+    def __init__(self, cache: SessionCache, model: Model, has_arena: bool, why: str) -> None:
+        inputs, self._outputs = model.inputs + model.defaults, model.outputs
+        self._cache, self._why, self._names = cache, why, [spec.name for spec in model.outputs]
+        self._feeder = Feeder(model.inputs, model.defaults, model.limits)
         # ONNX Runtime's NumPy interface lacks these types, or hands over their bits as uint8.
         self._narrow_inputs = {spec.name for spec in inputs if spec.dtype in NARROW_TYPES}
-        self._has_narrow_outputs = any(spec.dtype in NARROW_TYPES for spec in outputs)
-        self._large_outputs = LargeOutputs(inputs, outputs) if has_arena else None
+        self._has_narrow_outputs = any(spec.dtype in NARROW_TYPES for spec in model.outputs)
+        self._large_outputs = LargeOutputs(inputs, model.outputs) if has_arena else None
 
-    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
-        session, options = self._cache.for_inputs(feed), interruption.run_options(_run_options)
+    def _compute(self, session: Any, feed: dict[str, Any]) -> Any:
+        options = interruption.run_options()
+        if self._has_narrow_outputs:
+            feed = {name: _to_ort(array) for name, array in feed.items()}
+            values = session.run_with_ort_values(self._names, feed, options)
+            return [_from_ort(v, spec.dtype) for spec, v in zip(self._outputs, values, strict=True)]
+        if self._narrow_inputs:
+            feed = feed | {name: _to_ort(feed[name]) for name in self._narrow_inputs & feed.keys()}
+        if self._large_outputs:
+            return self._large_outputs.run(session, self._names, feed, options)
+        return session.run(self._names, feed, options)
+
+    def run(
+        self, inputs: Any, on_conversion: OnConversion, on_device: bool, out: Any, stream: object
+    ) -> dict[str, Any]:
+        if on_device or stream is not None:
+            raise ArgumentError(
+                f"`device_outputs` and `stream` are for tensors on a GPU, and {self._why}; leave "
+                "them out"
+            )
+        out, feed = (
+            checks.check_out_names(self._outputs, out),
+            self._feeder.feed(inputs, on_conversion),
+        )
+        session = self._cache.for_inputs(feed)
         try:
-            if self._has_narrow_outputs:
-                feed = {name: _to_ort(array) for name, array in feed.items()}
-                values = session.run_with_ort_values(self._names, feed, options)
-                results = [
-                    _from_ort(v, s.dtype) for s, v in zip(self._outputs, values, strict=True)
-                ]
-            else:
-                if self._narrow_inputs:
-                    feed = feed | {n: _to_ort(feed[n]) for n in self._narrow_inputs & feed.keys()}
-                if self._large_outputs:
-                    results = self._large_outputs.run(session, self._names, feed, options)
-                else:
-                    results = session.run(self._names, feed, options)
+            results = dict(zip(self._names, self._compute(session, feed), strict=True))
         except Exception as error:
             raise sessions.explain(error) from error
-        return dict(zip(self._names, results, strict=True))
+        for spec in self._outputs if out else ():
+            if spec.name in out:
+                checks.check_out(spec, out[spec.name], checks.shape_of(results[spec.name]))
+        for name, array in out.items():
+            array[...], results[name] = results[name], array
+        return results
+
+    def stage(self, array: Array) -> Array:
+        return array
+
+    def time(self, inputs: Mapping[str, Any]) -> Timing:
+        start = time.perf_counter()
+        interruption.call(self.run, inputs, None, False, None, None)
+        seconds = time.perf_counter() - start
+        return Timing(seconds, seconds, 0.0)
 
 
 class OrtModel(Model):
@@ -178,20 +188,18 @@ class OrtModel(Model):
             if self.device != "cuda":
                 raise cannot_capture('an ONNX model needs `device="cuda"` for that')
             check_capturable(loading.inline_functions(model))
-        self._feeder = Feeder(self.inputs, self.defaults, self.limits)
         factory = SessionFactory(model, config)
         self._factory: SessionFactory | None = factory
         self.detections = factory.detections
         self.reset_sessions()
         if stamps is None:
-            interruption.call(self._open, model)
+            interruption.call(self._runner, model)
             self.implementations |= factory.cpu_nodes
         else:
             factory.stamps = stamps
 
     def reset_sessions(self) -> None:
-        self._host: _HostSession | None = None
-        self._runner: GpuRunner | None = None
+        self._opened: _HostRunner | GpuRunner | None = None
         self._copies: dict[object, OrtModel | None] = {}
         self._lock = threading.Lock()
         forking.watch(self)
@@ -226,88 +234,30 @@ class OrtModel(Model):
         self._copies = {key: copy}
         return copy or self
 
-    def _open(self, model: ir.Model | None = None) -> None:
+    def _runner(self, model: ir.Model | None = None) -> _HostRunner | GpuRunner:
+        if runner := self._opened:
+            return runner
         with self._lock:
             if (factory := self._factory) is None:
                 raise closed()
-            if self._host or self._runner:
-                return
-            inputs, graph = self.inputs + self.defaults, factory.config.cuda_graph
-            if self._why_on_host:
-                cache = SessionCache(factory, None, model)
-                if cache.only:
-                    found = {value.name: value.type for value in cache.only.get_outputs()}
-                    self.outputs = tuple(_typed(spec, found[spec.name]) for spec in self.outputs)
-                self._host = _HostSession(cache, inputs, self.outputs, factory.config.arena)
-                return
-            device = Device()
-            with device.current():
-                stream = Stream(device)
-                cache = SessionCache(factory, stream, model)
-                session = GpuSession(device, stream, cache, self, graph)
-                self._runner = GpuRunner(device, stream, session, graph, self.limits, self.defaults)
+            self._opened = runner = self._opened or self._open(factory, model)
+            return runner
 
-    def _run_on_host(
-        self, inputs: Mapping[str, Any], on_conversion: OnConversion
-    ) -> dict[str, Any]:
-        while (host := self._host) is None:
-            self._open()
-        return host.run(self._feeder.feed(inputs, on_conversion))
-
-    def _on_gpu(self) -> GpuRunner:
-        while (runner := self._runner) is None:
-            self._open()
-        return runner
-
-    def run(
-        self,
-        inputs: Mapping[str, Any],
-        *,
-        on_conversion: OnConversion = None,
-        device_outputs: bool = False,
-        out: Mapping[str, Any] | None = None,
-        stream: object = None,
-    ) -> dict[str, Any]:
-        if self.detections:
-            self.detections.check_pixels(inputs)
-        if not self._why_on_host:
-            return interruption.call(
-                self._on_gpu().run, inputs, on_conversion, device_outputs, out, stream
-            )
-        if device_outputs or stream is not None:
-            raise ArgumentError(
-                f"`device_outputs` and `stream` are for tensors on a GPU, and {self._why_on_host}; "
-                "leave them out"
-            )
-        if out is None:
-            return interruption.call(self._run_on_host, inputs, on_conversion)
-        check_out_names(self.outputs, out)
-        results = interruption.call(self._run_on_host, inputs, on_conversion)
-        for spec in self.outputs:
-            if spec.name in out:
-                if not spec.is_plain:
-                    raise ArgumentError(
-                        f"{spec.name!r} is a {spec.type_text}; leave it out of `out`"
-                    )
-                check_out(spec, out[spec.name], results[spec.name].shape)
-        for name, array in out.items():
-            array[...], results[name] = results[name], array
-        return results
-
-    def stage(self, array: Array) -> Any:
-        return array if self._why_on_host else self._on_gpu().stage(array)
-
-    def time(self, inputs: Mapping[str, Any]) -> Timing:
-        if not self._why_on_host:
-            return self._on_gpu().time(inputs)
-        start = time.perf_counter()
-        self.run(inputs)
-        seconds = time.perf_counter() - start
-        return Timing(seconds, seconds, 0.0)
+    def _open(self, factory: SessionFactory, model: ir.Model | None) -> _HostRunner | GpuRunner:
+        if self._why_on_host:
+            cache = SessionCache(factory, None, model)
+            if cache.only:
+                found = {value.name: value.type for value in cache.only.get_outputs()}
+                self.outputs = tuple(_typed(spec, found[spec.name]) for spec in self.outputs)
+            return _HostRunner(cache, self, factory.config.arena, self._why_on_host)
+        device, graph = Device(), factory.config.cuda_graph
+        with device.current():
+            stream = Stream(device)
+            session = GpuSession(device, stream, SessionCache(factory, stream, model), self, graph)
+            return GpuRunner(device, stream, session, graph, self.limits, self.defaults)
 
     def close(self) -> None:
         with self._lock:
-            self._factory = self._host = None
-            self._copies = {}
-        if self._runner:
-            self._runner.close()
+            runner, self._factory, self._opened, self._copies = self._opened, None, None, {}
+        if isinstance(runner, GpuRunner):
+            runner.close()

@@ -37,7 +37,6 @@ PROVIDERS = {
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
 }
-NOTES_THAT_CHOOSE_KERNELS = conversion.CALIBRATION_KEY, detector.KEY
 
 # The TensorRT that onnxruntime-gpu links, and the domain in which it offers plugins.
 PROVIDER_TENSORRT_MAJOR = 10

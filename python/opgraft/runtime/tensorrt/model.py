@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ from opgraft.engine.file.manifest import Manifest
 from opgraft.engine.file.plan import PlanFile
 from opgraft.errors import ArgumentError, DependencyError, FileError, OpgraftError
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.operators.base.arrays import Array
 from opgraft.runtime.cuda.driver import Device, Stream
 from opgraft.runtime.cuda.runner import GpuRunner
-from opgraft.runtime.model import Model, OnConversion, Timing
+from opgraft.runtime.model import Model
 from opgraft.runtime.tensorrt.session import EngineSession, OnLayer
 from opgraft.support import files, gpu
 
@@ -139,7 +138,7 @@ class EngineModel(Model):
                         raise _explain_refusal(plan, backend, errors, allow_host_code)
                 session.prepare(plan, on_layer)
                 self.layers = session.describe_layers() if on_layer else []
-                self._runner = GpuRunner(device, stream, session, cuda_graph, self.limits)
+                self._on_gpu = GpuRunner(device, stream, session, cuda_graph, self.limits)
             except BaseException:
                 session.close()
                 raise
@@ -162,24 +161,8 @@ class EngineModel(Model):
     def _load_arguments(self) -> dict[str, Any]:
         return self._arguments
 
-    def run(
-        self,
-        inputs: Mapping[str, Any],
-        *,
-        on_conversion: OnConversion = None,
-        device_outputs: bool = False,
-        out: Mapping[str, Any] | None = None,
-        stream: object = None,
-    ) -> dict[str, Any]:
-        if self.detections:
-            self.detections.check_pixels(inputs)
-        return self._runner.run(inputs, on_conversion, device_outputs, out, stream)
-
-    def stage(self, array: Array) -> Any:
-        return self._runner.stage(array)
-
-    def time(self, inputs: Mapping[str, Any]) -> Timing:
-        return self._runner.time(inputs)
+    def _runner(self) -> GpuRunner:
+        return self._on_gpu
 
     def close(self) -> None:
-        self._runner.close()
+        self._on_gpu.close()

@@ -3,16 +3,15 @@
 import contextlib
 import hashlib
 import json
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from opgraft.engine.backend import Backend, numpy_dtype, quote
 from opgraft.engine.file.plan import PlanFile
-from opgraft.engine.profiles import Profile, Range, shape_text
-from opgraft.errors import ArgumentError, FileError, OpgraftError, RunError
+from opgraft.engine.profiles import Profile, Range, check_shared_dimensions, choose_profile
+from opgraft.errors import FileError, OpgraftError, RunError
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.cuda.arrays import DeviceTensor
@@ -20,46 +19,6 @@ from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer
 from opgraft.runtime.cuda.driver import Device, Graph, Stream, cannot_capture
 from opgraft.runtime.cuda.runner import Destination, Tensors
 from opgraft.support import files
-
-
-def check_shared_dimensions(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> None:
-    seen: dict[str, tuple[str, int]] = {}
-    for spec in specs:
-        for name, extent in zip(spec.shape or (), shapes[spec.name], strict=False):
-            if isinstance(name, str) and seen.setdefault(name, (spec.name, extent))[1] != extent:
-                raise ArgumentError(
-                    f"dimension {name!r} is {seen[name][1]} in {seen[name][0]!r} but {extent} in "
-                    f"{spec.name!r}; they must be equal"
-                )
-
-
-def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
-    """Of the profiles that hold the shapes, return the one tuned for the nearest size."""
-
-    def misfits(profile: Profile) -> list[str]:
-        return [name for name, shape in shapes.items() if not profile[name].holds(shape)]
-
-    def distance(index: int) -> float:
-        return sum(
-            abs(math.log1p(extent) - math.log1p(best))
-            for name, shape in shapes.items()
-            for extent, best in zip(shape, profiles[index][name].opt, strict=True)
-        )
-
-    fitting = [index for index, profile in enumerate(profiles) if not misfits(profile)]
-    if fitting:
-        return fitting[0] if len(fitting) == 1 else min(fitting, key=distance)
-    lines = [
-        f"profile {index} takes {name!r} from {shape_text(profile[name].min)} to "
-        f"{shape_text(profile[name].max)}, got {shape_text(shapes[name])}"
-        for index, profile in enumerate(profiles)
-        for name in misfits(profile)[:1]
-    ]
-    raise ArgumentError(
-        f"the inputs are outside every profile of the engine: {'; '.join(lines)}. Resize the "
-        "inputs, or build it again with wider `shapes`"
-    )
-
 
 # Raises unless a call succeeded: TensorRT reports failure by returning False.
 Require = Callable[[bool, str], None]
