@@ -182,7 +182,7 @@ def ctrl_c(monkeypatch):
     """Press Ctrl-C as soon as a run has begun on the second thread."""
     options = interruption.run_options
 
-    def pressing(make):
+    def pressing():
         monkeypatch.setattr(interruption, "run_options", options)
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         return options(make)

@@ -284,7 +284,9 @@ def _write_all(contents: Mapping[Path, bytes | Path], like: Path | None = None) 
 
 def relative_to_file(source: Path | None, other: Path) -> str | None:
     """Return how `other` names `source`, so that the two can be moved together."""
-    return source and os.path.relpath(source.parent.resolve() / source.name, other.resolve().parent)
+    if source is None:
+        return None
+    return os.path.relpath(source.parent.resolve() / source.name, other.resolve().parent)
 
 
 def stamps(paths: Iterable[PathLike]) -> Stamps:

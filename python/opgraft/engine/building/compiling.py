@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import logging
 import os
 import resource
 import signal
@@ -135,6 +136,10 @@ def _build(request: BuildRequest, model: ir.Model, progress: Progress | None) ->
 def _run_child(
     request: BuildRequest, model: ir.Model, parent: Connection, printed: int
 ) -> NoReturn:
+    def forward(record: logging.LogRecord) -> bool:
+        parent.send(("log", record.getMessage()))
+        return False
+
     status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
@@ -142,7 +147,7 @@ def _run_child(
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for descriptor in (1, 2):
             os.dup2(printed, descriptor)
-        LOG.addFilter(lambda record: bool(parent.send(("log", record.getMessage()))))  # and drop it
+        LOG.addFilter(forward)
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: parent.send(("warning", message))
         try:

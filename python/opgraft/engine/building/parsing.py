@@ -27,7 +27,8 @@ def resolve_functions(model: ir.Model, backend: Backend, with_libraries: bool) -
     """
     theirs = {key: f for key, f in model.functions.items() if f.domain != nodes.DOMAIN}
     plugins = set()
-    for graph in (model.graph, *theirs.values()) if backend.name == "tensorrt" else ():
+    graphs = [model.graph, *(function.graph for function in theirs.values())]
+    for graph in graphs if backend.name == "tensorrt" else ():
         for node in (node for node in graph.all_nodes() if node.op_identifier() in theirs):
             is_marked = "plugin_namespace" in node.attributes
             if (with_libraries or is_marked) and backend.plugin_namespace(node) is not None:

@@ -96,7 +96,7 @@ def inline_functions(model: ir.Model) -> ir.Model:
 
 
 def fits_opsets(function: ir.Function, model: ir.Model) -> bool:
-    """A function that is written for another opset cannot be inlined, and is left to the runtime."""
+    """A function that is written for another opset is left to the runtime."""
     return all(model.opset_imports.get(d, v) == v for d, v in function.opset_imports.items())
 
 

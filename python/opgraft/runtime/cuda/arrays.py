@@ -62,7 +62,7 @@ class DeviceArray:
         if isinstance(rows, range):
             if rows.step != 1 or rest:
                 raise ArgumentError("a view on the GPU must be contiguous; call numpy() first")
-            rows, shape = rows.start, (len(rows), *shape)
+            shape, rows = (len(rows), *shape), rows.start
         address, size = self._tensor.address + rows * row_bytes, math.prod(shape)
         tensor = DeviceTensor(address, shape, size * self.dtype.itemsize, self)
         view = DeviceArray(self._device, tensor, self.dtype)

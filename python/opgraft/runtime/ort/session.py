@@ -175,7 +175,7 @@ class SessionFactory:
         if config.device != "cpu":
             undo_cpu_passes(model)
         for value in model.graph.inputs:
-            if value.name in shapes:
+            if value.name and value.name in shapes:
                 value.shape, value.doc_string = ir.Shape(shapes[value.name]), None
         if config.device == "tensorrt" and config.kernels and nodes.custom_nodes(model):
             rewrites.prepare_for_plugins(model)
