@@ -185,7 +185,7 @@ def ctrl_c(monkeypatch):
     def pressing():
         monkeypatch.setattr(interruption, "run_options", options)
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-        return options(make)
+        return options()
 
     monkeypatch.setattr(interruption, "run_options", pressing)
     monkeypatch.setattr(interruption, "_GRACE_SECONDS", 60)
