@@ -32,8 +32,8 @@ from opgraft.onnx_model.passes import cleanup, cpu, rewrites
 from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike
-from opgraft.support import files, protection
-from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
+from opgraft.support import files
+from opgraft.support.libraries import Plugins, using_ort_plugins
 from opgraft.verification import cases
 from opgraft.verification.compare.tolerances import check_tolerance
 from opgraft.verification.coverage import GraphCoverage
@@ -100,7 +100,7 @@ def _inline_standard_forms(model: ir.Model) -> int:
     return count + rewrites.inline_own_forms(model)
 
 
-@protection.job()
+@files.job()
 def convert(
     model: ModelLike,
     path: files.PathLike,

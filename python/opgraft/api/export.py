@@ -20,8 +20,8 @@ from opgraft.exporter.tracing.trace import Tracer
 from opgraft.exporter.translation import check_opset
 from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.metadata.size_limits import record_limits
-from opgraft.support import files, protection
-from opgraft.support.plugin_libraries import Plugins, using_ort_plugins
+from opgraft.support import files
+from opgraft.support.libraries import Plugins, using_ort_plugins
 from opgraft.verification.compare.tolerances import check_tolerance
 from opgraft.verification.judge import Judge
 from opgraft.verification.reports import Progress
@@ -76,7 +76,7 @@ def _check_precision(precision: str) -> None:
         raise ArgumentError(f"unknown precision {precision!r}; {choices(precision, known)}")
 
 
-@protection.job()
+@files.job()
 def export(
     module: nn.Module | str,
     example_inputs: Any,

@@ -18,7 +18,7 @@ from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike, engine_path, load
 from opgraft.runtime.model import OnConversion
 from opgraft.support import files
-from opgraft.support.plugin_libraries import Plugins, using_plugins
+from opgraft.support.libraries import Plugins, using_plugins
 from opgraft.verification import cases, references
 from opgraft.verification.check import Check
 from opgraft.verification.compare.comparator import Comparator

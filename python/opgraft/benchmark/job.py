@@ -17,7 +17,7 @@ from opgraft.inputs.generated.ranges import Ends
 from opgraft.inputs.images import options
 from opgraft.inputs.samples import Feed, Samples
 from opgraft.runtime.model import Model, OnConversion
-from opgraft.support import plugin_libraries
+from opgraft.support import libraries
 from opgraft.verification import cases
 from opgraft.verification.reports import Progress
 
@@ -92,7 +92,7 @@ class Benchmark:
     def _models(self) -> Iterator[list[ModelInfo]]:
         if self.runs and self.seconds:
             self._warn("`seconds` has no effect, since `runs` sets the number of runs")
-        with plugin_libraries.using_plugins(self.loader.plugins):
+        with libraries.using_plugins(self.loader.plugins):
             infos = [ModelInfo(path, self.loader) for path in self.loader.paths]
             self._warn(*self.loader.unused_options(infos))
             yield infos

@@ -26,7 +26,7 @@ from opgraft.runtime.loader import engine_path, load
 from opgraft.runtime.model import InputNames, Model, names_of
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.runtime.tensorrt.session import choose_profile
-from opgraft.support.plugin_libraries import ort_libraries, using_plugins
+from opgraft.support.libraries import ort_libraries, using_plugins
 from opgraft.verification import cases
 
 _LARGE_WEIGHT = 1024  # elements

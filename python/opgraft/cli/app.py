@@ -27,7 +27,7 @@ from opgraft.cli.commands import (
 from opgraft.cli.output import flags, json_document
 from opgraft.cli.output.display import note
 from opgraft.runtime import interruption
-from opgraft.support import protection
+from opgraft.support import files
 from opgraft.support.version import VERSION
 
 # Plain help, because drawing it with rich would double the start-up time.
@@ -107,7 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with (
             _as_json(until_exit=arguments is None) if as_json else contextlib.nullcontext(),
             warnings.catch_warnings(),
-            protection.job(),
+            files.job(),
             interruption.interruptible(),
         ):
             warnings.showwarning = _show_warning

@@ -30,7 +30,7 @@ from opgraft.operators.mask_target.record import mask_target_model
 from opgraft.operators.thresholded_relu.record import thresholded_relu_node
 from opgraft.runtime.loader import load
 from opgraft.runtime.model import OnConversion, prepare_input
-from opgraft.support import files, protection
+from opgraft.support import files
 
 
 def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28) -> onnx.ModelProto:
@@ -164,7 +164,7 @@ def _detector_steps(path: Path, picture: Path) -> list[Step]:
     ]
 
 
-@protection.job()
+@files.job()
 def run_demo(folder: Path, inputs_file: Path | None, on_conversion: OnConversion = None) -> Demo:
     """With `inputs_file`, only the operators are shown."""
     inputs = read_arrays(inputs_file) if inputs_file else scene.draw_inputs()

@@ -19,7 +19,7 @@ from opgraft.errors import ArgumentError, FileError, MissingFileError, warn
 from opgraft.inputs.images import decoding
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.operators.base.arrays import Array
-from opgraft.support import files, protection
+from opgraft.support import files
 
 _MOST_LISTED = 5
 
@@ -74,7 +74,7 @@ class AnnotatedImages:
             )
         paths = _find_files(self.images, files.as_path(images, "folder of images"))
         self._files = {image.id: path for image, path in zip(self.images, paths, strict=True)}
-        protection.protect(*paths)
+        files.protect(*paths)
 
     @functools.cached_property
     def _ignores_exif(self) -> bool:

@@ -13,7 +13,7 @@ from PIL import Image
 from opgraft.detection.frames import Frame, import_av, is_video, list_files
 from opgraft.detection.prediction import Prediction
 from opgraft.errors import ArgumentError, MissingFileError
-from opgraft.support import files, protection
+from opgraft.support import files
 
 FORMAT_VERSION = 1
 RESULTS = "results.jsonl"
@@ -66,7 +66,7 @@ def plan_copies(sources: Sequence[Path], folder: Path) -> dict[Path, Path]:
     if any(map(is_video, names)):
         import_av()
     copies = {path: folder / _drawn_name(name) for path, name in names.items()}
-    protection.protect(*copies)
+    files.protect(*copies)
     files.check_outputs(folder / RESULTS, folder / UNFINISHED, *copies.values())
     # The user did not choose these names, so a file that has one may well be an original.
     if not _holds_results(folder) and (taken := next(filter(Path.exists, copies.values()), None)):

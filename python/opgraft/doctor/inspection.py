@@ -18,7 +18,7 @@ from opgraft.operators.base import nodes
 from opgraft.runtime.loader import engine_path
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files, gpu
-from opgraft.support.plugin_libraries import Plugins, tensorrt_plugins
+from opgraft.support.libraries import Plugins, tensorrt_plugins
 
 
 def _tensor(spec: TensorSpec) -> dict[str, Any]:

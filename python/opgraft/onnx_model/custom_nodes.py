@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
 from opgraft.operators.base import nodes
-from opgraft.support import plugin_libraries
+from opgraft.support import libraries
 
 PLUGIN_ATTRIBUTES = ("plugin_namespace", "plugin_version", "tensorrt_plugin_shape_input_indices")
 
@@ -42,13 +42,13 @@ class Operator:
     @property
     def library(self) -> Path | None:
         """The one among the current job's libraries that has its kernel."""
-        return plugin_libraries.library_of(self.domain, self.op_type, self.version)
+        return libraries.library_of(self.domain, self.op_type, self.version)
 
     @property
     def is_implemented(self) -> bool:
         return bool(
             self.has_function
-            or plugin_libraries.is_built_in(self.domain, self.op_type, self.version)
+            or libraries.is_built_in(self.domain, self.op_type, self.version)
             or self.library
         )
 
@@ -80,7 +80,7 @@ def operators(model: ir.Model) -> list[Operator]:
 def own_operators(model: ir.Model) -> list[Operator]:
     """List the user's operators: those with a standard form, or a kernel in a given library."""
     has_marks = any(function.metadata_props for function in model.functions.values())
-    if not (plugin_libraries.ort_libraries() or has_marks):
+    if not (libraries.ort_libraries() or has_marks):
         return []  # as for most models, whose nodes need not be looked at
     return [operator for operator in operators(model) if operator.is_marked or operator.library]
 
@@ -127,7 +127,7 @@ def unused_libraries(model: ir.Model, name: str) -> list[str]:
     advice = f"; check its domain and name against {lacking}" if lacking else ""
     return [
         f"{library.name} has no kernel for any node of {name}, so it is not used{advice}"
-        for library in plugin_libraries.ort_libraries()
+        for library in libraries.ort_libraries()
         if library not in served
     ]
 
@@ -137,7 +137,7 @@ def unimplemented(model: ir.Model, further_remedy: str = "") -> OpgraftError | N
     if not (missing := [operator for operator in operators(model) if not operator.is_implemented]):
         return None
     listed = ", ".join(f"node {operator.labels[0]!r} ({operator})" for operator in missing)
-    searched = " or ".join(["ONNX Runtime", *(p.name for p in plugin_libraries.ort_libraries())])
+    searched = " or ".join(["ONNX Runtime", *(p.name for p in libraries.ort_libraries())])
     return OpgraftError(
         f"nothing implements {listed}: there is no standard form in the model, and no kernel in "
         f"{searched}. Pass your ONNX Runtime library as `plugins`, or export the "

@@ -1,4 +1,4 @@
-"""Lets Ctrl-C stop a run of ONNX Runtime.
+"""Lets a loaded model outlive what happens to its process: Ctrl-C, and a fork.
 
 Python handles a signal only on its main thread, between its own instructions. So inside
 `interruptible()` a run moves to a second thread, and the main one is free to tell it to stop.
@@ -6,8 +6,10 @@ Python handles a signal only on its main thread, between its own instructions. S
 
 import contextlib
 import contextvars
+import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, TypeVar
@@ -43,8 +45,7 @@ class _ThisThread(threading.local):
 
 _here = _ThisThread()
 _abandoned: list[_Job] = []
-os.register_at_fork(after_in_child=lambda: vars(_here).clear())
-os.register_at_fork(after_in_child=_abandoned.clear)
+_watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -110,3 +111,23 @@ def is_stopped() -> bool:
 def is_still_running() -> bool:
     """Whether an interrupted run is still inside a node. Python would wait for it at exit."""
     return any(job.running for job in _abandoned)
+
+
+def watch_forks(owner: object) -> None:
+    """Call `owner.after_fork()` in every child process. No session survives a fork."""
+    _watched.add(owner)
+
+
+def never_destroy(inherited: object) -> None:
+    """A runtime's destructor would wait for threads that the child lacks, even as Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def _after_fork() -> None:
+    vars(_here).clear()
+    _abandoned.clear()
+    for owner in list(_watched):
+        owner.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -18,7 +18,7 @@ from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import parse
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
-from opgraft.support.plugin_libraries import Plugins, tensorrt_plugins, using_ort_plugins
+from opgraft.support.libraries import Plugins, tensorrt_plugins, using_ort_plugins
 
 DEVICES = ("auto", "cpu", "cuda", "tensorrt")
 PICKLE_VERSION = 2

@@ -1,4 +1,8 @@
-"""Reading files with clear errors, and writing them whole or not at all."""
+"""Reading files with clear errors, and writing them whole or not at all.
+
+No output replaces an input: a `job` remembers every file that `check_readable` passes, and
+`writing` refuses them all. So a writer never lists its inputs, and cannot leave one out.
+"""
 
 import codecs
 import contextlib
@@ -11,12 +15,11 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from opgraft.errors import ArgumentError, FileError, MissingFileError
-from opgraft.support import protection
 
 PathLike = str | os.PathLike[str]
 Stamps = dict[str, tuple[int, int]]  # the size and the time of change, by absolute path
@@ -26,6 +29,72 @@ _LFS_POINTER = b"version https://git-lfs"
 _MAX_OPEN_FILES = 32
 
 _held: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("held", default=())
+
+
+def real_path(path: Path) -> Path:
+    """Unlike `Path.resolve`, this leaves a loop of links for the next system call to report."""
+    return Path(os.path.realpath(path))
+
+
+def identity(path: Path) -> tuple[int, int] | None:
+    """Return the device and inode, which all links to a file share, or None for no file."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def same_file(a: Path, b: Path) -> bool:
+    return real_path(a) == real_path(b) or identity(a) == (identity(b) or ())
+
+
+class _Job:
+    def __init__(self) -> None:
+        self.written: set[Path] = set()
+        self.searches: list[Callable[[], Iterable[Path]]] = []
+        self._inputs: dict[Path | tuple[int, int] | None, Path] = {}
+
+    def add(self, path: Path) -> None:
+        if (real := real_path(path)) not in self.written:
+            self._inputs.setdefault(real, path)
+            self._inputs[identity(path) or real] = path
+
+    def input_at(self, path: Path) -> Path | None:
+        if (found := identity(path)) is None:
+            return None
+        while self.searches:
+            for referred in self.searches.pop()():
+                self.add(referred)
+        # Compare again, because the inode of a deleted file is soon reused.
+        candidates = self._inputs.get(real_path(path)), self._inputs.get(found)
+        return next((known for known in candidates if known and same_file(known, path)), None)
+
+
+_current: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", default=None)
+
+
+@contextlib.contextmanager
+def job() -> Iterator[None]:
+    """Forbid overwriting any file that is read inside. A nested job is part of the outer one."""
+    token = _current.set(_current.get() or _Job())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def protect(*paths: str | os.PathLike[str]) -> None:
+    """Count files among the job's inputs although it may never open them."""
+    if current := _current.get():
+        for path in paths:
+            current.add(Path(path))
+
+
+def protect_found(search: Callable[[], Iterable[Path]]) -> None:
+    """Protect files that are costly to list. `search` runs only if a file is to be replaced."""
+    if current := _current.get():
+        current.searches.append(search)
 
 
 def _nearest_folder(path: Path) -> Path:
@@ -46,7 +115,7 @@ def _wait_for_lock(descriptor: int, folder: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Lock a folder against other commands. No lock file is needed or left behind."""
     with contextlib.ExitStack() as stack:
-        if (key := protection.identity(folder)) not in _held.get():
+        if (key := identity(folder)) not in _held.get():
             # Some cluster file systems have no locks, and must still be written to.
             with contextlib.suppress(OSError):
                 descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -91,7 +160,8 @@ class PendingFile:
     def rename(self) -> None:
         if self._temporary.exists():
             self._temporary.replace(self.path)
-        protection.note_written(self.path)
+        if current := _current.get():
+            current.written.add(real_path(self.path))  # which is no input, even if it is read back
 
     def __enter__(self) -> Self:
         return self
@@ -148,7 +218,7 @@ def check_readable(path: PathLike, what: str) -> Path:
         raise FileError(f"the {what} {path} is empty; write or copy it again")
     if start == _LFS_POINTER:
         raise FileError(f"{path} is a Git LFS pointer, not the {what}; run `git lfs pull`")
-    protection.protect(path)
+    protect(path)
     return path
 
 
@@ -192,7 +262,7 @@ def check_place(path: Path) -> None:
                     f"cannot write {path}: it is write-protected; choose another output, or allow "
                     "it with `chmod u+w`"
                 )
-        folder = _nearest_folder(protection.real_path(path))
+        folder = _nearest_folder(real_path(path))
         if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, f"{folder} is not a writable folder")
 
@@ -204,9 +274,10 @@ def check_writable(path: PathLike, *sources: PathLike) -> None:
     """
     path = as_path(path, "output")
     # Resolved, since a path through a missing folder and back out of it still names a file.
-    real = protection.real_path(path)
-    named = (Path(source) for source in sources if protection.same_file(real, Path(source)))
-    if source := next(named, None) or protection.input_at(real):
+    real = real_path(path)
+    named = (Path(source) for source in sources if same_file(real, Path(source)))
+    current = _current.get()
+    if source := next(named, None) or (current and current.input_at(real)):
         alias = "" if path == source else f" ({source})"
         raise ArgumentError(
             f"this would replace an input, or a file that an input refers to: {path}{alias} is "
@@ -220,7 +291,7 @@ def check_outputs(*paths: PathLike) -> None:
     seen: dict[Path, PathLike] = {}
     for path in paths:
         check_writable(path)
-        if (real := protection.real_path(Path(path))) in seen:
+        if (real := real_path(Path(path))) in seen:
             raise ArgumentError(
                 f"the outputs {seen[real]} and {path} are the same file; give each its own name"
             )
@@ -232,7 +303,7 @@ def writing(*paths: PathLike) -> Iterator[list[BinaryIO]]:
     """Open files that replace `paths`, in order, once all of them are safely on disk."""
     check_outputs(*paths)
     with explaining_write_errors(Path(paths[0])), contextlib.ExitStack() as stack:
-        targets = [protection.real_path(Path(path)) for path in paths]
+        targets = [real_path(Path(path)) for path in paths]
         pending = [stack.enter_context(PendingFile(path)) for path in targets]
         yield [each.file for each in pending]
         _commit(pending)
@@ -246,7 +317,7 @@ def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
 def write_together(contents: Mapping[Path, bytes | Path]) -> None:
     """Write any number of files as `writing` does, each from bytes or as a copy of another."""
     check_outputs(*contents)
-    _write_all({protection.real_path(path): content for path, content in contents.items()})
+    _write_all({real_path(path): content for path, content in contents.items()})
 
 
 def replace_input(path: Path, data: bytes, kept: Path) -> None:
@@ -259,8 +330,8 @@ def replace_input(path: Path, data: bytes, kept: Path) -> None:
     with locked(path.parent):
         if os.path.lexists(kept):
             raise FileError(f"another command has just written {kept}; run this one again")
-        entry = protection.real_path(path.parent) / path.name
-        _write_all({protection.real_path(kept): path, entry: data}, like=path)
+        entry = real_path(path.parent) / path.name
+        _write_all({real_path(kept): path, entry: data}, like=path)
 
 
 def _write_all(contents: Mapping[Path, bytes | Path], like: Path | None = None) -> None:

@@ -12,11 +12,12 @@ from opgraft.api.convert import convert
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.io.loading import load_model, used_by
 from opgraft.runtime.loader import engine_path
-from opgraft.support import files, protection
-from opgraft.support.libraries import ort_library, tensorrt_library
-from opgraft.support.plugin_libraries import (
+from opgraft.support import files
+from opgraft.support.libraries import (
     Plugins,
     ort_libraries,
+    ort_library,
+    tensorrt_library,
     using_ort_plugins,
     using_plugins,
 )
@@ -75,7 +76,7 @@ def _libraries(served: ServedModel, for_engines: Sequence[Path]) -> list[Path]:
     by_name: dict[str, Path] = {}
     for library in found:
         other = by_name.setdefault(_safe_name(library.name), library)
-        if not protection.same_file(other, library):
+        if not files.same_file(other, library):
             raise ArgumentError(
                 f"{other} and {library} would have one name on the server; rename one of them"
             )
@@ -168,7 +169,7 @@ def _why_no_batching(config: Any, allowed: batching.Batching, wanted: int | None
 
 def _is_in_place(path: Path, content: Path | bytes) -> bool:
     if isinstance(content, Path):
-        return protection.same_file(path, content)
+        return files.same_file(path, content)
     return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
 
 
@@ -188,7 +189,7 @@ def _read_for_cpu(path: Path, plugins: Plugins, inputs: Sequence[str]) -> Served
     return served
 
 
-@protection.job()
+@files.job()
 def write_repository(
     model: files.PathLike,
     repository: files.PathLike,

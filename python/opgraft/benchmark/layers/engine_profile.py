@@ -18,7 +18,7 @@ from opgraft.onnx_model.analysis.contents import module_of
 from opgraft.operators.base import nodes
 from opgraft.runtime.model import Model
 from opgraft.runtime.tensorrt.model import EngineModel
-from opgraft.support.plugin_libraries import tensorrt_plugins
+from opgraft.support.libraries import tensorrt_plugins
 
 # A node that was written out in standard operators.
 STANDARD_FORM = re.compile(r"(.+?)_standard(?:_[0-9]+)?/")

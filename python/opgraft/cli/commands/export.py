@@ -97,9 +97,9 @@ def export(
     from opgraft.detection.export.recipe import is_detector
     from opgraft.detection.models.detector import Detector
     from opgraft.exporter.module.factory import call_factory, check_replaceable
-    from opgraft.support import protection
+    from opgraft.support import files
 
-    with protection.job():
+    with files.job():
         check_replaceable(output)
         if is_named:
             detector = _load_named(factory, checkpoint, classes, inputs, texts)

@@ -13,7 +13,6 @@ from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
 from opgraft.onnx_model.analysis.precisions import FLOAT16, HalfFormat
 from opgraft.onnx_model.io import serde
-from opgraft.onnx_model.passes.rewrites import set_options
 from opgraft.onnx_model.passes.rounding import TYPE_ATTRIBUTES
 from opgraft.operators.base import nodes
 from opgraft.operators.base.record import Use
@@ -92,7 +91,7 @@ def _has_half_form(node: ir.Node, opset: int, half: HalfFormat) -> bool:
 
 def _narrow_attributes(node: ir.Node, half: HalfFormat) -> None:
     if node.domain == nodes.DOMAIN:
-        set_options(node, Use(nodes.node_options(node), lambda: half.dtype))
+        nodes.set_options(node, Use(nodes.node_options(node), lambda: half.dtype))
     elif node.op_type == "Cast" and node.outputs[0].dtype == FLOAT:
         node.attributes["to"] = ir.AttrInt64("to", int(half.type))
     elif node.op_type == "ConstantOfShape":

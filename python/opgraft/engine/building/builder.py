@@ -28,9 +28,8 @@ from opgraft.onnx_model.metadata.detector import read_detections
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes.cpu import undo_cpu_passes
 from opgraft.operators.base import nodes
-from opgraft.support import files, gpu, protection
-from opgraft.support.libraries import reinstall_advice
-from opgraft.support.plugin_libraries import Plugins, tensorrt_plugins
+from opgraft.support import files, gpu
+from opgraft.support.libraries import Plugins, reinstall_advice, tensorrt_plugins
 from opgraft.support.version import VERSION
 
 RECIPE_VERSION = 1
@@ -120,7 +119,7 @@ def _choose_backend(
     return backend, settings
 
 
-@protection.job()
+@files.job()
 def build(
     onnx_path: files.PathLike | onnx.ModelProto,
     engine_path: files.PathLike,

@@ -9,7 +9,7 @@ from typing import Any
 from opgraft.engine.backend import Backend
 from opgraft.engine.profiles import Profile
 from opgraft.errors import ArgumentError, FileError
-from opgraft.support import files, protection
+from opgraft.support import files
 from opgraft.support.numbers import whole_number
 
 
@@ -36,7 +36,7 @@ def attach_timing_cache(config: Any, path: Path) -> Any:
 
 def save_timing_cache(config: Any, path: Path) -> None:
     """Merge this build's timings with what other builds have written meanwhile."""
-    folder = protection.real_path(path).parent
+    folder = files.real_path(path).parent
     with files.explaining_write_errors(path):
         folder.mkdir(parents=True, exist_ok=True)
     with files.locked(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 from opgraft.engine.file.manifest import BackendName, Manifest, manifest_path, read_manifest
 from opgraft.errors import FileError
 from opgraft.onnx_model.io import loading
-from opgraft.support import files, protection
+from opgraft.support import files
 
 SUFFIXES = (".engine", ".plan", ".trt")
 
@@ -49,11 +49,11 @@ def read_plan(path: files.PathLike) -> PlanFile:
         plan = _read_plan(path)
     except FileError:
         # A build may be between naming the manifest and naming the plan.
-        with files.locked(protection.real_path(path).parent):
+        with files.locked(files.real_path(path).parent):
             plan = _read_plan(path)
     if plan.manifest and plan.manifest.source.path:
-        source = protection.real_path(path).parent / plan.manifest.source.path
-        protection.protect_found(lambda: [source, *loading.referred_to(source)])
+        source = files.real_path(path).parent / plan.manifest.source.path
+        files.protect_found(lambda: [source, *loading.referred_to(source)])
     return plan
 
 

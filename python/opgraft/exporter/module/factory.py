@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 
 from opgraft.errors import ArgumentError, FileError, OpgraftError, choices
 from opgraft.exporter import errors
-from opgraft.support import files, protection
+from opgraft.support import files
 
 
 @contextlib.contextmanager
@@ -129,7 +129,7 @@ def import_source(source: str) -> ModuleType:
                 raise
             missing = error.name
         else:
-            protection.protect(*filter(None, [module.__file__]))
+            files.protect(*filter(None, [module.__file__]))
             return module
     raise FileError(
         f"there is no module {missing} in {Path.cwd()} or among the installed packages; run this "
@@ -167,7 +167,7 @@ def _declared_type(factory: Callable[..., Any], parameter: Parameter) -> Any:
 def _value(name: str, text: str, declared: Any) -> Any:
     if text.startswith("~/"):  # which not every shell expands after a "="
         text = str(Path(text).expanduser())
-    protection.protect(text)  # it may name a checkpoint, which the output must not replace
+    files.protect(text)  # it may name a checkpoint, which the output must not replace
     written = as_written(text)
     if declared is None:
         return written
@@ -221,7 +221,7 @@ def _keywords(result: Any, name: str) -> dict[str, Any]:
 def check_replaceable(output: Path) -> None:
     """A factory may read any file, so its export replaces only a model that opgraft wrote."""
     files.check_writable(output)
-    existing = protection.real_path(output)
+    existing = files.real_path(output)
     if not existing.exists() or not existing.stat().st_size:
         return
     with contextlib.suppress(DecodeError):

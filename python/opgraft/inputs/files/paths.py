@@ -12,7 +12,7 @@ from opgraft.inputs.files.arrays import read_arrays
 from opgraft.inputs.images import decoding
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import InputNames
-from opgraft.support import protection
+from opgraft.support import files
 from opgraft.support.files import PathLike
 
 Part = tuple[str | None, Path]  # a file, and the input that the user gave it to
@@ -168,7 +168,7 @@ def find_samples(
 ) -> tuple[list[Sample], bool]:
     """Read each PATH or NAME=PATH. Returns the runs, and whether their results need a folder."""
     parts, known = [_split(argument) for argument in arguments], _all_names(input_names)
-    protection.protect(*(path for _, path in parts))
+    files.protect(*(path for _, path in parts))
     varying = _per_run_parts(parts, known)
     if len(varying) < 2 and not any(path.is_dir() for _, path in varying):
         return [Sample(sorted(parts, key=lambda part: not is_image(part[1])))], False
@@ -182,7 +182,7 @@ def find_samples(
         for name, path in varying
         for file in (_contents(path, expects_images) if path.is_dir() else [path])
     ]
-    protection.protect_found(lambda: (file for _, file, _ in found))
+    files.protect_found(lambda: (file for _, file, _ in found))
     shared = [part for part in parts if part not in varying]
     stems = {file.stem for _, file, _ in found if file.suffix != ".npz"}
     if len(parts) == 1 and 1 < len(found) == len(stems) and {*input_names} <= stems <= {*known}:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from opgraft.errors import FileError, MissingFileError
 from opgraft.operators.base.arrays import Array
-from opgraft.support import files, protection
+from opgraft.support import files
 
 Change = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
@@ -154,7 +154,7 @@ def check_files(model: ir.Model, name: str) -> None:
                 "copy it together with the model"
             )
         if not size and file.is_file():
-            protection.protect(file)
+            files.protect(file)
         elif files.check_readable(file, "external data").stat().st_size < size:
             raise _truncated(file)
 

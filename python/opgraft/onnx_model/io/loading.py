@@ -16,7 +16,7 @@ from opgraft.errors import FileError, OpgraftError
 from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.metadata import conversion
 from opgraft.operators.base import nodes
-from opgraft.support import files, protection
+from opgraft.support import files
 
 _NO_TYPE = (None, ir.DataType.UNDEFINED)
 
@@ -137,7 +137,7 @@ def referred_to(path: Path) -> list[Path]:
     found: list[Path] = []
     seen: set[Path] = set()
     with contextlib.suppress(OpgraftError, OSError):
-        while (real := protection.real_path(path)) not in seen and real.is_file():
+        while (real := files.real_path(path)) not in seen and real.is_file():
             seen.add(real)
             model = serde.from_proto(parse_model(real), real)
             # The data of a linked model may lie beside the link or beside its target.
@@ -175,7 +175,7 @@ def load_model(given: files.PathLike | onnx.ModelProto) -> ir.Model:
     else:
         model = _read_file(files.check_readable(given, "model"))
     if (path := path_of(model)) and conversion.SOURCE_KEY in model.metadata_props:
-        protection.protect_found(lambda: referred_to(path))
+        files.protect_found(lambda: referred_to(path))
     if (version := model.opset_imports.get(nodes.DOMAIN, 0)) > nodes.VERSION:
         raise FileError(
             f"{name_of(model)} uses version {version} of opgraft's operators, and this release "

@@ -14,7 +14,7 @@ from opgraft.errors import OpgraftWarning
 from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.io.external_data import FileTensor
 from opgraft.onnx_model.io.loading import used_by
-from opgraft.support import files, protection
+from opgraft.support import files
 
 # Protobuf cannot write 2 GiB. The margin is for the graph itself.
 EXTERNAL_FROM_BYTES = 2**31 - 2**27
@@ -63,7 +63,7 @@ def place_for_original(source: files.PathLike | None, path: files.PathLike) -> P
     That is a free name beside the source, from where its external weights are still found.
     """
     path = files.as_path(path, "output")
-    if source is None or not protection.same_file(Path(source), path):
+    if source is None or not files.same_file(Path(source), path):
         files.check_writable(path)
         return None
     files.check_place(path)

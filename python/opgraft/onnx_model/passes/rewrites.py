@@ -84,13 +84,9 @@ def adopt_standard_nodes(model: ir.Model) -> int:
         record = by_type[node.op_type]
         use = _use(record, node, record.adopt(nodes.attribute_values(node)))
         node.domain, node.op_type, node.version = nodes.DOMAIN, record.description.op_type, None
-        set_options(node, use)
+        nodes.set_options(node, use)
     add_standard_forms(model)
     return len(found)
-
-
-def set_options(node: ir.Node, use: Use) -> None:
-    nodes.set_attributes(node, nodes.record_of(node).attributes(use))
 
 
 def prepare_for_plugins(model: ir.Model) -> None:
@@ -144,6 +140,6 @@ def shift_thresholds(model: ir.Model, amount: float, rounds_inputs: bool = False
         is_computed = rounds_inputs or node.inputs[0] not in model.graph.inputs
         options = record.shifted(nodes.node_options(node), amount, is_computed)
         if options is not None:
-            set_options(node, _use(record, node, options))
+            nodes.set_options(node, _use(record, node, options))
             shifted += 1
     return shifted

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators import records
 from opgraft.operators.base.opsets import MODULE_KEY as MODULE_KEY
-from opgraft.operators.base.record import Record
+from opgraft.operators.base.record import Record, Use
 
 DOMAIN = "opgraft"
 VERSION = 1
@@ -37,6 +37,10 @@ def set_attributes(node: ir.Node, attributes: Mapping[str, Any]) -> None:
         {**attributes, **plugin_attributes(node.op_type)}
     ):
         node.attributes.add(attribute)
+
+
+def set_options(node: ir.Node, use: Use) -> None:
+    set_attributes(node, record_of(node).attributes(use))
 
 
 def make_node(

@@ -16,7 +16,7 @@ from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base import arrays
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime import forking, model
+from opgraft.runtime import interruption, model
 from opgraft.runtime.cuda import buffers
 from opgraft.runtime.cuda.arrays import ArrayReader, DeviceArray, DeviceTensor
 from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer, DeviceBlock, PinnedBlock, Pool
@@ -207,10 +207,10 @@ class GpuRunner:
         self._events = [Event(device) for _ in range(4)]
         # Also runs when the model is dropped and at exit, so no runtime outlives the context.
         self._close = weakref.finalize(self, _close, device, session, self._buffers, self._memory)
-        forking.watch(self)
+        interruption.watch_forks(self)
 
     def after_fork(self) -> None:
-        forking.never_destroy(self)
+        interruption.never_destroy(self)
         self._close.detach()
         self._lock, self._forked = threading.Lock(), True
 

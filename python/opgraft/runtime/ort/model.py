@@ -23,7 +23,7 @@ from opgraft.onnx_model.passes.cpu.convolutions import KERNELS
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import NARROW_TYPES, Array
-from opgraft.runtime import forking, interruption
+from opgraft.runtime import interruption
 from opgraft.runtime import model as checks
 from opgraft.runtime.cuda.arrays import can_be_on_device
 from opgraft.runtime.cuda.driver import Device, Stream, cannot_capture
@@ -34,8 +34,7 @@ from opgraft.runtime.ort.gpu_binding import GpuSession, check_capturable
 from opgraft.runtime.ort.large_outputs import LargeOutputs
 from opgraft.runtime.ort.session import PROVIDERS, SessionCache, SessionConfig, SessionFactory
 from opgraft.support import files
-from opgraft.support.libraries import import_ort
-from opgraft.support.plugin_libraries import using_ort_plugins
+from opgraft.support.libraries import import_ort, using_ort_plugins
 
 
 def _is_packed(dtype: np.dtype[Any]) -> bool:
@@ -202,7 +201,7 @@ class OrtModel(Model):
         self._opened: _HostRunner | GpuRunner | None = None
         self._copies: dict[object, OrtModel | None] = {}
         self._lock = threading.Lock()
-        forking.watch(self)
+        interruption.watch_forks(self)
 
     after_fork = reset_sessions
 

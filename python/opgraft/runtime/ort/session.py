@@ -27,9 +27,9 @@ from opgraft.onnx_model.passes.cpu import optimize_for_cpu, undo_cpu_passes
 from opgraft.onnx_model.passes.cpu.convolutions import KERNELS
 from opgraft.operators import records
 from opgraft.operators.base import nodes
-from opgraft.runtime import forking
+from opgraft.runtime import interruption
 from opgraft.runtime.cuda.driver import Stream, cannot_capture
-from opgraft.support import files, gpu, plugin_libraries
+from opgraft.support import files, gpu, libraries
 from opgraft.support.libraries import import_ort, ort_library, reinstall_advice, tensorrt_library
 
 PROVIDERS = {
@@ -117,7 +117,7 @@ class SessionFactory:
 
     def __init__(self, model: ir.Model, config: SessionConfig) -> None:
         self.config, self.name = config, loading.name_of(model)
-        self.libraries = plugin_libraries.ort_libraries()
+        self.libraries = libraries.ort_libraries()
         self.stamps = files.stamps([*external_data.data_files(model), *self.libraries])
         self.serialized, self._folder = serde.to_bytes(model)
         self.path = self._folder and self._folder / Path(self.name).name
@@ -223,7 +223,7 @@ class SessionFactory:
     def _session_options(self, model: ir.Model, folder: Path | None) -> Any:
         ort, config = import_ort(), self.config
         options = ort.SessionOptions()
-        options.log_severity_level = plugin_libraries.FATAL_ONLY  # errors arrive as exceptions too
+        options.log_severity_level = libraries.FATAL_ONLY  # errors arrive as exceptions too
         # By default, ONNX Runtime pins a thread to each core, even one that we may not use.
         allowed = len(os.sched_getaffinity(0))
         default_threads = 0 if allowed == os.cpu_count() else allowed
@@ -241,7 +241,7 @@ class SessionFactory:
         if config.kernels and nodes.custom_nodes(model):
             options.register_custom_ops_library(os.fsencode(ort_library()))
         for library in self.libraries:
-            plugin_libraries.register(options, library)
+            libraries.register(options, library)
         if config.configure:
             config.configure(options)
         return options
@@ -299,8 +299,8 @@ class SessionFactory:
                 "your own, or give that one trt_extra_plugin_lib_paths=opgraft.tensorrt_library("
                 f"{PROVIDER_TENSORRT_MAJOR}, autoload=True). `opgraft doctor` checks the library"
             )
-        if plugin_libraries.UNREGISTERED in text:
-            with plugin_libraries.using_plugins(self.libraries):
+        if libraries.UNREGISTERED in text:
+            with libraries.using_plugins(self.libraries):
                 return custom_nodes.unimplemented(model) or explain(error, self.name)
         missing = _NO_KERNEL.search(text)
         if missing and self.config.device == "cpu" and precision(model) == "bf16":
@@ -335,7 +335,7 @@ class SessionCache:
         self._factory, self._stream = factory, stream
         self.only = None if factory.shape_dependent else factory.open(stream, {}, model)
         self._latest: tuple[InputShapes, Any] = {}, None
-        forking.watch(self)
+        interruption.watch_forks(self)
 
     def for_inputs(self, inputs: Mapping[str, Any]) -> Any:
         if self.only:
@@ -346,4 +346,4 @@ class SessionCache:
         return latest[1]
 
     def after_fork(self) -> None:
-        forking.never_destroy(self)
+        interruption.never_destroy(self)
