@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import opgraft
 from benchmarks.measuring import Result, Workload, check_agreement, faster, race
-from opgraft.onnx_model.passes.cpu.convolutions import SWITCH
+from opgraft.onnx_model.passes.cpu import SWITCH
 from opgraft.runtime.model import Model
 
 _LAYERS = {

@@ -91,6 +91,12 @@ def inferred_shape(value: ir.Value) -> ir.Shape | None:
     return shape
 
 
+def known_shape(value: ir.Value | None) -> tuple[int | ir.SymbolicDim, ...] | None:
+    """Return the declared shape, or else the inferred one."""
+    known = value and (inferred_shape(value) if value.shape is None else value.shape)
+    return None if known is None else tuple(known)
+
+
 def declare_shape(value: ir.Value) -> None:
     """Give a value its inferred shape, if it has none, without the names that inference invents."""
     if value.shape is None and (inferred := inferred_shape(value)) is not None:

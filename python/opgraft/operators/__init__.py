@@ -18,16 +18,18 @@ FOLDERS = {
     "FixedNms": "fixed_nms",
     "PasteMasks": "paste_masks",
 }
-# The others stand in for ONNX's own Conv on a CPU, so they have no NumPy or PyTorch function.
-ALL_FOLDERS = FOLDERS | {"WinogradConv": "winograd_conv", "GemmConv": "gemm_conv"}
+# These have folders in C++ and in the tests. Their records are in `cpu_only.py`.
+_CPU_ONLY = {"WinogradConv": "winograd_conv", "GemmConv": "gemm_conv", "FastTopK": "fast_top_k"}
+ALL_FOLDERS = FOLDERS | _CPU_ONLY
 
 
 class _Records(Mapping[str, "Record"]):
     """An operator's folder is imported only when its record is read."""
 
     def __getitem__(self, op_type: str) -> "Record":
-        module = importlib.import_module(f"{__name__}.{ALL_FOLDERS[op_type]}.record")
-        record: Record = module.RECORD
+        name = "cpu_only" if op_type in _CPU_ONLY else f"{FOLDERS[op_type]}.record"
+        module = importlib.import_module(f"{__name__}.{name}")
+        record: Record = module.RECORDS[op_type] if op_type in _CPU_ONLY else module.RECORD
         return record
 
     def __iter__(self) -> Iterator[str]:

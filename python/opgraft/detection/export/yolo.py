@@ -134,12 +134,12 @@ def _detect(
 ) -> dict[str, Value]:
     """Give each box its best class, and run NMS within each class."""
     by_class = op.Slice(head, [first_class], [2**31 - 1], [axis])
-    labels = op.ArgMax(by_class, axis=axis, keepdims=0)
-    scores = op.ReduceMax(by_class, [axis], keepdims=0)
+    best = op.several(2, "TopK", by_class, [1], axis=axis)
+    scores, labels = (op.Squeeze(values, [axis]) for values in best)
     if first_class == 5:
         scores = scores * op.Gather(head, 4, axis=axis)
-    centres, sides = (op.Slice(head, [start], [start + 2], [axis]) for start in (0, 2))
-    boxes = op.Concat(centres - sides * 0.5, centres + sides * 0.5, axis=axis)
+    centres, halves = op.Slice(head, [0], [2], [axis]), op.Slice(head, [2], [4], [axis]) * 0.5
+    boxes = op.Concat(centres - halves, centres + halves, axis=axis)
     boxes = op.Transpose(boxes, perm=[0, 2, 1]) if axis == 1 else boxes
     options = {
         "iou_threshold": float(settings["nms_thresh"]),

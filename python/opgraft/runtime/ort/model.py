@@ -19,7 +19,7 @@ from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.metadata.size_limits import read_limits
-from opgraft.onnx_model.passes.cpu.convolutions import KERNELS
+from opgraft.onnx_model.passes.cpu import KERNELS
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import NARROW_TYPES, Array

@@ -23,8 +23,7 @@ from opgraft.onnx_model.io import external_data, loading, serde
 from opgraft.onnx_model.metadata import conversion, detector
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes import rewrites
-from opgraft.onnx_model.passes.cpu import optimize_for_cpu, undo_cpu_passes
-from opgraft.onnx_model.passes.cpu.convolutions import KERNELS
+from opgraft.onnx_model.passes.cpu import KERNELS, optimize_for_cpu, undo_cpu_passes
 from opgraft.operators import records
 from opgraft.operators.base import nodes
 from opgraft.runtime import interruption

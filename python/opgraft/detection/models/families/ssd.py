@@ -50,6 +50,10 @@ class SSD(TorchvisionFamily):
         count = min(model.topk_candidates, len(self._anchors))
         scores, places = boxes.top_scores(scores, count)
         labels = torch.arange(1, self.classes, device=ends.device)[:, None].expand_as(places)
-        candidates = boxes.rows_at(decoded, places.flatten(1))
+        # For so many rows, `rows_at` would spend long on repeating each index four times.
+        firsts = torch.arange(decoded.shape[0], device=ends.device)[:, None] * len(self._anchors)
+        candidates = torch.nn.functional.embedding(
+            places.flatten(1) + firsts, decoded.flatten(0, 1)
+        )
         limits = model.nms_thresh, model.detections_per_img, model.score_thresh
         return boxes.suppress(candidates, scores.flatten(1), labels.flatten(1), *limits)

@@ -1,25 +1,16 @@
-"""Gives convolutions to our CPU kernels where they are faster, and takes that back for a GPU.
+"""Gives convolutions to our CPU kernels where they are faster.
 
 WinogradConv saves three quarters of a 3×3 layer's products. ONNX Runtime's own kernels want another
 layout, so GemmConv takes the layers in between, and no tensor has to be reordered.
 """
 
 import math
-import os
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft import _native
-from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.passes import rewrites
-from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators.base import nodes
-
-SWITCH = "OPGRAFT_WINOGRAD"
-# What `Model.implementations` calls them.
-KERNELS = {"WinogradConv": "Winograd convolution", "GemmConv": "GEMM convolution"}
 
 # With fewer, transforming the pixels costs more than the products save.
 _WINOGRAD_LEAST_CHANNELS = 64
@@ -30,14 +21,6 @@ _GEMM_LEAST_CHANNELS = 16
 _GEMM_MOST_PADDING = 3
 # On a smaller map, most of the time goes into reading the weights.
 _LEAST_PIXELS = 400
-
-
-def _is_wanted() -> bool:
-    choice = os.environ.get(SWITCH, "").strip()
-    if choice not in ("", "0", "1"):
-        raise ArgumentError(f"{SWITCH} must be 0 or 1, got {choice!r}; correct it or unset it")
-    # The portable kernels' speed beside ONNX Runtime's has not been measured.
-    return choice == "1" if choice else _native.cpu_level() != "portable"
 
 
 def _is(node: ir.Node | None, *op_types: str) -> bool:
@@ -135,18 +118,7 @@ def _replace(conv: ir.Node, op_type: str, editor: editing.Editor, graph: ir.Grap
     ir.convenience.replace_nodes_and_values(graph, replaced[-1], replaced, [node], [old], [new])
 
 
-def restore_convolutions(model: ir.Model) -> bool:
-    """Replace the nodes that only a CPU can run by their standard forms."""
-    if found := [node for node in nodes.custom_nodes(model) if node.op_type in KERNELS]:
-        rewrites.inline_nodes(model, found)
-        editing.remove_unused(model)
-        add_standard_forms(model)
-    return bool(found)
-
-
 def use_fast_convolutions(model: ir.Model) -> bool:
-    if not _is_wanted():
-        return restore_convolutions(model)
     convs = [node for node in model.graph if _is(node, "Conv")]
     if not any(map(_suits_winograd, convs)):
         return False

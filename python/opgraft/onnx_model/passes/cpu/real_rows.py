@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS, RESHAPING_OPS
+from opgraft.onnx_model.editing import known_shape
 from opgraft.operators.base import nodes
 from opgraft.operators.base.writer import INT64, Value, Writer
 
@@ -38,13 +39,8 @@ Rows = int | ir.SymbolicDim
 Use = tuple[ir.Node, int]  # a node, and one of its inputs
 
 
-def _shape(value: ir.Value | None) -> tuple[Rows, ...] | None:
-    known = value and (value.shape if value.shape is not None else editing.inferred_shape(value))
-    return None if known is None else tuple(known)
-
-
 def _has_rows(value: ir.Value | None, rows: Rows) -> bool:
-    return (_shape(value) or ())[:1] == (rows,)
+    return (known_shape(value) or ())[:1] == (rows,)
 
 
 def _setting(node: ir.Node, schema: onnx.defs.OpSchema, name: str) -> list[float] | None:
@@ -61,7 +57,9 @@ def _setting(node: ir.Node, schema: onnx.defs.OpSchema, name: str) -> list[float
 def _leaves_rows_alone(node: ir.Node, opset: int) -> bool:
     """Say whether the settings keep the node from working along the first axis."""
     schema = onnx.defs.get_schema(node.op_type, opset)
-    rank = len(_shape(node.outputs[0] if node.op_type == "Unsqueeze" else node.inputs[0]) or [1])
+    rank = len(
+        known_shape(node.outputs[0] if node.op_type == "Unsqueeze" else node.inputs[0]) or [1]
+    )
     names = {*schema.attributes, *(formal.name for formal in schema.inputs)}
 
     def holds(name: str, rule: Callable[[list[float]], bool]) -> bool:
@@ -77,7 +75,7 @@ def _leaves_rows_alone(node: ir.Node, opset: int) -> bool:
         case "Transpose":
             return holds("perm", lambda order: order[0] == 0)
         case "Reshape":
-            return all(isinstance(n, int) and n for n in (_shape(node.outputs[0]) or ())[1:])
+            return all(isinstance(n, int) and n for n in (known_shape(node.outputs[0]) or ())[1:])
         case "BatchNormalization" | "MaxPool":  # statistics and indices count across the rows
             return len(node.outputs) == 1
     return all(holds(n, lambda axes: all(a % rank for a in axes)) for n in names & {"axis", "axes"})
@@ -85,11 +83,13 @@ def _leaves_rows_alone(node: ir.Node, opset: int) -> bool:
 
 def _inputs_with_rows(node: ir.Node, rows: Rows, opset: int) -> list[int]:
     """Return the slots from which each row of the results is computed on its own, or else none."""
-    shapes = {slot: shape for slot, v in enumerate(node.inputs) if (shape := _shape(v)) is not None}
+    shapes = {
+        slot: shape for slot, v in enumerate(node.inputs) if (shape := known_shape(v)) is not None
+    }
     is_known = len(shapes) == len(editing.inputs(node)) and not node.domain
     if not is_known or not all(_has_rows(value, rows) for value in node.outputs):
         return []
-    rank = len(_shape(node.outputs[0]) or ())
+    rank = len(known_shape(node.outputs[0]) or ())
     if node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 0:
         return [1] if _has_rows(node.inputs[1], rows) else []
     if node.op_type in ("Gemm", "MatMul"):
@@ -115,11 +115,13 @@ def _is_masking(node: ir.Node) -> bool:
 
 def _nodes_before(where: ir.Node, model: ir.Model) -> dict[ir.Node, list[int]]:
     """Find the nodes that work row by row, and only for `where`. Give their inputs with rows."""
-    keep, result = (_shape(value) or () for value in where.inputs[:2])
+    keep, result = (known_shape(value) or () for value in where.inputs[:2])
     if not keep or keep != (*result[:1], *[1] * (len(result) - 1)):
         return {}
     rows, is_masked, found = keep[0], set[Use]([(where, 1)]), {}
-    if rows in (0, 1, ir.SymbolicDim(None)) or len(_shape(where.outputs[0]) or keep) != len(keep):
+    if rows in (0, 1, ir.SymbolicDim(None)) or len(known_shape(where.outputs[0]) or keep) != len(
+        keep
+    ):
         return {}
     for node in reversed(model.graph):
         uses = [use for value in node.outputs for use in value.uses()]
@@ -160,14 +162,14 @@ def _skip_rows(where: ir.Node, before: dict[ir.Node, list[int]], model: ir.Model
             if (value := node.inputs[slot]) and value.producer() not in before:
                 pick(node, slot, chosen)
         if node.op_type == "Reshape":
-            sizes = np.array([-1, *(_shape(node.outputs[0]) or ())[1:]], np.int64)
+            sizes = np.array([-1, *(known_shape(node.outputs[0]) or ())[1:]], np.int64)
             node.replace_input_with(1, op.value(sizes).raw)
     pick(where, 1, places)
     editing.inputs(where)[1].shape = where.outputs[0].shape
     for value in (value for node in before for value in node.outputs):
         # Under its old name, it would be compared with a value that has every row.
         value.name = editor.fresh(f"{value.name}_real_rows")
-        value.shape = ir.Shape([None, *(_shape(value) or ())[1:]])
+        value.shape = ir.Shape([None, *(known_shape(value) or ())[1:]])
     body = op.finish([places], [""], editor.opset)
     body.outputs.clear()
     body.remove(written := list(body))
@@ -182,7 +184,7 @@ def skip_masked_rows(model: ir.Model) -> bool:
     # Before opset 13, Softmax joins axes, and a Writer cannot write every node.
     if not masking or model.opset_imports.get("", 0) < 13:
         return False
-    if not all(_shape(value) for where in masking for value in where.inputs[:2]):
+    if not all(known_shape(value) for where in masking for value in where.inputs[:2]):
         editing.infer_types(model)
     for where in masking:
         before = _nodes_before(where, model)

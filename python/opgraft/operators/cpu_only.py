@@ -1,4 +1,7 @@
-"""GemmConv's record. It computes `Conv(x, weights, bias) + addend`, and then Relu if asked."""
+"""The records of the operators that stand in for ONNX's own on a CPU.
+
+They have no CUDA kernel, no plugin and no NumPy or PyTorch function.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +13,7 @@ from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import Value, Writer
 
 
-def optional_relu(op: Writer, sums: Value, relu: Value, use: Use | None) -> Value:
+def _optional_relu(op: Writer, sums: Value, relu: Value, use: Use | None) -> Value:
     """A runtime resolves the If as it loads the model, and can then fuse the Relu."""
     if use:
         return op.Relu(sums) if use.options["relu"] else sums
@@ -19,7 +22,7 @@ def optional_relu(op: Writer, sums: Value, relu: Value, use: Use | None) -> Valu
     return op.If(relu > 0, then_branch=with_relu, else_branch=without)
 
 
-class Convolution(Record):
+class _Convolution(Record):
     """What the two convolutions share."""
 
     cpu_only = True
@@ -30,7 +33,20 @@ class Convolution(Record):
         return {"weights": lambda rng, shape: rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)}
 
 
-class _GemmConv(Convolution):
+class _WinogradConv(_Convolution):
+    """A 3×3 Conv with stride 1 and pads 1, and then Relu if asked."""
+
+    description = Description("WinogradConv")
+
+    def standard_form(
+        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
+    ) -> list[Value]:
+        return [_optional_relu(op, op.Conv(*inputs, pads=[1, 1, 1, 1]), options["relu"], use)]
+
+
+class _GemmConv(_Convolution):
+    """`Conv(x, weights, bias) + addend`, and then Relu if asked."""
+
     description = Description("GemmConv")
 
     def standard_form(
@@ -43,7 +59,7 @@ class _GemmConv(Convolution):
         sums, addend = op.Conv(*inputs[:3], **window), inputs[3]
         if not (use and _is_nothing(addend.raw)):
             sums = sums + addend
-        return [optional_relu(op, sums, options["relu"], use)]
+        return [_optional_relu(op, sums, options["relu"], use)]
 
 
 def _is_nothing(addend: ir.Value) -> bool:
@@ -52,4 +68,23 @@ def _is_nothing(addend: ir.Value) -> bool:
     return held is not None and held.size == 1 and not held.numpy().any()
 
 
-RECORD = _GemmConv()
+class _FastTopK(Record):
+    """TopK of the entries from `start` on."""
+
+    description = Description("FastTopK")
+    cpu_only, tolerance = True, 0.0
+
+    def standard_form(
+        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
+    ) -> list[Value]:
+        k, axes, start = (
+            [use.options[name]] if use else options[name].unsqueeze(0)
+            for name in ("k", "axis", "start")
+        )
+        is_whole = use and not use.options["start"]
+        scores = inputs[0] if is_whole else op.Slice(inputs[0], start, [2**31 - 1], axes)
+        axis = use.options["axis"] if use else ir.RefAttr("axis", "axis", ir.AttributeType.INT)
+        return op.several(2, "TopK", scores, k, axis=axis)
+
+
+RECORDS = {one.description.op_type: one for one in (_WinogradConv(), _GemmConv(), _FastTopK())}

@@ -1,1 +1,0 @@
-"""GemmConv: a convolution for the CPU, with the addition and the Relu that follow it."""

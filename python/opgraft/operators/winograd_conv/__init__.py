@@ -1,1 +1,0 @@
-"""WinogradConv: a 3×3 convolution for the CPU, with a quarter of the products."""
