@@ -14,7 +14,7 @@ from opgraft.inputs.files.arrays import read_arrays, write_arrays
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import check_input_names, prepare_input
-from opgraft.support import files, protection
+from opgraft.support import files
 from opgraft.triton.config import SCALARS_PARAMETER
 
 TIMEOUT_SECONDS = 60
@@ -75,7 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("--url", default="localhost:8001", help="the server's gRPC address")
     arguments = parser.parse_args()
     try:
-        with protection.job():
+        with files.job():
             sample = read_arrays(arguments.inputs)
             files.check_writable(arguments.output)
             write_arrays(arguments.output, infer(arguments.url, arguments.model, sample))

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.detection.inputs import input_source
-from opgraft.engine.profiles import MAX_EXTENT, Profile
+from opgraft.engine.profiles import MAX_EXTENT, Profile, choose_profile
 from opgraft.errors import ArgumentError
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.samples import InputSource
@@ -25,7 +25,6 @@ from opgraft.operators.base import nodes
 from opgraft.runtime.loader import engine_path, load
 from opgraft.runtime.model import InputNames, Model, names_of
 from opgraft.runtime.tensorrt.model import EngineModel
-from opgraft.runtime.tensorrt.session import choose_profile
 from opgraft.support.libraries import ort_libraries, using_plugins
 from opgraft.verification import cases
 
