@@ -21,7 +21,7 @@ pytestmark = pytest.mark.stress
 
 shapes = runpy.run_path(str(ROOT / "export/shapes.py"))
 SIDE, CLASSES = shapes["SIDE"], shapes["CLASSES"]
-STEPS, SIGMAS = 300, [0.05, 0.05]
+SIGMAS = [0.05, 0.05]
 
 
 def retinanet():
@@ -73,10 +73,11 @@ def held_out_scenes():
 
 
 @pytest.mark.parametrize(
-    ("make", "kinds"), [(retinanet, ["bbox"]), (keypoint_rcnn, ["bbox", "keypoints"])]
+    ("make", "steps", "kinds"),
+    [(retinanet, 500, ["bbox"]), (keypoint_rcnn, 300, ["bbox", "keypoints"])],
 )
-def test_the_export_keeps_its_ap(make, kinds):
-    model, (annotations, frames) = shapes["train"](STEPS, make, targets), held_out_scenes()
+def test_the_export_keeps_its_ap(make, steps, kinds):
+    model, (annotations, frames) = shapes["train"](steps, make, targets), held_out_scenes()
     results = []
     for number, frame in frames.items():
         with torch.no_grad():
