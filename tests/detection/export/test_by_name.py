@@ -184,6 +184,7 @@ def coco(**names):
     ("name", "text", "expected"),
     [
         ("c.txt", "\ufeffcat, small \r\n\r\ndog\r\n", ("cat, small", "dog")),
+        ("c.csv", "sep=;\r\n# Exported today\r\ncat\r\ndog", ("cat", "dog")),
         ("c.txt", "cat, dog", ("cat", "dog")),
         ("c.csv", '"cat";;\ndog;;\n;;\n', ("cat", "dog")),
         ("c.json", '["__background__", "cat", "dog"]', ("cat", "dog")),

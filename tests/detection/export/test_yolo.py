@@ -147,6 +147,11 @@ def test_settings_and_names_replace_the_files_own(cli):
     assert_as_in_pytorch(frame(100, 120), iou=0.3, least=0.6, most=9)
 
 
+def test_a_list_that_is_one_short_does_not_turn_a_class_into_objectness(cli):
+    save_yolo()
+    convert(cli, "--classes", "cat,dog").fails("2 names, but the file has 3 classes")
+
+
 def test_two_axes_that_fit_are_asked_about(cli):
     save_yolo(last="Gather<axis = 2>(head, some)")
     model = onnx.load("yolo.onnx")

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ Classes = Sequence[str] | files.PathLike
 Share = pydantic.confloat(ge=0, le=1)
 
 UNUSED = "N/A"  # torchvision's name for a label that COCO skips
+_NO_NAME = re.compile(r"^(# .*|sep=.)$", re.MULTILINE)  # a comment, or the line that Excel adds
 
 
 def _by_label(categories: Mapping[Id, str], count: int, background: str | None) -> list[str]:
@@ -38,15 +40,19 @@ def read_class_names(given: Classes, count: int = 0, background: str | None = No
     """
     if not isinstance(given, str | os.PathLike):
         return given
-    text = files.read_text(given, "file of class names").strip()
+    text = files.read_text(given, "file of class names")
+    text, suffix = (
+        _NO_NAME.sub("", "\n".join(text.splitlines())).strip(),
+        Path(given).suffix.lower(),
+    )
     if text.startswith("{"):
         names = _by_label(read_categories(given), count, background)
-    elif text.startswith("[") and text.endswith("]"):
+    elif suffix == ".json" or (text.startswith("[") and text.endswith("]")):
         try:
             names = json.loads(text)
         except ValueError as error:
             raise FileError(f"{given} is not a JSON list of names ({error}); correct it") from None
-    elif (lines := text.splitlines())[1:] and Path(given).suffix.lower() != ".csv":
+    elif (lines := text.splitlines())[1:] and suffix != ".csv":
         names = [line.strip() for line in lines if line.strip()]
     else:
         rows = csv.reader(lines, delimiter=max(",;\t", key=text.count), skipinitialspace=True)
@@ -54,7 +60,9 @@ def read_class_names(given: Classes, count: int = 0, background: str | None = No
         if len(table) > 1 and any(len(row) > 1 for row in table):
             raise FileError(f"{given} has several columns; keep only the one with the class names")
         names = [cell for row in table for cell in row]
-    if not names or not all(isinstance(name, str) and name for name in names):
+    if not (names and isinstance(names, list)) or not all(
+        isinstance(name, str) and name for name in names
+    ):
         raise FileError(f"{given} does not name every class; write one name on each line")
     return names
 

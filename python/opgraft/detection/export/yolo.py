@@ -31,6 +31,7 @@ _SETTING_TYPES = {
     "boxes_axis": conint(ge=1, le=2),
 }
 _DEFAULTS = {"score_thresh": 0.05, "nms_thresh": 0.7, "detections_per_img": 300}
+_NAMES = TypeAdapter[Any](dict[int, Any] | list[Any])
 _GREY = 114.0  # the padding that YOLO models are trained with
 _RAW_HEAD = "export the network again, with its raw head for detection and no NMS"
 
@@ -42,16 +43,23 @@ def _metadata(model: ir.Model, key: str) -> Any:
     return None
 
 
-def _stored_names(model: ir.Model) -> list[str]:
+def _class_names(model: ir.Model, classes: Classes) -> list[str]:
+    """Their number decides whether the head has an objectness column, so it must be right."""
+    given, stored = list(read_class_names(classes)), []
     with contextlib.suppress(ValueError, KeyError):
-        names = TypeAdapter[Any](dict[int, Any] | list[Any]).validate_python(
-            _metadata(model, "names")
+        names = _NAMES.validate_python(_metadata(model, "names"))
+        stored = [str(names[label]) for label in range(len(names))]
+    if given and stored and len(given) != len(stored):
+        raise ArgumentError(
+            f"`classes` has {len(given)} names, but the file has {len(stored)} classes; give one "
+            "name for each"
         )
-        return [str(names[label]) for label in range(len(names))]
-    raise ArgumentError(
-        "the file does not name its classes, so the layout of its head is ambiguous: it may or may "
-        "not have an objectness column; give the names in `classes`"
-    )
+    if not (given or stored):
+        raise ArgumentError(
+            "the file does not name its classes, so its head is ambiguous: it may or may not have "
+            "an objectness column; give the names in `classes`"
+        )
+    return given or stored
 
 
 def _input_shape(model: ir.Model, size: Any) -> list[int]:
@@ -190,9 +198,9 @@ def as_detector(source: ir.Model, classes: Classes, given: Mapping[str, Any]) ->
     if _metadata(source, "end2end") or "'nms': True" in source.metadata_props.get("args", ""):
         raise ArgumentError(f"the model already chooses its detections; {_RAW_HEAD}")
     model = opset.at_opset(editing.normalized(source, keep_plugins=True), standard_forms.MIN_OPSET)
-    names, shape = read_class_names(classes), _input_shape(model, settings.get("size"))
+    shape = _input_shape(model, settings.get("size"))
     head_name, values = _try_head(model, shape)
-    names = names or _stored_names(model)
+    names = _class_names(model, classes)
     axis = _columns_axis(values, len(names), settings.get("boxes_axis"), shape[2:])
 
     op, (images,) = Writer("yolo/"), (v for v in model.graph.inputs if not v.is_initializer())
