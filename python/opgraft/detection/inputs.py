@@ -96,7 +96,7 @@ class DetectorImages:
         long = min(max(own), _LONGEST_VARIED_SIDE) * 7 // 8 + 1
         short = long * 2 // 3 + 1
         seen = {self._target.nearest_size(1, *own)}
-        for number, wanted in enumerate([(2, short, long), (1, long, short)]):
+        for number, wanted in enumerate([(2, short, long), (1, long * 9 // 7, short)]):
             if (size := self._target.nearest_size(*wanted)) not in seen:
                 seen.add(size)
                 label = "{}, a batch of {} at {}x{}".format(self.label, *size)

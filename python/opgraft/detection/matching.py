@@ -1,7 +1,7 @@
 """Compares a detector's outputs as sets of detections: the `Comparator` for detectors."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -45,7 +45,8 @@ _SAME_PIXELS, _SAME_SHARE = 4.0, 0.35
 # A tied choice may take many runs to fall the other way. Many open ones would change in each.
 _MOST_RUNS, _RUNS_WITHOUT_PROGRESS, _FEW = 16, 3, 12
 
-Summary = dict[str, Array]  # a value for each paired detection
+# By output and wording: each paired detection's score, its error, and the limit for the mean.
+Summary = dict[tuple[str, str], Array]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Found:
     boxes: Array
     scores: Array
     labels: Array
-    is_full: bool  # more may have been cut off
+    last: float  # the lowest score of a full list, below which more may have been cut off
 
     @property
     def sides(self) -> Array:
@@ -73,8 +74,8 @@ def _by_image(record: Detections, outputs: Outputs) -> list[_Found]:
     for image, count in enumerate(outputs[record.counts].tolist()):
         rows = {n: outputs[n][image, :count] for n in record.outputs if n != record.counts}
         boxes, scores = (rows[name].astype(np.float64) for name in (record.boxes, record.scores))
-        is_full = count == outputs[record.scores].shape[1]
-        images.append(_Found(rows, boxes, scores, rows[record.labels], is_full))
+        last = scores.min(initial=np.inf) if count == outputs[record.scores].shape[1] else -np.inf
+        images.append(_Found(rows, boxes, scores, rows[record.labels], last))
     return images
 
 
@@ -131,56 +132,34 @@ def _limits(table: dict[str, Limits], limit: OutputTolerance) -> Limits:
     return Limits(*(size * limit.factor for size in table.get(limit.precision, _COARSE)))
 
 
-def _coarsest(record: Detections, tolerances: Tolerances) -> OutputTolerance:
-    limits = (tolerances[name] for name in record.outputs if name in tolerances)
-    return max(limits, key=lambda limit: TOLERANCES[limit.precision])
-
-
 class _Image:
     """The errors of one image's detections, by the row of the expected one."""
 
-    def __init__(
-        self, record: Detections, limit: OutputTolerance, got: _Found, want: _Found
-    ) -> None:
+    def __init__(self, record: Detections, limit: OutputTolerance, *sides: _Found) -> None:
         self._record, self._limit, self._each = record, limit, _limits(_EACH, limit)
-        self.got, self.want, self.partner = got, want, _partners(want, got)
+        self.got, self.want = got, want = sides
+        self.partner = _partners(want, got)
         self.paired = np.flatnonzero(self.partner >= 0)
-        self.errors, self._mask_means = self._errors(got, want, self.partner)
-        self.allowed = {name: self._allowed(name, want) for name in self.errors}
+        self.errors, self._mask_means = self._errors(got, self.partner)
+        self._near = edge = self._each.of_boxes(want.sides)
+        sizes = {record.boxes: edge, record.keypoints: edge, record.masks: self._each.mask}
+        self.allowed = {n: np.full_like(edge, sizes.get(n, self._each.score)) for n in self.errors}
         self.lost = set(np.flatnonzero(self.partner < 0).tolist())
         self.extra = set(range(len(got.boxes))) - set(self.partner.tolist())
-        self._alone = self.alone
-        self._accept_at_the_cut(self._each.score / 10)
-        self.ties = self._alone - self.alone
 
-    @property
-    def alone(self) -> int:
-        """A detection that became another is lost on one side and new on the other, but is one."""
-        return max(len(self.lost), len(self.extra))
-
-    def _allowed(self, name: str, found: _Found) -> Array:
-        record = self._record
-        if name in (record.boxes, record.keypoints):
-            return self._each.of_boxes(found.sides)
-        return np.full(
-            len(found.boxes), self._each.mask if name == record.masks else self._each.score
-        )
-
-    def _errors(
-        self, other: _Found, found: _Found, partner: Array
-    ) -> tuple[dict[str, Array], Array]:
-        """Measure each row of `found` that has a partner. Also return the masks' mean errors."""
-        record, rows = self._record, np.flatnonzero(partner >= 0)
-        errors = {name: np.zeros(len(partner)) for name in found.rows if name != record.labels}
-        means = np.full(len(partner), np.nan)
+    def _errors(self, other: _Found, partner: Array) -> tuple[dict[str, Array], Array]:
+        """Measure each expected row that has a partner. Also return the masks' mean errors."""
+        record, want, rows = self._record, self.want, np.flatnonzero(partner >= 0)
+        errors = {name: np.zeros(len(partner)) for name in want.rows if name != record.labels}
+        means, exact = np.full(len(partner), np.nan), self._limit.precision == "fp32"
         for name, error in errors.items():
             if name == record.masks:
                 for row in rows:
-                    masks = other.rows[name][partner[row]], found.rows[name][row]
-                    boxes, exact = (other.boxes[partner[row]], found.boxes[row]), self._is_exact
+                    masks = other.rows[name][partner[row]], want.rows[name][row]
+                    boxes = other.boxes[partner[row]], want.boxes[row]
                     error[row], means[row] = _mask_error(record, masks, boxes, exact)
             elif rows.size:
-                own = found.rows[name][rows].astype(np.float64).reshape(len(rows), -1)
+                own = want.rows[name][rows].astype(np.float64).reshape(len(rows), -1)
                 apart = np.abs(other.rows[name][partner[rows]].reshape(own.shape) - own)
                 if name == record.keypoints_scores:  # which are logits of any size
                     apart /= np.abs(own) + np.abs(own).mean() + np.finfo(float).tiny
@@ -188,57 +167,38 @@ class _Image:
             error[np.isnan(error)] = np.inf
         return errors, means
 
-    @property
-    def _is_exact(self) -> bool:
-        return self._limit.precision == "fp32"
-
-    def _accept_at_the_cut(self, window: float) -> None:
-        """A score that is this close to the threshold, or to a full list's last, is a tie."""
-        got, want, threshold = self.got, self.want, self._record.score_threshold
-
-        def was_cut(row: int) -> bool:
-            if row == 0:  # an image's best detection needs the closest evidence
-                return bool(want.scores[0] <= threshold + window)
-            last = got.scores.min(initial=np.inf) if got.is_full else -np.inf
-            return bool(want.scores[row] <= max(threshold + self._each.score, last + window))
-
-        cut = max(threshold, want.scores.min(initial=np.inf) if want.is_full else -np.inf)
-        self.lost = {row for row in self.lost if not was_cut(row)}
-        self.extra = {
-            row for row in self.extra if not threshold - window <= got.scores[row] <= cut + window
-        }
-
     def shares(self, name: str) -> Array:
         return np.asarray(np.nan_to_num(self.errors[name] / self.allowed[name], posinf=np.inf))
 
     def wrong(self, name: str) -> int:
-        alone = self.alone if name == self._record.boxes else 0
+        """A detection that became another is lost on one side and new on the other, but is one."""
+        alone = max(len(self.lost), len(self.extra)) if name == self._record.boxes else 0
         return int((self.shares(name) > 1).sum()) + alone
+
+    def accept_at_the_cut(self) -> None:
+        """A score that is close to the threshold, or to a full list's last, is a tie."""
+        got, want, window = self.got, self.want, self._each.score / 10
+        threshold = self._record.score_threshold
+        if (want.scores < threshold - window).any():  # then it is not the reference's own
+            threshold = 0.0
+        cuts = np.full(len(want.scores), max(threshold + self._each.score, got.last + window))
+        cuts[:1] = threshold + window  # an image's best detection needs the closest evidence
+        self.lost = {row for row in self.lost if want.scores[row] > cuts[row]}
+        low, high = threshold - window, max(threshold, want.last) + window
+        self.extra = {row for row in self.extra if not low <= got.scores[row] <= high}
 
     def admit(self, other: _Found) -> None:
         """Accept what the reference does as well when it gives `other`."""
-        got, want, factor = self.got, self.want, NOISE_FACTOR * min(self._limit.factor, 1)
         doubtful = np.any([self.shares(name) > 0.5 for name in self.errors], axis=0)
-        again, alike = _partners(want, other), _partners(got, other)
-        moves, _ = self._errors(other, want, np.where(doubtful, again, -1))
-        asked = np.isin(np.arange(len(alike)), [*self.partner[doubtful], *self.extra])
-        gaps, _ = self._errors(other, got, np.where(asked, alike, -1))
+        again, alike = _partners(self.want, other), _partners(self.got, other)
+        moves, _ = self._errors(other, np.where(doubtful, again, -1))
+        factor = NOISE_FACTOR * min(self._limit.factor, 1)
         for name, allowed in self.allowed.items():
             np.maximum(allowed, factor * np.nan_to_num(moves[name], posinf=0), out=allowed)
-        close = np.all([gaps[name] <= self._allowed(name, got) for name in gaps], axis=0)
-        for row in np.flatnonzero(doubtful):
-            if close[mine := self.partner[row]] and alike[mine] >= 0:
-                for name, allowed in self.allowed.items():
-                    allowed[row] = max(allowed[row], 2 * self.errors[name][row])
-
         self.lost -= set(np.flatnonzero(again < 0).tolist())
-        is_new = (alike >= 0) & ~np.isin(alike, again)
-        self.extra -= set(
-            np.flatnonzero(is_new & (gaps[self._record.scores] <= 2 * self._each.score))
-        )
-        if (kept := np.flatnonzero(again >= 0)).size:
-            usual = np.median(np.abs(other.scores[again[kept]] - want.scores[kept]))
-            self._accept_at_the_cut(min(factor * usual, self._each.score))
+        new = np.flatnonzero((alike >= 0) & ~np.isin(alike, again))
+        close = np.abs(other.scores[alike[new]] - self.got.scores[new]) <= 2 * self._each.score
+        self.extra -= set(new[close].tolist())
 
     def fault(self, name: str) -> str:
         """Describe the detection that is most plainly wrong."""
@@ -252,19 +212,28 @@ class _Image:
 
     def summary(self) -> Summary:
         """A pair that is far apart is another choice, and is judged alone."""
-        rows = self.paired[self.shares(self._record.boxes)[self.paired] <= 1]
-        got, want, mine = self.got, self.want, self.partner[rows]
-        found = {"score": want.scores[rows], "side": want.sides[rows]}
-        found["edges"] = got.boxes[mine] - want.boxes[rows]
-        found["scores"] = got.scores[mine] - want.scores[rows]
-        found["masks"] = self._mask_means[rows]
-        if masks := self._record.masks:
-            found["mask sizes"] = np.where(
-                np.isnan(found["masks"]), np.nan, self.errors[masks][rows]
-            )
-        if points := self._record.keypoints:
-            moves = got.rows[points][mine, :, :2] - want.rows[points][rows, :, :2]
-            found["keypoints"] = np.median(moves, axis=1)
+        record, got, want, limits = self._record, self.got, self.want, _limits(_MEAN, self._limit)
+        rows = self.paired[self.errors[record.boxes][self.paired] <= self._near[self.paired]]
+        mine, edge, found = self.partner[rows], limits.of_boxes(want.sides[rows]), Summary()
+
+        def add(name: str, what: str, errors: Array, limit: Array | float) -> None:
+            found[name, what] = np.array(np.broadcast_arrays(want.scores[rows], errors, limit))
+
+        edges, scores = got.boxes[mine] - want.boxes[rows], got.scores[mine] - want.scores[rows]
+        for end, errors in zip(("left", "top", "right", "bottom"), edges.T, strict=True):
+            add(record.boxes, f"the {end} edge moves by", errors, _LEANING_SHARE * edge)
+        add(record.boxes, "an edge is off by", np.abs(edges).mean(axis=1), edge)
+        add(record.scores, "the score changes by", scores, _LEANING_SHARE * limits.score)
+        add(record.scores, "the score is off by", np.abs(scores), limits.score)
+        if masks := record.masks:
+            means = self._mask_means[rows]
+            add(masks, "the mask changes by", means, _LEANING_SHARE * limits.mask)
+            sizes = np.where(np.isnan(means), np.nan, self.errors[masks][rows])
+            add(masks, "the mask is off by", sizes, limits.mask)
+        if points := record.keypoints:
+            moves = np.median(got.rows[points][mine] - want.rows[points][rows], axis=1)
+            add(points, "x moves by", moves[:, 0], edge)
+            add(points, "y moves by", moves[:, 1], edge)
         return found
 
 
@@ -273,70 +242,60 @@ class DetectionComparison:
         self, record: Detections, limit: OutputTolerance, actual: Outputs, expected: Outputs
     ) -> None:
         self._record, self._limit = record, limit
-        flaws = {name: self._flaw(name, actual, expected) for name in record.outputs}
-        self._flaws = {name: flaw for name, flaw in flaws.items() if flaw}
+        self._flaws = {name: self._flaw(name, actual, expected) for name in record.outputs}
         self._images: list[_Image] = []
-        if not self._flaws:
+        if not any(self._flaws.values()):
             sides = zip(_by_image(record, actual), _by_image(record, expected), strict=True)
-            with np.errstate(all="ignore"):
-                self._images = [_Image(record, limit, *both) for both in sides]
+            self._images = [_Image(record, limit, *both) for both in sides]
         self._wrong: list[int] = []  # before each run under noise
 
     def _flaw(self, name: str, actual: Outputs, expected: Outputs) -> str | None:
         """Say what keeps an output from being read as detections."""
-        record, got = self._record, actual.get(name)
-        if got is None:
+        record, slack = self._record, _limits(_EACH, self._limit).score
+        if (got := actual.get(name)) is None:
             return "the output is missing"
         if np.shape(got) != np.shape(expected[name]):
             return f"shape {np.shape(got)} against {np.shape(expected[name])}"
         if name == record.counts:
             most = np.shape(expected[record.scores])[1]
             return None if ((got >= 0) & (got <= most)).all() else f"it is outside 0 to {most}"
-        slack = _limits(_EACH, self._limit).score
-        for image, (rows, count) in enumerate(
-            zip(got, actual.get(record.counts, ()), strict=False)
-        ):
-            if rows[count:].any():
+        for image, count in enumerate(actual.get(record.counts, ())[: len(got)]):
+            if got[image, count:].any():
                 return f"image {image} has values past its count of {count}"
-            if name == record.scores and (np.diff(rows[:count]) > slack).any():
+            if name == record.scores and (np.diff(got[image, :count]) > slack).any():
                 return f"those of image {image} are not in falling order"
         return None
 
     def _difference(self, name: str) -> Difference:
-        images = self._images
+        images, limit, flaw = self._images, self._limit, self._flaws[name]
+        found = Difference(name, not flaw, precision=limit.precision, tolerance=limit.tolerance)
         if not images or name not in images[0].errors:
-            return Difference(name, name not in self._flaws, problem=self._flaws.get(name))
-        wrong, total = [one.wrong(name) for one in images], sum(len(o.want.boxes) for o in images)
-        ties = sum(one.ties for one in images) if name == self._record.boxes else 0
+            return replace(found, problem=flaw)
+        wrong, total = [one.wrong(name) for one in images], sum(len(o.partner) for o in images)
         agreeing = sum(int((one.shares(name)[one.paired] <= 1).sum()) for one in images)
-        found = Difference(name, not any(wrong), wrong=sum(wrong), ties=ties, paired=agreeing)
-        found = replace(
-            found, unpaired=sum(wrong) + ties, witnesses=("tied choice",) if ties else ()
-        )
+        found = replace(found, wrong=sum(wrong), paired=agreeing, unpaired=sum(wrong))
         at = int(np.argmax([one.shares(name).max(initial=-1) for one in images]))
         if (image := images[at]).paired.size:
             row = int(image.shares(name).argmax())
             error, allowed = float(image.errors[name][row]), float(image.allowed[name][row])
             found = replace(found, error=error, allowed=allowed, index=(at, row))
-        if found.passed:
+        if not any(wrong):
             return found
         at = int(np.flatnonzero(wrong)[0])
-        problem = (
-            f"{sum(wrong)} of {total} detections differ; in image {at}, {images[at].fault(name)}"
-        )
+        text = f"{sum(wrong)} of {total} detections differ; in image {at}, {images[at].fault(name)}"
         # Lone detections have no measure, so they count as just outside the allowance.
-        return replace(found, problem=problem, used=max(found.share, 2))
+        return replace(found, passed=False, problem=text, used=max(found.share, 2))
 
     def differences(self) -> list[Difference]:
-        held_to = {"precision": self._limit.precision, "tolerance": self._limit.tolerance}
-        with np.errstate(all="ignore"):
-            return [replace(self._difference(name), **held_to) for name in self._record.outputs]  # type: ignore[arg-type]
+        return list(map(self._difference, self._record.outputs))
 
     def admit(self, other: Outputs, witness: WitnessName) -> None:
-        if other.keys() >= set(self._record.outputs):
+        if not other:
+            for image in self._images:
+                image.accept_at_the_cut()
+        elif other.keys() >= set(self._record.outputs):
             for image, found in zip(self._images, _by_image(self._record, other), strict=False):
-                with np.errstate(all="ignore"):
-                    image.admit(found)
+                image.admit(found)
 
     def needs_noise(self, runs: int) -> bool:
         self._wrong.append(wrong := max(found.wrong for found in self.differences()))
@@ -344,29 +303,22 @@ class DetectionComparison:
         return bool(self._images) and runs < _MOST_RUNS and not (stuck and not 0 < wrong <= _FEW)
 
     def summary(self) -> list[Summary]:
-        with np.errstate(all="ignore"):
-            return [image.summary() for image in self._images]
+        return [image.summary() for image in self._images]
 
 
-def _mean(name: str, what: str, errors: Array, limits: Array | float) -> Difference:
+def _mean(name: str, what: str, errors: Array, limits: Array) -> Difference:
     """Fail if the mean error is beyond the limit by more than chance explains."""
-    known = ~np.isnan(errors)
-    if (count := int(known.sum())) < 3:
+    if (count := len(errors)) < 3:
         return Difference(name, True)
-    limit = float(np.broadcast_to(limits, errors.shape)[known].mean())
-    mean, doubt = float(errors[known].mean()), float(errors[known].std(ddof=1)) / math.sqrt(count)
+    mean, limit = float(errors.mean()), float(limits.mean())
+    doubt = float(errors.std(ddof=1)) / math.sqrt(count)
     # Student's t at about one chance in a thousand, which grows fast for few values.
     allowed = limit + doubt * (3.3 + 20 / (count - 2) ** 1.3)
-    if abs(mean) <= allowed:
-        used = min(max(abs(mean) - doubt, 0) / limit, 1) if limit else 0.0
-        return Difference(
-            name, True, abs(mean), allowed=allowed, paired=count, unpaired=0, used=used
-        )
+    found = Difference(name, abs(mean) <= allowed, abs(mean), allowed=allowed)
+    if found.passed:
+        return replace(found, paired=count, unpaired=0)
     problem = f"over {count} detections, {what} {mean:.3g} on average, where {limit:.3g} is allowed"
-    used = abs(mean) / limit if limit else math.inf
-    return Difference(
-        name, False, abs(mean), allowed=allowed, wrong=count, problem=problem, used=used
-    )
+    return replace(found, wrong=count, problem=problem, used=found.share)
 
 
 @dataclass(frozen=True)
@@ -385,35 +337,17 @@ class DetectionComparator:
         self, feed: Feed, actual: Outputs, expected: Outputs, tolerances: Tolerances
     ) -> DetectionComparison:
         record = self._present(expected) or self.record
-        return DetectionComparison(record, _coarsest(record, tolerances), actual, expected)
-
-    def _means(self, pooled: Summary, limits: Limits) -> Iterator[Difference]:
-        record, edge = self.record, limits.of_boxes(pooled["side"])
-        for end, errors in zip(("left", "top", "right", "bottom"), pooled["edges"].T, strict=True):
-            yield _mean(record.boxes, f"the {end} edge moves by", errors, _LEANING_SHARE * edge)
-        yield _mean(record.boxes, "an edge is off by", np.abs(pooled["edges"]).mean(axis=1), edge)
-        scores = pooled["scores"]
-        yield _mean(record.scores, "the score changes by", scores, _LEANING_SHARE * limits.score)
-        yield _mean(record.scores, "the score is off by", np.abs(scores), limits.score)
-        if record.masks and "mask sizes" in pooled:
-            yield _mean(
-                record.masks, "the mask changes by", pooled["masks"], _LEANING_SHARE * limits.mask
-            )
-            yield _mean(record.masks, "the mask is off by", pooled["mask sizes"], limits.mask)
-        if record.keypoints and "keypoints" in pooled:
-            for axis, errors in zip("xy", pooled["keypoints"].T, strict=True):
-                yield _mean(record.keypoints, f"{axis} moves by", errors, edge)
+        limits = (tolerances[name] for name in record.outputs if name in tolerances)
+        coarsest = max(limits, key=lambda limit: TOLERANCES[limit.precision])
+        return DetectionComparison(record, coarsest, actual, expected)
 
     def pool(self, summaries: Sequence[list[Summary]], tolerances: Tolerances) -> list[Difference]:
         """Errors that all lean one way, or that are all near their limit, are not rounding."""
-        if not (images := [image for run in summaries for image in run]):
-            return []
-        keys = set.intersection(*map(set, images))
-        pooled = {key: np.concatenate([image[key] for image in images]) for key in keys}
-        confident = pooled["score"] >= pooled["score"].max(initial=0) / 2
-        pooled = {key: values[confident] for key, values in pooled.items()}
-        limits, worst = _limits(_MEAN, _coarsest(self.record, tolerances)), dict[str, Difference]()
-        for found in self._means(pooled, limits):
+        images, worst = [image for run in summaries for image in run], dict[str, Difference]()
+        for key in dict.fromkeys(key for image in images for key in image):
+            scores, errors, limits = np.hstack([image[key] for image in images if key in image])
+            confident = (scores >= scores.max(initial=0) / 2) & ~np.isnan(errors)
+            found = _mean(*key, errors[confident], limits[confident])
             worst[found.name] = max(worst.get(found.name, found), found, key=lambda one: one.share)
         return list(worst.values())
 

@@ -37,7 +37,7 @@ def exported(tmp_path_factory):
         "example",
         "check_inputs[0]",
         "the images, a batch of 2 at 48x71",
-        "the images, a batch of 1 at 71x48",
+        "the images, a batch of 1 at 91x48",
     ]
     assert report.stored_images == 3 and not report.warnings and report.custom_nodes == 5
     return folder / "m.onnx"
