@@ -41,8 +41,12 @@ class Check:
         first = next((case.failures for case in self._cases if case.failures), [])
         return [output.name for output in first]
 
-    def _compare(self, trial: Trial, on_conversion: OnConversion = None) -> None:
+    def _compare(
+        self, trial: Trial, on_conversion: OnConversion = None, forms: bool = True
+    ) -> None:
         for way, tested in self._ways.items():
+            if not (forms or tested.kernels):
+                continue
             actual = tested.run(trial.inputs, (), None if way else on_conversion)
             found = self.judge.compare(trial, actual, tested, pool=None if way else self._pool)
             case = replace(make_case(trial, found), label=f"{trial.label}{way}")
@@ -67,7 +71,8 @@ class Check:
         for run in samples.runs(self._set_aside) if samples else default:
             self.progress(f"checking {run.label}", run.number, len(samples or ()) or run.number + 1)
             try:
-                self._compare(self.reference.trial(run), on_conversion)
+                # The standard forms are slow, and one sample of each size shows them well.
+                self._compare(self.reference.trial(run), on_conversion, forms=not self._cases)
                 self.inputs.note(run.label, run.feed)
             except OpgraftError as error:
                 if not (samples and run.members):

@@ -15,6 +15,7 @@ from opgraft.onnx_model.metadata.detector import Detections, read_detections
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.passes import opset, rounding
 from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.nodes import DOMAIN
 from opgraft.runtime.model import InputNames, Model, OnConversion, check_input_names, names_of
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.verification.reports import Feed
@@ -35,7 +36,7 @@ class ModelCopy(editing.Editor):
     """A copy of a model to experiment with. The values named in `inputs` become inputs."""
 
     def __init__(self, model: ir.Model, inputs: Iterable[str] = ()) -> None:
-        self.model = serde.copy(model, to_run=True)
+        self.model = serde.copy(model)
         super().__init__(self.model)
         self.graph, self.values = self.model.graph, main_values(self.model)
         for name in inputs:
@@ -95,6 +96,7 @@ class Runnable:
     ) -> None:
         self.graph, self._loaded, self.kernels, self._optimize = graph, loaded, kernels, optimize
         self._device = loaded.device if loaded else "cpu"
+        self._outputs = tuple(map(editing.name, graph.graph.outputs))
         self._sessions: dict[object, tuple[Model, dict[str, Array]]] = {}
 
     @classmethod
@@ -123,6 +125,9 @@ class Runnable:
         )
         if not self.kernels:
             opset.add_missing_forms(graph)
+        elif self._device == "cpu":  # they are often larger than the graph, and would not run
+            for key in [key for key in graph.functions if key[0] == DOMAIN]:
+                del graph.functions[key]
         options: dict[str, Any] = {"kernels": self.kernels, "optimize": self._optimize}
         session = OrtModel(graph, self._device, arena=False, exact_int8=True, **options)
         return session, {name: weight.numpy() for name, weight in weights.items()}
@@ -132,7 +137,9 @@ class Runnable:
     ) -> dict[str, Any]:
         names = tuple(names)
         if (opened := self._sessions.pop(key := (names, tuple(forced)), None)) is None:
-            opened = self._open(ModelCopy(self.graph, forced).computing(names))
+            is_whole = not forced and names == self._outputs
+            graph = self.graph if is_whole else ModelCopy(self.graph, forced).computing(names)
+            opened = self._open(graph)
         self._sessions = dict([*self._sessions.items(), (key, opened)][-_OPEN_SESSIONS:])
         session, weights = opened
         inputs = {**weights, **self._unshared(feed), **forced}
@@ -145,8 +152,7 @@ class Runnable:
         if self._loaded and not shown and not (self.is_quantised and self._device == "cpu"):
             return self._loaded.run(self._unshared(feed), on_conversion=on_conversion)
         check_input_names(self.inputs, feed, self.defaults)
-        outputs = map(editing.name, self.graph.graph.outputs)
-        return self._run(feed, [*outputs, *shown], {}, on_conversion)
+        return self._run(feed, [*self._outputs, *shown], {}, on_conversion)
 
     def values(
         self, feed: Feed, names: Iterable[str], forced: Feed | None = None
@@ -195,5 +201,4 @@ class Runnable:
 
     @cached_property
     def detections(self) -> Detections | None:
-        outputs = list(map(editing.name, self.graph.graph.outputs))
-        return read_detections(self.graph.metadata_props, outputs)
+        return read_detections(self.graph.metadata_props, self._outputs)

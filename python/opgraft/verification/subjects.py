@@ -138,8 +138,7 @@ class RunnableEngine(Runnable):
         standard = bool(manifest and any(n.implementation == "standard" for n in manifest.nodes))
         with tempfile.TemporaryDirectory() as folder:
             source, plan = Path(folder, "layers.onnx"), Path(folder, "layers.engine")
-            outputs = map(editing.name, self.graph.graph.outputs)
-            save_model(ModelCopy(self.graph).computing([*outputs, *names]), source)
+            save_model(ModelCopy(self.graph).computing([*self._outputs, *names]), source)
             build(
                 source,
                 plan,

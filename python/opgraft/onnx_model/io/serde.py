@@ -28,6 +28,7 @@ logging.getLogger("onnx_ir.serde").addHandler(logging.NullHandler())
 # What converters write for a dimension of any size. Runtimes take two with one name to be equal.
 _PLACEHOLDERS = frozenset({"", "?", "*", "-1", "None", "null", "unk", "unknown"})
 _LARGE_ELEMENTS = 1024  # a smaller tensor may hold shapes or axes, which inference must read
+_HEADER = "ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string"
 _PROTOBUF_LIMIT = 2**31
 
 PATH = "opgraft.path"  # in a model's `meta`: the file that it was read from
@@ -160,21 +161,20 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def _sharing_functions(model: ir.Model) -> ir.Model:
-    functions, metadata = list(model.functions.values()), dict(model.metadata_props)
-    graph = model.graph.clone()
-    return ir.Model(
-        graph, ir_version=model.ir_version, functions=functions, metadata_props=metadata
-    )
+def _clone(model: ir.Model) -> ir.Model:
+    functions = [f if f.domain == nodes.DOMAIN else f.clone() for f in model.functions.values()]
+    header = {field: getattr(model, field) for field in _HEADER}
+    header["metadata_props"] = dict(model.metadata_props)
+    return ir.Model(model.graph.clone(), functions=functions, **header)
 
 
-def copy(model: ir.Model, *, to_run: bool = False) -> ir.Model:
-    """Return a model that can be edited on its own. The two share their weights.
+def copy(model: ir.Model) -> ir.Model:
+    """Return a model that can be edited on its own.
 
-    A copy that is only `to_run` also shares the functions, which take long to copy.
+    The two share their weights and our standard forms, which are replaced and never edited.
     """
     try:
-        clone = _sharing_functions(model) if to_run else model.clone()
+        clone = _clone(model)
     except RuntimeError as error:
         read = (value for node in model.graph.all_nodes() for value in node.inputs if value)
         outputs = (value for graph in model.graphs() for value in graph.outputs)
@@ -197,7 +197,7 @@ def without_weights(
 
     The copy is quick to serialise, whatever the model's size. `keep` chooses weights that stay.
     """
-    model, weights = copy(model, to_run=True), {}
+    model, weights = copy(model), {}
     for name, value in list(model.graph.initializers.items()):
         held = value.const_value
         if held and (_is_large(held) or isinstance(held, FileTensor)) and not (keep and keep(held)):
@@ -215,6 +215,7 @@ def release_weights(model: ir.Model) -> None:
 
     A graph holds cycles of references, so they would stay until the garbage collector runs.
     """
+    model.functions.clear()  # its copies may share them
     nothing = ir.Tensor(np.zeros(0, np.float32))
     external_data.replace_tensors(model, lambda _: nothing)
 
@@ -236,7 +237,7 @@ def _in_one_folder(model: ir.Model) -> tuple[ir.Model, Path | None]:
         place = location, tensor.offset, tensor.length
         return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=tensor.name or "")
 
-    model = copy(model)
+    model = model.clone()
     external_data.replace_tensors(model, relocated)
     return model, folder
 

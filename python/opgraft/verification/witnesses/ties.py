@@ -204,7 +204,7 @@ class _Ties:
         """A threshold inside one of our kernels is moved either way."""
         dispute, rounds_inputs = self._dispute, not self._dispute.limit.is_float32
         for amount in (self._tolerance / 4, -self._tolerance / 4):
-            model = serde.copy(self._reference.graph, to_run=True)
+            model = serde.copy(self._reference.graph)
             if not (dispute.open and rewrites.shift_thresholds(model, amount, rounds_inputs)):
                 return
             shifted, names = self._reference.like(model), dispute.trial.expected
