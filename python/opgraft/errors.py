@@ -47,6 +47,10 @@ class RunError(OpgraftError):
     """A model was loaded, and then failed to run on the given inputs."""
 
 
+class MissingKernelError(OpgraftError):
+    """The runtime has no kernel for a node with these types."""
+
+
 class OpgraftWarning(UserWarning):
     """Something was done differently than asked, and the result is still right."""
 

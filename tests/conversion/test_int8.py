@@ -368,3 +368,25 @@ def test_int8_that_is_slower_on_this_cpu_is_reported(workdir, monkeypatch, secon
     with warnings.catch_warnings(action="ignore"):
         said = " ".join(int8(q.stack(), target="cpu").warnings)
     assert ("slower than float32 on this CPU: 3 ms against 2 ms" in said) if warns else not said
+
+
+@pytest.mark.parametrize("gain", [0.0, 0.75, 1.25])
+@pytest.mark.parametrize(
+    "joining",
+    [
+        "y = Concat<axis = 1>(boxes, scores)",
+        "j = Concat<axis = 1>(boxes, scores) size = Abs(grid) u = Tile(size, two) y = Mul(j, u)",
+        "j = Concat<axis = 1>(scores, boxes) y = Max(j, zero)",
+    ],
+)
+def test_scores_beside_boxes_are_judged_alone(workdir, joining, gain):
+    def model(gain):
+        ending = f"s = Sigmoid(c) scores = Mul(s, gain) boxes = Add(a, grid) {joining}"
+        held = {"grid": np.linspace(100, 640, 32, dtype="f"), "zero": np.float32(0), "two": [2]}
+        held = {name: np.array(value) for name, value in held.items() if name in ending}
+        return q.stack(ending, "float[batch, 64] y", gain=np.float32(gain), **held)
+
+    for own in (1, gain):
+        int8(model(own), verify=False)
+        report = opgraft.verify("q.onnx", ROWS, onnx_path=models.save(model(1), "right.onnx"))
+        assert report.passed == (own == 1)

@@ -7,7 +7,6 @@ from onnx import TensorProto
 
 import opgraft
 from opgraft import ArgumentError, MismatchError, OpgraftWarning
-from opgraft.conversion.kept_fp32 import fewest
 from tests.helpers import models
 from tests.helpers.checks import halved, normal, really_rounded
 
@@ -282,11 +281,13 @@ def test_wrong_inputs_are_an_error_and_not_a_reason_to_skip_the_check(workdir):
     assert not list(workdir.iterdir())
 
 
-@pytest.mark.parametrize("needed", [{0}, {0, 1, 2}, {5, 40}, {63}])
-def test_the_search_finds_exactly_what_is_needed(needed):
-    names = [str(n) for n in range(64)]
-    found = fewest(names, lambda chosen: {str(n) for n in needed} <= set(chosen), 40)
-    assert set(map(int, found)) == needed
+@pytest.mark.parametrize("faults", [{0}, {0, 1, 2}, {2, 13}, {15}])
+def test_the_search_finds_exactly_what_is_needed(faults):
+    offsets = ["k" if step in faults else "j" for step in range(16)]
+    steps = (f"s{i} = Add(v{i}, {k}) v{i + 1} = Sub(s{i}, {k})" for i, k in enumerate(offsets))
+    model = between_layers(f"v0 = Tanh(a) {' '.join(steps)} b = Tanh(v16)", k=1000, j=0.01)
+    needed = {name for i in faults for name in (f"add{2 * i + 2}", f"sub{2 * i + 3}")}
+    assert halved(model, {"x": X})[1] == needed
 
 
 def test_an_export_repairs_itself():

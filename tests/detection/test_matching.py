@@ -220,3 +220,11 @@ def test_a_lower_tolerance_is_never_kinder_to_detections(seed, precision):
         verified(moved, rows, precision, tolerance=t).passed for t in (1e-4, 0.01, 0.03, 0.5)
     ]
     assert verdicts == sorted(verdicts)
+
+
+def test_a_record_cannot_excuse_lost_objects_with_a_threshold_of_its_own():
+    actual, expected = outputs(listed(20)[:1]), outputs(listed(20))
+    model = echo(actual, "fp16", "crops")
+    model.metadata_props[0].value = model.metadata_props[0].value.replace("0.05", "0.98")
+    inputs = {f"in_{name}": value for name, value in actual.items()}
+    assert not opgraft.verify(model, inputs, expect=expected).passed

@@ -26,13 +26,13 @@ def _change_weights(model, rng, change, ranks=(2, 4)):
     tensor.CopyFrom(numpy_helper.from_array(new.astype(old.dtype), tensor.name))
 
 
-def _apply(model, name, op_type, *constants, **attributes):
+def apply(model, name, op_type, *constants, **attributes):
     """Put a node after the input `name`, or before the output of that name."""
     graph, inner = model.graph, f"{name}_inner"
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [inner if one == name else one for one in names]
-    held = [numpy_helper.from_array(array, f"damage{n}") for n, array in enumerate(constants)]
+    held = [numpy_helper.from_array(array, f"{inner}{n}") for n, array in enumerate(constants)]
     graph.initializer.extend(held)
     is_input = name == graph.input[0].name
     source, result = (name, inner) if is_input else (inner, name)
@@ -61,37 +61,37 @@ def mirrored_kernels(model, rng):
 
 
 def darker_input(model, rng):
-    _apply(model, "images", "Mul", np.float32(1 - 0.8 * _strength(rng)))
+    apply(model, "images", "Mul", np.float32(1 - 0.8 * _strength(rng)))
 
 
 def tinted_input(model, rng):
-    _apply(model, "images", "Add", np.float32(rng.normal(0, _strength(rng) / 2, (3, 1, 1))))
+    apply(model, "images", "Add", np.float32(rng.normal(0, _strength(rng) / 2, (3, 1, 1))))
 
 
 def swapped_colours(model, rng):
-    _apply(model, "images", "Gather", np.roll([2, 1, 0], rng.integers(3)), axis=1)
+    apply(model, "images", "Gather", np.roll([2, 1, 0], rng.integers(3)), axis=1)
 
 
 def shifted_input(model, rng):
     pads, axis, by = np.zeros(8, np.int64), rng.integers(2, 4), rng.integers(1, 3)
     pads[axis], pads[axis + 4] = by, -by
-    _apply(model, "images", "Pad", pads)
+    apply(model, "images", "Pad", pads)
 
 
 def stretched_boxes(model, rng):
-    _apply(model, "boxes", "Mul", np.float32(1 + rng.normal(0, _strength(rng) / 10, 4)))
+    apply(model, "boxes", "Mul", np.float32(1 + rng.normal(0, _strength(rng) / 10, 4)))
 
 
 def lower_scores(model, rng):
-    _apply(model, "scores", "Pow", np.float32(1 + 5 * _strength(rng)))
+    apply(model, "scores", "Pow", np.float32(1 + 5 * _strength(rng)))
 
 
 def fainter_masks(model, rng):
-    _apply(model, "masks", "Mul", np.float32(1 - _strength(rng) / 2))
+    apply(model, "masks", "Mul", np.float32(1 - _strength(rng) / 2))
 
 
 def confused_labels(model, rng):
-    _apply(model, "labels", "Min", np.int64(rng.integers(1, 3)))
+    apply(model, "labels", "Min", np.int64(rng.integers(1, 3)))
 
 
 DAMAGES = (

@@ -97,7 +97,7 @@ def test_a_forked_worker_can_read_a_pinned_result(rig):
     ],
 )
 def test_a_replay_is_never_stale(onnx_rig, body):
-    """Which of these ONNX Runtime can capture depends on its version. None may be wrong."""
+    """Whether a graph that computes with sizes can be captured depends on the version."""
     proto = models.parse(f"(float[a, b] x) => (float y) {{ {body} }}")
     proto.graph.output[0].type.tensor_type.ClearField("shape")
     given = [X[i : i + 2 + i % 2, :8] for i in range(8)]
@@ -107,9 +107,9 @@ def test_a_replay_is_never_stale(onnx_rig, body):
         with onnx_rig.load(proto, cuda_graph=True) as model:
             actual = [model.run({"x": x})["y"] for x in given]
     except OpgraftError as error:
-        print("REFUSED", body, error)
-        assert "cannot be captured" in str(error)
-        actual = [onnx_rig.load(proto).run({"x": x})["y"] for x in given]
+        if "cannot be captured" in str(error) and any(op in body for op in ("Shape", "Constant")):
+            pytest.skip(f"this ONNX Runtime computes a part of it on the host: {error}")
+        raise
     for a, b in zip(actual, expected, strict=True):
         cases.assert_same(a, b)
 

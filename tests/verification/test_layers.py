@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 import opgraft
-from opgraft.verification import layers
 from tests.helpers import models, planting, rigs
 from tests.helpers.checks import against, halved, normal
 from tests.helpers.sessions import session
@@ -19,7 +18,7 @@ rig = rigs.fixture(rigs.DOUBLES + rigs.CARDS)
 
 @pytest.mark.filterwarnings("ignore::opgraft.OpgraftWarning")
 @pytest.mark.parametrize(
-    ("count", "least"), [(1, 40), pytest.param(3, 200, marks=pytest.mark.stress)]
+    ("count", "least"), [(1, 40), pytest.param(3, 219, marks=pytest.mark.stress)]
 )
 def test_planted_faults_are_all_caught_and_nearly_all_placed(count, least):
     rng, kinds, misplaced = np.random.default_rng(0), Counter(), []
@@ -78,7 +77,7 @@ def test_the_table_and_the_plot(cli):
 
 def test_batches_give_the_same_answer(monkeypatch):
     whole = opgraft.verify(squaring(1000), layers=True, device="cpu").layers
-    monkeypatch.setattr(layers, "BATCH_ELEMENTS", 40)
+    monkeypatch.setattr("opgraft.verification.layers.BATCH_ELEMENTS", 40)
     steps = []
     report = opgraft.verify(
         "h.onnx", layers=True, device="cpu", progress=lambda *step: steps.append(step)

@@ -47,3 +47,9 @@ def test_sizes_that_the_reference_cannot_run_are_reported_as_not_shown():
     report = opgraft.verify(fixed, {"x": X})
     assert report.passed and len(report.cases) == 1
     assert any("other sizes of input 'x'" in fact for fact in report.not_shown)
+
+
+@pytest.mark.parametrize("inputs", [{"x": X}, None])
+def test_a_model_that_gives_every_row_the_first_rows_results_fails(inputs):
+    body = "s = Sin(x) r = Gather(s, first) size = Shape(x) y = Expand(r, size)"
+    assert not against(image_model(body, first=np.array([0])), image_model(), inputs).passed

@@ -110,3 +110,12 @@ def test_a_file_cannot_store_a_limit_for_itself():
     note.value = '{"format_version": 1, "method": "min-max", "noise": {"y": 1000.0}}'
     assert not opgraft.verify(models.save(model, "q.onnx"), rows).passed
     assert not opgraft.verify("q.onnx").passed
+
+
+def test_a_power_of_two_scale_changes_no_verdict_of_a_witness():
+    for error, passed in ((0, True), (0.5, False)):
+        for scale in (2.0**-4, 1, 2.0**3):
+            inputs = {"x": cancelling(2)["x"] * scale}
+            shift = np.float32(error * scale * (np.arange(100) == 5))[:, None]
+            halved(layer("y = Add(p, shift)", shift=shift), verify=False)
+            assert against("h.onnx", layer(), inputs).passed == passed

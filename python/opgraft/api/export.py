@@ -10,7 +10,7 @@ from torch import nn
 
 from opgraft.detection.export import recipe as detectors
 from opgraft.detection.matching import comparator_for
-from opgraft.errors import ArgumentError, FileError, OpgraftError, choices
+from opgraft.errors import ArgumentError, FileError, MissingKernelError, OpgraftError, choices
 from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
 from opgraft.exporter.module.example import Example, unwrapped
 from opgraft.exporter.module.isolation import evaluating, exclusive
@@ -41,7 +41,7 @@ def _naming_unusual_types(example: Example, traced: set[str]) -> Iterator[None]:
             remedy = "export module.float() on float32 inputs"
         elif "BFLOAT16" in traced or torch.is_autocast_enabled("cpu"):
             name, remedy = "bfloat16", "export it with torch.autocast off and no casts to that type"
-        elif "DOUBLE" in traced and "implementation" in str(error):
+        elif "DOUBLE" in traced and MissingKernelError in map(type, (error, error.__cause__)):
             name, remedy = "float64", "remove its casts to that type"
         else:
             raise

@@ -82,9 +82,10 @@ def verify(
     shape: options.Shapes = None,
     value_range: options.Ranges = None,
     device: options.Device = "auto",
-    onnx: Annotated[
+    onnx_path: Annotated[
         Path | None,
         typer.Option(
+            "--onnx",
             metavar="FILE",
             help="The model that an engine was built from, or a converted model's original.",
         ),
@@ -125,7 +126,7 @@ def verify(
             model,
             inputs or None,
             device=device,
-            onnx_path=onnx,
+            onnx_path=onnx_path,
             shapes=shapes,
             tolerance=tolerance,
             plugins=plugin or (),

@@ -16,7 +16,14 @@ import onnx_ir as ir
 
 from opgraft import _native
 from opgraft.engine import profiles
-from opgraft.errors import ArgumentError, DependencyError, OpgraftError, RunError, warn
+from opgraft.errors import (
+    ArgumentError,
+    DependencyError,
+    MissingKernelError,
+    OpgraftError,
+    RunError,
+    warn,
+)
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.analysis.precisions import precision
 from opgraft.onnx_model.io import external_data, loading, serde
@@ -59,7 +66,9 @@ def explain(error: Exception, loading_of: str | None = None) -> OpgraftError:
             f"the model has opset {newest[1]}, and this ONNX Runtime runs none past {newest[2]}; "
             f"upgrade it, or export the model with `opset={newest[2]}`"
         )
-    kind = OpgraftError if loading_of else RunError
+    kind: type[OpgraftError] = OpgraftError if loading_of else RunError
+    if loading_of and "NOT_IMPLEMENTED" in said:
+        kind = MissingKernelError
     doing = f"to load {loading_of}" if loading_of else "to run the model"
     if "Failed to allocate memory" in text or "bad_alloc" in text:
         return kind(f"ONNX Runtime ran out of memory {doing}; use smaller inputs")
