@@ -3,6 +3,7 @@
 import colorsys
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def _colour(row: int) -> tuple[int, ...]:
 
 
 def _line_width(picture: Image.Image) -> int:
-    return max(max(picture.size) // 320, 1)
+    return math.ceil(max(picture.size) / 320)
 
 
 @functools.cache
