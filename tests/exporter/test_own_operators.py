@@ -159,7 +159,7 @@ def test_an_operator_with_no_translation_or_a_wrong_one():
     [
         (lambda x, slope: (x + 1, x + 2), "returns 2 tensors, and the node has 1"),
         (lambda x, slope: x.double(), "returns float64 where the node gives float32"),
-        (lambda x, gain: x * gain, "by name its attributes (power, slope)"),
+        (lambda x, gain: x * gain, "by name its attributes (slope, power)"),
         (lambda x, slope: torch.stack(list(x)), "only up to the size 3 of axis 0"),
         (lambda x: bend(x, 0.5), "it uses own::bend"),
     ],

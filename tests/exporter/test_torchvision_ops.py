@@ -1,6 +1,7 @@
 """torchvision's NMS and RoIAlign become our operators in any module."""
 
 import inspect
+import math
 import threading
 from pathlib import Path
 
@@ -220,6 +221,13 @@ def test_other_threads_get_torchvisions_own_functions_meanwhile():
     assert opgraft.export(Calls(forward), inputs, "m.onnx").replaced == [BATCHED_NMS]
     assert seen and all(torch.equal(kept, expected) and text == source for kept, text in seen)
     assert suppress.__code__ is code and not vars(suppress)
+
+
+def test_importing_torchvision_does_not_stop_pytorchs_strict_tracer():
+    """The usual tracer fixes a size that `math` reads."""
+    module = Calls(lambda a, b, c: (-a if math.sqrt(a.shape[0]) > 10 else a * 2,))
+    opgraft.export(module, candidates(9), "m.onnx", dynamic_shapes=[COUNT] * 3, verify=False)
+    assert_as_pytorch(module, candidates(16), libraries=[False])
 
 
 FACTORY = """

@@ -5,7 +5,6 @@ torchvision is optional, so this file imports it only once the user's code has.
 
 import contextlib
 import contextvars
-import inspect
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -215,8 +214,7 @@ class Replacements:
         with contextlib.ExitStack() as stack:
             stack.callback(_active.reset, _active.set(self))
             for function in (batched_nms, roi_align, poolers._multiscale_roi_align):
-                # torch.fx has wrapped some of them by now.
-                stack.enter_context(_redirected(inspect.unwrap(function)))
+                stack.enter_context(_redirected(function))
             yield
 
 

@@ -176,11 +176,13 @@ class Tracer:
             self._modes.append(lambda _: WithoutData())
         self._table = operators.table
         self.replaced: list[str] = []  # torchvision's operators that became ours
+        # Not one of the modes: inside `forward`, it would stop torch's second, strict tracer.
+        self._replacing: Callable[[], Any] = contextlib.nullcontext
         holds_ours = (opset or OPSET) >= standard_forms.MIN_OPSET
         if reference.example_calls and holds_ours and "torchvision.ops" in sys.modules:
             replacements = Replacements(self.replaced)
             self._table = replacements.table() | operators.table
-            self._modes.append(lambda _: replacements.applied())
+            self._replacing = replacements.applied
 
     def trace(self, tensors: Sequence[Tensor]) -> Traced:
         dimensions, outputs = self.dimensions, list(self.reference.example.expected)
@@ -217,9 +219,9 @@ class Tracer:
         flat = flat or _FlatModule(self.example, self._modes)
         opset = self._opset or translation.opset_for_types(flat, tensors)
         try:
-            return translation.to_onnx(
-                flat, tensors, self.dimensions.for_torch(), self._table, opset
-            )
+            with self._replacing():
+                shapes = self.dimensions.for_torch()
+                return translation.to_onnx(flat, tensors, shapes, self._table, opset)
         except Exception as error:
             # torch.export can trace some modules with settings that the ONNX exporter does not use.
             if program := self._program(tensors, oblivious=False):
@@ -268,7 +270,8 @@ class Tracer:
         """Trace, letting torch fix any size. Return None if that fails."""
         flat = _FlatModule(self.example, [*self._modes, *modes])
         config = torch.fx.experimental._config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
-        with contextlib.suppress(Exception), quiet(), self.reference.restoring(), config:
+        restoring = self.reference.restoring()
+        with contextlib.suppress(Exception), quiet(), restoring, config, self._replacing():
             return set_onnx_exporting_flag(torch.export.export)(
                 flat,
                 tuple(map(fresh_copy, tensors)),
