@@ -23,7 +23,7 @@ _UNSEEN = 12  # samples that neither side is given
 
 def _quantize_static(source: Path, path: Path, feeds: Feeds, op_types: list[str] | None) -> None:
     """With the settings that its manual gives for x86, which are right without VNNI too."""
-    logging.disable(logging.WARNING)  # it advises a step that our export has made needless
+    logging.disable(logging.WARNING)  # it advises to optimise the graph, which export has done
     reader = SimpleNamespace(get_next=partial(next, iter(feeds), None))
     settings = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": op_types}
     quantization.quantize_static(
@@ -55,7 +55,8 @@ def _compare(
         plain, peer = (peers.file_session(path, work.threads) for path in (source, theirs))
         their_cosine = _cosine(peer, plain, unseen)
         with warnings.catch_warnings(action="ignore"):
-            options: dict[str, Any] = {"inputs": given, "min_cosine": their_cosine}
+            # Without the check, no layer stays in float32, as with the peer.
+            options: dict[str, Any] = {"inputs": given, "verify": False}
             opgraft.convert(source, ours, precision="int8", target="cpu", **options)
         own = peers.file_session(ours, work.threads)
         loaded = opgraft.load(source, device="cpu", threads=work.threads)
@@ -64,8 +65,8 @@ def _compare(
     int8, static, float32 = race(*calls, partial(loaded.run, unseen[0]), rounds=9)
     yield faster(f"{name} in INT8 for a CPU, against quantize_static", (int8, static), 1)
     cosine = _cosine(own, plain, unseen)
-    figures = f"{cosine:.4f}", f"{their_cosine:.4f}", "", "no lower", cosine >= their_cosine
-    yield Result("Their cosines on other inputs", *figures)
+    figures = f"{cosine:.4f}", f"{their_cosine:.4f}", "", "no lower"
+    yield Result("Their cosines on other inputs", *figures, cosine >= their_cosine)
     yield faster("Ours against float32 in opgraft.load", (int8, float32))
     yield Result("Its file", megabytes(small), megabytes(large), f"{large / small:.1f}× smaller")
 
@@ -75,7 +76,7 @@ def resnet50(work: Workload) -> Iterator[Result]:
 
 
 def minilm(work: Workload) -> Iterator[Result]:
-    """If the peer quantises more than the products, it is slower and less accurate."""
+    """The peer is told to quantise only the products, as we do."""
     return _compare("MiniLM", trained.minilm, ["MatMul"], work)
 
 
