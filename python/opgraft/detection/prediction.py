@@ -51,11 +51,11 @@ class Prediction:
     frame: int | None  # its number in a video or an animation, from 0
     size: tuple[int, int]  # the image's height and width
     boxes: Array  # (n, 4) as x1, y1, x2, y2 in pixels
-    scores: Array  # (n,)
-    labels: Array  # (n,)
+    scores: Array  # (n,) from 0 to 1
+    labels: Array  # (n,) the number of each object's class
     names: list[str]  # each object's class name, or its label as text
     keypoints: Array | None = None  # (n, k, 3) as x, y, visibility
-    keypoints_scores: Array | None = None  # (n, k)
+    keypoints_scores: Array | None = None  # (n, k), the score of each keypoint
     # Either float crops, or bool masks that the model has pasted.
     _masks: Array | None = field(default=None, repr=False)
     _mask_boxes: Array | None = field(default=None, repr=False)  # `boxes` before any clipping

@@ -95,6 +95,9 @@ class Detector(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Detect objects in a batch of images.
 
+        Args:
+            images: in the form that `pixels` names.
+
         Returns:
             `boxes` (B, K, 4) as x1, y1, x2, y2 in the images' pixels, `scores` (B, K), `labels`
             (B, K) and `counts` (B,). Some models add `masks` (B, K, H, W), or `keypoints`

@@ -83,7 +83,11 @@ class Detections(BaseModel):
         return [self.boxes, self.scores, self.labels, *filter(None, optional), self.counts]
 
     def check_pixels(self, inputs: Mapping[str, object]) -> None:
-        """Refuse integer pixels where white is 1. The detector would find nonsense in them."""
+        """Refuse integer pixels where white is 1. The detector would find nonsense in them.
+
+        Args:
+            inputs: arrays by name.
+        """
         if self.input and self.input.white == 1 and isinstance(inputs, Mapping):
             dtype = str(getattr(inputs.get(self.input.name), "dtype", ""))
             if "int" in dtype:
