@@ -171,7 +171,7 @@ def encode_segmentation(shape: Any, height: int, width: int) -> Any:
     """
     if not isinstance(shape, list | dict):
         raise ValueError(f"its segmentation {shape!r:.40} holds neither polygons nor run lengths")
-    parts = shape if isinstance(shape, list) else [shape]
+    parts: list[Any] = shape if isinstance(shape, list) else [shape]
     if not any(isinstance(p, dict) or np.size(p) > 2 for p in parts):
         parts = [parts]  # the numbers or the points of one polygon
     if len(parts) == 1 and np.size(parts[0]) == 4:  # a rectangle, by two opposite corners
