@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import sys
-import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
@@ -39,7 +38,7 @@ def assert_installs(requirement, with_plugins=False):
     run(sys.executable, "-m", "venv", "--clear", "env")
     # It borrows our dependencies, but not the hook that points at the checkout.
     (packages,) = Path("env/lib").glob("*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "borrowed.pth").write_text(str(Path(pytest.__file__).parents[1]))
     run("env/bin/pip", "install", "--no-deps", "--ignore-installed", requirement, env=NO_NVCC)
     answer, plugins = run("env/bin/python", "-c", USE).out.splitlines()
     assert answer == "[0.0, 2.0]"
