@@ -115,14 +115,14 @@ def _whole_model(count: int, targets: tuple[float, float], work: Workload) -> It
         opgraft.convert(ours, for_cpu, target="cpu", verify=False)
         legacy_export(model, images, theirs)
         loaded = opgraft.load(ours, device="cpu", threads=work.threads)
+        own_session, legacy = (peers.file_session(path, work.threads) for path in (for_cpu, theirs))
+        openvino = peers.openvino(theirs, legacy_feed, work.threads)
         calls = (
             lambda: loaded.run(feed)["boxes"][0, :count],
             lambda: own_session.run(None, feed)[0][0, :count],
             lambda: openvino(legacy_feed)[0],
             lambda: legacy.run(None, legacy_feed)[0],
         )
-        own_session, legacy = (peers.file_session(path, work.threads) for path in (for_cpu, theirs))
-        openvino = peers.openvino(theirs, legacy_feed, work.threads)
         expected = eager()[0]["boxes"]
         for call in calls:
             _check_boxes(call(), expected, 0.01, 0.9)

@@ -19,6 +19,7 @@ from benchmarks.measuring import (
     within,
 )
 from opgraft.demo.steps import roi_align_model
+from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.passes import rewrites
 from opgraft.operators import records
 from opgraft.operators.base.arrays import Array
@@ -124,8 +125,8 @@ def operators(work: Workload) -> Iterator[Result]:
         model = example_model(record, typical.attributes, inputs)
         feed = dict(zip(record.description.input_names, inputs, strict=True))
         ours = partial(peers.session(model, work.threads).run, None, feed)
-        rewrites.inline_standard_forms(model)
-        peer = partial(peers.session(model, work.threads).run, None, feed)
+        rewrites.inline_standard_forms(inlined := serde.from_proto(model))
+        peer = partial(peers.session(serde.to_proto(inlined), work.threads).run, None, feed)
         check_agreement(ours(), peer(), record.tolerance)
         yield faster(f"{op_type} inside ORT, against its standard form", race(ours, peer))
 

@@ -70,7 +70,7 @@ def _in_onnx() -> onnx.ModelProto:
         places = Gather<axis = 1>(kept, without_class)
         boxes = GatherND(all, places)
     }}"""
-    limits = {"most": [_MOST], "iou": np.float32([_IOU]), "least": np.float32([_LEAST_SCORE])}
+    limits = {"most": [_MOST], "iou": np.float32(_IOU), "least": np.float32(_LEAST_SCORE)}
     return _parsed(text, parts=[4, _CLASSES], without_class=[0, 2], **limits)
 
 

@@ -123,7 +123,11 @@ def conda_channel(packages):
         Path("files").write_text("\n".join(paths))
         name = f"libnvinfer-headers-{version}-0.tar.bz2"
         with tarfile.open(f"channel/linux-64/{name}", "w:bz2", dereference=True) as archive:
-            for path, file in {"info/index.json": "index.json", "info/files": "files", **paths}.items():
+            for path, file in {
+                "info/index.json": "index.json",
+                "info/files": "files",
+                **paths,
+            }.items():
                 archive.add(file, path)
         listed[name] = record
     for subdir, records in (("linux-64", listed), ("noarch", {})):
@@ -212,9 +216,22 @@ def test_a_wheel_built_without_a_toolkit_holds_the_kernels_and_the_plugins(sourc
     env = without_a_toolkit("8.6, 580.65.06") | conda_channel({f"{major}.16.0.0": folder})
     env["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # which compiles sooner
     options = "-Cbuild-dir=../compiled", f"-Ccmake.define.CMAKE_IGNORE_PATH={HIDDEN_HEADERS}"
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", *options, source, env=env)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "--wheel-dir=dist",
+        *options,
+        source,
+        env=env,
+    )
 
-    commands = Path("compiled/build.ninja").read_text() + Path("compiled/CMakeFiles/rules.ninja").read_text()
+    commands = (
+        Path("compiled/build.ninja").read_text()
+        + Path("compiled/CMakeFiles/rules.ninja").read_text()
+    )
     assert "nvidia/cu13/bin/nvcc" in commands and "/usr/local/cuda" not in commands
     assert f"tensorrt-{major}" in commands
     (wheel,) = Path("dist").glob("*.whl")

@@ -93,7 +93,9 @@ def inferred_shape(value: ir.Value) -> ir.Shape | None:
 
 def known_shape(value: ir.Value | None) -> tuple[int | ir.SymbolicDim, ...] | None:
     """Return the declared shape, or else the inferred one."""
-    known = value and (inferred_shape(value) if value.shape is None else value.shape)
+    if value is None:
+        return None
+    known = inferred_shape(value) if value.shape is None else value.shape
     return None if known is None else tuple(known)
 
 

@@ -38,8 +38,9 @@ def _weight_shape(conv: ir.Node) -> tuple[int, ...]:
         return ()
     weights, given = editing.inputs(conv)[1], nodes.attribute_values(conv)
     held = weights.const_value if editing.is_weight(weights) else None
-    if held is None or held.dtype != ir.DataType.FLOAT or len(shape := held.shape.numpy()) != 4:
+    if held is None or held.dtype != ir.DataType.FLOAT or held.shape.rank() != 4:
         return ()
+    shape = tuple(held.shape.numpy())
     plain = {"group": [1], "dilations": [1, 1], "auto_pad": "NOTSET", "kernel_shape": [*shape[2:]]}
     return shape if all(given.get(name, value) == value for name, value in plain.items()) else ()
 

@@ -32,7 +32,7 @@ def use_fast_top_k(model: ir.Model) -> bool:
     found = {
         node: count
         for node in model.graph
-        if node.op_type == "TopK" and not node.domain and node.attributes.get_int("largest", 1)
+        if node.op_type == "TopK" and not node.domain and node.attributes.get_int("largest") != 0
         if len(node.inputs) == len(editing.outputs(node)) == 2
         and (count := _number(node.inputs[1]))
     }
