@@ -1,6 +1,8 @@
 """The page of commands. Typer's own generator cuts sentences short and prints Python's types."""
 
 import inspect
+import re
+from collections import Counter
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import typer
@@ -8,6 +10,7 @@ import typer
 from opgraft.cli.app import app
 from tools.reference.markdown import Page
 
+_HEADERS = "Option", "Default", "Meaning"
 _INTRODUCTION = """\
 # Commands
 
@@ -15,8 +18,7 @@ This page is generated from the texts of `--help` by `make reference`. The same 
 [from Python](reference.md).
 
 A command exits with 0 on success, with 1 if the job or a comparison fails, and with 2 if the
-command line is wrong. [In a script or a CI pipeline](pipelines.md#json) describes the output of
-`--json`."""
+command line is wrong. [Formats and limits](formats.md#json-reports) describes `--json`."""
 
 
 def _is_option(parameter: Any) -> bool:
@@ -49,28 +51,33 @@ def _default(parameter: Any) -> str:
     )
 
 
-def _add_options(page: Page, title: str, command: Any) -> None:
-    rows = []
-    for parameter in command.params:
-        spelling = _spelling(command, parameter)
-        meaning = page.described(f"{title} {spelling}", parameter.help)
-        rows.append((f"`{spelling}`", _default(parameter), meaning))
-    page.add_table(("Option", "Default", "Meaning"), rows)
+def _rows(page: Page, title: str, command: Any) -> list[tuple[str, str, str]]:
+    spellings = {_spelling(command, parameter): parameter for parameter in command.params}
+    return [
+        (
+            f"`{spelling}`",
+            _default(parameter),
+            page.described(f"{title} {spelling}", parameter.help),
+        )
+        for spelling, parameter in spellings.items()
+    ]
 
 
 def page(program: typer.Typer = app) -> Page:
     group: Any = typer.main.get_command(program)
     result = Page("commands.md", [_INTRODUCTION])
-    helps = {name: inspect.cleandoc(c.help or "") for name, c in group.commands.items()}
-    result.add_table(
-        ("Command", "What it does"),
-        ((f"[`{name}`](#{name})", text.partition("\n\n")[0]) for name, text in helps.items()),
-    )
-    result.add("Every command takes `-h` or `--help`. opgraft itself has these options:")
-    _add_options(result, "opgraft", group)
+    tables = {name: _rows(result, name, command) for name, command in group.commands.items()}
+    uses = Counter(row for rows in tables.values() for row in rows if row[0].startswith("`-"))
+    shared = [row for row, count in uses.items() if count > 1]
+    result.add(f"Contents: {', '.join(f'[`{name}`](#{name})' for name in tables)}.")
+    result.add("## Shared options", "Every command takes `-h` or `--help`. Several take these:")
+    result.add_table(_HEADERS, _rows(result, "opgraft", group) + shared)
     for name, command in group.commands.items():
         needed = [_spelling(command, p).split(", ")[-1] for p in command.params if p.required]
         usage = " ".join(["opgraft", name, *needed, "[OPTIONS]"])
-        result.add(f"## {name}", f"```text\n{usage}\n```", result.described(name, helps[name]))
-        _add_options(result, name, command)
+        summary = result.described(name, inspect.cleandoc(command.help or ""))
+        result.add(f"## {name}", f"```text\n{usage}\n```", summary)
+        result.add_table(_HEADERS, [row for row in tables[name] if row not in shared])
+        if flags := [re.findall(r"--[\w-]+", row[0])[0] for row in tables[name] if row in shared]:
+            result.add(f"[Shared options](#shared-options): `{'`, `'.join(flags)}`.")
     return result

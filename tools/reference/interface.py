@@ -45,7 +45,7 @@ def _docstring(item: griffe.Object) -> str:
 
 
 def _parameters(item: griffe.Function | griffe.Class) -> list[griffe.Parameter]:
-    return [parameter for parameter in item.parameters if parameter.name != "self"]
+    return [parameter for parameter in item.parameters if parameter.name not in ("self", "cls")]
 
 
 def _signature(name: str, item: griffe.Function | griffe.Class) -> str:
@@ -117,7 +117,8 @@ def _fields(item: griffe.Class) -> Iterator[tuple[str, str, str]]:
 
 
 def _add_class(page: Page, name: str, item: griffe.Class, *, is_result: bool) -> None:
-    if is_result or "__init__" not in item.members:
+    # A dataclass holds results, and is never made by a user.
+    if is_result or "__init__" not in item.members or "dataclass" in item.labels:
         _add_docstring(page, name, item)
     else:
         _add_callable(page, name, item)
