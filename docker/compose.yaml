@@ -1,4 +1,4 @@
-# Exports, builds and runs a model in a mounted folder, then serves it. See docs/containers.md.
+# Exports, builds and runs a model in a mounted folder, then serves it. See docs/deploying.md.
 #
 #   export WORKSPACE=$PWD RUN_AS=$(id -u):$(id -g)
 #   docker compose -f docker/compose.yaml run --rm run
@@ -56,7 +56,7 @@ services:
     <<: *job
     profiles: [triton]
     # Not the engine, because the default model's loss is a scalar, and Triton's TensorRT backend
-    # takes none. docs/triton.md says how to serve an engine.
+    # takes none. docs/deploying.md says how to serve an engine.
     command: [triton, out/model.onnx, -o, out/models, --name, model]
     depends_on:
       export: { condition: service_completed_successfully }

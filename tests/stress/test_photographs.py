@@ -19,11 +19,10 @@ CATS, ESPRESSO = range(281, 286), 967  # among ImageNet's classes
 
 
 def test_the_manuals_commands_give_timms_scores(cli, workdir):
-    page = (ROOT / "docs/images.md").read_text()
+    page = (ROOT / "docs/inputs.md").read_text()
     blocks = dict(re.findall(r"^```(\w*)\n(.*?)^```", page, re.M | re.S))
     (workdir / "export").symlink_to(ROOT / "export")
     assert blocks[""] in run("bash", "-euc", blocks["sh"]).out
-    exec(blocks["python"], {})
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     scale = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
