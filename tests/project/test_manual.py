@@ -7,19 +7,17 @@ import pytest
 
 from tests.helpers.processes import ROOT, python, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = {
     "operators": [],
     "running": [],
-    "inputs": [],
-    "checking": [],
+    "verifying": ["torch"],
     "training": ["torchvision"],
-    "export": ["torch"],
+    "exporting": ["torch"],
     "converting": ["torch"],
-    "pipelines": [],
-    "profiling": [],
+    "benchmarking": [],
     "building": ["tensorrt_rtx"],
-    "triton": ["tritonclient"],
+    "deploying": ["tritonclient"],
 }
 
 
