@@ -379,7 +379,7 @@ def cache_folder(*names: str) -> Path | None:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
         folder = Path(home, "opgraft", *names).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # an engine holds the model's weights
     except (OSError, RuntimeError):
         return None
     return folder if os.access(folder, os.W_OK) else None
