@@ -21,7 +21,7 @@ pytest.importorskip("torchvision")
 pytestmark = pytest.mark.stress
 
 DETR = "facebook/detr-resnet-50"
-# Drawn by hand on the sample photographs: the image, the category, and x, y, width and height.
+# Model-labelled on the sample photographs: the image, the category, and x, y, width and height.
 PHOTOGRAPHS = "astronaut.jpg", "cameraman.jpg", "cat.jpg", "coffee.jpg"
 CATEGORIES = {1: "person", 17: "cat", 47: "cup", 50: "spoon"}
 OBJECTS = [

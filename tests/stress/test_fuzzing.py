@@ -40,5 +40,5 @@ def test_cpp(name):
 
 @pytest.mark.parametrize("target", fuzzing.SEEDS, ids=lambda target: target.__name__)
 def test_python(target):
-    command = sys.executable, "-m", "support.fuzzing", target.__name__
+    command = sys.executable, "-m", "tests.helpers.fuzzing", target.__name__
     fuzz(*command, seeds=fuzzing.SEEDS[target], env=packages.atheris())
