@@ -113,3 +113,20 @@ def test_a_deformable_convolution_builds_in_float16_too(deformable):
     builds_on_rtx(deformable[0], x=shapes)
     opgraft.convert(deformable[0], "half.onnx", precision="fp16")
     assert builds_on_rtx("half.onnx", x=shapes).precision == "fp16"
+
+
+class Smoothed(torch.nn.Module):
+    def forward(self, x):
+        return (
+            F.interpolate(x, size=(7, 23), mode="bilinear", antialias=True),
+            F.interpolate(x, scale_factor=0.5, mode="bicubic", antialias=True),
+            F.interpolate(x, scale_factor=(0.3, 1.5), mode="bilinear", antialias=True),
+        )
+
+
+def test_an_antialiased_resize_follows_its_scale_factor_at_any_size():
+    sizes = {"x": {2: torch.export.Dim("h", min=8), 3: torch.export.Dim("w", min=8)}}
+    opgraft.export(Smoothed(), torch.rand(1, 2, 20, 24), "m.onnx", dynamic_shapes=sizes)
+    for size in [(20, 24), (33, 17), (10, 45)]:
+        assert_same_results("m.onnx", Smoothed(), torch.rand(1, 2, *size), atol=1e-5)
+    builds_on_rtx("m.onnx", x=((1, 2, 10, 10), (1, 2, 20, 24), (1, 2, 99, 99)))

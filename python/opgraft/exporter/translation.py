@@ -106,6 +106,22 @@ def _deform_conv(x: Any, weight: Any, offsets: Any, mask: Any, bias: Any, *optio
     return record_node(_PLACEHOLDER, "DeformConv", inputs, attributes | grouping, 1)
 
 
+def _antialiased_resize(mode: str) -> Function:
+    """PyTorch's own ignores `scale_factor`, and so is wrong where that gives no whole size."""
+
+    def translate(x: Any, sizes: Any, corners: bool, down: Any = None, across: Any = None) -> Any:
+        op: Any = onnxscript.opset18
+        if down and across and not corners:
+            target = [op.Constant(value_floats=[1.0, 1.0, down, across])]
+        else:
+            target = [None, op.Concat(op.Shape(x, end=2), _as_tensor(sizes), axis=0)]
+        places = {"coordinate_transformation_mode": "align_corners" if corners else "half_pixel"}
+        kernel = {"mode": mode, "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1}
+        return op.Resize(x, None, *target, **kernel, **places)
+
+    return translate
+
+
 def _portable_translations() -> dict[Any, Function]:
     """PyTorch's own fix the size of an adaptive pool, and write a node that TensorRT-RTX lacks."""
     aten = torch.ops.aten
@@ -115,6 +131,8 @@ def _portable_translations() -> dict[Any, Function]:
         aten._adaptive_avg_pool3d.default: average,
         aten.adaptive_max_pool2d.default: maximum,
         aten.adaptive_max_pool3d.default: maximum,
+        aten._upsample_bilinear2d_aa.default: _antialiased_resize("linear"),
+        aten._upsample_bicubic2d_aa.default: _antialiased_resize("cubic"),
     }
     if hasattr(torch.ops.torchvision, "deform_conv2d"):  # once the user's code has imported it
         table[torch.ops.torchvision.deform_conv2d.default] = _deform_conv
