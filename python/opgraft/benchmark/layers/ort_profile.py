@@ -74,9 +74,9 @@ class _Tags:
             twin.name = f"@n{len(self.nodes)}@"
             self.nodes[twin.name] = node
         twins = list(editing.all_values(self.tagged))
-        for value, twin in zip(editing.all_values(model), twins, strict=True):
-            twin.name = f"@v{len(self._values)}@"
-            self._values[twin.name] = value
+        for value, tagged in zip(editing.all_values(model), twins, strict=True):
+            tagged.name = f"@v{len(self._values)}@"
+            self._values[tagged.name] = value
         inner = (node for body in self.tagged.functions.values() for node in body.all_nodes())
         for number, node in enumerate(inner):
             node.name = f"inner_{number}"

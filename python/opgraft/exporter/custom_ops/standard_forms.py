@@ -170,8 +170,8 @@ def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> ir.Fun
     # An optional input that the node leaves out still has its place.
     used = iter(formals)
     graph.inputs.clear()
-    for slot, value in enumerate(node.inputs):
-        formal = ir.Value() if value is None else next(used)
+    for slot, given in enumerate(node.inputs):
+        formal = ir.Value() if given is None else next(used)
         formal.name = f"{prefix}input_{slot}"
         graph.inputs.append(formal)
     outer = [*graph.inputs, *(value for step in graph for value in step.outputs)]

@@ -218,10 +218,8 @@ def abbreviated(size: Any, most: int) -> Any:
     """
     if not isinstance(size, torch.SymInt):
         return size
-    symbol, env = (
-        torch.library.get_ctx().new_dynamic_size(min=1, max=max(most, 2)),
-        size.node.shape_env,
-    )
+    symbol = torch.library.get_ctx().new_dynamic_size(min=1, max=max(most, 2))
+    env: Any = size.node.shape_env
     _FORMULAS.setdefault(env, {})[_expression(symbol)] = size.node.expr
     if size.node.hint is not None:
         # PyTorch 2.9 has the second name.
