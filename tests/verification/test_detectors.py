@@ -85,7 +85,9 @@ def test_a_detector_that_is_blind_at_other_sizes_fails(folder, axis, blind_if):
     assert not report.passed and not report.cases[0].failures
 
 
-def test_annotations_hold_a_conversion_to_a_drop_in_ap(folder, cli):
+@pytest.fixture
+def converted(folder, cli):
+    """Convert with the original's own detections as the annotations."""
     source, paths = folder / "fp32.onnx", sorted((folder / "photos").iterdir())
     objects = [
         {"image_id": number, "category_id": int(label), "bbox": [x, y, right - x, bottom - y]}
@@ -95,15 +97,23 @@ def test_annotations_hold_a_conversion_to_a_drop_in_ap(folder, cli):
     sizes, names = {path.name: (64, 64) for path in paths}, {1: "a", 2: "b", 3: "c"}
     truth = coco.write_annotations("truth.json", sizes, objects, names)
 
-    def converted(*flags):
-        common = "--precision=int8", "-i", folder / "photos", "--annotations", truth, "--json"
+    def run(*flags):
+        common = "-i", folder / "photos", "--annotations", truth, "--json"
         result = cli("convert", source, "-o", "q.onnx", *common, *flags).json()
         before, after = (opgraft.evaluate(m, truth, folder / "photos") for m in (source, "q.onnx"))
         assert result["ap_drop"] == pytest.approx(before.box_ap - after.box_ap, abs=2e-3)
         return result
 
-    loose, strict = converted("--max-drop=1"), converted()
-    print(loose["ap_drop"], strict["ap_drop"], loose["calibration"], strict["calibration"])
+    return run
+
+
+def test_the_drop_in_ap_is_measured(converted):
+    assert converted("--precision=fp16", "--max-drop=0.2")["ap_drop"] <= 0.2
+
+
+@pytest.mark.stress
+def test_int8_gives_up_layers_to_keep_its_ap(converted):
+    loose, strict = converted("--precision=int8", "--max-drop=1"), converted("--precision=int8")
     assert strict["ap_drop"] <= 0.01 < loose["ap_drop"]
     assert strict["calibration"]["layers"] < loose["calibration"]["layers"]
 

@@ -68,9 +68,9 @@ def _baseline(
     judge: Judge, source: ir.Model, samples: Samples | None
 ) -> tuple[Baseline | None, list[str]]:
     """Return a warning if the source cannot be run. A fault in the user's inputs is raised."""
-    reference = judge.reference
+    reference, (original, _) = judge.reference, find_original(source, yolo.from_recipe)
     # Only the first file of a chain of conversions holds example images.
-    metadata = {**find_original(source)[0].metadata_props, **reference.graph.metadata_props}
+    metadata = {**original.metadata_props, **reference.graph.metadata_props}
     make_source = partial(input_source, reference, metadata)
     inputs = CheckInputs(reference, source, make_source, bool(samples))
     try:
@@ -187,11 +187,11 @@ def convert(
     options.check_source(source, precision)
     # In place, the result replaces a link itself, and so lies in the link's own folder.
     place = Path(path).parent / original.name if original else Path(path)
-    origin = conversion.describe_origin(digest(source), original or path_of(source), place)
+    recipe = yolo.recipe_of(source, classes, settings or {}) if detector else None
+    origin = conversion.describe_origin(digest(source), original or path_of(source), place, recipe)
 
     with interruptible(), using_ort_plugins(plugins):
-        if detector:  # the source has other outputs, so it is not this file's original
-            source, origin = yolo.as_detector(source, classes, settings or {}), ""
+        source = yolo.from_recipe(source, recipe) if recipe else source
         whole = editing.normalized(source, keep_plugins=True)
         graph = cleanup.cut(whole, names) if names else whole
         tolerance = tolerance_for(min_cosine) if precision == "int8" else tolerance

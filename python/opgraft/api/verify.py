@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from opgraft.detection.export import yolo
 from opgraft.detection.inputs import input_source
 from opgraft.detection.matching import comparator_for
 from opgraft.engine import profiles
@@ -147,7 +148,7 @@ def verify(
 
         peer = None if other else against
         named = peer if peer is not None or subject.is_engine else onnx_path
-        found = references.find_reference(subject, named)
+        found = references.find_reference(subject, named, yolo.from_recipe)
         comparator = comparator_for(found.graph) or comparator_for(subject.graph)
         metadata = {**subject.source.metadata_props, **found.source.metadata_props}
         # Values are generated from the nodes that read them, which only an ONNX file shows.

@@ -1,8 +1,9 @@
 """What `verify` compares a model with, and what that comparison can show."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +24,9 @@ from opgraft.verification.coverage import Coverage, GraphCoverage
 from opgraft.verification.judge import Judge, Trial
 from opgraft.verification.runnable import ModelCopy
 from opgraft.verification.subjects import Subject, cpu_runtime
+
+# Puts the steps of a recorded recipe around an original again.
+Rebuild = Callable[[ir.Model, dict[str, Any]], ir.Model]
 
 
 def _fits(a: TensorSpec, b: TensorSpec) -> bool:
@@ -59,7 +63,7 @@ def _check_same_tensors(tested: ir.Model, reference: ir.Model) -> None:
         )
 
 
-def find_original(model: ir.Model) -> tuple[ir.Model, str | None]:
+def find_original(model: ir.Model, rebuild: Rebuild) -> tuple[ir.Model, str | None]:
     """Follow the conversions back as far as their files are there. Also say why that ended."""
     name, place = name_of(model), path_of(model)
     try:
@@ -71,9 +75,11 @@ def find_original(model: ir.Model) -> tuple[ir.Model, str | None]:
             return model, f"{path}, the original of {name}, does not exist"
         if digest(source := load_model(path)) != origin.sha256:
             return model, f"{path} has changed since {name} was converted from it"
+        if origin.recipe:
+            return rebuild(source, origin.recipe), None
     except OpgraftError as error:
         return model, str(error)
-    return find_original(source)
+    return find_original(source, rebuild)
 
 
 @dataclass(frozen=True)
@@ -84,10 +90,10 @@ class ReferenceModel:
     warnings: Sequence[str] = ()
 
 
-def find_reference(subject: Subject, named: ModelLike | None) -> ReferenceModel:
+def find_reference(subject: Subject, named: ModelLike | None, rebuild: Rebuild) -> ReferenceModel:
     """Take the named model, or else the original, or else the model itself."""
     source = subject.source
-    found, obstacle = find_original(source) if named is None else (load_model(named), None)
+    found, obstacle = find_original(source, rebuild) if named is None else (load_model(named), None)
     is_copy = named is not None and not subject.is_engine and digest(found) == digest(source)
     if found is source or is_copy:
         remedy = "Put it back, or name it with `against`"

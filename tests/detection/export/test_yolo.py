@@ -134,17 +134,20 @@ def test_it_converts_and_builds_with_no_wait_for_a_size(cli, precision):
         Image.fromarray(frame(700 + seed, 900, seed)).save(f"photos/{seed}.png")
     assert convert(cli, "--precision", precision, "-i", "photos").json()["precision"] == precision
     assert "DeviceToShapeHost" not in layers_of_engine("m.onnx")
+    report = opgraft.verify("m.onnx", "photos/0.png")
+    assert report.passed and "yolo.onnx" in report.reference
 
 
 def test_settings_and_names_replace_the_files_own(cli):
     save_yolo(size="h, w", names=None)
-    convert(cli).fails("leaves its size open", "--arg")
+    convert(cli, "--classes", "a,b,c").fails("leaves its size open", "--arg")
     convert(cli, "--arg", "size=64x96").fails("ambiguous", "--classes")
     convert(cli, "--arg", "nms_tresh=1").fails("did you mean 'nms_thresh'")
     Path("names.json").write_text(json.dumps(NAMES))
     settings = "size=64x96", "nms_thresh=0.3", "score_thresh=0.6", "detections_per_img=9"
     convert(cli, "--classes", "names.json", *(f"--arg={text}" for text in settings)).json()
     assert_as_in_pytorch(frame(100, 120), iou=0.3, least=0.6, most=9)
+    assert "yolo.onnx" in opgraft.verify("m.onnx").reference
 
 
 def test_a_list_that_is_one_short_does_not_turn_a_class_into_objectness(cli):

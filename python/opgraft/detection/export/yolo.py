@@ -187,9 +187,9 @@ def _join(model: ir.Model, added: ir.Graph, network_input: ir.Value, prepared: i
     standard_forms.write_standard_forms(model)
 
 
-def as_detector(source: ir.Model, classes: Classes, given: Mapping[str, Any]) -> ir.Model:
-    """Return a copy that takes uint8 frames of any size, and has a detector's outputs."""
-    settings: dict[str, Any] = _DEFAULTS | checked_settings("YOLO", given, _SETTING_TYPES)
+def recipe_of(source: ir.Model, classes: Classes, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The file stores this, so that `verify` can make the detector of its original again."""
+    settings = _DEFAULTS | checked_settings("YOLO", given, _SETTING_TYPES)
     if KEY in source.metadata_props:
         raise ArgumentError("the model is a detector already; leave out `detector`")
     # These heads can have the very shape of a raw one, such as that with an angle for objectness.
@@ -197,10 +197,16 @@ def as_detector(source: ir.Model, classes: Classes, given: Mapping[str, Any]) ->
         raise ArgumentError(f"a YOLO model for the task {task!r} is not supported, only 'detect'")
     if _metadata(source, "end2end") or "'nms': True" in source.metadata_props.get("args", ""):
         raise ArgumentError(f"the model already chooses its detections; {_RAW_HEAD}")
+    return {"classes": _class_names(source, classes), "settings": settings}
+
+
+def from_recipe(source: ir.Model, recipe: Mapping[str, Any]) -> ir.Model:
+    """Return a copy that takes uint8 frames of any size, and has a detector's outputs."""
+    recipe = recipe_of(source, list(recipe.get("classes", ())), recipe.get("settings", {}))
+    names, settings = recipe["classes"], recipe["settings"]
     model = opset.at_opset(editing.normalized(source, keep_plugins=True), standard_forms.MIN_OPSET)
     shape = _input_shape(model, settings.get("size"))
     head_name, values = _try_head(model, shape)
-    names = _class_names(model, classes)
     axis = _columns_axis(values, len(names), settings.get("boxes_axis"), shape[2:])
 
     op, (images,) = Writer("yolo/"), (v for v in model.graph.inputs if not v.is_initializer())

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import quote, unquote
 
 import onnx_ir as ir
@@ -27,16 +27,20 @@ class Origin(BaseModel):
     sha256: str  # of the model, followed by its external data
     # Relative to the converted model. None: the source was in memory.
     path: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None
+    recipe: dict[str, Any] | None = None  # of the steps that were put around the source, if any
 
     def find(self, converted: Path) -> Path | None:
         relative = unquote(self.path or "", errors="surrogateescape")
         return converted.resolve().parent / relative if relative else None
 
 
-def describe_origin(digest: str, source: Path | None, converted: Path) -> str:
+def describe_origin(
+    digest: str, source: Path | None, converted: Path, recipe: dict[str, Any] | None = None
+) -> str:
     """The path is percent-encoded, since a file's name need not be UTF-8."""
     relative = files.relative_to_file(source, converted)
-    return Origin(sha256=digest, path=relative and quote(os.fsencode(relative))).model_dump_json()
+    origin = Origin(sha256=digest, path=relative and quote(os.fsencode(relative)), recipe=recipe)
+    return origin.model_dump_json(exclude=None if recipe else {"recipe"})
 
 
 def read_origin(model: ir.Model, name: str) -> Origin | None:
