@@ -121,7 +121,7 @@ class Runnable:
         fused = self._optimize and self.is_quantised and fits_in_memory(graph)
         as_constants = fused or self._device != "cpu"
         graph, weights = serde.without_weights(
-            graph, lambda w: as_constants or _stays_in_the_graph(w)
+            graph, lambda w: as_constants or _stays_in_the_graph(w), in_place=True
         )
         if not self.kernels:
             opset.add_missing_forms(graph)
@@ -137,9 +137,7 @@ class Runnable:
     ) -> dict[str, Any]:
         names = tuple(names)
         if (opened := self._sessions.pop(key := (names, tuple(forced)), None)) is None:
-            is_whole = not forced and names == self._outputs
-            graph = self.graph if is_whole else ModelCopy(self.graph, forced).computing(names)
-            opened = self._open(graph)
+            opened = self._open(ModelCopy(self.graph, forced).computing(names))
         self._sessions = dict([*self._sessions.items(), (key, opened)][-_OPEN_SESSIONS:])
         session, weights = opened
         inputs = {**weights, **self._unshared(feed), **forced}

@@ -191,13 +191,13 @@ def _is_large(tensor: ir.TensorProtocol | None) -> bool:
 
 
 def without_weights(
-    model: ir.Model, keep: Callable[[ir.TensorProtocol], bool] | None = None
+    model: ir.Model, keep: Callable[[ir.TensorProtocol], bool] | None = None, in_place: bool = False
 ) -> tuple[ir.Model, dict[str, ir.TensorProtocol]]:
     """Return a copy in which the large and the external weights are inputs, and those weights.
 
     The copy is quick to serialise, whatever the model's size. `keep` chooses weights that stay.
     """
-    model, weights = copy(model), {}
+    model, weights = model if in_place else copy(model), {}
     for name, value in list(model.graph.initializers.items()):
         held = value.const_value
         if held and (_is_large(held) or isinstance(held, FileTensor)) and not (keep and keep(held)):
