@@ -228,3 +228,11 @@ def test_a_record_cannot_excuse_lost_objects_with_a_threshold_of_its_own():
     model.metadata_props[0].value = model.metadata_props[0].value.replace("0.05", "0.98")
     inputs = {f"in_{name}": value for name, value in actual.items()}
     assert not opgraft.verify(model, inputs, expect=expected).passed
+
+
+@pytest.mark.parametrize(("column", "change"), [(BOX, lambda b: b + 3), (LABEL, lambda n: n + 60)])
+def test_only_an_unsure_detection_at_the_threshold_may_become_another(column, change):
+    for score, passed in ((0.07, True), (0.1, False)):
+        rows = changed(listed(20), 19, SCORE, lambda _, score=score: score)
+        boxes = judge(changed(rows, 19, column, change), rows, precision="fp16")["boxes"]
+        assert (boxes.passed, boxes.witnesses) == (passed, ("tied choice",) * passed)

@@ -39,6 +39,7 @@ _EACH = {
 _FINE, _COARSE = Limits(0.1, 0.003, 0.005, 0.005), Limits(0.2, 0.007, 0.02, 0.015)
 _MEAN = {"fp32": _EACH["fp32"], "tf32": _FINE, "fp16": _FINE}
 _LEANING_SHARE = 0.5
+_CONFIDENT_SHARE = 0.5  # of the best score
 
 # Two boxes with one label are the same object if no edge is further away than this.
 _SAME_PIXELS, _SAME_SHARE = 4.0, 0.35
@@ -175,13 +176,24 @@ class _Image:
         alone = max(len(self.lost), len(self.extra)) if name == self._record.boxes else 0
         return int((self.shares(name) > 1).sum()) + alone
 
-    def accept_at_the_cut(self) -> None:
+    def accept_ties(self, choices_are_known: bool) -> None:
         """A score that is close to the threshold, or to a full list's last, is a tie."""
         got, want, window = self.got, self.want, self._each.score / 10
         threshold = self._record.score_threshold
         if (want.scores < threshold - window).any():  # then it is not the reference's own
             threshold = 0.0
-        cuts = np.full(len(want.scores), max(threshold + self._each.score, got.last + window))
+        # An unsure detection that may be lost may also move, or become another.
+        near = threshold + self._each.score
+        unsure = min(near, _CONFIDENT_SHARE * want.scores.max(initial=0))
+        for name in self.allowed.keys() - {self._record.scores}:
+            errors = np.nan_to_num(self.errors[name], posinf=0) * (want.scores < unsure)
+            self.allowed[name] = np.maximum(self.allowed[name], 2 * errors)
+        gone = {row for row in self.lost if want.scores[row] < unsure}
+        new = [r for r in self.extra if got.scores[r] < unsure and np.isfinite(got.boxes[r]).all()]
+        self.lost, self.extra = self.lost - gone, self.extra - set(new[: len(gone)])
+        if choices_are_known:
+            return
+        cuts = np.full(len(want.scores), max(near, got.last + window))
         cuts[:1] = threshold + window  # an image's best detection needs the closest evidence
         self.lost = {row for row in self.lost if want.scores[row] > cuts[row]}
         low, high = threshold - window, max(threshold, want.last) + window
@@ -290,12 +302,13 @@ class DetectionComparison:
         return list(map(self._difference, self._record.outputs))
 
     def admit(self, other: Outputs, witness: WitnessName) -> None:
-        if not other:
-            for image in self._images:
-                image.accept_at_the_cut()
-        elif other.keys() >= set(self._record.outputs):
+        if other.keys() >= set(self._record.outputs):
             for image, found in zip(self._images, _by_image(self._record, other), strict=False):
                 image.admit(found)
+
+    def accept_ties(self, choices_are_known: bool) -> None:
+        for image in self._images:
+            image.accept_ties(choices_are_known)
 
     def needs_noise(self, runs: int) -> bool:
         self._wrong.append(wrong := max(found.wrong for found in self.differences()))
@@ -346,7 +359,7 @@ class DetectionComparator:
         images, worst = [image for run in summaries for image in run], dict[str, Difference]()
         for key in dict.fromkeys(key for image in images for key in image):
             scores, errors, limits = np.hstack([image[key] for image in images if key in image])
-            confident = (scores >= scores.max(initial=0) / 2) & ~np.isnan(errors)
+            confident = (scores >= _CONFIDENT_SHARE * scores.max(initial=0)) & ~np.isnan(errors)
             found = _mean(*key, errors[confident], limits[confident])
             worst[found.name] = max(worst.get(found.name, found), found, key=lambda one: one.share)
         return list(worst.values())

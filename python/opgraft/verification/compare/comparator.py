@@ -16,10 +16,10 @@ class Comparison(Protocol):
     def differences(self) -> list[Difference]: ...
 
     def admit(self, other: Outputs, witness: WitnessName) -> None:
-        """Accept the differences that `other`, a result of the reference too, shows as well.
+        """Accept the differences that `other`, a result of the reference too, shows as well."""
 
-        With no outputs in `other`, accept the ties that the expected results show by themselves.
-        """
+    def accept_ties(self, choices_are_known: bool) -> None:
+        """Accept the ties that the expected results show. Known choices need no guess at them."""
 
     def needs_noise(self, runs: int) -> bool:
         """Say whether another run under noise may help, after this many."""

@@ -203,6 +203,9 @@ class TensorComparison:
                 self._slack[name] = np.maximum(self._slack[name], slack)
                 self._found[name] = self._compare(name)
 
+    def accept_ties(self, choices_are_known: bool) -> None:
+        """Plain outputs do not say which of their values are scores."""
+
     def needs_noise(self, runs: int) -> bool:
         failed = [found.name for found in self.differences() if not found.passed]
         return runs < _NOISY_RUNS and (not failed or any(map(self._may_be_unstable, failed)))

@@ -1,4 +1,4 @@
-"""What a witness is given: results that differ from the expected ones, and two ways to testify."""
+"""What a witness is given: results that differ from the expected ones, and ways to testify."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -86,9 +86,13 @@ class Dispute:
     def admit(self, outputs: Outputs, witness: WitnessName) -> None:
         """Accept the differences that these results of the reference show as well."""
         self.comparison.admit(outputs, witness)
-        before = {one.name for one in self.open}
-        self._record([one for one in self.comparison.differences() if one.name in before], witness)
+        self._record(self.comparison.differences(), witness)
+
+    def accept_ties(self, choices_are_known: bool) -> None:
+        self.comparison.accept_ties(choices_are_known)
+        self._record(self.comparison.differences(), "tied choice")
 
     def _record(self, differences: list[Difference], witness: WitnessName) -> None:
         for after in differences:
-            self.found[after.name] = _credited(self.found[after.name], after, witness)
+            if "float64 run" not in (before := self.found[after.name]).witnesses:
+                self.found[after.name] = _credited(before, after, witness)

@@ -234,11 +234,11 @@ class _Ties:
 
 
 def tied_choice(dispute: Dispute, reference: Runnable | None) -> None:
-    if ties := reference and _Ties(dispute, reference):
+    dispute.accept_ties(choices_are_known=True)  # it needs no run
+    if dispute.open and (ties := reference and _Ties(dispute, reference)):
         for step in (ties.follow_choices, ties.shift_thresholds, ties.break_hidden_ties):
             # Choices that the reference cannot run with are no ties.
             with contextlib.suppress(OpgraftError):
                 if dispute.open:
                     step()
-    if not dispute.choices:  # choices that were followed leave nothing to doubt
-        dispute.admit({}, "tied choice")
+    dispute.accept_ties(bool(dispute.choices))
