@@ -130,7 +130,7 @@ def _scaled_back(found: Prediction, filled: Size, size: Size) -> Prediction:
             mask[:] = resized(part[..., None] * np.uint8(255), *size)[..., 0] > 127
     if keypoints is not None:
         keypoints = keypoints * np.append(factors, np.float32(1))
-    inside = np.clip(boxes, 0, np.tile(np.float32(size[::-1]), 2))
+    inside = np.clip(boxes, 0, np.array(size[::-1] * 2, np.float32))
     return replace(
         found, size=size, boxes=inside, keypoints=keypoints, _masks=masks, _mask_boxes=boxes
     )

@@ -26,7 +26,8 @@ ZERO_EPS_MODELS = (
     "retinanet_resnet50_fpn",
 )
 
-_Count, _Number = pydantic.PositiveInt, pydantic.FiniteFloat
+_Count = pydantic.PositiveInt
+_Number = pydantic.FiniteFloat
 _Length = pydantic.confloat(gt=0, allow_inf_nan=False)
 _PerLevel: Any = list[_Length | list[_Length]] | _Length  # type: ignore[valid-type]
 # The type of each setting that torchvision's signatures do not give by a default.
@@ -125,7 +126,7 @@ def _with_anchors(old: Any, settings: Mapping[str, Any]) -> nn.Module:
                 f"{key} needs {count} entries, like the usual {_anchor_settings(old)[key]}, and "
                 f"has {len(given)}"
             )
-    ratios = [np.ravel(level).tolist() for level in ratios]
+    ratios = [np.asarray(level).ravel().tolist() for level in ratios]
     generator: nn.Module = (
         DefaultBoxGenerator(ratios, scales=np.ravel(sizes).tolist(), steps=old.steps, clip=old.clip)
         if by_scales

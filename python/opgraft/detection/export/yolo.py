@@ -72,8 +72,8 @@ def _input_shape(model: ir.Model, size: Any) -> list[int]:
             f"a YOLO network takes floats (batch, 3, height, width), but this takes {given}; "
             f"{_RAW_HEAD}"
         )
-    is_fixed = all(isinstance(side, int) for side in sides)
-    if not (size := read_resize(size or (sides if is_fixed else _metadata(model, "imgsz")))):
+    own: Any = sides if all(isinstance(side, int) for side in sides) else _metadata(model, "imgsz")
+    if not (size := read_resize(size or own)):
         raise ArgumentError(
             "the file leaves its size open; give the one that it was trained at in `settings`, "
             "such as size=640"
@@ -210,6 +210,7 @@ def from_recipe(source: ir.Model, recipe: Mapping[str, Any]) -> ir.Model:
     axis = _columns_axis(values, len(names), settings.get("boxes_axis"), shape[2:])
 
     op, (images,) = Writer("yolo/"), (v for v in model.graph.inputs if not v.is_initializer())
+    assert images.dtype is not None and images.shape is not None
     head = next(value for value in model.graph.outputs if value.name == head_name)
     frames = op.input(UINT8_INPUT.name)
     prepared, margins, scale = _letterbox(op, frames, shape)

@@ -59,7 +59,7 @@ def for_real_rows(step: Callable[..., Tensor], real: Tensor, *inputs: Tensor) ->
     else:
         result = step(*inputs)
         result = torch.where(keep.view(-1, *[1] * (result.ndim - 1)), result, 0)
-    return result.unflatten(0, real.shape)
+    return torch.unflatten(result, 0, real.shape)
 
 
 def mask_probabilities(heads: Any, crops: Tensor, labels: Tensor) -> Tensor:
@@ -292,7 +292,7 @@ class RCNN(TorchvisionFamily):
         )
 
     def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
-        heads, crops = model.roi_heads, []
+        heads, crops = model.roi_heads, list[Tensor]()
         for kind in _head_kinds(heads):
             self._fix_scales(getattr(heads, f"{kind}_roi_pool"))
 
