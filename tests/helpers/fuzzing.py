@@ -1,6 +1,6 @@
 """Fuzz targets for what Python parses. Each may refuse its input with our error, and no other.
 
-Under atheris: python -m support.fuzzing TARGET [libFuzzer's arguments]
+Under atheris: python -m tests.helpers.fuzzing TARGET [libFuzzer's arguments]
 """
 
 import contextlib

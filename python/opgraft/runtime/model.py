@@ -295,7 +295,7 @@ class Model(abc.ABC):
         return interruption.call(run, inputs, on_conversion, device_outputs, out, stream)
 
     def stage(self, array: Array) -> Any:
-        """Upload an input now, while another thread runs the model. On a CPU, return it as is."""
+        """Upload `array` now, while another thread runs the model. On a CPU, return it as is."""
         return self._runner().stage(array)
 
     def time(self, inputs: Mapping[str, Any]) -> Timing:

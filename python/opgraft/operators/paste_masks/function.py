@@ -96,6 +96,7 @@ def run_lengths(
     """Return COCO's compressed `counts` for one image's `masks` (N, h, w) in their `boxes` (N, 4).
 
     They equal `paste_masks` with `binarize=threshold` and then pycocotools, but no pixel is made.
+    `size` and `preset` are as for that function, and `threshold` is its `binarize`.
     """
     node = DESCRIPTION.node(attributes(preset, real_number("threshold", threshold)))
     crops, corners, sides = _as_inputs(masks, boxes, size)
