@@ -112,7 +112,7 @@ def _anchor_settings(generator: Any) -> dict[str, Any]:
 def _with_anchors(old: Any, settings: Mapping[str, Any]) -> nn.Module:
     """One list of ratios serves every level. One list of sizes has a size for each level."""
     sizes, ratios = (settings.get(key, usual) for key, usual in _anchor_settings(old).items())
-    sizes, ratios = ([given] if np.isscalar(given) else given for given in (sizes, ratios))
+    sizes, ratios = (list[Any]([one] if np.isscalar(one) else one) for one in (sizes, ratios))
     levels = len(old.aspect_ratios)
     if all(map(np.isscalar, ratios)):
         ratios = [ratios] * levels
