@@ -124,7 +124,8 @@ class Judge:
             share: witnesses are called where an output uses more than this of its allowance.
             pool: is given this run's summary.
         """
-        tolerances, found, rest = self.tolerances(trial.origin), [], dict(trial.expected)
+        tolerances, rest = self.tolerances(trial.origin), dict(trial.expected)
+        found: list[Difference] = []
         tested = tested if tested and tested.shows_cheaply else None
         for comparator in filter(None, (self.comparator, self._tensors)):
             if not (expected := rest and {n: rest.pop(n) for n in comparator.select(rest)}):

@@ -115,7 +115,7 @@ def clipped_like(original: ir.Model, quantised: ir.Model) -> ir.Model:
         integers, scale, zero = map(editing.constant, (*node.inputs, None)[:3])
         if integers is None and scale is not None and zero is not None and scale.size == 1:
             steps = np.iinfo(zero.dtype.numpy())
-            ends = (np.float32([steps.min, steps.max]) - zero.numpy()) * scale.numpy()
+            ends = (np.array([steps.min, steps.max], np.float32) - zero.numpy()) * scale.numpy()
             for user, slot in node.outputs[0].uses():
                 if layer := layers.get(user.name):
                     clipped = copy.add("Clip", layer.inputs[slot], *ends, before=layer)

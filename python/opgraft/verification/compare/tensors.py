@@ -196,7 +196,7 @@ class TensorComparison:
     def admit(self, other: Outputs, witness: WitnessName) -> None:
         for name, expected in self._expected.items():
             comparable = isinstance(expected, np.ndarray) and self._first[name].error > 0
-            if not comparable or np.shape(other.get(name)) != expected.shape:
+            if not comparable or np.shape(other.get(name, ())) != expected.shape:
                 continue
             if witness == "tied choice" or self._may_be_unstable(name):
                 slack = _slack(expected, other[name], witness, self._tolerances[name])
