@@ -20,6 +20,11 @@ ZEROS = {
     "fp16": ("zero = Cast<to = 1>(z)", {"z": np.float16(0)}),
     "int8": ("zero = DequantizeLinear(z, one)", {"z": np.int8(0), "one": np.float32(1)}),
 }
+# The same in fp16, but as a difference of large numbers, which rounding moves by about 0.1.
+UNSTABLE_ZERO = (
+    "sum = MatMul(a, w) wide = Cast<to = 1>(z) zero = Add(sum, wide)",
+    {"a": np.float32([[60, -60]]), "w": np.float32([[1], [1]]), "z": np.float16(0)},
+)
 
 
 def listed(count=100, seed=0):
@@ -52,7 +57,9 @@ def echo(example, precision, kind):
     declared = [f"{types[v.dtype.name]}{list(v.shape)} {{0}}{name}" for name, v in example.items()]
     inputs, results = (", ".join(declared).format(prefix) for prefix in ("in_", ""))
     copies = " ".join(f"{name} = Identity(in_{name})" for name in example if name != "scores")
-    zero, constants = ZEROS[precision]
+    zero, constants = ZEROS.get(precision, UNSTABLE_ZERO)
+    if precision == "unstable":  # as in a real detector, the boxes are in fp16 too
+        copies = copies.replace("Identity(in_boxes)", "Add(in_boxes, wide)")
     text = f"({inputs}) => ({results}) {{ {zero} scores = Add(in_scores, zero) {copies} }}"
     model = models.parse(text, **constants)
     record = {"input": None, "masks": "masks", "mask_kind": kind, "score_threshold": 0.05}
@@ -236,3 +243,13 @@ def test_only_an_unsure_detection_at_the_threshold_may_become_another(column, ch
         rows = changed(listed(20), 19, SCORE, lambda _, score=score: score)
         boxes = judge(changed(rows, 19, column, change), rows, precision="fp16")["boxes"]
         assert (boxes.passed, boxes.witnesses) == (passed, ("tied choice",) * passed)
+
+
+@pytest.mark.parametrize(
+    ("model", "score", "passes"),
+    [("unstable", 0.1, True), ("unstable", 0.6, False), ("fp16", 0.1, False)],
+)
+def test_a_duplicate_may_have_only_the_score_by_which_its_object_is_unstable(model, score, passes):
+    (first,) = listed(1)
+    found = judge([first, [first[BOX] + 1, score, *first[LABEL:]]], [first], model)["boxes"]
+    assert (found.passed, "unstable value" in found.witnesses) == (passes, passes)

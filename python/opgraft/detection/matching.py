@@ -80,11 +80,16 @@ def _by_image(record: Detections, outputs: Outputs) -> list[_Found]:
     return images
 
 
-def _partners(found: _Found, other: _Found) -> Array:
-    """Return each detection's row in `other`, or -1. No tolerance changes the answer."""
+def _distances(found: _Found, other: _Found) -> Array:
+    """Measure every pair of detections. Up to 1, the two show the same object."""
     reach = np.maximum(_SAME_PIXELS, _SAME_SHARE * found.sides)[:, None]
     apart = np.abs(found.boxes[:, None] - other.boxes).max(axis=2, initial=0) / reach
-    rows, others = np.nonzero((found.labels[:, None] == other.labels) & (apart <= 1))
+    return np.where(found.labels[:, None] == other.labels, apart, np.inf)
+
+
+def _partners(found: _Found, other: _Found) -> Array:
+    """Return each detection's row in `other`, or -1. No tolerance changes the answer."""
+    rows, others = np.nonzero((apart := _distances(found, other)) <= 1)
     costs = apart[rows, others] + np.abs(found.scores[rows] - other.scores[others])
     partner, taken = np.full(len(found.boxes), -1), set()
     for at in np.argsort(costs, kind="stable"):  # the closest choose first
@@ -211,6 +216,12 @@ class _Image:
         new = np.flatnonzero((alike >= 0) & ~np.isin(alike, again))
         close = np.abs(other.scores[alike[new]] - self.got.scores[new]) <= 2 * self._each.score
         self.extra -= set(new[close].tolist())
+        # Without NMS, a second detection of an object can take score from the first, or give it.
+        swings, kept = np.zeros(len(again)), again >= 0
+        swings[kept] = factor * np.abs(other.scores[again[kept]] - self.want.scores[kept])
+        for rows, found in ((self.extra, self.got), (self.lost, self.want)):
+            room = ((_distances(found, self.want) <= 1) * swings).max(axis=1, initial=0)
+            rows.difference_update(np.flatnonzero((found.scores <= room) & (room > 0)).tolist())
 
     def fault(self, name: str) -> str:
         """Describe the detection that is most plainly wrong."""

@@ -276,6 +276,7 @@ class _Repair:
 
     def run(self) -> list[Case]:
         """Add to `kept` until every trial passes. A change may upset an earlier trial."""
+        branches = any(node.op_type == "If" for node in self._inserter.model.graph.all_nodes())
         while True:
             cases, pool, settled = list[Case](), Pool(), None
             for trial in self._baseline.trials():
@@ -283,7 +284,7 @@ class _Repair:
                     outcome = self._repair(trial, outcome)
                 settled = len(self.kept) if settled is None else settled
                 # Other inputs run other nodes only if the graph branches.
-                if not cases or list(self._inserter.model.graph.subgraphs()):
+                if not cases or branches:
                     self._make_it_run(trial)
                 cases.append(make_case(trial, outcome.outputs))
                 pool.runs += outcome.pool.runs
