@@ -14,12 +14,20 @@ CXX_SOURCES = $(shell find plugins tests benchmarks -name '*.h' -o -name '*.cpp'
 install = PATH="$(abspath $1)/bin:$$PATH" $1/bin/python -m pip install --quiet --no-build-isolation \
 	--editable ".[$2]" $3 -Cbuild-dir=$1/build -Ccmake.define.OPGRAFT_WERROR=$(WERROR)
 
-.PHONY: demo test lint format reference bench stress gpu-check wheel image image-test lock develop prerequisites clean
+.PHONY: demo quick test lint format reference bench stress gpu-check wheel image image-test lock develop prerequisites clean
 
 demo: $(VENV)/ready
 	@echo "Installing and compiling. The first time takes a minute or two."
 	@$(call install,$(VENV),cpu$(comma)$(RTX))
 	$(BIN)/opgraft demo $(ARGS)
+
+# Fast tests, for use while editing Python. They run on what `make develop` last compiled.
+QUICK = $(addprefix tests/,inputs runtime formats verification conversion/test_convert.py \
+	onnx_model/test_storage.py engine/test_runner.py cli/test_run.py detection/test_matching.py \
+	detection/test_evaluate.py) --ignore tests/verification/test_detectors.py
+
+quick: $(VENV)/ready
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal $(QUICK) $(ARGS)
 
 test: develop
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)

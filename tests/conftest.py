@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from opgraft.support import gpu
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# PyTorch's idle threads would otherwise spin on the cores that the other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile(
     "seeded",

@@ -22,6 +22,8 @@ MISSING = {
     "export": "absent.py:make -o m.onnx",
     "convert": "absent.onnx -o m.onnx --precision fp16",
     "build": "absent.onnx -o m.engine",
+    "predict": "absent.onnx photo.jpg -o out",
+    "evaluate": "absent.onnx --annotations val.json --images val",
     "run": "absent.onnx -i in.npz -o out.npz",
     "triton": "absent.onnx -o out",
 }

@@ -46,10 +46,12 @@ def assert_equals_the_pipeline(path, folder, sizes=SIZES):
         assert list(found.names) == [NAMES[label] for label in found.labels]
 
 
+@pytest.mark.stress
 def test_the_file_gives_the_pipelines_results_at_any_size(exported, folder):
     assert_equals_the_pipeline(exported, folder)
 
 
+@pytest.mark.stress
 def test_the_images_of_a_batch_do_not_touch_each_other(exported):
     frames = np.stack([photograph(name, 120, 170) for name in ("coffee", "cat", "astronaut")])
     with opgraft.load(exported) as model:
@@ -60,6 +62,7 @@ def test_the_images_of_a_batch_do_not_touch_each_other(exported):
     assert np.ptp(together["scores"][:, 0]) > 1e-3
 
 
+@pytest.mark.stress
 def test_the_file_builds_for_any_photograph(exported, workdir):
     pytest.importorskip("tensorrt_rtx")
     assert "DeviceToShapeHost" not in layers_of_engine(exported)

@@ -5,11 +5,12 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import opgraft
 from tests.doubles.machine import plug_in
-from tests.helpers import models, rigs
+from tests.helpers import cases, models, rigs
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -52,7 +53,8 @@ def test_build_warns_and_writes_and_loading_gives_advice_that_works(h200, cli):
 
 
 def test_the_demo_says_so(h200, cli):
-    assert REASON in cli("demo", "--json").json()["steps"][-1]["result"]
+    np.savez("in.npz", **cases.make_inputs())
+    assert REASON in cli("demo", "--inputs", "in.npz", "--json").json()["steps"][-1]["result"]
 
 
 def test_the_gpu_tests_skip_so_that_their_stage_has_not_run(h200):

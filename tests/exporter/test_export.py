@@ -27,6 +27,7 @@ def both_ways(feed):
     return [session(model, library=library).run(None, feed) for library in (True, False)]
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("path", cases.vectors("mask"))
 def test_recorded_mask_vectors(path):
     data, options = cases.read_vector(path)

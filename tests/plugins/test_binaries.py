@@ -44,11 +44,9 @@ def operator_of(source):
 
 @needs_nvcc
 @pytest.mark.parametrize("source", sorted((ROOT / "plugins").rglob("*.cu")), ids=operator_of)
-@pytest.mark.parametrize("gpus", ["newest", pytest.param("all", marks=pytest.mark.stress)])
-def test_cuda_kernels_never_spill_and_store_128_bits(source, gpus, tmp_path):
+@pytest.mark.stress
+def test_cuda_kernels_never_spill_and_store_128_bits(source, tmp_path):
     targets = _native.CUDA_ARCHITECTURES.split(",")
-    if gpus == "newest":
-        targets = [max(targets, key=int)]
     codes = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in targets]
     compile_ = [
         "nvcc",

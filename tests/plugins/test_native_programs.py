@@ -77,6 +77,7 @@ def test_streaming_stores(level):
         cases.assert_same(y, relu_reference.thresholded_relu(x, 1.0, 3.0))
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("headers", native.header_versions()[:1])
 def test_the_host_for_a_real_card_links_with_the_shipped_plugins(headers):
     """It runs only with a GPU. With no request, it starts and ends."""

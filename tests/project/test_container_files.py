@@ -75,6 +75,7 @@ def command_of(service):
     return shlex.split(defaults(command)) if isinstance(command, str) else map(defaults, command)
 
 
+@pytest.mark.stress
 def test_the_compose_jobs_run_in_order_and_the_servers_match_them(cli, request):
     pytest.importorskip("torch")
     pytest.importorskip("tritonclient")

@@ -155,6 +155,7 @@ def version_header(version):
 HIDDEN_HEADERS = ";".join([*native.tensorrt_headers(), "/usr/local/include"])
 
 
+@pytest.mark.stress
 @pytest.mark.skipif(not (_native.CUDA_VERSION and shutil.which("nvcc")), reason="needs nvcc")
 def test_missing_headers_are_fetched_for_each_version_that_the_channel_has(workdir):
     def plugins(*versions):

@@ -81,8 +81,7 @@ def test_no_shared_file_names_an_operator():
     }
     # These use an operator as any user would: to show it, to probe with it, or in a help text.
     users = tuple(
-        f"python/opgraft/{path}"
-        for path in ("demo/", "doctor/onnxruntime.py", "cli/", "detection/")
+        f"python/opgraft/{path}" for path in ("demo/", "doctor/report.py", "cli/", "detection/")
     )
     own = tuple(
         f"{root}/operators/{name}/"
@@ -99,6 +98,7 @@ def test_no_shared_file_names_an_operator():
     ]
     naming = {str(path.relative_to(ROOT)) for path in sources if names.search(path.read_text())}
     users += ("plugins/bindings/module.cpp",)  # run lengths, which are text and not a tensor
+    users += ("plugins/operators/fast_top_k/",)  # which ranks its scores as FixedNms does
     # These know what NMS or RoIAlign means, and old pickles' names.
     knowing = "exporter/custom_ops/torchvision_ops", "engine/building/failures", "migration"
     users += tuple(f"python/opgraft/{path}" for path in (*knowing, "verification/witnesses/"))

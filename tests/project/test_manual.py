@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 RUNNABLE = {
     "operators": [],
     "running": [],
-    "verifying": ["torch"],
+    "verifying": [],
     "training": ["torchvision"],
     "exporting": ["torch"],
     "converting": ["torch"],

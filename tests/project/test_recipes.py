@@ -70,12 +70,10 @@ def export_verify_and_build(cli, factory, precision):
     ("factory", "precision"),
     [
         ("mask_branch:small", "fp16"),
-        ("jasper:small", "fp16"),
-        ("resnet18:make", "fp16"),
         # An export in fp16 is checked in fp32 first.
         *(
             pytest.param(factory, "fp16", marks=pytest.mark.stress)
-            for factory in ("jasper:make", "distilgpt2:make")
+            for factory in ("jasper:small", "resnet18:make", "jasper:make", "distilgpt2:make")
         ),
         *(
             pytest.param(factory, "fp32", marks=pytest.mark.stress)

@@ -74,6 +74,7 @@ def reordered(exported, order):
     return model
 
 
+@pytest.mark.stress
 def test_verify_names_a_lost_object(exported, cli):
     onnx.save(reordered(exported, [0, 0, *range(2, 30)]), "wrong.onnx")
     failed = cli("verify", "wrong.onnx", "--against", exported)
@@ -89,7 +90,7 @@ def test_a_detector_that_finds_nothing_proves_nothing(exported):
         opgraft.verify(model)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.stress), "fp16"])
 def test_it_builds_with_dynamic_sizes(exported, cli, precision):
     pytest.importorskip("tensorrt_rtx")
     report = cli("convert", exported, "-o", "m.onnx", "--precision", precision, "--json").json()

@@ -125,7 +125,14 @@ def test_it_is_a_detector_like_any_other(cli):
     assert cli("convert", "m.onnx", "-o", "again.onnx", "--detector", "yolo").code == 1
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        "fp32",
+        pytest.param("fp16", marks=pytest.mark.stress),
+        pytest.param("int8", marks=pytest.mark.stress),
+    ],
+)
 def test_it_converts_and_builds_with_no_wait_for_a_size(cli, precision):
     pytest.importorskip("tensorrt_rtx")
     save_yolo()

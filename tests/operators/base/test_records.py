@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import opgraft
 from opgraft.operators import records
@@ -102,6 +102,11 @@ def test_the_standard_form_builds_on_tensorrt_rtx(tmp_path, record, example):
         for rule, array in zip(record.description.inputs, inputs, strict=True)
     }
     model = example_model(record, example.attributes, inputs)
+    # TensorRT takes a convolution's weights only as constants, which is what they always are.
+    for name, array in zip(record.description.input_names, inputs, strict=True):
+        if name in ("weights", "bias"):
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+            del shapes[name]
     manifest = opgraft.build(model, tmp_path / "m.engine", shapes=shapes, backend="rtx")
     outputs = calling.call(record.description, inputs, example.attributes)
     assert [t.dtype for t in manifest.outputs] == [array.dtype.name for array in outputs]

@@ -115,6 +115,7 @@ def test_data_loader_workers():
     torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
 
 
+@pytest.mark.stress
 def test_distributed_data_parallel(tmp_path):
     run(sys.executable, __file__, tmp_path, env={"PYTHONPATH": str(ROOT)}, timeout=300)
     model = Loss()

@@ -37,6 +37,7 @@ def test_the_drop_in_compiles_and_exports(tmp_path):
     assert torch.equal(torch.from_numpy(crops), expected)
 
 
+@pytest.mark.stress
 def test_a_training_step_of_mask_rcnn_has_the_same_losses(monkeypatch):
     torch.manual_seed(0)
     model = detection.maskrcnn_resnet50_fpn(
