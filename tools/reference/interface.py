@@ -189,7 +189,7 @@ def page(source: Path = _SOURCE) -> Page:
                 assert isinstance(item, griffe.Function), name
                 _add_callable(result, name, item)
     result.add("## Results", "The functions above return these. You do not make them yourself.")
-    classes = list(_classes(package))
+    classes = list(_classes(modules[package.name]))
     for name in _RESULTS:
         (item,) = (found for found in classes if found.name == name)
         result.add(f"### {item.name}")

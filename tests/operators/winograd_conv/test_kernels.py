@@ -62,8 +62,12 @@ def test_an_image_does_not_depend_on_its_batch(backend):
 @each_level
 @pytest.mark.parametrize("relu", [0, 1])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize(("tensor", "place"), [(0, (1, 1, 5, 6)), (0, (0, 0, 16, 18)), (1, (1, 0, 1, 1))])
-def test_a_value_that_is_not_finite_spoils_only_what_the_plain_sum_spoils(backend, relu, value, tensor, place):
+@pytest.mark.parametrize(
+    ("tensor", "place"), [(0, (1, 1, 5, 6)), (0, (0, 0, 16, 18)), (1, (1, 0, 1, 1))]
+)
+def test_a_value_that_is_not_finite_spoils_only_what_the_plain_sum_spoils(
+    backend, relu, value, tensor, place
+):
     inputs = operands(2, 2, 2, 17, 19)
     inputs[tensor][place] = value
     expected = plain_sum(*inputs).clip(0 if relu else -np.inf)
@@ -104,7 +108,9 @@ def test_a_wide_layer_rounds_to_within_a_millionth():
     ],
 )
 def test_shapes_that_do_not_fit_are_refused(shapes, message):
-    inputs = ", ".join(f"float[{', '.join('?' * len(s))}] {n}" for n, s in zip("xwb", shapes, strict=True))
+    inputs = ", ".join(
+        f"float[{', '.join('?' * len(s))}] {n}" for n, s in zip("xwb", shapes, strict=True)
+    )
     model = models.parse(f"({inputs}) => (y) {{ y = opgraft.WinogradConv(x, w, b) }}")
     del model.functions[:]  # or ONNX would refuse some of them first
     feed = {name: np.ones(shape, np.float32) for name, shape in zip("xwb", shapes, strict=True)}

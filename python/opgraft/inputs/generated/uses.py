@@ -79,7 +79,7 @@ class Use:
     def fixed_entries(self, slot: int) -> dict[int, Any]:
         """Return the constants, by position, in an operand that is joined from several vectors."""
         vector = _uncast(self._input(slot))
-        concat = vector and vector.producer()
+        concat = vector.producer() if vector else None
         if concat is None or concat.op_type != "Concat":
             return {}
         entries: dict[int, Any] = {}

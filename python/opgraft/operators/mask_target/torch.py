@@ -297,7 +297,7 @@ class MaskTarget(nn.Module):
             return _apply((rois, gt_masks, matches, cls_targets), self.options, self.check)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"options": vars(self.options).copy()}
+        return {**super().__getstate__(), "options": vars(self.options).copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = state["options"]  # an object in a pickle of version 1
