@@ -11,7 +11,12 @@ import onnx_ir as ir
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.metadata.detector import KEY, Detections, read_detections
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.compare.comparator import NOISE_FACTOR
+from opgraft.verification.compare.comparator import (
+    FEW_DIFFERENCES,
+    MOST_NOISY_RUNS,
+    NOISE_FACTOR,
+    NOISY_RUNS,
+)
 from opgraft.verification.compare.tolerances import TOLERANCES, OutputTolerance, Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 
@@ -43,8 +48,6 @@ _CONFIDENT_SHARE = 0.5  # of the best score
 
 # Two boxes with one label are the same object if no edge is further away than this.
 _SAME_PIXELS, _SAME_SHARE = 4.0, 0.35
-# A tied choice may take many runs to fall the other way. Many open ones would change in each.
-_MOST_RUNS, _RUNS_WITHOUT_PROGRESS, _FEW = 16, 3, 12
 
 # By output and wording: each paired detection's score, its error, and the limit for the mean.
 Summary = dict[tuple[str, str], Array]
@@ -323,8 +326,9 @@ class DetectionComparison:
 
     def needs_noise(self, runs: int) -> bool:
         self._wrong.append(wrong := max(found.wrong for found in self.differences()))
-        stuck = runs >= _RUNS_WITHOUT_PROGRESS and self._wrong[-1 - _RUNS_WITHOUT_PROGRESS] == wrong
-        return bool(self._images) and runs < _MOST_RUNS and not (stuck and not 0 < wrong <= _FEW)
+        stuck = runs >= NOISY_RUNS and self._wrong[-1 - NOISY_RUNS] == wrong
+        may_help = not stuck or 0 < wrong <= FEW_DIFFERENCES
+        return bool(self._images) and runs < MOST_NOISY_RUNS and may_help
 
     def summary(self) -> list[Summary]:
         return [image.summary() for image in self._images]

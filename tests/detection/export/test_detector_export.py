@@ -225,7 +225,7 @@ class Branching(torch.nn.Module):
 def test_a_branch_on_the_resized_size_limits_the_file(workdir):
     model = tiny(masks=False, strides=(8,))
     model.backbone = Branching(model.backbone).eval()
-    with pytest.warns(opgraft.OpgraftWarning, match="computes something else"):
+    with pytest.warns(opgraft.OpgraftWarning, match="takes another branch"):
         opgraft.export(model, photos(1, 60, 80), "m.onnx")
     with opgraft.load("m.onnx") as loaded:
         # It is the proportions that count.

@@ -8,6 +8,8 @@ from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 
 # A value may be off by this many times what noise did to it, since a few runs miss the worst case.
 NOISE_FACTOR = 3
+# The usual number of runs under noise. A few open differences may be rare events, and get more.
+NOISY_RUNS, MOST_NOISY_RUNS, FEW_DIFFERENCES = 3, 16, 12
 
 
 class Comparison(Protocol):

@@ -9,14 +9,18 @@ import numpy as np
 
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare import statistics
-from opgraft.verification.compare.comparator import NOISE_FACTOR
+from opgraft.verification.compare.comparator import (
+    FEW_DIFFERENCES,
+    MOST_NOISY_RUNS,
+    NOISE_FACTOR,
+    NOISY_RUNS,
+)
 from opgraft.verification.compare.parts import Kind, Labels, Parts, split
 from opgraft.verification.compare.statistics import Similarity, centred, distance, is_floating
 from opgraft.verification.compare.tolerances import OutputTolerance, Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 from opgraft.verification.runnable import Runnable
 
-_NOISY_RUNS = 3
 # If more of an output is unstable, the precision does not suit the model, and that is the fault.
 _MOST_UNSTABLE = 1 / 4
 # Eight bits round by a share of the whole range, which is a few times the typical size.
@@ -208,7 +212,9 @@ class TensorComparison:
 
     def needs_noise(self, runs: int) -> bool:
         failed = [found.name for found in self.differences() if not found.passed]
-        return runs < _NOISY_RUNS and (not failed or any(map(self._may_be_unstable, failed)))
+        are_few = 0 < sum(found.wrong for found in self.differences()) <= FEW_DIFFERENCES
+        most = MOST_NOISY_RUNS if are_few else NOISY_RUNS
+        return runs < most and (not failed or any(map(self._may_be_unstable, failed)))
 
     def summary(self) -> dict[str, Similarities]:
         return {name: similarities for name, (_, similarities) in self._found.items()}
