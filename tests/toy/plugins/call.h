@@ -31,6 +31,7 @@ OPGRAFT_INLINE void mix_row(const TallyCall& call, int64_t row) {
 OPGRAFT_INLINE void tile_row(const TallyCall& call, int64_t row) {
   const float* mix = call.mix + row * call.columns;
   for (int64_t i = 0; i < call.width; ++i) call.tiled[row * call.width + i] = mix[i % call.columns];
+  if (!call.positive) return;  // TensorRT may give an unused output no address
   float sum = 0;
   for (int64_t i = 0; i < call.columns; ++i) sum += mix[i];
   if (call.flag_type == DataType::kFloat16) {
