@@ -22,8 +22,8 @@ demo: $(VENV)/ready
 	$(BIN)/opgraft demo $(ARGS)
 
 # Fast tests, for use while editing Python. They run on what `make develop` last compiled.
-QUICK = $(addprefix tests/,inputs runtime formats verification conversion/test_convert.py \
-	onnx_model/test_storage.py engine/test_runner.py cli/test_run.py detection/test_matching.py \
+QUICK = $(addprefix tests/,inputs verification runtime/test_load.py runtime/test_values.py \
+	conversion/test_convert.py onnx_model/test_storage.py engine/test_runner.py cli/test_run.py \
 	detection/test_evaluate.py) --ignore tests/verification/test_detectors.py
 
 quick: $(VENV)/ready
