@@ -9,9 +9,8 @@ import onnx_ir as ir
 from opgraft.engine import profiles
 from opgraft.engine.file.manifest import Manifest
 from opgraft.errors import ArgumentError, FileError, MissingFileError, RunError, reworded
-from opgraft.inputs.generated.ranges import Ranges, read_ranges
 from opgraft.inputs.generated.shapes import default_shapes
-from opgraft.inputs.generated.values import make_inputs
+from opgraft.inputs.generated.values import Ranges, make_inputs, read_ranges
 from opgraft.inputs.samples import InputSource, Signature
 from opgraft.onnx_model.io.loading import digest, load_model
 from opgraft.onnx_model.metadata.size_limits import Limits

@@ -12,12 +12,12 @@ from opgraft.inputs.samples import Run, Samples
 from opgraft.runtime.model import OnConversion
 from opgraft.verification import layers
 from opgraft.verification.compare.tolerances import random_output_warnings
+from opgraft.verification.coverage import CheckInputs
 from opgraft.verification.judge import Judge, Pool, Trial, make_case
 from opgraft.verification.references import GraphReference, Reference
 from opgraft.verification.reports import Case, Difference, Progress, Report, Unchecked
 from opgraft.verification.runnable import Runnable
 from opgraft.verification.subjects import Subject
-from opgraft.verification.variations import CheckInputs
 
 
 @dataclass

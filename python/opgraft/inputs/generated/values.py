@@ -10,13 +10,111 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from opgraft.engine import profiles
 from opgraft.errors import ArgumentError
-from opgraft.inputs.generated import operands, ranges
-from opgraft.inputs.generated.ranges import Between
+from opgraft.inputs.generated import rules
+from opgraft.inputs.generated.rules import Between
 from opgraft.inputs.generated.uses import InputUses, Use
 from opgraft.onnx_model.tensors import UNKNOWN, Shape, TensorSpec
 from opgraft.operators.base import nodes
-from opgraft.operators.base.arrays import Array, is_float
+from opgraft.operators.base.arrays import Array, is_float, is_real
+from opgraft.support.numbers import real_number, scalar
+
+Ends = tuple[float, float]  # both are included
+Ranges = Mapping[str, Any] | None
+
+
+def _number(text: str) -> float:
+    try:
+        return int(text)  # which keeps all 64 bits
+    except ValueError:
+        return float(text)
+
+
+def _entry(text: str) -> tuple[str, list[float]] | None:
+    split = profiles.name_and_value(text)
+    try:
+        return split and (split[0], [_number(word) for word in split[1].split(":")])
+    except ValueError:
+        return None
+
+
+def _ends(name: str, value: Any) -> Ends:
+    listed = list(value) if isinstance(value, list | tuple) or np.ndim(value) else [value]
+    if len(listed) not in (1, 2):
+        raise ArgumentError(f"the range of {name!r} must be low and high, got {value!r:.80}")
+    ends: list[Any] = [int(end) if isinstance(end, bool) else end for end in map(scalar, listed)]
+    if not all(math.isfinite(real_number(f"the range of {name!r}", end)) for end in ends):
+        raise ArgumentError(f"the range of {name!r} must be finite, got {ends[0]}:{ends[-1]}")
+    if ends[0] > ends[-1]:
+        raise ArgumentError(f"the range of {name!r} is {ends[0]}:{ends[-1]}; put the low end first")
+    return ends[0], ends[-1]
+
+
+def read_ranges(ranges: Ranges) -> dict[str, Ends]:
+    """Read a mapping from input names to (low, high), or to one value."""
+    if not isinstance(ranges or {}, Mapping):
+        raise ArgumentError(f"ranges must be {{name: (low, high)}}, got {ranges!r:.80}")
+    return {name: _ends(name, value) for name, value in (ranges or {}).items()}
+
+
+def parse_ranges(texts: Iterable[str]) -> dict[str, Ends]:
+    """Read `--range` values."""
+    ranges: dict[str, Ends] = {}
+    for text in texts:
+        if (entries := profiles.read_entries(text, _entry)) is None:
+            raise ArgumentError(
+                f"cannot read the range {text!r:.120}; write NAME=LOW:HIGH, such as x=-1:1"
+            )
+        for name, value in entries:
+            if name in ranges:
+                raise ArgumentError(f"{name!r} is given two ranges; keep one")
+            ranges[name] = _ends(name, value)
+    return ranges
+
+
+def is_within(ranges: Mapping[str, Ends], inputs: Mapping[str, Any]) -> bool:
+    """Whether inputs that were derived from made-up ones still keep to the ranges."""
+    whole = {n: x for n in ranges if isinstance(x := inputs.get(n), np.ndarray) and x.size}
+    return all(
+        ranges[n][0] <= int(x.min()) and int(x.max()) <= ranges[n][1]
+        for n, x in whole.items()
+        if not is_float(x.dtype)  # floats are only ever scaled if they have no range
+    )
+
+
+def _refuse(spec: TensorSpec, ends: Ends, reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"the range {ends[0]}:{ends[1]} does not suit input {spec.name!r}, which is "
+        f"{spec.type_text} and {reason}; change `ranges`, or pass `inputs`"
+    )
+
+
+def _extremes(dtype: np.dtype[Any]) -> Sequence[float]:
+    if is_float(dtype):
+        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+    return (0, 1) if dtype.kind == "b" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
+
+
+def draw(rng: np.random.Generator, spec: TensorSpec, shape: Shape, ends: Ends) -> Array:
+    """Return values that are spread evenly over the range."""
+    if not is_real(spec.dtype):
+        raise _refuse(spec, ends, "has no order of size")
+    (low, high), (least, most) = ends, _extremes(spec.dtype)
+    if low < least or high > most:
+        raise _refuse(spec, ends, f"holds only {least:g} to {most:g}")
+    if is_float(spec.dtype):
+        share = rng.random(shape)
+        values = np.asarray(low * (1 - share) + high * share).clip(low, high).astype(spec.dtype)
+        # Rounding to the type may cross an end.
+        outside = (values.astype(float) < low) | (values.astype(float) > high)
+        return np.where(outside, np.array(low / 2 + high / 2).astype(spec.dtype), values)
+    if math.ceil(low) > math.floor(high):
+        raise _refuse(spec, ends, "takes whole numbers")
+    wide = np.uint64 if spec.dtype.kind == "u" else np.int64
+    whole = rng.integers(math.ceil(low), math.floor(high), shape, wide, endpoint=True)
+    return np.asarray(whole).astype(spec.dtype)
+
 
 _WORDS = ["the", "quick brown", "Fox", "jumps over it", "élan", "a", "dog 42"]
 
@@ -115,7 +213,7 @@ class _Maker:
         seed: int,
         attempt: int,
         longest: int,
-        ends: Mapping[str, ranges.Ends],
+        ends: Mapping[str, Ends],
         other_uses: Mapping[str, Sequence[Use]],
     ) -> None:
         self._input_uses, self._attempt, self._longest = input_uses, attempt, longest
@@ -137,7 +235,7 @@ class _Maker:
         most = (
             math.inf if is_float(dtype) else 1 if dtype.kind == "b" else ml_dtypes.iinfo(dtype).max
         )
-        if between != ranges.ANYTHING:
+        if between != rules.ANYTHING:
             low = math.ceil(max(between.low, 0))
             high = min(between.high if math.isfinite(between.high) else _LARGEST_DIVISOR, most)
             return self._rng.integers(low, max(int(high), low), shape, endpoint=True)
@@ -147,10 +245,10 @@ class _Maker:
         return self._rng.integers(0, 2, shape)
 
     def _numbers(self, spec: TensorSpec, shape: Shape, uses: list[Use]) -> Array:
-        rng, between = self._rng, ranges.accepted(uses)
+        rng, between = self._rng, rules.accepted(uses)
         for use in sorted(uses, key=lambda use: use.node.domain != nodes.DOMAIN):
-            maker = ranges.maker(use)
-            if (values := maker(rng, shape) if maker else operands.operand(use, shape)) is not None:
+            maker = rules.maker(use)
+            if (values := maker(rng, shape) if maker else rules.operand(use, shape)) is not None:
                 return values
         if (values := by_name(rng, spec, shape, between, self._longest)) is not None:
             return values
@@ -160,7 +258,7 @@ class _Maker:
                 return floats
             largest = float(ml_dtypes.finfo(spec.dtype).max)
             return np.asarray(np.clip(floats, -largest, largest))
-        if spec.dtype.kind == "i" and between == ranges.ANYTHING:
+        if spec.dtype.kind == "i" and between == rules.ANYTHING:
             known = vocabulary(uses, spec.dtype)
             if len(known) > 2:
                 return np.asarray(rng.choice(known, shape))
@@ -177,7 +275,7 @@ class _Maker:
             values = self.value(replace(spec, key_dtype=None), (len(keys),))
             return dict(zip(keys, values.tolist(), strict=True))
         if spec.name in self._ends:
-            return ranges.draw(self._ranged_rng, spec, shape, self._ends[spec.name])
+            return draw(self._ranged_rng, spec, shape, self._ends[spec.name])
         if spec.dtype.kind == "O":
             readers = self._input_uses.readers(spec.name) if self._input_uses else ()
             return text(self._rng, uses, shape, any(r.node.op_type == "Cast" for r in readers))
@@ -191,7 +289,7 @@ def make_inputs(
     seed: int = 0,
     *,
     attempt: int = 0,
-    ranges: Mapping[str, ranges.Ends] | None = None,
+    ranges: Mapping[str, Ends] | None = None,
     other_uses: Mapping[str, Sequence[Use]] | None = None,
 ) -> dict[str, Any]:
     """Return a value for each input.

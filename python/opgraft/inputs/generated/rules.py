@@ -1,13 +1,175 @@
-"""Inputs that tell a node how to work: shapes, axes, scales and counts. Few values are valid."""
+"""What a node accepts in an input."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from opgraft.inputs.generated.uses import Use
 from opgraft.onnx_model.tensors import Shape
+from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.record import Maker, boxes
+
+
+@dataclass(frozen=True)
+class Between:
+    """Both ends are included."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False
+
+    def __and__(self, other: "Between") -> "Between":
+        low, high = max(self.low, other.low), min(self.high, other.high)
+        return Between(low, high, self.whole or other.whole) if low <= high else self
+
+
+ANYTHING = Between()
+_POSITIVE = Between(0.1)
+_SHARE = Between(0.1, 0.6)
+
+
+def _index(count: int | None, first: int = 0) -> Between:
+    """Where the count is not known, 0 and 1 are indices into nearly anything."""
+    return Between(first, max(first, first + (2 if count is None else count) - 1), whole=True)
+
+
+def _along_axis(use: Use) -> Between:
+    return _index(use.extent(0, use.attribute("axis", 0)))
+
+
+def _length(count: int | None) -> Between:
+    return _index(count or 1, first=1)
+
+
+def _power_base(use: Use) -> Between:
+    exponent = use.constant(1)
+    if exponent is None:
+        return _POSITIVE
+    return _POSITIVE if np.any(exponent.astype(float) % 1) or np.any(exponent < 0) else ANYTHING
+
+
+def _write_index(use: Use) -> Between:
+    axis = use.attribute("axis", -2)
+    return _index((use.extent(0, axis) or 1) - (use.extent(1, axis) or 1) + 1)
+
+
+def _classes(use: Use) -> Between:
+    depth = use.constant(1)
+    return _index(None if depth is None or depth.size != 1 else int(depth.item()))
+
+
+_RULES: dict[tuple[str, int], Between | Callable[[Use], Between]] = {
+    **{(name, 0): _POSITIVE for name in ("Log", "Reciprocal", "ReduceLogSum", "Sqrt")},
+    **{(name, 0): Between(-0.95, 0.95) for name in ("Acos", "Asin", "Atanh")},
+    **{
+        (name, 1): _along_axis
+        for name in ("Gather", "GatherElements", "Scatter", "ScatterElements")
+    },
+    **{(name, 1): Between(0.01, 0.1) for name in ("DequantizeLinear", "QuantizeLinear")},
+    **{
+        (name, slot): Between(0.01, 0.1)
+        for name in ("QLinearConv", "QLinearMatMul")
+        for slot in (1, 4)
+    },
+    **{(name, 6): Between(0.5, 1) for name in ("QLinearConv", "QLinearMatMul")},
+    **{
+        (name, 4): lambda use: _length(use.extent(0, use.attribute("layout", 0)))
+        for name in ("GRU", "LSTM", "RNN")
+    },
+    **{
+        (name, slot): rule
+        for name in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+        for slot, rule in ((1, lambda use: _index(use.extent(0, 1))), (2, _POSITIVE))
+    },
+    ("Acosh", 0): Between(1.1),
+    ("ArrayFeatureExtractor", 1): lambda use: _index(use.extent(0, -1)),
+    ("Attention", 6): lambda use: _length(use.extent(1, -2)),
+    ("BatchNormalization", 4): _POSITIVE,
+    ("Bernoulli", 0): Between(0, 1),
+    ("BitShift", 1): _index(8),
+    ("Clip", 1): Between(-1, 0),
+    ("Clip", 2): Between(0.5),
+    ("Div", 1): Between(0.25),
+    ("Dropout", 1): _SHARE,
+    ("EmbedLayerNormalization", 0): lambda use: _index(use.extent(2, 0)),
+    ("GatherBlockQuantized", 1): lambda use: _index(use.extent(0, use.attribute("gather_axis", 0))),
+    ("GridSample", 1): Between(-1.1, 1.1),
+    ("Mod", 1): Between(0.25),
+    ("NonMaxSuppression", 1): Between(0, 1),
+    ("NonMaxSuppression", 3): _SHARE,
+    ("NonMaxSuppression", 4): Between(0, 0.1),
+    ("OneHot", 0): _classes,
+    ("Pow", 0): _power_base,
+    ("Pow", 1): Between(0, 3),
+    ("ReverseSequence", 1): lambda use: _length(use.extent(0, use.attribute("time_axis", 0))),
+    ("RoiAlign", 2): lambda use: _index(use.extent(0, 0) or 1),
+    ("RotaryEmbedding", 3): lambda use: _index(use.extent(1, 0)),
+    ("TensorScatter", 2): _write_index,
+}
+
+
+def accepted(uses: Iterable[Use]) -> Between:
+    """Return a range that suits every one of the nodes."""
+    between = ANYTHING
+    for use in uses:
+        rule = _RULES.get((use.node.op_type, use.slot), ANYTHING)
+        between &= rule if isinstance(rule, Between) else rule(use)
+    return between
+
+
+def _distinct(rng: np.random.Generator, limit: int, count: int) -> Array:
+    """Two writes to one place would leave the result to the runtime."""
+    return np.asarray(rng.choice(limit, count, replace=count > limit))
+
+
+def _coordinates(use: Use) -> Maker:
+    def make(rng: np.random.Generator, shape: Shape) -> Array | None:
+        extents = use.extents(0)[use.attribute("batch_dims", 0) :]
+        sides = [extent or 1 for extent in extents[: shape[-1]]] if shape else []
+        if shape != use.shape(1) or not sides or len(sides) != shape[-1]:
+            return np.zeros(shape, np.int64)
+        places = _distinct(rng, math.prod(sides), math.prod(shape[:-1]))
+        return np.stack(np.unravel_index(places, sides), axis=-1).reshape(shape)
+
+    return make
+
+
+def _scattered(use: Use) -> Maker:
+    def make(rng: np.random.Generator, shape: Shape) -> Array | None:
+        axis = use.attribute("axis", 0)
+        if shape != use.shape(1) or not (limit := use.extent(0, axis)) or not math.prod(shape):
+            return None
+        others = np.delete(shape, axis).tolist()
+        steps = _distinct(rng, limit, shape[axis])
+        return np.moveaxis((rng.integers(0, limit, (*others, 1)) + steps) % limit, -1, axis)
+
+    return make
+
+
+def maker(use: Use) -> Maker | None:
+    """Return what makes the input, if its values depend on each other, as a box's do."""
+    node = use.node
+    if node.domain == nodes.DOMAIN:
+        record, shapes = nodes.record_of(node), map(use.shape, range(len(node.inputs)))
+        makers = record.makers(nodes.node_options(node), [shape or () for shape in shapes])
+        return makers.get(record.description.input_names[use.slot])
+    match node.op_type, use.slot:
+        case "RoiAlign", 1:
+            scale = use.attribute("spatial_scale", 1.0) or 1.0
+            return boxes([(use.extent(0, axis) or 1) / scale for axis in (2, 3)])
+        case "NonMaxSuppression", 0:
+            return boxes([64, 64])
+        case "GatherND" | "ScatterND", 1:
+            return _coordinates(use)
+        case "Scatter" | "ScatterElements", 1:
+            return _scattered(use)
+        case "MaxUnpool", 1:
+            return lambda rng, shape: rng.permutation(math.prod(shape)).reshape(shape)
+    return None
+
 
 # Given a use and the length of its operand, a rule returns the whole operand.
 Rule = Callable[[Use, int], Sequence[float]]
@@ -127,7 +289,7 @@ def _result_extent(axis: int, otherwise: int) -> Rule:
 
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
-_RULES: dict[tuple[str, int], Rule] = {
+_OPERANDS: dict[tuple[str, int], Rule] = {
     ("AffineGrid", 1): _grid_size,
     ("CenterCropPad", 1): _new_sizes,
     ("ConstantOfShape", 0): lambda use, length: _declared(use, [_ANY_EXTENT] * length),
@@ -181,7 +343,7 @@ _RULES: dict[tuple[str, int], Rule] = {
 def operand(use: Use, shape: Shape) -> Array | None:
     """Return the values of an input that is an operand, or its share of one."""
     size = math.prod(shape)
-    if not (rule := _RULES.get((use.node.op_type, use.slot))) or not 0 < size <= _LONGEST:
+    if not (rule := _OPERANDS.get((use.node.op_type, use.slot))) or not 0 < size <= _LONGEST:
         return None
     operand_shape = use.shape(use.slot)
     length = (use.start or 0) + size if operand_shape is None else math.prod(operand_shape)
