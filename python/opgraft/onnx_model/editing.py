@@ -1,5 +1,6 @@
 """Helpers for editing a graph: unique names, known types, and adding or replacing nodes."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -189,6 +190,18 @@ def take_over_output(old: ir.Value, new: ir.Value) -> None:
 def remove_unused(model: ir.Model) -> None:
     """Drop the nodes and weights that no output needs. The inputs stay."""
     RemoveUnusedNodesPass()(model)
+
+
+def name_nodes(model: ir.Model) -> None:
+    """Give each node a name of its own. Runtimes report a node by its name alone."""
+    taken: set[str] = set()
+    counts = collections.Counter[str]()
+    for node in model.graph.all_nodes():
+        node.name = label = nodes.label(node)
+        while node.name in taken:
+            counts[label] += 1
+            node.name = f"{label} #{counts[label] + 1}"
+        taken.add(node.name)
 
 
 def _make_names_unique(model: ir.Model) -> None:

@@ -12,14 +12,13 @@ import onnx
 import onnx_ir as ir
 
 from opgraft import _native
+from opgraft.engine import plan as manifest
 from opgraft.engine import profiles
 from opgraft.engine.backend import LOG, REMEDIES, TURING, Backend, choose_builder, has_plugins
 from opgraft.engine.building import failures, interface, parsing
 from opgraft.engine.building.compiling import BuildRequest, Progress, compile_model
 from opgraft.engine.building.settings import Settings, read_level, read_workspace, save_timing_cache
-from opgraft.engine.file import manifest
-from opgraft.engine.file.manifest import Manifest
-from opgraft.engine.file.plan import write_plan
+from opgraft.engine.plan import Manifest, write_plan
 from opgraft.errors import ArgumentError, FileError, warn
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import precisions

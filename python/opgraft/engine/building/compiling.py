@@ -17,12 +17,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import onnx_ir as ir
 
+from opgraft.engine import plan as manifest
 from opgraft.engine import profiles
 from opgraft.engine.backend import LOG, Backend
 from opgraft.engine.building import failures, interface, parsing
 from opgraft.engine.building.failures import BuildError
 from opgraft.engine.building.settings import Settings, add_profile, attach_timing_cache
-from opgraft.engine.file import manifest
 from opgraft.engine.workarounds import integers, rewrites
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.metadata.size_limits import Limits

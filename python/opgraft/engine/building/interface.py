@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from opgraft.engine import plan as manifest
 from opgraft.engine.backend import numpy_dtype
-from opgraft.engine.file import manifest
 from opgraft.engine.profiles import MAX_RANK, Profile, shape_text
 from opgraft.errors import ArgumentError, OpgraftError, warn
 from opgraft.onnx_model import editing, tensors

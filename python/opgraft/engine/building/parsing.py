@@ -1,6 +1,5 @@
 """Parses a model into a TensorRT network, and finds out which custom nodes became plugins."""
 
-import collections
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,9 @@ import onnx_ir as ir
 
 from opgraft.engine.backend import Backend
 from opgraft.engine.building import failures
-from opgraft.engine.file.manifest import Node
+from opgraft.engine.plan import Node
 from opgraft.errors import DependencyError, OpgraftError, warn
+from opgraft.onnx_model.editing import name_nodes as name_nodes
 from opgraft.onnx_model.io import loading, serde
 from opgraft.onnx_model.passes import rewrites
 from opgraft.operators.base import nodes
@@ -81,15 +81,6 @@ def prepare_custom_nodes(backend: Backend, model: ir.Model, allow_standard: bool
     if not library:
         rewrites.inline_standard_forms(model)
     return CustomNodes(listed, library, allow_standard)
-
-
-def name_nodes(model: ir.Model) -> None:
-    """TensorRT reports a node by its name alone."""
-    seen: collections.Counter[str] = collections.Counter()
-    for node in model.graph.all_nodes():
-        name = nodes.label(node)
-        seen[name] += 1
-        node.name = name if seen[name] == 1 else f"{name} #{seen[name]}"
 
 
 def parse(backend: Backend, builder: Any, model: ir.Model) -> tuple[Any, Any]:

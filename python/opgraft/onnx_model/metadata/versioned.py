@@ -1,12 +1,17 @@
-"""The one reader of the versioned JSON records that opgraft stores in files."""
+"""The one reader of opgraft's versioned JSON records, and those that a conversion writes."""
 
 import json
+import os
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+from urllib.parse import quote, unquote
 
-from pydantic import BaseModel, ValidationError
+import onnx_ir as ir
+from pydantic import BaseModel, Field, ValidationError
 
 from opgraft.errors import FileError
+from opgraft.support import files
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -47,3 +52,40 @@ def read(
 ) -> Schema | None:
     """Read the record under `key` in a model's metadata, if there is one."""
     return parse(schema, metadata[key], what, remedy) if key in metadata else None
+
+
+CALIBRATION_KEY = "opgraft.calibration"
+SOURCE_KEY = "opgraft.source"
+
+
+class CalibrationNote(BaseModel):
+    format_version: Literal[1] = 1
+    method: str
+    # By output: the root mean square of the error that the conversion accepted for one sample.
+    noise: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = {}
+
+
+class Origin(BaseModel):
+    format_version: Literal[1] = 1
+    sha256: str  # of the model, followed by its external data
+    # Relative to the converted model. None: the source was in memory.
+    path: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None
+    recipe: dict[str, Any] | None = None  # of the steps that were put around the source, if any
+
+    def find(self, converted: Path) -> Path | None:
+        relative = unquote(self.path or "", errors="surrogateescape")
+        return converted.resolve().parent / relative if relative else None
+
+
+def describe_origin(
+    digest: str, source: Path | None, converted: Path, recipe: dict[str, Any] | None = None
+) -> str:
+    """The path is percent-encoded, since a file's name need not be UTF-8."""
+    relative = files.relative_to_file(source, converted)
+    origin = Origin(sha256=digest, path=relative and quote(os.fsencode(relative)), recipe=recipe)
+    return origin.model_dump_json(exclude=None if recipe else {"recipe"})
+
+
+def read_origin(model: ir.Model, name: str) -> Origin | None:
+    what = f"the record of where {name} came from"
+    return read(Origin, model.metadata_props, SOURCE_KEY, what, "convert the model again")
