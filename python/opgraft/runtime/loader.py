@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from opgraft.engine.file.plan import is_engine, read_plan
+from opgraft.engine.plan import is_engine, read_plan
 from opgraft.errors import ArgumentError, FileError, choices, warn
 from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io import loading, serde

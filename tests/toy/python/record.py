@@ -1,7 +1,6 @@
 import numpy as np
 
-from opgraft.operators.base.description import Description
-from opgraft.operators.base.record import Record
+from opgraft.operators.base.record import Description, Record
 
 
 class _Tally(Record):

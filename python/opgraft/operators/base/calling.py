@@ -10,7 +10,7 @@ from opgraft import _native
 from opgraft.errors import ArgumentError
 from opgraft.operators.base import arrays
 from opgraft.operators.base.arrays import DTYPE_CODES, Array
-from opgraft.operators.base.description import Description, InputRule
+from opgraft.operators.base.record import Description, InputRule
 from opgraft.support.numbers import whole_number
 
 MAX_THREADS = 1024

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from opgraft.operators.base import nodes, standard_forms, writer
+from opgraft.operators.base import nodes, writer
 from opgraft.operators.base.arrays import TYPE_CODES
 from opgraft.support.version import VERSION
 
@@ -30,10 +30,10 @@ def make_model(
 ) -> onnx.ModelProto:
     model = ir.Model(
         ir.serde.deserialize_graph(helper.make_graph(body, "opgraft", inputs, outputs)),
-        ir_version=standard_forms.MIN_IR_VERSION,
+        ir_version=nodes.MIN_IR_VERSION,
         producer_name="opgraft",
         producer_version=VERSION,
     )
     model.opset_imports[""] = writer.OPSET
-    standard_forms.write_standard_forms(model)
+    nodes.write_standard_forms(model)
     return ir.serde.serialize_model(model)

@@ -1,19 +1,82 @@
-"""What an operator tells the Python side, beyond its description in C++."""
+"""What the C++ core says about an operator, and the record that adds the Python side's facts."""
+
+from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from opgraft import _native
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.description import Description
-from opgraft.operators.base.writer import Value, Writer
 
+if TYPE_CHECKING:  # the NumPy functions need no onnx
+    from opgraft.operators.base.writer import Value, Writer
+
+T = TypeVar("T")
+Options = dict[str, Any]
 Shape = tuple[int, ...]
 # It returns None for a shape that its kind of value cannot have.
 Maker = Callable[[np.random.Generator, Shape], Array | None]
+
+
+class InputRule(NamedTuple):
+    name: str
+    types: tuple[str, ...]
+    sizes: int  # not 0: it is this many int64 sizes, read on the host
+    may_be_channels_last: bool = False
+
+
+class OutputRule(NamedTuple):
+    name: str
+    type: str | None
+    like_input: int | None  # it has this input's type
+    type_option: str | None  # this option holds its ONNX type
+
+
+class OptionRule(NamedTuple):
+    name: str
+    kind: str  # a NumPy type's name
+    is_list: bool
+    required: bool
+    fallback: list[float]
+
+    def unwrap(self, values: Sequence[float]) -> Any:
+        typed = list(map(int if self.kind == "int64" else float, values))
+        return typed if self.is_list else typed[0]
+
+
+class Description:
+    def __init__(self, op_type: str) -> None:
+        inputs, outputs, options, self._repeatable, self.memory_remedy = _native.describe(op_type)
+        self.op_type = op_type
+        self.inputs = tuple(InputRule(*rule) for rule in inputs)
+        self.outputs = tuple(OutputRule(*rule) for rule in outputs)
+        self.options = tuple(OptionRule(*rule) for rule in options)
+        self.input_names = tuple(rule.name for rule in self.inputs)
+        self.output_names = tuple(rule.name for rule in self.outputs)
+        self.defaults = {rule.name: rule.unwrap(rule.fallback) for rule in self.options}
+        self.size_inputs = [i for i, rule in enumerate(self.inputs) if rule.sizes]
+        # The input whose type the outputs take, if there is one.
+        self.typed_by = next((o.like_input for o in self.outputs if o.like_input is not None), None)
+
+    def node(self, attributes: Mapping[str, Any]) -> _native.Node:
+        """Check the attributes, and return the operator with them."""
+        lists = {n: v if isinstance(v, list | tuple | str) else [v] for n, v in attributes.items()}
+        return _native.Node(self.op_type, lists)
+
+    def read(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """Check the attributes, and fill in the defaults."""
+        full = self.node(attributes).options()
+        return {rule.name: rule.unwrap(full[rule.name]) for rule in self.options}
+
+    def completed(self, inputs: Sequence[T]) -> list[T]:
+        """A node has a fixed number of inputs. Where fewer are allowed, the last tensor repeats."""
+        missing, end = len(self.inputs) - len(inputs), len(inputs) - len(self.size_inputs)
+        copies = missing if 0 < missing <= self._repeatable else 0
+        return [*inputs[:end], *list(inputs[end - 1 : end]) * copies, *inputs[end:]]
 
 
 def boxes(image: Sequence[float]) -> Maker:
@@ -42,9 +105,6 @@ def masks(rng: np.random.Generator, shape: Shape) -> Array | None:
 
 def indices(begin: int, end: int) -> Maker:
     return lambda rng, shape: rng.integers(begin, max(end, begin + 1), shape)
-
-
-Options = dict[str, Any]
 
 
 @dataclass(frozen=True)

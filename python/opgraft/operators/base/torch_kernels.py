@@ -14,7 +14,7 @@ from opgraft.errors import ArgumentError
 from opgraft.operators.base import calling
 from opgraft.operators.base.arrays import TYPE_CODES
 from opgraft.operators.base.calling import Layout
-from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Description
 from opgraft.operators.base.torch_dispatch import Emit, Function, define
 from opgraft.support.numbers import whole_number
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from opgraft.operators.base import arrays, calling
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Description
 from opgraft.support.numbers import real_number, whole_number
 
 DESCRIPTION = Description("FixedNms")

@@ -15,7 +15,7 @@ from opgraft import _native
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators.base import arrays, calling
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Description
 from opgraft.support.numbers import flag, real_number, scalar, size_pair, whole_number
 
 DESCRIPTION = Description("MaskTarget")

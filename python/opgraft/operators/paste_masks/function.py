@@ -10,7 +10,7 @@ from opgraft import _native
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators.base import arrays, calling
 from opgraft.operators.base.arrays import TYPE_CODES, Array
-from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Description
 from opgraft.support.numbers import real_number, scalar, whole_number
 
 DESCRIPTION = Description("PasteMasks")

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from opgraft.errors import ArgumentError
 from opgraft.operators.base import arrays, calling
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Description
 from opgraft.support.numbers import SEQUENCES, flag, real_number, size_pair, whole_number
 
 DESCRIPTION = Description("PyramidRoiAlign")

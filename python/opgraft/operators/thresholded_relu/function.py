@@ -9,7 +9,7 @@ from opgraft import _native
 from opgraft.errors import ArgumentError
 from opgraft.operators.base import arrays, calling
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.description import Description
+from opgraft.operators.base.record import Description
 from opgraft.support.numbers import real_number
 
 DESCRIPTION, GRADIENT = Description("ThresholdedReluEx"), Description("ThresholdedReluGrad")

@@ -27,7 +27,7 @@ from opgraft.errors import (
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.analysis.precisions import precision
 from opgraft.onnx_model.io import external_data, loading, serde
-from opgraft.onnx_model.metadata import conversion, detector
+from opgraft.onnx_model.metadata import detector, versioned
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes import rewrites
 from opgraft.onnx_model.passes.cpu import KERNELS, optimize_for_cpu, undo_cpu_passes
@@ -130,7 +130,7 @@ class SessionFactory:
         self.serialized, self._folder = serde.to_bytes(model)
         self.path = self._folder and self._folder / Path(self.name).name
         self.cpu_nodes: dict[str, str] = {}  # our kernel for each convolution that has one
-        self._is_calibrated = conversion.CALIBRATION_KEY in model.metadata_props
+        self._is_calibrated = versioned.CALIBRATION_KEY in model.metadata_props
         outputs = [spec.name for spec in tensors.output_specs(model)]
         self.detections = detector.read_detections(model.metadata_props, outputs)
         dynamic = [spec for spec in tensors.input_specs(model) if spec.is_plain and spec.is_dynamic]

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opgraft.engine.backend import REMEDIES, TURING, Backend, get_backend, quote, version_tuple
-from opgraft.engine.file.manifest import Manifest
-from opgraft.engine.file.plan import PlanFile
+from opgraft.engine.plan import Manifest, PlanFile
 from opgraft.errors import ArgumentError, DependencyError, FileError, OpgraftError
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.runtime.cuda.driver import Device, Stream

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opgraft.engine.backend import Backend, numpy_dtype, quote
-from opgraft.engine.file.plan import PlanFile
+from opgraft.engine.plan import PlanFile
 from opgraft.engine.profiles import Profile, Range, check_shared_dimensions, choose_profile
 from opgraft.errors import FileError, OpgraftError, RunError
 from opgraft.onnx_model.tensors import Shape, TensorSpec
