@@ -10,16 +10,15 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from opgraft.conversion import options
-from opgraft.conversion.baseline import AccuracyLimit, Baseline
-from opgraft.conversion.int8.converter import Calibration, tolerance_for
-from opgraft.conversion.kept_fp32 import KeptNode, read_patterns
-from opgraft.conversion.pipeline import Pipeline
+from opgraft.conversion.half.converter import to_half
+from opgraft.conversion.int8.converter import MIN_COSINE, Calibration, to_int8, tolerance_for
+from opgraft.conversion.kept_fp32 import KeptNode, read_names, read_patterns
+from opgraft.conversion.pipeline import AccuracyLimit, Baseline, Pipeline
 from opgraft.detection.evaluation import Dataset
 from opgraft.detection.export import yolo
 from opgraft.detection.inputs import input_source
 from opgraft.detection.matching import comparator_for
-from opgraft.errors import ArgumentError, FileError, OpgraftError, OpgraftWarning, RunError
+from opgraft.errors import ArgumentError, FileError, OpgraftError, OpgraftWarning, RunError, choices
 from opgraft.inputs.images.options import Normalize, Resize, refuse_without_images
 from opgraft.inputs.samples import Inputs, Samples
 from opgraft.onnx_model import editing
@@ -34,6 +33,7 @@ from opgraft.runtime.interruption import interruptible
 from opgraft.runtime.loader import ModelLike
 from opgraft.support import files
 from opgraft.support.libraries import Plugins, using_ort_plugins
+from opgraft.support.numbers import real_number
 from opgraft.verification import cases
 from opgraft.verification.compare.tolerances import check_tolerance
 from opgraft.verification.coverage import GraphCoverage
@@ -64,8 +64,48 @@ class ConvertedModel:
     ap_drop: float | None = None  # the AP that it loses on the annotated images
 
 
+def _check_choice(option: str, given: str | None, known: Sequence[str]) -> None:
+    if given is not None and given not in known:
+        raise ArgumentError(f"unknown {option} {given!r}; {choices(given, known)}")
+
+
+def _read_share(option: str, given: float | None, default: float) -> float:
+    if not 0 <= (share := default if given is None else real_number(option, given)) <= 1:
+        raise ArgumentError(f"`{option}` must be from 0 to 1, such as {default}, got {given!r}")
+    return share
+
+
+def _check_int8(
+    precision: str | None, inputs: object, min_cosine: object, tolerance: object
+) -> None:
+    if precision != "int8" and min_cosine is not None:
+        raise ArgumentError('`min_cosine` needs `precision="int8"`; the others take `tolerance`')
+    if precision == "int8" and inputs is None:
+        raise ArgumentError(
+            "INT8 is calibrated on real inputs, and generated ones would give it wrong ranges; "
+            "pass `inputs`, with a folder of arrays or images such as the model will see"
+        )
+    if precision == "int8" and tolerance is not None:
+        raise ArgumentError("INT8 is checked by its cosine; give `min_cosine`, not `tolerance`")
+
+
+def _check_source(source: ir.Model, precision: str | None) -> None:
+    found = precisions.precision(source)
+    if precision == "fp32" and found in ("fp16", "bf16"):
+        raise ArgumentError(
+            f"{name_of(source)} is in {found}, and its lost digits cannot be restored; export "
+            "it again in fp32"
+        )
+    other_half = {precision, found} == {"fp16", "bf16"}
+    if other_half or (precision == "int8" and found != "fp32"):
+        raise ArgumentError(
+            f"{name_of(source)} is in {found} already; convert the float32 model that it came "
+            "from, or export it again in fp32"
+        )
+
+
 def _baseline(
-    judge: Judge, source: ir.Model, samples: Samples | None
+    judge: Judge, source: ir.Model, samples: Samples | None, accuracy: AccuracyLimit | None
 ) -> tuple[Baseline | None, list[str]]:
     """Return a warning if the source cannot be run. A fault in the user's inputs is raised."""
     reference, (original, _) = judge.reference, find_original(source, yolo.from_recipe)
@@ -74,7 +114,8 @@ def _baseline(
     make_source = partial(input_source, reference, metadata)
     inputs = CheckInputs(reference, source, make_source, bool(samples))
     try:
-        return Baseline(judge, inputs, GraphCoverage(reference, judge.comparator), samples), []
+        coverage = GraphCoverage(reference, judge.comparator)
+        return Baseline(judge, inputs, coverage, samples, accuracy=accuracy), []
     except OpgraftError as error:
         if samples and isinstance(error, ArgumentError | FileError | RunError):
             raise
@@ -85,7 +126,7 @@ def _baseline(
 def _accuracy_limit(
     reference: Runnable, annotations: files.PathLike, images: object, max_drop: float | None
 ) -> AccuracyLimit:
-    limit = options.read_share("max_drop", max_drop, _MAX_DROP)
+    limit = _read_share("max_drop", max_drop, _MAX_DROP)
     folder = images[0] if isinstance(images, list | tuple) and len(images) == 1 else images
     if not (isinstance(folder, str | os.PathLike) and Path(folder).is_dir()):
         raise ArgumentError("`annotations` need the folder of their images; pass it as `images`")
@@ -159,32 +200,33 @@ def convert(
         classes: its class names, or a file of them. The default is the names in its metadata.
         settings: its `score_thresh`, `nms_thresh`, `detections_per_img`, `size` and `boxes_axis`.
     """
-    options.check_choice("precision", precision, options.PRECISIONS)
-    options.check_choice("ops", ops, options.OPS)
-    options.check_choice("target", target, options.TARGETS)
-    options.check_choice("detector", detector, ["yolo"])
+    _check_choice("precision", precision, ["fp32", "fp16", "bf16", "int8"])
+    _check_choice("ops", ops, ["standard", "custom"])
+    _check_choice("target", target, ["cpu"])
+    _check_choice("detector", detector, ["yolo"])
     if (classes or settings) and not detector:
         raise ArgumentError('`classes` and `settings` need `detector="yolo"`')
     check_tolerance(tolerance)
-    patterns, names = read_patterns(keep_fp32, precision), options.read_outputs(outputs)
+    patterns, names = read_patterns(keep_fp32, precision), read_names("outputs", outputs)
     if fp16_io and precision != "fp16":
         raise ArgumentError('float16 inputs and outputs need `precision="fp16"`')
     if target and precision in precisions.BY_PRECISION:
         raise ArgumentError(
             f"a CPU gains nothing from {precision}; leave out `target` or `precision`"
         )
-    options.check_int8(precision, inputs, min_cosine, tolerance)
-    if not verify:
-        checked_on = None if precision == "int8" else inputs
-        options.refuse_unchecked(inputs=checked_on, min_cosine=min_cosine, annotations=annotations)
-    min_cosine = options.read_share("min_cosine", min_cosine, options.MIN_COSINE)
+    _check_int8(precision, inputs, min_cosine, tolerance)
+    checked_on = None if precision == "int8" else inputs
+    for_the_check = {"inputs": checked_on, "min_cosine": min_cosine, "annotations": annotations}
+    if not verify and (given := [n for n, value in for_the_check.items() if value is not None]):
+        raise ArgumentError(f"`verify=False` skips the check that uses `{given[0]}`; give only one")
+    min_cosine = _read_share("min_cosine", min_cosine, MIN_COSINE)
     if annotations is None and (max_drop is not None or images is not None):
         raise ArgumentError("`max_drop` and `images` need `annotations`, to measure the AP on")
     if inputs is None:
         refuse_without_images(normalize, resize)
     source = load_model(model)
     original = saving.place_for_original(path_of(source), path)
-    options.check_source(source, precision)
+    _check_source(source, precision)
     # In place, the result replaces a link itself, and so lies in the link's own folder.
     place = Path(path).parent / original.name if original else Path(path)
     recipe = yolo.recipe_of(source, classes, settings or {}) if detector else None
@@ -196,25 +238,25 @@ def convert(
         graph = cleanup.cut(whole, names) if names else whole
         tolerance = tolerance_for(min_cosine) if precision == "int8" else tolerance
         judge = Judge(graph, tolerance, comparator=comparator_for(graph))
-        samples = accuracy = None
+        samples = accuracy = calibration = None
         if inputs is not None:
             samples = Samples(inputs, judge.reference, normalize=normalize, resize=resize)
             samples.check()
         if annotations is not None:
             accuracy = _accuracy_limit(judge.reference, annotations, images or inputs, max_drop)
-        baseline, notes = _baseline(judge, source, samples) if verify else (None, [])
+        baseline, notes = _baseline(judge, source, samples, accuracy) if verify else (None, [])
         graph = cleanup.fold(graph) if fold else graph
-        stored = source if graph is whole else None
-        pipeline = Pipeline(graph, baseline, progress, accuracy, stored, warnings=notes)
+        stored = source if graph is whole else graph
+        pipeline = Pipeline(graph, stored, baseline, progress or (lambda *_: None), warnings=notes)
 
         adopted = pipeline.apply(rewrites.adopt_standard_nodes) if ops == "custom" else 0
         if precision not in (None, "fp32"):
             pipeline.apply(cpu.undo_cpu_passes)  # our convolutions compute only in float32
         # Before inlining, so that our nodes' coordinates stay in float32.
         if precision in precisions.BY_PRECISION:
-            pipeline.to_half(precision, patterns, keep_io=not fp16_io)
+            to_half(pipeline, precisions.BY_PRECISION[precision], patterns, keep_io=not fp16_io)
         elif precision == "int8" and samples:
-            pipeline.to_int8(samples, patterns, min_cosine, for_cpu=target == "cpu")
+            calibration = to_int8(pipeline, samples, patterns, min_cosine, target == "cpu")
         if target == "cpu":
             pipeline.apply(cpu.optimize_for_cpu)
         inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0
@@ -230,7 +272,7 @@ def convert(
         pipeline.kept,
         notes,
         str(original) if original else None,
-        pipeline.calibration,
+        calibration,
         max(len(whole.graph) - len(graph.graph), 0),
         samples.preparation if samples else [],
         pipeline.accuracy_drop,

@@ -3,81 +3,118 @@
 A file is written only if the very bytes in it give the right results.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
-from opgraft.conversion.baseline import AccuracyLimit, Baseline
-from opgraft.conversion.half.converter import to_half
-from opgraft.conversion.int8.converter import Calibration, Int8Converter
 from opgraft.conversion.kept_fp32 import KeptNode
 from opgraft.errors import MismatchError, OpgraftError
-from opgraft.inputs.samples import Samples
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.analysis.precisions import BY_PRECISION
 from opgraft.onnx_model.io import saving, serde
 from opgraft.onnx_model.passes import rounding
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.verification import layers
 from opgraft.verification.compare.tolerances import random_output_warnings
-from opgraft.verification.judge import Pool
-from opgraft.verification.reports import Case, Progress, Rounding
+from opgraft.verification.coverage import GraphCoverage
+from opgraft.verification.judge import Judge, Pool, Trial
+from opgraft.verification.reports import Case, Feed, Progress, Rounding
 from opgraft.verification.runnable import Runnable
+from opgraft.verification.variations import CheckInputs, Feeds
 
-# Changes a model in place without changing its results, and counts its changes.
-Step = Callable[[ir.Model], int]
+# Trials are kept up to this size, and computed again beyond it.
+KEPT_BYTES = 1 << 28
+
+
+def size_of(*values: Iterable[object]) -> int:
+    return sum(getattr(value, "nbytes", 0) for some in values for value in some)
+
+
+@dataclass(frozen=True)
+class AccuracyLimit:
+    """How much accuracy on labelled data a conversion may cost."""
+
+    measure_drop: Callable[[Runnable], float]
+    max_drop: float
+
+
+@dataclass
+class Baseline:
+    """The source's results on the trials that `verify` makes, so that both give one verdict."""
+
+    judge: Judge  # of the unconverted model
+    inputs: CheckInputs
+    coverage: GraphCoverage
+    given: Feeds | None = None  # the user's inputs, which are read anew on each pass
+    known: Sequence[Trial] = ()  # trials that take their place, and already have other sizes
+    accuracy: AccuracyLimit | None = None
+
+    def __post_init__(self) -> None:
+        self._kept, self._room = dict[str, Trial](), KEPT_BYTES
+        self.first = next(self.trials())
+
+    def trial(self, label: str, feed: Feed) -> Trial:
+        if (trial := self._kept.get(label)) is None:
+            trial = self.coverage.trial(label, feed)
+            size = size_of(feed.values(), trial.expected.values())
+            if size <= self._room or not self._kept:
+                self._kept[label], self._room = trial, self._room - size
+        return trial
+
+    @cached_property
+    def _others(self) -> list[Trial]:
+        """Other sizes and values. They follow from a whole pass over the usual trials."""
+        sized = self.inputs.at_other_sizes(self.coverage.trial)
+        return [*sized, *self.coverage.further_trials(self.inputs)]
+
+    def trials(self) -> Iterator[Trial]:
+        yield from self.known
+        if not self.known:
+            for label, feed in self.given or self.inputs.default():
+                self.inputs.note(label, feed)
+                yield self.trial(label, feed)
+            yield from self._others
+
+    def extremes(self) -> Iterator[Trial]:
+        """With no real inputs, these stand in for the ones that float16 is likeliest to fail on."""
+        for label, feed in self.inputs.extremes():
+            with contextlib.suppress(OpgraftError):
+                yield Trial(label, feed, self.judge.reference.run(feed), origin=None)
 
 
 @dataclass
 class Pipeline:
-    """Call its methods in their order. Without a `baseline`, nothing is measured or checked."""
+    """A model on its way to a file. Without a `baseline`, nothing is measured or checked."""
 
     model: ir.Model  # as `editing.normalized` gives it
+    stored: ir.Model  # what is written: the model as it was given, until a step changes it
     baseline: Baseline | None
-    progress: Progress | None = None
-    accuracy: AccuracyLimit | None = None
-    stored: ir.Model | None = None  # the model as it was given, until a step changes it
-    cases: list[Case] = field(default_factory=list)  # that the model, as it now is, has passed
+    progress: Progress
+    cases: list[Case] = field(default_factory=list)
+    is_checked: bool = True  # the model as it now is has passed `cases`, if there are any
     kept: list[KeptNode] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    calibration: Calibration | None = None
     accuracy_drop: float | None = None
-    _is_checked: bool = True  # by `cases`, if there are any
 
     @property
     def rounding(self) -> Rounding | None:
         return "simulated" if self.cases and rounding.has_halves(self.model) else None
 
-    def _change(self, model: ir.Model, is_checked: bool) -> None:
-        self.model, self.stored, self._is_checked = model, None, is_checked
+    def change(self, model: ir.Model, kept: list[KeptNode], cases: list[Case]) -> None:
+        """Go on with a model of a lower precision, which has passed these cases."""
+        self.model = self.stored = model
+        self.kept, self.cases, self.is_checked = kept, cases, True
 
-    def apply(self, step: Step) -> int:
-        model = serde.copy(self.model)
-        if changes := step(model):
-            self._change(editing.normalized(model, keep_plugins=True), is_checked=False)
+    def apply(self, step: Callable[[ir.Model], int]) -> int:
+        """`step` changes a model in place without changing its results, and counts its changes."""
+        if changes := step(model := serde.copy(self.model)):
+            self.model = self.stored = editing.normalized(model, keep_plugins=True)
+            self.is_checked = False
         return changes
-
-    def to_half(self, precision: str, patterns: Sequence[str], keep_io: bool = True) -> None:
-        half, progress = BY_PRECISION[precision], self.progress or (lambda *_: None)
-        found = to_half(self.model, half, patterns, keep_io, self.baseline, progress)
-        model, self.kept, self.cases = found
-        self._change(model, is_checked=True)
-
-    def to_int8(
-        self, samples: Samples, patterns: Sequence[str], min_cosine: float, for_cpu: bool
-    ) -> None:
-        is_checked = bool(self.baseline)
-        converter = Int8Converter(self.model, patterns, samples, is_checked, self.progress, for_cpu)
-        if self.baseline:
-            self.cases = converter.repair(self.baseline, min_cosine, self.accuracy)
-        self._change(converter.result(), is_checked=True)
-        self.kept = converter.kept()
-        self.calibration = converter.summary()
-        self.warnings += converter.warnings()
-        self.warnings += converter.speed_warnings(self.model) if for_cpu else []
 
     def save(
         self,
@@ -86,7 +123,7 @@ class Pipeline:
         keep_original_as: Path | None = None,
     ) -> None:
         """`metadata` is added to the file's. None removes an entry."""
-        model = serde.copy(self.stored or self.model)
+        model = serde.copy(self.stored)
         for key, value in (metadata or {}).items():
             model.metadata_props.pop(key, None)
             model.metadata_props.update({key: value} if value else {})
@@ -105,9 +142,9 @@ class Pipeline:
             ) from error
         if (nothing := baseline.coverage.why_empty) and not baseline.known:
             raise MismatchError(f"the result was not written: {nothing}")
-        if self.accuracy:
-            self.accuracy_drop = self.accuracy.measure_drop(Runnable.as_stored(self.model))
-            if self.accuracy_drop > self.accuracy.max_drop:
+        if limit := baseline.accuracy:
+            self.accuracy_drop = limit.measure_drop(Runnable.as_stored(self.model))
+            if self.accuracy_drop > limit.max_drop:
                 raise MismatchError(
                     f"the result loses {self.accuracy_drop:.4f} of AP, so it was not written; name "
                     "layers in `keep_fp32`, or raise `max_drop`"
@@ -119,7 +156,7 @@ class Pipeline:
         loaded = tested = judge.runnable
         if not rounding.has_bfloat16(self.model):
             loaded = Runnable(self.model, optimize=True, loaded=OrtModel(saved, "cpu"))
-        if not (self.cases and self._is_checked):
+        if not (self.cases and self.is_checked):
             tested, pool = tested if rounding.has_halves(self.model) else loaded, Pool()
             found = [judge.case(trial, tested, pool=pool) for trial in baseline.trials()]
             found += pool.failed_cases()

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from opgraft.conversion.baseline import Baseline
+from opgraft.conversion.half.converter import to_half
 from opgraft.conversion.kept_fp32 import KeptNode, read_patterns
-from opgraft.conversion.pipeline import Pipeline
+from opgraft.conversion.pipeline import Baseline, Pipeline
 from opgraft.errors import ArgumentError, MismatchError, OpgraftError, OpgraftWarning
 from opgraft.exporter import errors
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes
@@ -207,7 +207,13 @@ def _check_against_module(
             progress(f"checking {trial.label}", number, max(len(trials), number + 1))
         checked.append(_compare(judge, coverage, trial, number == 0))
     baseline = Baseline(judge, inputs, coverage, known=[trial for _, trial in checked])
-    return Pipeline(judge.model, baseline, progress, cases=[case for case, _ in checked])
+    return Pipeline(
+        judge.model,
+        judge.model,
+        baseline,
+        progress or (lambda *_: None),
+        cases=[case for case, _ in checked],
+    )
 
 
 def finish_export(
@@ -220,17 +226,20 @@ def finish_export(
     progress: Progress | None,
 ) -> Export:
     """`evaluate` runs the module on other inputs. Without it, nothing is checked."""
-    patterns, pipeline = read_patterns(keep_fp32, precision), Pipeline(judge.model, None)
+    patterns, pipeline = (
+        read_patterns(keep_fp32, precision),
+        Pipeline(judge.model, judge.model, None, lambda *_: None),
+    )
     with interruptible():
         if evaluate:
             pipeline = _check_against_module(judge, draft.trials, evaluate, progress)
         pipeline.stored = draft.model
         if precision in precisions.BY_PRECISION:
-            pipeline.to_half(precision, patterns)
+            to_half(pipeline, precisions.BY_PRECISION[precision], patterns)
         pipeline.save(path)
     for note in (notes := [*pipeline.notes(), *draft.notes]):
         warnings.warn(note, OpgraftWarning, stacklevel=4)
-    model = pipeline.stored or pipeline.model
+    model = pipeline.stored
     return Export(
         str(path),
         precisions.precision(model),

@@ -2,50 +2,25 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from opgraft.conversion.half.rules import wide_slots
+from opgraft.conversion.kept_fp32 import FLOAT, wide_slots
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
-from opgraft.onnx_model.analysis.precisions import FLOAT16, HalfFormat
+from opgraft.onnx_model.analysis.precisions import HalfFormat
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.passes.rounding import TYPE_ATTRIBUTES
 from opgraft.operators.base import nodes
 from opgraft.operators.base.record import Use
 
-FLOAT = ir.DataType.FLOAT
-
-
-def _lift_constants(model: ir.Model) -> None:
-    """Make float Constant nodes into weights, so that there is one kind of constant to handle."""
-    for graph in model.graphs():
-        for node in list(graph):
-            if (node.op_type, node.domain) != ("Constant", ""):
-                continue
-            (old,) = node.outputs
-            tensor = editing.constant(old)
-            if tensor is not None and tensor.dtype == FLOAT and not old.is_graph_output():
-                new = ir.Value(name=old.name, type=ir.TensorType(FLOAT), const_value=tensor)
-                old.replace_all_uses_with(new)
-                graph.remove(node)
-                graph.register_initializer(_named(new))
-
-
-def _named(weight: ir.Value) -> ir.Value:
-    assert weight.const_value is not None
-    weight.const_value.name, weight.shape = weight.name, ir.Shape(weight.const_value.shape.numpy())
-    return weight
-
 
 @functools.cache
 def _allowing_half(op_type: str, opset: int, half: HalfFormat) -> tuple[list[bool], ...]:
     """Say which of an operator's formal inputs and outputs may be of that type."""
-    if not onnx.defs.has(op_type, opset):
-        return [False], [False]
     schema = onnx.defs.get_schema(op_type, opset)
     return tuple(
         [f"tensor({half.name})" in formal.types for formal in formals]
@@ -54,39 +29,38 @@ def _allowing_half(op_type: str, opset: int, half: HalfFormat) -> tuple[list[boo
 
 
 def _fixes_a_type(node: ir.Node) -> bool:
-    """Whether a result is float32 by an attribute's default, whatever the inputs are."""
-    further = node.op_type == "LayerNormalization" and len(editing.outputs(node)) > 1
-    return further or node.op_type == "MelWeightMatrix"
+    """Whether it names its result's type, if only by an attribute's default."""
+    if node.op_type == "LayerNormalization" and len(editing.outputs(node)) > 1:
+        return True
+    return node.op_type == "MelWeightMatrix" or any(a in node.attributes for a in TYPE_ATTRIBUTES)
 
 
 def _has_half_form(node: ir.Node, opset: int, half: HalfFormat) -> bool:
-    if not all(map(editing.is_tensor, (*editing.inputs(node), *editing.outputs(node)))):
+    values = (*editing.inputs(node), *editing.outputs(node))
+    if not all(map(editing.is_tensor, values)) or dataflow.bodies(node):
         return False
     if node.domain == nodes.DOMAIN:
         description = nodes.record_of(node).description
         takes = [half.name in rule.types for rule in description.inputs]
         gives = [rule.like_input is not None for rule in description.outputs]
-    elif (
-        node.domain or dataflow.bodies(node) or node.op_type in half.refused or _fixes_a_type(node)
-    ):
+    elif node.domain or node.op_type in half.refused or not onnx.defs.has(node.op_type, opset):
         return False
     else:
         takes, gives = _allowing_half(node.op_type, opset, half)
-    # A node that names its result's type, or reads its input's bits, would need a rule of its own.
-    if node.op_type not in ("Cast", "ConstantOfShape") and (
-        any(key in node.attributes for key in TYPE_ATTRIBUTES)
-        or all(value.dtype != FLOAT for value in editing.inputs(node))
-    ):
-        return False
-    return all(
+    # The last formal input or output stands for any further ones.
+    inputs = [
         takes[min(slot, len(takes) - 1)]
         for slot, value in enumerate(node.inputs)
         if value is not None and value.dtype == FLOAT and slot not in wide_slots(node)
-    ) and all(
+    ]
+    outputs = [
         gives[min(slot, len(gives) - 1)]
         for slot, value in enumerate(node.outputs)
         if value.name and value.dtype == FLOAT
-    )
+    ]
+    if node.op_type in ("Cast", "ConstantOfShape"):  # whose attributes are narrowed
+        return bool(inputs or outputs) and all(inputs + outputs)
+    return bool(inputs) and all(inputs + outputs) and not _fixes_a_type(node)
 
 
 def _narrow_attributes(node: ir.Node, half: HalfFormat) -> None:
@@ -109,19 +83,17 @@ class CastInserter:
     `keep_io`: the model's inputs and outputs keep their types. Those of subgraphs always do.
     """
 
-    def __init__(
-        self, model: ir.Model, *, keep_io: bool = True, half: HalfFormat = FLOAT16
-    ) -> None:
+    def __init__(self, model: ir.Model, half: HalfFormat, keep_io: bool) -> None:
         self.model, self._keep_io, self.half = serde.copy(model), keep_io, half
-        _lift_constants(self.model)
+        # So that there is only one kind of constant to handle.
+        LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(self.model)
         opset = model.opset_imports.get("", 0)
         self.convertible = {
             editing.name(node): node
             for node in self.model.graph.all_nodes()
             if _has_half_form(node, opset, half)
-            and any(v.dtype == FLOAT for v in (*editing.inputs(node), *node.outputs))
         }
-        self._rounded: dict[int, ir.Tensor[Any]] = {}
+        self._rounded: dict[int, ir.TensorProtocol] = {}
 
     def convert(self, kept: Collection[str]) -> ir.Model:
         model = serde.copy(self.model)
@@ -170,10 +142,10 @@ class CastInserter:
                 editing.retype(value, dtype)
                 value.const_value = self._round(held)
                 return
-            twin = ir.val(editor.fresh(f"{value.name}_{self.half.name}"), dtype)
-            twin.const_value = self._round(held)
+            name = editor.fresh(f"{value.name}_{self.half.name}")
+            twin = ir.val(name, const_value=self._round(held))
             assert value.graph is not None
-            value.graph.register_initializer(_named(twin))
+            value.graph.register_initializer(twin)
             twins = dict.fromkeys(readers, twin)
         elif alone and not keep_io and held is None and value.is_graph_input():
             return editing.retype(value, dtype)

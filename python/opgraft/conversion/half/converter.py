@@ -1,27 +1,20 @@
 """Converts a graph to half precision, with the fewest nodes in float32 that meet the tolerance."""
 
-from collections.abc import Collection, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.conversion.baseline import Baseline
+from opgraft.conversion import kept_fp32
 from opgraft.conversion.half.casts import CastInserter, gives_floats
-from opgraft.conversion.half.rules import nodes_to_keep
-from opgraft.conversion.kept_fp32 import (
-    SHARE,
-    SHARE_AFTER_ONE_FAULT,
-    KeptNode,
-    Reasons,
-    asked_for,
-    fewest,
-    listed,
-)
+from opgraft.conversion.kept_fp32 import FLOAT, SHARE, SHARE_AFTER_ONE_FAULT, Reasons, fewest
+from opgraft.conversion.pipeline import Baseline, Pipeline
 from opgraft.errors import MismatchError, OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
-from opgraft.onnx_model.analysis.dataflow import HEAVY_OPS
+from opgraft.onnx_model.analysis.dataflow import EXACT_OPS, HEAVY_OPS
 from opgraft.onnx_model.analysis.precisions import FLOAT16, HalfFormat
 from opgraft.onnx_model.passes.opset import at_opset
 from opgraft.verification import layers
@@ -44,27 +37,25 @@ class _Suspects:
         self, inserter: CastInserter, kept: Collection[str], failed: Collection[str]
     ) -> None:
         self._model, self._flow = inserter.model, dataflow.Flow(inserter.model)
-        self._format = inserter.half
-        self._half = inserter.convertible.keys() - kept
+        self.failed, self._half = failed, inserter.convertible.keys() - kept
         before = self._flow.upstream(v for v in self._model.graph.outputs if v.name in failed)
         self.nodes = {
             name: node
             for name, node in inserter.convertible.items()
             if name in self._half and any(value in before for value in node.outputs)
         }
-        self._carriers = {
-            n: node for n, node in self.nodes.items() if node.op_type in dataflow.EXACT_OPS
-        }
+        self.light = {n for n, node in self.nodes.items() if node.op_type not in HEAVY_OPS}
+        self._carriers = {n: node for n, node in self.nodes.items() if node.op_type in EXACT_OPS}
 
-    def overflowing(self, trace: Trace, feed: Feed) -> Reasons:
+    def overflowing(self, trace: Trace, feed: Feed, half: HalfFormat) -> Reasons:
         peaks = {layer.value: layer.peak for layer in trace.layers}
         for name, given in feed.items():
             if isinstance(given, np.ndarray) and given.dtype.kind == "f":
                 peaks[name] = float(np.abs(given).max(initial=0, where=np.isfinite(given)))
         values, reasons = main_values(self._model), Reasons()
         for name, peak in peaks.items():
-            if peak > self._format.largest and name in values:
-                reason = f"{name!r} reaches {peak:.3g}, which would overflow {self._format.name}"
+            if peak > half.largest and name in values:
+                reason = f"{name!r} reaches {peak:.3g}, which would overflow {half.name}"
                 for node in (values[name].producer(), *values[name].consumers()):
                     if node is not None and node.name in self.nodes:
                         reasons.setdefault(editing.name(node), reason)
@@ -75,41 +66,31 @@ class _Suspects:
         blame: dict[ir.Node | None, float] = {}
         for node in reversed(self._model.graph):
             blame[node] = max(blame.get(node, 0), trace.blame.get(editing.name(node), 0))
-            passed_on = blame[node] * (1 if node.op_type in dataflow.EXACT_OPS else _FADING)
+            passed_on = blame[node] * (1 if node.op_type in EXACT_OPS else _FADING)
             for value in dataflow.reads(node):
-                if value.dtype == ir.DataType.FLOAT:
+                if value.dtype == FLOAT:
                     blame[value.producer()] = max(blame.get(value.producer(), 0), passed_on)
-            blame |= {
-                inner: blame[node] for body in dataflow.bodies(node) for inner in body.all_nodes()
-            }
+            for body in dataflow.bodies(node):
+                blame |= dict.fromkeys(body.all_nodes(), blame[node])
         rounding = (name for name in self.nodes if name not in self._carriers)
         return sorted(rounding, key=lambda name: -blame[self.nodes[name]])
 
-    def bridges(self, chosen: Iterable[str]) -> list[str]:
-        """A node that computes nothing new needs float32 only between two others that have it."""
+    def bridged(self, chosen: Sequence[str]) -> list[str]:
+        """Add each node that computes nothing new, if it lies between two that are in float32."""
         half = self._half - set(chosen)
 
         def carried(_: ir.Value, __: ir.Value, node: ir.Node | None) -> bool:
             return node is None or node.name in self._carriers
 
-        floats = [v for v in editing.all_values(self._model) if v.dtype == ir.DataType.FLOAT]
+        floats = [v for v in editing.all_values(self._model) if v.dtype == FLOAT]
         made = (v for v in floats if getattr(v.producer(), "name", None) not in half)
-        read = (
-            v
-            for v in floats
-            if v.is_graph_output() or any(n.name not in half for n in v.consumers())
-        )
-        after, before = self._flow.downstream(made, carried), self._flow.upstream(read, carried)
-        return [
-            name
-            for name, node in self._carriers.items()
-            if any(value in after and value in before for value in node.outputs)
-        ]
+        read = (v for v in floats if v.is_graph_output() or {n.name for n in v.consumers()} - half)
+        between = self._flow.downstream(made, carried).keys() & self._flow.upstream(read, carried)
+        return [*chosen, *(n for n, node in self._carriers.items() if between & set(node.outputs))]
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    judge: Judge
     outputs: list[Difference]
     pool: Pool
 
@@ -147,56 +128,46 @@ class _Repair:
             found = judge.case(trial, tested, share=share, pool=pool).outputs
         except OpgraftError as error:
             found = [Difference(name, False, problem=str(error)) for name in trial.expected]
-        return _Outcome(judge, found, pool)
+        return _Outcome(found, pool)
 
-    def _trace(self, trial: Trial, judge: Judge, failed: Sequence[str]) -> Trace:
-        try:
+    def _suspects(self, trial: Trial, failed: Sequence[str]) -> tuple[_Suspects, Trace]:
+        judge, trace = self._candidate(trial, ()), Trace([], {})
+        with contextlib.suppress(OpgraftError):  # such as an input that float16 cannot hold
             sides = judge.model, judge.runnable, judge.reference
-            return layers.trace(*sides, trial.inputs, failed, self._progress)
-        except OpgraftError:  # such as an input that float16 cannot hold
-            return Trace([], {})
+            trace = layers.trace(*sides, trial.inputs, failed, self._progress)
+        return _Suspects(self._inserter, self.kept, failed), trace
+
+    def _fewest(self, ranked: Sequence[str], passes: Callable[[Sequence[str]], bool]) -> list[str]:
+        return fewest(ranked, passes, len(self._inserter.convertible))
 
     def _repair(self, trial: Trial, outcome: _Outcome) -> _Outcome:
-        failed = [output.name for output in outcome.over(SHARE)]
-        trace = self._trace(trial, outcome.judge, failed)
-        suspects = _Suspects(self._inserter, self.kept, failed)
-        if overflowing := suspects.overflowing(trace, trial.inputs):
+        failed, half = [output.name for output in outcome.over(SHARE)], self._inserter.half
+        suspects, trace = self._suspects(trial, failed)
+        if overflowing := suspects.overflowing(trace, trial.inputs, half):
             self.kept |= overflowing
             if not (outcome := self._try(trial)).over(SHARE):
                 return outcome
-            trace = self._trace(trial, outcome.judge, failed)
-            suspects = _Suspects(self._inserter, self.kept, failed)
+            suspects, trace = self._suspects(trial, failed)
 
         tiny = {layer.node: layer.peak for layer in trace.layers if layer.event == "underflow"}
-        worst = outcome.over(SHARE)[0].name
-        for name in self._search(trial, outcome, suspects, suspects.ranked(trace), failed):
+        for name in self._search(trial, outcome, suspects, suspects.ranked(trace)):
             self.kept[name] = (
                 f"its result is at most {tiny[name]:.3g}, which would underflow float16"
-                if name in tiny and self._inserter.half.has_short_range
-                else f"its rounding puts {worst!r} outside the tolerance"
+                if name in tiny and half.has_short_range
+                else f"its rounding puts {outcome.over(SHARE)[0].name!r} outside the tolerance"
             )
         return self._try(trial)
 
     def _search(
-        self,
-        trial: Trial,
-        outcome: _Outcome,
-        suspects: _Suspects,
-        ranked: list[str],
-        failed: list[str],
+        self, trial: Trial, outcome: _Outcome, suspects: _Suspects, ranked: list[str]
     ) -> list[str]:
-        def meets(share: float, more: Iterable[str]) -> bool:
+        def meets(more: Iterable[str]) -> bool:
             found = self._try(trial, more, share=share)
-            return not found.over(max(share, SHARE)) and all(
-                o.name not in failed for o in found.over(share)
-            )
+            aimed_at = (output for output in found.over(share) if output.name in suspects.failed)
+            return not (found.over(max(share, SHARE)) or any(aimed_at))
 
         def passes(chosen: Sequence[str]) -> bool:
-            return meets(share, [*chosen, *suspects.bridges(chosen)])
-
-        def fewest_of(names: Sequence[str], beside: Sequence[str]) -> list[str]:
-            count = len(self._inserter.convertible)
-            return fewest(names, lambda some: passes([*beside, *some]), count)
+            return meets(suspects.bridged(chosen))
 
         # A fault in one place is repaired well. An error from everywhere is only brought in bounds.
         share, heavy = SHARE_AFTER_ONE_FAULT, list[str]()
@@ -212,16 +183,18 @@ class _Repair:
                 )
             if not outcome.over(share := 1 if best.over(SHARE) else SHARE):
                 return []
-            light = [name for name in ranked if suspects.nodes[name].op_type not in HEAVY_OPS]
-            if 0 < len(light) < len(ranked):
-                # The heavy nodes have the speed, so they are chosen with every light one's help.
-                if not passes(light):
-                    heavy = fewest_of([name for name in ranked if name not in light], light)
-                ranked = light
-        chosen = heavy if heavy and passes(heavy) else [*heavy, *fewest_of(ranked, heavy)]
-        every, anyway = [*chosen, *suspects.bridges(chosen)], set(suspects.bridges(()))
+            light = [name for name in ranked if name in suspects.light]
+            # The heavy nodes have the speed, so they are chosen with every light one's help.
+            if 0 < len(light) < len(ranked) and not passes(light):
+                others = [name for name in ranked if name not in suspects.light]
+                heavy = self._fewest(others, lambda some: passes([*light, *some]))
+            ranked = light or ranked
+        chosen = list(heavy)
+        if not (heavy and passes(heavy)):
+            chosen += self._fewest(ranked, lambda some: passes([*heavy, *some]))
+        every, anyway = suspects.bridged(chosen), set(suspects.bridged(()))
         nearby = [name for name in every if name not in anyway]
-        return nearby if anyway and meets(share, nearby) else every
+        return nearby if anyway and meets(nearby) else every
 
     def _make_it_run(self, trial: Trial) -> None:
         """The simulation has no float16 kernels, so it cannot show that a runtime lacks one."""
@@ -257,22 +230,16 @@ class _Repair:
                     if layers.measure_gap(actual[name], expected).error > _BROKEN
                 ]
 
-        if not (failed := broken(())):
-            return
-        judge = self._candidate(trial, ())
-        suspects = _Suspects(self._inserter, self.kept, failed)
-        light = {name for name, node in suspects.nodes.items() if node.op_type not in HEAVY_OPS}
-        if broken(light):
-            return
-
         def passes(chosen: Sequence[str]) -> bool:
-            return not broken([*chosen, *suspects.bridges(chosen)])
+            return not broken(suspects.bridged(chosen))
 
-        ranked = [n for n in suspects.ranked(self._trace(trial, judge, failed)) if n in light]
-        if passes(ranked := ranked[:_NODES_OF_ONE_FAULT]):
-            chosen = fewest(ranked, passes, len(self._inserter.convertible))
+        if not (failed := broken(())) or broken(_Suspects(self._inserter, self.kept, failed).light):
+            return
+        suspects, trace = self._suspects(trial, failed)
+        ranked = [n for n in suspects.ranked(trace) if n in suspects.light][:_NODES_OF_ONE_FAULT]
+        if passes(ranked):
             reason = f"it breaks {failed[0]!r} on {trial.label}, and no real ones were given"
-            self.kept |= dict.fromkeys([*chosen, *suspects.bridges(chosen)], reason)
+            self.kept |= dict.fromkeys(suspects.bridged(self._fewest(ranked, passes)), reason)
 
     def run(self) -> list[Case]:
         """Add to `kept` until every trial passes. A change may upset an earlier trial."""
@@ -300,19 +267,16 @@ def _is_fragile(node: ir.Node) -> bool:
 
 
 def to_half(
-    graph: ir.Model,
-    half: HalfFormat,
-    patterns: Sequence[str],
-    keep_io: bool,
-    baseline: Baseline | None,
-    progress: Progress,
-) -> tuple[ir.Model, list[KeptNode], list[Case]]:
+    pipeline: Pipeline, half: HalfFormat, patterns: Sequence[str], keep_io: bool = True
+) -> None:
     """Keep in float32 what the rules, the user's patterns and the measurements ask for."""
-    inserter, cases = CastInserter(at_opset(graph, half.opset), keep_io=keep_io, half=half), []
+    inserter = CastInserter(at_opset(pipeline.model, half.opset), half, keep_io)
+    baseline, cases = pipeline.baseline, []
     cautious = not (baseline and baseline.inputs.is_given)
-    kept = nodes_to_keep(inserter.model, cautious=cautious, half=half) | asked_for(graph, patterns)
+    kept = kept_fp32.unfit_for_half(inserter.model, half, cautious)
+    kept |= kept_fp32.asked_for(pipeline.model, patterns)
     if baseline:
-        repair = _Repair(inserter, baseline, kept, progress)
+        repair = _Repair(inserter, baseline, kept, pipeline.progress)
         cases, measured = repair.run(), len(kept)
         if half.has_short_range and any(map(_is_fragile, inserter.convertible.values())):
             for trial in baseline.extremes():
@@ -325,4 +289,4 @@ def to_half(
     ]
     formless = set(map(editing.name, computing)) - inserter.convertible.keys()
     reasons = kept | dict.fromkeys(formless, f"it has no {half.name} form")
-    return inserter.convert(kept), listed(computing, reasons), cases
+    pipeline.change(inserter.convert(kept), kept_fp32.listed(computing, reasons), cases)

@@ -1,136 +1,119 @@
-"""Finds INT8's scales and weights. The ranges come from ONNX Runtime's calibration.
+"""Finds the ranges of the values that INT8 rounds, on samples other than those that check it.
 
-Its `quantize_static` would run the model in a session that lacks our operators, hold every sample's
-activations at once, and quantise a value for all of its readers. So this uses only its histograms.
+ONNX Runtime's `quantize_static` would run the model in a session that lacks our operators, hold
+every sample's activations at once, and quantise a value for all of its readers.
 """
 
-import contextlib
-import io
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from onnxruntime.quantization import quant_utils
-from onnxruntime.quantization.calibrate import HistogramCollector
 
-from opgraft.conversion.int8 import quantization
-from opgraft.conversion.int8.holdout import Part
-from opgraft.conversion.int8.quantization import Grid, Site
 from opgraft.errors import ArgumentError
-from opgraft.onnx_model import editing
+from opgraft.inputs.samples import Feed, Samples
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.reports import Feed, Progress
+from opgraft.verification.reports import Progress
 from opgraft.verification.runnable import Runnable
 
-MIN_MAX, _ENTROPY = "min-max", "entropy"
 _PERCENTILES = {f"percentile {share}": share for share in (99.999, 99.99, 99.9)}
-METHODS = (MIN_MAX, *_PERCENTILES, _ENTROPY)
+METHODS = ("min-max", *_PERCENTILES, "entropy")
 
 _BINS = 8192
 # The search for the least entropy takes the square of their number in Python.
 _ENTROPY_BINS, _ENTROPY_LEVELS = 512, 128
 
+_ONE_IN = 4
+# Each step of the search runs them all.
+_MOST_HELD_OUT = 32
+_ROWS_AT_ONCE = 8
 
-def _scale(lowest: Any, highest: Any, steps: int = 127) -> Array:
-    """Return the step of a symmetric grid that reaches both ends. Any step will do for zeros."""
-    scale = np.maximum(-np.float64(lowest), highest) / steps
-    return np.where(scale < np.finfo(np.float32).tiny, 1, scale).astype(np.float32)
+
+@dataclass(frozen=True)
+class Part:
+    """Some of the samples, read anew on each pass."""
+
+    samples: Samples
+    numbers: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[tuple[str, Feed]]:
+        return self.samples.take(self.numbers)
 
 
-def _weight(site: Site, array: Array, reduce_range: bool) -> quantization.Weight:
-    if not np.isfinite(array).all():
+def _by_rows(samples: Samples, model: Runnable) -> Samples:
+    """Cut a lone sample along the batch, where the model takes any number of rows."""
+    ((_, feed),) = samples
+    free = [spec.name for spec in model.inputs if spec.shape and not isinstance(spec.shape[0], int)]
+    sizes = {len(feed[name]) for name in free if isinstance(feed[name], np.ndarray)}
+    if len(sizes) != 1 or (rows := sizes.pop()) < 2:
+        return samples
+    pieces = np.array_split(range(rows), min(rows, max(_ONE_IN, rows // _ROWS_AT_ONCE)))
+    cut = [feed | {name: feed[name][p[0] : p[-1] + 1] for name in free} for p in pieces]
+    allowed = all(model.limits.allows({name: one[name].shape for name in free}) for one in cut)
+    return Samples(cut, model) if allowed else samples
+
+
+def split(samples: Samples, model: Runnable, checked: bool) -> tuple[Part, Part]:
+    """Return the samples to calibrate on, and those held out."""
+    samples = _by_rows(samples, model) if len(samples) == 1 else samples
+    if checked and len(samples) < 2:
         raise ArgumentError(
-            f"the weights of node {site.node.name!r} hold NaN or infinity, which INT8 cannot; "
-            "correct the model, or name the node in `keep_fp32`"
+            "INT8 needs two samples at the very least, one to calibrate on and one to check with; "
+            "pass a folder of them as `inputs`, best a hundred or more"
         )
-    others = tuple(axis for axis in range(array.ndim) if axis != site.axis)
-    scales = _scale(array.min(others), array.max(others), 64 if reduce_range else 127)
-    integers = np.rint(array / np.expand_dims(scales, others)).astype(np.int8)
-    return quantization.Weight(integers, scales)
+    held = min(max(len(samples) // _ONE_IN, 1), _MOST_HELD_OUT) if checked else 0
+    # At random, since a folder is often in order of class.
+    order = np.random.default_rng(0).permutation(len(samples)).tolist()
+    return Part(samples, sorted(order[held:])), Part(samples, sorted(order[:held]))
 
 
-def quantise_weights(
-    sites: dict[str, Site],
-    source: Runnable,
-    feed: Feed,
-    narrow: Collection[str],
-    progress: Progress,
-) -> dict[str, quantization.Weight]:
-    """The `narrow` layers get 7 bits. A weight may be computed from constants."""
-    layers = {name: (site, site.weight) for name, site in sites.items() if site.weight is not None}
-    computed = [editing.name(w) for _, w in layers.values() if w.const_value is None]
-    arrays = source.values(feed, computed) if computed else {}
-    found: dict[str, quantization.Weight] = {}
-    for name, (site, weight) in layers.items():
-        progress("quantising weights", len(found), len(layers))
-        held = weight.const_value
-        array = arrays[editing.name(weight)] if held is None else held.numpy()
-        found[name] = _weight(site, array, name in narrow)
-    return found
+def _least_entropy(counts: Array, edges: Array) -> Array:
+    from onnxruntime.quantization.calibrate import HistogramCollector
+
+    collector = HistogramCollector("entropy", False, _BINS, _ENTROPY_LEVELS, 100, "same")
+    step = _BINS // _ENTROPY_BINS
+    coarse = counts.reshape(-1, step).sum(axis=1), edges[::step], edges[0], edges[-1]
+    with np.errstate(all="ignore"):
+        return np.array(collector.get_entropy_threshold(coarse, _ENTROPY_LEVELS))
 
 
 class Ranges:
-    """The values that the sites read, as histograms whose size does not depend on the inputs."""
+    """The named values, as histograms whose size does not depend on the inputs."""
 
     def __init__(
-        self, sites: dict[str, Site], source: Runnable, inputs: Part, progress: Progress
+        self, names: list[str], source: Runnable, inputs: Part, progress: Progress
     ) -> None:
-        rounded = (value for site in sites.values() for value in (site.value, site.result) if value)
-        self._names = list(dict.fromkeys(map(editing.name, rounded)))
-        self._source, self._inputs, self._progress = source, inputs, progress
-        self.samples, self.not_finite = 0, list[str]()
-        # The collector adds bins for each value beyond the first sample's, without any limit.
-        self._ends = dict.fromkeys(self._names, (0.0, 0.0))
-        for label, values, is_finite in self._activations("finding ranges"):
-            self.samples += 1
-            self.not_finite += [] if is_finite else [label]
-            for name, value in values.items():
-                low, high = self._ends[name]
-                self._ends[name] = value.min(initial=low), value.max(initial=high)
-        peaks = {name: max(-low, high) for name, (low, high) in self._ends.items()}
-        self._histograms = self._collector("percentile")
-        ends = {name: np.array([-peak, peak], np.float32) for name, peak in peaks.items()}
-        self._histograms.collect_value(ends)
-        for _, values, _ in self._activations("calibrating"):
-            self._histograms.collect_value(values)
+        self.not_finite: dict[str, None] = {}  # the labels of samples that gave NaN or infinity
 
-    def _activations(self, phase: str) -> Iterator[tuple[str, dict[str, Array], bool]]:
-        for number, (label, feed) in enumerate(self._inputs):
-            self._progress(phase, number, len(self._inputs))
-            found = self._source.run(feed, self._names)
-            values = {name: found[name] for name in self._names}
-            not_finite = {
-                n: v[np.isfinite(v)] for n, v in values.items() if not np.isfinite(v).all()
-            }
-            yield label, values | not_finite, not not_finite
+        def activations(phase: str) -> Iterator[tuple[str, Array]]:
+            for number, (label, feed) in enumerate(inputs):
+                progress(phase, number, len(inputs))
+                for name, value in source.values(feed, names).items():
+                    if not (finite := np.isfinite(value)).all():
+                        self.not_finite[label], value = None, value[finite]
+                    yield name, value
 
-    @staticmethod
-    def _collector(method: str, percentile: float = 100) -> HistogramCollector:
-        return HistogramCollector(method, False, _BINS, _ENTROPY_LEVELS, percentile, "same")
+        self._ends = dict.fromkeys(names, (0.0, 0.0))
+        for name, value in activations("finding ranges"):
+            low, high = self._ends[name]
+            self._ends[name] = value.min(initial=low), value.max(initial=high)
+        self._peaks = {name: max(-low, high) for name, (low, high) in self._ends.items()}
+        self._counts = {name: np.zeros(_BINS, np.int64) for name in names}
+        for name, value in activations("calibrating"):
+            peak = self._peaks[name]
+            self._counts[name] += np.histogram(value, _BINS, (-peak, peak))[0]
 
-    def grids(self, method: str, unsigned: bool) -> dict[str, Grid]:
-        """TensorRT needs symmetric grids. Unsigned ones cover only the values that occur."""
-        grids = {name: Grid.symmetric(scale) for name, scale in self._scales(method).items()}
-        for name, grid in grids.items() if unsigned else ():
-            low, high = np.clip(self._ends[name], -127 * grid.scale, 127 * grid.scale, dtype="f4")
-            ends = np.array(low), np.array(high), np.array(0, np.uint8), np.array(255, np.uint8)
-            zero, scale = quant_utils.compute_scale_zp(*ends)
-            grids[name] = Grid(scale, zero)
-        return grids
-
-    def _scales(self, method: str) -> dict[str, Array]:
-        histograms = self._histograms.get_histogram_dict()
-        if method == MIN_MAX:
-            return {name: _scale(*histogram[2:4]) for name, histogram in histograms.items()}
-        if method == _ENTROPY:
-            collector, step = self._collector("entropy"), _BINS // _ENTROPY_BINS
-            collector.histogram_dict = {
-                name: (counts.reshape(-1, step).sum(axis=1), edges[::step], *ends)
-                for name, (counts, edges, *ends) in histograms.items()
-            }
-        else:
-            collector = self._collector("percentile", _PERCENTILES[method])
-            collector.histogram_dict = histograms
-        with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
-            found = collector.compute_collection_result()
-        return {name: _scale(*result[:2]) for name, result in found.items()}
+    def of(self, name: str, method: str) -> Array:
+        """Return the lowest and the highest value to cover. Zero lies between them."""
+        counts, peak = self._counts[name], self._peaks[name]
+        edges = np.linspace(-peak, peak, _BINS + 1, dtype=np.float32)
+        if method == "entropy" and peak:
+            peak = np.abs(_least_entropy(counts, edges)).max()
+        elif method in _PERCENTILES:
+            tail = counts.sum() * (100 - _PERCENTILES[method]) / 200
+            peak = np.abs(
+                edges[np.searchsorted(counts.cumsum(), [tail, counts.sum() - tail])]
+            ).max()
+        return np.array(self._ends[name], np.float64).clip(-peak, peak)

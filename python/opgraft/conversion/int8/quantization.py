@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.conversion.half.rules import positions
-from opgraft.conversion.kept_fp32 import Reasons
+from opgraft.conversion.kept_fp32 import FLOAT, Reasons, positions
+from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import EXACT_OPS, HEAVY_OPS, Flow, only_moves
 from opgraft.onnx_model.io import serde
 from opgraft.operators.base.arrays import Array
 
-FLOAT = ir.DataType.FLOAT
+OPSET = 13  # the first with a scale for each channel
 LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -25,7 +26,6 @@ class Site:
     node: ir.Node
     slot: int = 0
     follows: str | None = None  # for an Add, the convolution that it is fused into
-    result: ir.Value | None = None  # on a CPU, this is INT8 too, for all of its readers
 
     @property
     def value(self) -> ir.Value:
@@ -40,6 +40,14 @@ class Site:
         """The weight's axis of output channels."""
         transposed = self.node.attributes.get_int("transB")
         return 0 if transposed or self.node.op_type == "Conv" else 1
+
+    @property
+    def result(self) -> ir.Value | None:
+        """What ONNX Runtime's integer kernel for the node writes, unless it can write floats."""
+        if self.node.op_type not in ("Add", "Conv", "Gemm"):
+            return None
+        reader = editing.only_reader(self.node.outputs[0])
+        return (reader if reader and reader.op_type in ("Clip", "Relu") else self.node).outputs[0]
 
 
 def _varying(model: ir.Model) -> set[ir.Value]:
@@ -74,14 +82,6 @@ def _convolution_before(value: ir.Value) -> ir.Node | None:
     return node if node.op_type == "Conv" else None
 
 
-def _fused_result(node: ir.Node) -> ir.Value | None:
-    """Return what ONNX Runtime's integer kernel for a node writes, unless it can write floats."""
-    if node.op_type not in ("Add", "Conv", "Gemm"):
-        return None
-    reader = editing.only_reader(node.outputs[0])
-    return (reader if reader and reader.op_type in ("Clip", "Relu") else node).outputs[0]
-
-
 def _broadcasts(add: ir.Node) -> bool:
     a, b = (editing.inferred_shape(value) for value in editing.inputs(add))
     if a is None or b is None:
@@ -97,11 +97,11 @@ class Plan:
     ONNX Runtime on a CPU does both only if the result is quantised too.
     """
 
-    def __init__(self, model: ir.Model, for_cpu: bool = False) -> None:
+    def __init__(self, model: ir.Model, for_cpu: bool) -> None:
         self.model, self._varying, flow = model, _varying(model), Flow(model)
         self._positions = positions(model, flow)
         self._coordinates = flow.downstream(self._positions, only_moves)
-        self.after_loops = _after_loops(model, flow)
+        self.for_cpu, self.after_loops = for_cpu, _after_loops(model, flow)
         self.sites, self.obstacles = dict[str, Site](), Reasons()
         self._depth: dict[ir.Node | None, int] = {}
         for node in model.graph.all_nodes():
@@ -113,12 +113,23 @@ class Plan:
                 self.sites[editing.name(node)] = Site(node)
             elif node.op_type == "Add" and (site := self._shortcut(node)):
                 self.sites[editing.name(node)] = site
-        for name, site in self.sites.items() if for_cpu else ():
-            self.sites[name] = replace(site, result=_fused_result(site.node))
 
-    def sharing_weights(self) -> set[str]:
+    def active(self, kept: Collection[str]) -> dict[str, Site]:
+        """A shortcut is quantised only to be fused, so it stays in float32 with its convolution."""
+        return {n: s for n, s in self.sites.items() if n not in kept and s.follows not in kept}
+
+    def rounded_values(self, kept: Collection[str]) -> list[str]:
+        sites = self.active(kept).values()
+        values = (value for site in sites for value in (site.value, self.for_cpu and site.result))
+        return list(dict.fromkeys(editing.name(value) for value in values if value))
+
+    def seven_bit_layers(self) -> set[str]:
+        """With 7 bits, ONNX Runtime's fastest kernels are right on every CPU.
+
+        It also fails to load a shared weight of 8 bits where it must avoid saturating.
+        """
         readers = Counter(site.weight for site in self.sites.values())
-        return {n for n, site in self.sites.items() if site.weight and readers[site.weight] > 1}
+        return {n for n, site in self.sites.items() if self.for_cpu or readers[site.weight] > 1}
 
     def fused_on_cpus(self) -> set[str]:
         """Name the layers for which ONNX Runtime may use its integer kernels."""
@@ -165,51 +176,63 @@ class Plan:
         return site if site.value in self._varying and not exact else None
 
 
-# The first with a scale for each channel.
-OPSET = 13
+def _scale(span: Any, steps: int) -> Array:
+    """Any step will do for zeros."""
+    scale = np.float64(span) / steps
+    return np.where(scale < np.finfo(np.float32).tiny, 1, scale).astype(np.float32)
 
 
-@dataclass(frozen=True)
-class Weight:
-    integers: Array
-    scales: Array  # one for each output channel
-
-
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """An integer stands for `(integer - zero) * scale`. It has the type of `zero`."""
 
     scale: Array
     zero: Array
 
-    @staticmethod
-    def symmetric(scale: Array) -> "Grid":
-        return Grid(scale, np.zeros(scale.shape, np.int8))
+
+def data_grid(ends: Array, for_cpu: bool) -> Grid:
+    """TensorRT needs a symmetric grid. An unsigned one covers only the values that occur."""
+    low, high = ends
+    if not for_cpu:
+        return Grid(_scale(max(-low, high), 127), np.array(0, np.int8))
+    scale = _scale(high - low, 255)
+    return Grid(scale, np.array(round(-low / scale), np.uint8))
 
 
-def active_sites(plan: Plan, kept: Collection[str]) -> dict[str, Site]:
-    """A shortcut is quantised only to be fused, so it stays in float32 with its convolution."""
-    return {n: site for n, site in plan.sites.items() if n not in kept and site.follows not in kept}
+Weight = tuple[Array, Grid]  # the integers, and a scale for each output channel
 
 
-class _Inserter:
+def rounded_weight(site: Site, array: Array, has_seven_bits: bool) -> Weight:
+    if not np.isfinite(array).all():
+        raise ArgumentError(
+            f"the weights of node {site.node.name!r} hold NaN or infinity, which INT8 cannot; "
+            "correct the model, or name the node in `keep_fp32`"
+        )
+    others = tuple(axis for axis in range(array.ndim) if axis != site.axis)
+    scales = _scale(
+        np.maximum(-array.min(others), array.max(others)), 64 if has_seven_bits else 127
+    )
+    integers = np.rint(array / np.expand_dims(scales, others)).astype(np.int8)
+    return integers, Grid(scales, np.zeros(scales.shape, np.int8))
+
+
+class _Inserter(editing.Editor):
     def __init__(self, model: ir.Model) -> None:
-        self._graph, self._editor = model.graph, editing.Editor(model)
+        super().__init__(model)
+        self._graph = model.graph
 
-    def _constant(self, name: str, array: Array) -> ir.Value:
-        value = ir.val(self._editor.fresh(name), const_value=ir.Tensor(array))
-        self._graph.register_initializer(value)
-        return value
+    def _constants(self, name: str, **arrays: Array) -> list[ir.Value]:
+        values = []
+        for part, array in arrays.items():
+            values.append(ir.val(self.fresh(f"{name}_{part}"), const_value=ir.Tensor(array)))
+            self._graph.register_initializer(values[-1])
+        return values
 
-    def _grid(self, name: str, grid: Grid) -> list[ir.Value]:
-        return [self._constant(f"{name}_{part}", array) for part, array in vars(grid).items()]
-
-    def _apply(
+    def _add(
         self, op_type: str, name: str, inputs: list[ir.Value], before: ir.Node, **attributes: int
     ) -> ir.Value:
         dtype = inputs[2].dtype if op_type == "QuantizeLinear" else FLOAT
-        result = ir.val(self._editor.fresh(name), dtype)
-        label = self._editor.fresh(f"{op_type}_{result.name}")
+        result = ir.val(self.fresh(name), dtype)
+        label = self.fresh(f"{op_type}_{result.name}")
         node = ir.node(op_type, inputs, attributes, outputs=[result], name=label)
         self._graph.insert_before(before, node)
         return result
@@ -219,15 +242,14 @@ class _Inserter:
 
         It keeps TensorRT-RTX from moving the QuantizeLinear into a loop, where the build fails.
         """
-        name, ends = editing.name(value), {"lowest": -128, "highest": 127}
-        bounds = [self._constant(f"{name}_{end}", np.array(scale * n)) for end, n in ends.items()]
-        return self._apply("Clip", f"{name}_clipped", [value, *bounds], before)
+        name = editing.name(value)
+        bounds = self._constants(name, lowest=np.array(scale * -128), highest=np.array(scale * 127))
+        return self._add("Clip", f"{name}_clipped", [value, *bounds], before)
 
     def data(self, value: ir.Value, grid: Grid, before: ir.Node) -> ir.Value:
-        name = editing.name(value)
-        steps = self._grid(name, grid)
-        integers = self._apply("QuantizeLinear", f"{name}_int8", [value, *steps], before)
-        return self._apply("DequantizeLinear", f"{name}_rounded", [integers, *steps], before)
+        steps = self._constants(name := editing.name(value), **grid._asdict())
+        integers = self._add("QuantizeLinear", f"{name}_int8", [value, *steps], before)
+        return self._add("DequantizeLinear", f"{name}_rounded", [integers, *steps], before)
 
     def result(self, value: ir.Value, grid: Grid, before: ir.Node) -> ir.Value:
         """Round a value for all of its readers. The graph must be sorted afterwards."""
@@ -235,13 +257,12 @@ class _Inserter:
         for reader, slot in readers:
             reader.replace_input_with(slot, rounded)
         editing.take_over_output(value, rounded)
-        value.name = self._editor.fresh(f"{rounded.name}_exact")
+        value.name = self.fresh(f"{rounded.name}_exact")
         return rounded
 
     def weight(self, name: str, weight: Weight, axis: int, before: ir.Node) -> ir.Value:
-        steps = self._grid(name, Grid.symmetric(weight.scales))
-        inputs = [self._constant(f"{name}_int8", weight.integers), *steps]
-        return self._apply("DequantizeLinear", f"{name}_rounded", inputs, before, axis=axis)
+        inputs = self._constants(name, int8=weight[0], **weight[1]._asdict())
+        return self._add("DequantizeLinear", f"{name}_rounded", inputs, before, axis=axis)
 
 
 def _before_pooling(value: ir.Value, results: Collection[str]) -> str:
@@ -256,19 +277,19 @@ def quantised(
 ) -> ir.Model:
     """Return a copy of the plan's model, in INT8 at each site that is not `kept`.
 
-    `grids` are by the name of a value, and `weights` by that of a node. Apart from a site's
-    `result`, only the sites read rounded values, and every other node gets what it did before.
+    `grids` are by the name of a value, and `weights` by that of a node. Only the sites read
+    rounded values, apart from a site's `result` on a CPU.
     """
     model = serde.copy(plan.model)
     insert, nodes = _Inserter(model), {node.name: node for node in model.graph}
     data, shared = dict[str, ir.Value](), dict[tuple[str, int], ir.Value]()
     values, results = ir.convenience.create_value_mapping(model.graph), set[str]()
-    for name, site in active_sites(plan, kept).items():
+    for name, site in plan.active(kept).items():
         node, read = nodes[name], editing.name(site.value)
         if read not in data:
             value = editing.inputs(node)[site.slot]
             grid = grids[_before_pooling(site.value, results)]
-            if site.value in plan.after_loops and grid.zero.dtype == np.int8:
+            if site.value in plan.after_loops and not plan.for_cpu:
                 value = insert.clipped(value, grid.scale, node)
             data[read] = insert.data(value, grid, node)
         node.replace_input_with(site.slot, data[read])
@@ -277,7 +298,7 @@ def quantised(
             if key not in shared:
                 shared[key] = insert.weight(key[0], weights[name], site.axis, node)
             node.replace_input_with(1, shared[key])
-        if site.result is not None:
+        if plan.for_cpu and site.result is not None:
             results.add(made := editing.name(site.result))
             data[made] = insert.result(values[made], grids[made], node)
     if results:

@@ -1,34 +1,28 @@
-"""Finds the method of calibration and the fewest float32 layers with which INT8 is close enough."""
+"""Measures how similar a quantised graph's values are to the source's."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.conversion.baseline import KEPT_BYTES, size_of
-from opgraft.conversion.int8.holdout import Part
+from opgraft.conversion.int8.calibration import Part
 from opgraft.conversion.int8.quantization import Plan
-from opgraft.conversion.kept_fp32 import SHARE, SHARE_AFTER_ONE_FAULT, fewest
-from opgraft.errors import ArgumentError, MismatchError
+from opgraft.conversion.pipeline import KEPT_BYTES, size_of
+from opgraft.errors import ArgumentError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
 from opgraft.runtime.model import Model
-from opgraft.verification import layers
 from opgraft.verification.compare import parts, statistics, tensors
 from opgraft.verification.compare.statistics import Similarity
 from opgraft.verification.judge import Judge
-from opgraft.verification.reports import Difference, Feed, Progress
+from opgraft.verification.reports import Difference, Feed
 from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats, main_values
-
-_FIRST_SUSPECTS = 4
-_SAMPLES_PER_SUSPECT = 3
-_HOPELESS = 3  # a method that was this many times worse than the best does not catch up
 
 
 @dataclass
-class Int8Scores:
+class Scores:
     """How similar some values are to the source's, part by part."""
 
     by_sample: dict[str, dict[str, tensors.Similarities]] = field(default_factory=dict)
@@ -65,7 +59,7 @@ def _shows_rounding(value: ir.Value) -> bool:
     return holds_floats(value) or value.type is None
 
 
-class Int8Evaluator:
+class Scorer:
     """Scores the float outputs that INT8 can move, and the scores behind every other result.
 
     Among near ties, INT8 picks other boxes or tokens than the source, and what follows from them
@@ -107,15 +101,15 @@ class Int8Evaluator:
             self._kept[label], self._room = (expected, labels), self._room - size
         return expected, labels
 
-    def evaluate(
+    def score(
         self,
         graph: ir.Model,
         only: Collection[str] | None = None,
         runner: Callable[[ir.Model], Runnable | Model] = Runnable,
-    ) -> Int8Scores:
+    ) -> Scores:
         """`only` names the samples to run. The usual `runner` does just what the nodes say."""
         forced = sorted(main_values(graph).keys() & set(self._choices))
-        tested, scores = runner(ModelCopy(graph, forced).computing(self._judged)), Int8Scores()
+        tested, scores = runner(ModelCopy(graph, forced).computing(self._judged)), Scores()
         for label, feed in self.inputs:
             if only is not None and label not in only:
                 continue
@@ -131,82 +125,3 @@ class Int8Evaluator:
                 if (share := statistics.top1(got, want)) is not None:
                     scores.top1.setdefault(name, []).append(share)
         return scores
-
-
-class Int8LayerSearch:
-    """Finds the method of calibration, and few layers to keep in float32.
-
-    Args:
-        candidates: makes the graph for a method, with these layers left in float32.
-        measure: gives the share of its allowance that a graph uses.
-        work: each layer's share of the multiplications.
-    """
-
-    def __init__(
-        self,
-        candidates: Callable[[str, Collection[str]], ir.Model],
-        measure: Callable[[ir.Model], float],
-        source: Runnable,
-        evaluator: Int8Evaluator,
-        work: Mapping[str, float],
-        progress: Progress,
-    ) -> None:
-        self._candidates, self._measure, self._source = candidates, measure, source
-        self._evaluator, self._work, self._progress = evaluator, work, progress
-        self._shares: dict[tuple[str, frozenset[str]], float] = {}
-
-    def _share(self, method: str, kept: Collection[str] = ()) -> float:
-        if (key := (method, frozenset(kept))) not in self._shares:
-            phase = f"checking {method} ranges, with {len(kept)} layers in float32"
-            self._progress(phase, len(self._shares), len(self._shares) + 1)
-            self._shares[key] = self._measure(self._candidates(method, kept))
-        return self._shares[key]
-
-    def _ranked(self, method: str) -> list[str]:
-        """List the layers worth leaving in float32, the most error for the least work first.
-
-        Comparing the layers finds suspects in one run, but blames a clipped outlier on the later
-        node where it shows. So each suspect is then measured as the only INT8 layer.
-        """
-        scores = self._evaluator.evaluate(graph := self._candidates(method, ()))
-        worst = sorted(scores.by_sample, key=lambda one: -scores.loss([one]))[:_SAMPLES_PER_SUSPECT]
-        feed = next(feed for label, feed in self._evaluator.inputs if label == worst[0])
-        blame = layers.trace(graph, Runnable(graph), self._source, feed, (), self._progress).blame
-        every, count = sorted(self._work, key=lambda name: -blame.get(name, 0)), _FIRST_SUSPECTS
-        while (
-            count < len(every)
-            and self._share(method, every[:count]) > SHARE * SHARE_AFTER_ONE_FAULT
-        ):
-            count *= 2
-        worth = {}
-        for number, name in enumerate(suspects := every[:count]):
-            self._progress("measuring each layer alone", number, len(suspects))
-            alone = self._candidates(method, set(every) - {name})
-            # Beside its own work, a layer in float32 costs the conversions around it.
-            cost = self._work[name] + 1 / len(every)
-            worth[name] = self._evaluator.evaluate(alone, worst).loss() / cost
-        return sorted(worth, key=lambda name: -worth[name])
-
-    def _fewest(self, method: str, ranked: Sequence[str]) -> list[str]:
-        nodes = len(self._source.graph.graph)
-        return fewest(ranked, lambda chosen: self._share(method, chosen) <= SHARE, nodes)
-
-    def run(self, methods: Sequence[str]) -> tuple[str, list[str]]:
-        """Return the method, and the layers. Every method is tried before any layer is given up."""
-        for method in methods:
-            if self._share(method) <= SHARE:
-                return method, []
-        method = min(methods, key=self._share)
-        chosen = self._fewest(method, ranked := self._ranked(method))
-        if len(chosen) < len(self._work):
-            # The worst layers may have hidden which method suits the others.
-            rivals = [m for m in methods if self._share(m) < _HOPELESS * self._share(method)]
-            best = min([method, *rivals], key=lambda other: self._share(other, chosen))
-            return best, chosen if best == method else self._fewest(best, chosen)
-        if self._share(method, ranked[:-1]) > 1:
-            raise MismatchError(
-                f"no layer can be INT8, so nothing was written: the results differ too much even "
-                f"with only node {ranked[-1]!r} in INT8. Lower `min_cosine`, give more `inputs`, "
-                'or use `precision="fp16"`'
-            )
-        return method, ranked[:-1]
