@@ -100,7 +100,8 @@ class Ranges:
             low, high = self._ends[name]
             self._ends[name] = value.min(initial=low), value.max(initial=high)
         self._peaks = {name: max(-low, high) for name, (low, high) in self._ends.items()}
-        self._counts = {name: np.zeros(_BINS, np.int64) for name in names}
+        # Each end counts once, so that no histogram is empty.
+        self._counts = {name: np.bincount([0, _BINS - 1]) for name in names}
         for name, value in activations("calibrating"):
             peak = self._peaks[name]
             self._counts[name] += np.histogram(value, _BINS, (-peak, peak))[0]
