@@ -11,7 +11,7 @@ from torch import nn
 import opgraft
 from opgraft.exporter.module.isolation import Snapshot
 from opgraft.exporter.size_check import LimitSearch, Outcome
-from opgraft.onnx_model.io import saving, serde
+from opgraft.onnx_model.io import loading, serde
 from opgraft.onnx_model.io.loading import load_model
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.passes.opset import raise_opset
@@ -66,7 +66,7 @@ def test_other_sizes_are_tried_within_a_relation():
 
 
 def test_large_weights_go_into_external_data(monkeypatch):
-    monkeypatch.setattr(saving, "EXTERNAL_FROM_BYTES", 10_000)
+    monkeypatch.setattr(loading, "EXTERNAL_FROM_BYTES", 10_000)
     opgraft.export(nn.Sequential(nn.Linear(4, 4000), ThresholdedRelu(0.1)), X, "m.onnx")
     assert len(list(Path().glob("m.onnx.*.data"))) == 1 and opgraft.verify("m.onnx").passed
 

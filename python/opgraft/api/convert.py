@@ -23,9 +23,8 @@ from opgraft.inputs.images.options import Normalize, Resize, refuse_without_imag
 from opgraft.inputs.samples import Inputs, Samples
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io import saving
-from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
-from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of, place_for_original
+from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import IMAGES_KEY
 from opgraft.onnx_model.passes import cleanup, cpu, rewrites
 from opgraft.operators.base import nodes
@@ -36,12 +35,11 @@ from opgraft.support.libraries import Plugins, using_ort_plugins
 from opgraft.support.numbers import real_number
 from opgraft.verification import cases
 from opgraft.verification.compare.tolerances import check_tolerance
-from opgraft.verification.coverage import GraphCoverage
+from opgraft.verification.coverage import CheckInputs, GraphCoverage
 from opgraft.verification.judge import Judge
 from opgraft.verification.references import find_original
 from opgraft.verification.reports import Case, Progress, Rounding
 from opgraft.verification.runnable import Runnable
-from opgraft.verification.variations import CheckInputs
 
 _MAX_DROP = 0.01
 
@@ -225,12 +223,12 @@ def convert(
     if inputs is None:
         refuse_without_images(normalize, resize)
     source = load_model(model)
-    original = saving.place_for_original(path_of(source), path)
+    original = place_for_original(path_of(source), path)
     _check_source(source, precision)
     # In place, the result replaces a link itself, and so lies in the link's own folder.
     place = Path(path).parent / original.name if original else Path(path)
     recipe = yolo.recipe_of(source, classes, settings or {}) if detector else None
-    origin = conversion.describe_origin(digest(source), original or path_of(source), place, recipe)
+    origin = versioned.describe_origin(digest(source), original or path_of(source), place, recipe)
 
     with interruptible(), using_ort_plugins(plugins):
         source = yolo.from_recipe(source, recipe) if recipe else source
@@ -260,7 +258,7 @@ def convert(
         if target == "cpu":
             pipeline.apply(cpu.optimize_for_cpu)
         inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0
-        pipeline.save(path, {conversion.SOURCE_KEY: origin, IMAGES_KEY: None}, original)
+        pipeline.save(path, {versioned.SOURCE_KEY: origin, IMAGES_KEY: None}, original)
     for note in (notes := pipeline.notes()):
         warnings.warn(note, OpgraftWarning, stacklevel=3)
     return ConvertedModel(

@@ -14,17 +14,16 @@ import onnx_ir as ir
 from opgraft.conversion.kept_fp32 import KeptNode
 from opgraft.errors import MismatchError, OpgraftError
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.io import saving, serde
-from opgraft.onnx_model.passes import rounding
+from opgraft.onnx_model.analysis import precisions
+from opgraft.onnx_model.io import loading, serde
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.verification import layers
 from opgraft.verification.compare.tolerances import random_output_warnings
-from opgraft.verification.coverage import GraphCoverage
+from opgraft.verification.coverage import CheckInputs, Feeds, GraphCoverage
 from opgraft.verification.judge import Judge, Pool, Trial
 from opgraft.verification.reports import Case, Feed, Progress, Rounding
 from opgraft.verification.runnable import Runnable
-from opgraft.verification.variations import CheckInputs, Feeds
 
 # Trials are kept up to this size, and computed again beyond it.
 KEPT_BYTES = 1 << 28
@@ -102,7 +101,7 @@ class Pipeline:
 
     @property
     def rounding(self) -> Rounding | None:
-        return "simulated" if self.cases and rounding.has_halves(self.model) else None
+        return "simulated" if self.cases and precisions.has_halves(self.model) else None
 
     def change(self, model: ir.Model, kept: list[KeptNode], cases: list[Case]) -> None:
         """Go on with a model of a lower precision, which has passed these cases."""
@@ -127,7 +126,7 @@ class Pipeline:
         for key, value in (metadata or {}).items():
             model.metadata_props.pop(key, None)
             model.metadata_props.update({key: value} if value else {})
-        saving.save_model(model, path, self._check, keep_original_as=keep_original_as)
+        loading.save_model(model, path, self._check, keep_original_as=keep_original_as)
 
     def _check(self, saved: ir.Model) -> None:
         if (baseline := self.baseline) is None:
@@ -154,10 +153,10 @@ class Pipeline:
         """The CPU provider hides float16's rounding, and has hardly any bfloat16 kernels."""
         judge, found = baseline.judge.for_model(self.model), list[Case]()
         loaded = tested = judge.runnable
-        if not rounding.has_bfloat16(self.model):
+        if not precisions.has_bfloat16(self.model):
             loaded = Runnable(self.model, optimize=True, loaded=OrtModel(saved, "cpu"))
         if not (self.cases and self.is_checked):
-            tested, pool = tested if rounding.has_halves(self.model) else loaded, Pool()
+            tested, pool = tested if precisions.has_halves(self.model) else loaded, Pool()
             found = [judge.case(trial, tested, pool=pool) for trial in baseline.trials()]
             found += pool.failed_cases()
             self.cases = self.cases or found

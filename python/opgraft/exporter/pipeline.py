@@ -23,14 +23,12 @@ from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.onnx_model.passes import rounding
 from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
 from opgraft.support import files
-from opgraft.verification.coverage import GraphCoverage
+from opgraft.verification.coverage import CheckInputs, GraphCoverage
 from opgraft.verification.judge import Judge, Trial, make_case
 from opgraft.verification.reports import Case, Feed, Outputs, Progress, Rounding
-from opgraft.verification.variations import CheckInputs
 
 
 @dataclass
@@ -180,7 +178,7 @@ def _compare(
             "Look for Python code that depends on a size or on the inputs' values, or declare the "
             "valid sizes with torch.export.Dim(name, min=, max=)"
         )
-    elif rounding.has_halves(judge.model):
+    elif precisions.has_halves(judge.model):
         remedy = 'Export the module in float32 with `precision="fp16"`, which repairs the rounding'
     else:
         remedy = "Look for state or Python's randomness in forward, or raise `tolerance`"

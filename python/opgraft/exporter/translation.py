@@ -21,7 +21,7 @@ from opgraft.onnx_model import editing
 from opgraft.onnx_model.passes import portable
 from opgraft.onnx_model.passes.opset import raise_opset
 from opgraft.operators import records
-from opgraft.operators.base import nodes, opsets, standard_forms
+from opgraft.operators.base import nodes, opsets
 from opgraft.operators.base.record import Use
 from opgraft.operators.base.torch_dispatch import EXPORTS, Function
 
@@ -227,7 +227,7 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
     # A runtime that needs an old opset refuses a new IR version too.
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     ours = (node for node in model.graph.all_nodes() if node.domain == nodes.DOMAIN)
-    if opset < standard_forms.MIN_OPSET and (node := next(ours, None)):
+    if opset < nodes.MIN_OPSET and (node := next(ours, None)):
         what = f"the standard form of {opsets.describe(node)}"
-        raise opsets.too_old(what, opset, standard_forms.MIN_OPSET)
+        raise opsets.too_old(what, opset, nodes.MIN_OPSET)
     return model

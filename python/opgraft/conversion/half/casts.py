@@ -11,9 +11,8 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from opgraft.conversion.kept_fp32 import FLOAT, wide_slots
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow
-from opgraft.onnx_model.analysis.precisions import HalfFormat
+from opgraft.onnx_model.analysis.precisions import TYPE_ATTRIBUTES, HalfFormat
 from opgraft.onnx_model.io import serde
-from opgraft.onnx_model.passes.rounding import TYPE_ATTRIBUTES
 from opgraft.operators.base import nodes
 from opgraft.operators.base.record import Use
 

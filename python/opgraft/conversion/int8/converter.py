@@ -24,7 +24,7 @@ from opgraft.conversion.pipeline import Baseline, Pipeline
 from opgraft.errors import ArgumentError, MismatchError
 from opgraft.inputs.samples import Samples
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.passes.opset import at_opset
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.verification import layers
@@ -328,8 +328,8 @@ def to_int8(
         choice = _Search(quantiser, baseline, held_out, min_cosine).run()
     else:
         choice = _Choice(quantiser.graph("min-max"), "min-max", plan.seven_bit_layers(), {}, [])
-    note = conversion.CalibrationNote(method=choice.method)
-    choice.graph.metadata_props[conversion.CALIBRATION_KEY] = note.model_dump_json()
+    note = versioned.CalibrationNote(method=choice.method)
+    choice.graph.metadata_props[versioned.CALIBRATION_KEY] = note.model_dump_json()
     pipeline.change(choice.graph, listed(nodes, kept | choice.kept), choice.cases)
     pipeline.warnings += _warnings(quantiser, choice)
     work = {name: share for name, share in quantiser.work.items() if name not in choice.kept}

@@ -23,7 +23,7 @@ from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import parse_model
 from opgraft.onnx_model.passes import opset
 from opgraft.operators import records
-from opgraft.operators.base import nodes, standard_forms, torch_dispatch
+from opgraft.operators.base import nodes, torch_dispatch
 from opgraft.operators.base.record import Use
 from opgraft.operators.base.torch_dispatch import Function
 from opgraft.support import files
@@ -80,10 +80,8 @@ def _emit(g: Any, op_type: str, inputs: Sequence[Any], options: dict[str, Any]) 
     # The exporter stores the function of whatever looks like this. Optimum needs it there at once,
     # since it opens the file in a plain ONNX Runtime session before it returns.
     form = SimpleNamespace(name=op_type, opset=SimpleNamespace(domain=nodes.DOMAIN, version=1))
-    if g.opset >= standard_forms.MIN_OPSET:
-        form.to_function_proto = partial(
-            ir.to_proto, standard_forms.standard_function(op_type, g.opset)
-        )
+    if g.opset >= nodes.MIN_OPSET:
+        form.to_function_proto = partial(ir.to_proto, nodes.standard_function(op_type, g.opset))
     outputs = g.onnxscript_op(form, *inputs, outputs=count, **attributes)
     _declare_types(op_type, options, inputs, outputs if count > 1 else [outputs])
     return outputs

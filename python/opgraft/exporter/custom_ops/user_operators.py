@@ -19,7 +19,7 @@ from opgraft.exporter.module.reference import Mode
 from opgraft.exporter.translation import OPSET, record_node
 from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io.loading import inline_functions
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators.base import nodes
 from opgraft.operators.base.torch_dispatch import Function
 from opgraft.verification.judge import Judge, Trial
 
@@ -219,7 +219,7 @@ class UserOperators:
                 f"the model has no {unused[0]} node, so that standard form is unused{instead}"
             )
         for kind, found in calls.items():
-            if standard_forms.attach(model, found) > 1:
+            if nodes.attach(model, found) > 1:
                 self.notes.add(
                     f"the standard form of {kind} takes other steps for different nodes, so the "
                     "file has several functions of that name. TensorRT's parser would use one for "

@@ -32,7 +32,7 @@ from opgraft.onnx_model import editing
 from opgraft.onnx_model.io import external_data
 from opgraft.onnx_model.metadata.size_limits import Term
 from opgraft.onnx_model.passes.opset import add_standard_forms
-from opgraft.operators.base import standard_forms
+from opgraft.operators.base import nodes
 from opgraft.operators.base.nodes import MODULE_KEY
 
 # The attribute under which the user's module is traced.
@@ -178,7 +178,7 @@ class Tracer:
         self.replaced: list[str] = []  # torchvision's operators that became ours
         # Not one of the modes: inside `forward`, it would stop torch's second, strict tracer.
         self._replacing: Callable[[], Any] = contextlib.nullcontext
-        holds_ours = (opset or OPSET) >= standard_forms.MIN_OPSET
+        holds_ours = (opset or OPSET) >= nodes.MIN_OPSET
         if reference.example_calls and holds_ours and "torchvision.ops" in sys.modules:
             replacements = Replacements(self.replaced)
             self._table = replacements.table() | operators.table
