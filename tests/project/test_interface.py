@@ -98,7 +98,9 @@ def test_no_shared_file_names_an_operator():
     ]
     naming = {str(path.relative_to(ROOT)) for path in sources if names.search(path.read_text())}
     users += ("plugins/bindings/module.cpp",)  # run lengths, which are text and not a tensor
-    users += ("plugins/operators/fast_top_k/",)  # which ranks its scores as FixedNms does
+    # These rank their scores, or suppress their boxes, with the code of FixedNms.
+    users += ("plugins/operators/fast_top_k/", "plugins/operators/yolo_detections/")
+    users += ("python/opgraft/operators/yolo_head", "python/opgraft/onnx_model/passes/cpu/yolo")
     # These know what NMS or RoIAlign means, and old pickles' names.
     knowing = "exporter/custom_ops/torchvision_ops", "engine/building/failures", "migration"
     users += tuple(f"python/opgraft/{path}" for path in (*knowing, "verification/witnesses/"))

@@ -9,11 +9,10 @@
 
 namespace opgraft {
 
-// x is (outer, start + length, inner), and the results are (outer, k, inner).
+// x is (outer, length, inner), and the results are (outer, k, inner).
 struct TopKCall {
   int64_t outer;
   int64_t inner;
-  int64_t start;  // entries that are passed over, and not counted in the places
   int32_t length;
   int32_t k;  // from 1 to `length`
   const float* x;

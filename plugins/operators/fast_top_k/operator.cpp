@@ -12,15 +12,13 @@ constexpr int32_t kMaxAxis = 7;
 class FastTopK final : public Operator {
  public:
   explicit FastTopK(const Options& options)
-      : k_(options.integer("k")),
-        axis_(options.integer("axis")),
-        start_(options.integer("start")) {}
+      : k_(options.integer("k")), axis_(options.integer("axis")) {}
 
   std::vector<ShapeRule> shapes(const Tensors& inputs) const override {
     const Shape& x = inputs[0].shape;
     if (axis_ >= x.size()) refuse("x of shape ", describe(x), " has no axis ", axis_);
-    if (x[axis_] >= 0 && (x[axis_] < start_ + k_ || x[axis_] > kMaxNmsBoxes)) {
-      refuse("x must have from ", start_ + k_, " to ", kMaxNmsBoxes, " entries along axis ", axis_,
+    if (x[axis_] >= 0 && (x[axis_] < k_ || x[axis_] > kMaxNmsBoxes)) {
+      refuse("x must have from ", k_, " to ", kMaxNmsBoxes, " entries along axis ", axis_,
              ", got shape ", describe(x));
     }
     ShapeRule rule;
@@ -36,10 +34,10 @@ class FastTopK final : public Operator {
     int64_t outer = 1, inner = 1;
     for (size_t axis = 0; axis < axis_; ++axis) outer *= x[axis];
     for (size_t axis = axis_ + 1; axis < x.size(); ++axis) inner *= x[axis];
-    cpu::fast_top_k({outer, inner, start_, static_cast<int32_t>(x[axis_] - start_), k_,
-                     call.inputs[0].as<const float>(), call.outputs[0].as<float>(),
-                     call.outputs[1].as<int64_t>()},
-                    executor);
+    cpu::fast_top_k(
+        {outer, inner, static_cast<int32_t>(x[axis_]), k_, call.inputs[0].as<const float>(),
+         call.outputs[0].as<float>(), call.outputs[1].as<int64_t>()},
+        executor);
   }
 
   void run_on_cuda(const Call&, Stream) const override {
@@ -49,7 +47,6 @@ class FastTopK final : public Operator {
  private:
   int32_t k_;
   size_t axis_;
-  int64_t start_;
 };
 
 }  // namespace
@@ -59,8 +56,7 @@ Description describe_fast_top_k() {
       "FastTopK",
       {{"x", {DataType::kFloat32}}},
       {{"values", DataType::kFloat32}, {"indices", DataType::kInt64}},
-      {OptionRule::integer("k", 1, kMaxNmsBoxes, 1), OptionRule::integer("axis", 0, kMaxAxis, 0),
-       OptionRule::integer("start", 0, kMaxNmsBoxes, 0)},
+      {OptionRule::integer("k", 1, kMaxNmsBoxes, 1), OptionRule::integer("axis", 0, kMaxAxis, 0)},
       make_operator<FastTopK>};
   description.use = Description::kCpuOnly;
   return description;

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from opgraft.operators import yolo_head
 from opgraft.operators.base.description import Description
 from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import Value, Writer
@@ -69,22 +70,18 @@ def _is_nothing(addend: ir.Value) -> bool:
 
 
 class _FastTopK(Record):
-    """TopK of the entries from `start` on."""
-
     description = Description("FastTopK")
     cpu_only, tolerance = True, 0.0
 
     def standard_form(
         self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
     ) -> list[Value]:
-        k, axes, start = (
-            [use.options[name]] if use else options[name].unsqueeze(0)
-            for name in ("k", "axis", "start")
-        )
-        is_whole = use and not use.options["start"]
-        scores = inputs[0] if is_whole else op.Slice(inputs[0], start, [2**31 - 1], axes)
+        k = [use.options["k"]] if use else options["k"].unsqueeze(0)
         axis = use.options["axis"] if use else ir.RefAttr("axis", "axis", ir.AttributeType.INT)
-        return op.several(2, "TopK", scores, k, axis=axis)
+        return op.several(2, "TopK", inputs[0], k, axis=axis)
 
 
-RECORDS = {one.description.op_type: one for one in (_WinogradConv(), _GemmConv(), _FastTopK())}
+RECORDS = {
+    one.description.op_type: one
+    for one in (_WinogradConv(), _GemmConv(), _FastTopK(), yolo_head.RECORD)
+}

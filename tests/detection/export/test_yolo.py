@@ -107,6 +107,42 @@ def test_each_layout_gives_pytorchs_detections(cli, objectness, boxes_first):
     onnx.checker.check_model("m.onnx", full_check=True)
 
 
+def kinds(path):
+    return {node.op_type for node in onnx.load(path).graph.node}
+
+
+@pytest.mark.parametrize(("objectness", "boxes_first"), [(False, False), (True, True)])
+def test_a_cpu_runs_one_kernel_after_the_head(cli, objectness, boxes_first):
+    save_yolo(objectness, boxes_first)
+    convert(cli).json()
+    opgraft.convert("m.onnx", "cpu.onnx", target="cpu", verify=False)
+    assert "YoloDetections" in kinds("cpu.onnx") and "FixedNms" not in kinds("cpu.onnx")
+    feed = {"images": frame(85, 192)[None]}
+    expected = onnxruntime.InferenceSession("m.onnx").run(None, feed)
+    with opgraft.load("m.onnx", device="cpu") as model:
+        assert "fused YOLO decoding and NMS" in model.implementations.values()
+        with_kernel = model.run(feed).values()
+    for outputs in (with_kernel, onnxruntime.InferenceSession("cpu.onnx").run(None, feed)):
+        for found, wanted in zip(outputs, expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-3)
+    assert cli("verify", "cpu.onnx", "--json").json()["passed"]
+    (sure,) = opgraft.predict("cpu.onnx", feed["images"][0], min_score=0.6)
+    assert len(sure) == (expected[1] >= 0.6).sum()
+    opgraft.convert("cpu.onnx", "half.onnx", precision="fp16", verify=False)
+    assert "FixedNms" in kinds("half.onnx") and "YoloDetections" not in kinds("half.onnx")
+
+
+def test_steps_that_were_edited_are_not_given_to_the_kernel(cli):
+    save_yolo()
+    convert(cli).json()
+    model = onnx.load("m.onnx")
+    (decoding,) = (n for n in model.graph.node if n.op_type == "Add" and "Mul" in n.input[1])
+    decoding.input[1] = decoding.input[0]
+    onnx.save(model, "edited.onnx")
+    opgraft.convert("edited.onnx", "cpu.onnx", target="cpu", verify=False)
+    assert "FixedNms" in kinds("cpu.onnx") and "YoloDetections" not in kinds("cpu.onnx")
+
+
 def test_it_is_a_detector_like_any_other(cli):
     save_yolo(batch="b", size="h, w", imgsz="[64, 96]")
     convert(cli).json()

@@ -6,14 +6,13 @@ from tools.operator_examples import Example
 
 
 def of_node(inputs, options):
-    axis, start = options["axis"], options["start"]
-    scores = inputs[0].take(range(start, inputs[0].shape[axis]), axis)
+    (scores,), axis = inputs, options["axis"]
     indices = np.argsort(-scores, axis, kind="stable").take(range(options["k"]), axis)
     return [np.take_along_axis(scores, indices, axis), indices]
 
 
 EXAMPLES = (
     Example({"k": 30, "axis": 2}, [((2, 3, 700), "float32")]),
-    Example({"axis": 1, "start": 4}, [((2, 11, 37), "float32")]),
+    Example({"axis": 1}, [((2, 11, 37), "float32")]),
 )
 TYPICAL = Example({"k": 300, "axis": 2}, [((1, 90, 3234), "float32")])

@@ -17,13 +17,13 @@ ODD = np.float32([np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, 1])
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((3, 1), {"k": 1, "axis": 1, "start": 0}),
-        ((70, 85), {"k": 1, "axis": 1, "start": 5}),
-        ((2, 15, 1100), {"k": 1, "axis": 1, "start": 4}),
-        ((2, 2, 33), {"k": 1, "axis": 1, "start": 0}),
-        ((9, 3234), {"k": 300, "axis": 1, "start": 0}),
-        ((40, 3, 2), {"k": 37, "axis": 0, "start": 3}),
-        ((0, 5), {"k": 2, "axis": 1, "start": 0}),
+        ((3, 1), {"k": 1, "axis": 1}),
+        ((70, 85), {"k": 1, "axis": 1}),
+        ((2, 15, 1100), {"k": 1, "axis": 1}),
+        ((2, 2, 33), {"k": 1, "axis": 1}),
+        ((9, 3234), {"k": 300, "axis": 1}),
+        ((40, 3, 2), {"k": 37, "axis": 0}),
+        ((0, 5), {"k": 2, "axis": 1}),
     ],
 )
 def test_any_values_in_any_layout(backend, shape, options):
@@ -38,7 +38,7 @@ def test_any_values_in_any_layout(backend, shape, options):
 
 @pytest.mark.parametrize(
     ("attributes", "message"),
-    [("axis = 2", "has no axis 2"), ("axis = 1, k = 3, start = 3", "must have from 6 to")],
+    [("axis = 2", "has no axis 2"), ("axis = 1, k = 6", "must have from 6 to")],
 )
 def test_what_does_not_fit_is_refused(attributes, message):
     text = f"(float[?, ?] x) => (y) {{ y, i = opgraft.FastTopK<{attributes}>(x) }}"
@@ -50,16 +50,14 @@ def test_what_does_not_fit_is_refused(attributes, message):
     ("rows", "body", "kinds"),
     [
         (400, "y, i = TopK(x, k)", ["FastTopK"]),
-        (400, "s = Slice(x, k, end, one) y, i = TopK(s, k)", ["FastTopK"]),
-        (400, "s = Slice(x, k, end, one) y, i = TopK<axis = 0>(s, one)", ["Slice", "FastTopK"]),
-        (400, "s = Slice(x, k, short, one) y, i = TopK(s, k)", ["Slice", "FastTopK"]),
+        (400, "y, i = TopK<axis = 0>(x, one)", ["FastTopK"]),
         (400, "y, i = TopK<largest = 0>(x, k)", ["TopK"]),
         (4, "y, i = TopK(x, k)", ["TopK"]),
     ],
 )
 def test_a_large_search_goes_to_the_kernel_with_the_same_results(rows, body, kinds):
     text = f"(float[{rows}, 300] x) => (float[?, ?] y, int64[?, ?] i) {{ {body} }}"
-    model = models.parse(text, k=[5], one=[1], end=[2**63 - 1], short=[290])
+    model = models.parse(text, k=[5], one=[1])
     feed = {"x": np.random.default_rng(0).standard_normal((rows, 300), np.float32).round(1)}
     opgraft.convert(model, "cpu.onnx", target="cpu", verify=False)
     written = onnx.load("cpu.onnx")

@@ -14,7 +14,7 @@ namespace {
 struct List {
   List(const TopKCall& call, int64_t outer, int64_t inner)
       : step(call.inner),
-        x(call.x + (outer * (call.start + call.length) + call.start) * step + inner),
+        x(call.x + outer * call.length * step + inner),
         values(call.values + outer * call.k * step + inner),
         indices(call.indices + outer * call.k * step + inner) {}
 

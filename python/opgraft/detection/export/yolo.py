@@ -18,7 +18,8 @@ from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.metadata import conversion
 from opgraft.onnx_model.metadata.detector import KEY, UINT8_INPUT, Detections
 from opgraft.onnx_model.passes import opset
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators import yolo_head
+from opgraft.operators.base import standard_forms
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 from opgraft.verification.runnable import Runnable
@@ -120,51 +121,15 @@ def _columns_axis(head: Array, classes: int, boxes_axis: int | None, size: Seque
     return axes[0]
 
 
-def _letterbox(op: Writer, frames: Value, shape: list[int]) -> tuple[Value, Value, Value]:
-    """Fit frames into the middle of a grey image. Also return the margins (y, x) and the scale."""
-    given, size = op.Max(op.Shape(frames, start=1, end=3), 1), np.array(shape[2:])
-    by_height = given[1] * shape[2] <= given[0] * shape[3]
-    target, source = op.Where(by_height, *shape[2:]), op.Where(by_height, given[0], given[1])
-    doubled = given * target * 2 + source
-    sides, is_tie = doubled / (source * 2), op.Mod(doubled, source * 2).equals(0)
-    sides = (sides - is_tie.to(INT64) * op.Mod(sides, 2)).clamp(1, size)  # a tie rounds to even
-    margins, batch = op.Sub(size, sides) / 2, op.Shape(frames, end=1)
-    sizes = op.Concat(batch, sides, shape[1:2], axis=0)
+def _letterboxed(op: Writer, frames: Value, size: Value, shape: list[int]) -> Value:
+    """Fit frames of this size into the middle of a grey image of the network's shape."""
+    canvas = op.value(shape[2:])
+    sides, margins, _ = yolo_head.letterbox(op, size, canvas)
+    sizes = op.Concat(op.Shape(frames, end=1), sides, shape[1:2], axis=0)
     images = op.Resize(frames.to(FLOAT), None, None, sizes, mode="linear")
-    pads = op.Concat([0], margins, [0, 0], op.Sub(size, sides) - margins, [0], axis=0)
+    pads = op.Concat([0], margins, [0, 0], canvas - sides - margins, [0], axis=0)
     images = op.Transpose(op.Pad(images, pads, _GREY), perm=[0, 3, 1, 2]) / 255.0
-    images = op.Reshape(images, [0, *shape[1:]])  # so that runtimes know the size
-    return images, margins, target.to(FLOAT) / source.to(FLOAT)
-
-
-def _detect(
-    op: Writer, head: Value, axis: int, first_class: int, settings: Mapping[str, Any]
-) -> dict[str, Value]:
-    """Give each box its best class, and run NMS within each class."""
-    by_class = op.Slice(head, [first_class], [2**31 - 1], [axis])
-    best = op.several(2, "TopK", by_class, [1], axis=axis)
-    scores, labels = (op.Squeeze(values, [axis]) for values in best)
-    if first_class == 5:
-        scores = scores * op.Gather(head, 4, axis=axis)
-    centres, halves = op.Slice(head, [0], [2], [axis]), op.Slice(head, [2], [4], [axis]) * 0.5
-    boxes = op.Concat(centres - halves, centres + halves, axis=axis)
-    boxes = op.Transpose(boxes, perm=[0, 2, 1]) if axis == 1 else boxes
-    options = {
-        "iou_threshold": float(settings["nms_thresh"]),
-        "max_outputs": settings["detections_per_img"],
-        "score_threshold": float(settings["score_thresh"]),
-        **nodes.plugin_attributes("FixedNms"),
-    }
-    kept, counts = op.several(2, "FixedNms", boxes, scores, labels, **options)
-    kept.raw.producer().domain = nodes.DOMAIN  # type: ignore[union-attr]
-    padding, rows = kept < 0, op.Max(kept, 0)
-    return {
-        "boxes": op.GatherElements(boxes, op.Expand(rows.unsqueeze(2), [1, 1, 4]), axis=1),
-        "scores": op.Where(padding, 0.0, op.GatherElements(scores, rows, axis=1)),
-        "labels": op.Where(padding, 0, op.GatherElements(labels, rows, axis=1)),
-        "counts": counts,
-        "padding": padding,
-    }
+    return op.Reshape(images, [0, *shape[1:]])  # so that runtimes know the size
 
 
 def _join(model: ir.Model, added: ir.Graph, network_input: ir.Value, prepared: ir.Value) -> None:
@@ -213,24 +178,29 @@ def from_recipe(source: ir.Model, recipe: Mapping[str, Any]) -> ir.Model:
     assert images.dtype is not None and images.shape is not None
     head = next(value for value in model.graph.outputs if value.name == head_name)
     frames = op.input(UINT8_INPUT.name)
-    prepared, margins, scale = _letterbox(op, frames, shape)
-    prepared = prepared.to(images.dtype)
-    found = _detect(op, op.value(head).to(FLOAT), axis, values.shape[axis] - len(names), settings)
-    boxes = (found["boxes"] - op.Gather(margins, [1, 0, 1, 0]).to(FLOAT)) / scale
-    boxes = boxes.clamp(0.0, op.Gather(op.Shape(frames), [2, 1, 2, 1]).to(FLOAT))
-    found["boxes"] = op.Where(found.pop("padding").unsqueeze(2), 0.0, boxes)
+    size = op.Shape(frames, start=1, end=3)
+    prepared = _letterboxed(op, frames, size, shape).to(images.dtype)
+    options = {
+        "axis": axis,
+        "first_class": values.shape[axis] - len(names),
+        "iou_threshold": float(settings["nms_thresh"]),
+        "max_outputs": settings["detections_per_img"],
+        "score_threshold": float(settings["score_thresh"]),
+    }
+    inputs = op.value(head).to(FLOAT), size, op.value(shape[2:])
+    found = boxes, scores, labels, counts = yolo_head.around_fixed_nms(options, op, *inputs)
 
     batch = images.shape[0] if isinstance(images.shape[0], int) else "batch"
     rows = batch, settings["detections_per_img"]
     for value, dtype, extents in (
         (frames, ir.DataType.UINT8, (batch, "height", "width", shape[1])),
-        (found["boxes"], FLOAT, (*rows, 4)),
-        (found["scores"], FLOAT, rows),
-        (found["labels"], INT64, rows),
-        (found["counts"], INT64, (batch,)),
+        (boxes, FLOAT, (*rows, 4)),
+        (scores, FLOAT, rows),
+        (labels, INT64, rows),
+        (counts, INT64, (batch,)),
     ):
         value.raw.type, value.raw.shape = ir.TensorType(dtype), ir.Shape(extents)
-    added = op.finish([*found.values()], [*found], model.opset_imports[""])
+    added = op.finish(found, yolo_head.RECORD.description.output_names, model.opset_imports[""])
     _join(model, added, images, prepared.raw)
     model.metadata_props.pop(conversion.SOURCE_KEY, None)  # that file has other outputs
     model.metadata_props[KEY] = Detections(

@@ -11,6 +11,7 @@ from opgraft.onnx_model.passes import opset, rewrites
 from opgraft.onnx_model.passes.cpu.convolutions import use_fast_convolutions
 from opgraft.onnx_model.passes.cpu.real_rows import restore_masked_rows, skip_masked_rows
 from opgraft.onnx_model.passes.cpu.top_k import use_fast_top_k
+from opgraft.onnx_model.passes.cpu.yolo import fuse_yolo_head, unfuse_yolo_head
 from opgraft.operators.base import nodes
 
 SWITCH = "OPGRAFT_WINOGRAD"
@@ -19,6 +20,7 @@ KERNELS = {
     "WinogradConv": "Winograd convolution",
     "GemmConv": "GEMM convolution",
     "FastTopK": "vectorised TopK",
+    "YoloDetections": "fused YOLO decoding and NMS",
 }
 
 
@@ -49,6 +51,7 @@ def optimize_for_cpu(model: ir.Model, with_forms: bool = True) -> bool:
         changed |= use_fast_convolutions(model)
     else:
         changed |= _inline(model, "WinogradConv", "GemmConv")
+    changed |= fuse_yolo_head(model)
     changed |= use_fast_top_k(model)
     if changed and with_forms:
         opset.add_missing_forms(model)
@@ -57,4 +60,6 @@ def optimize_for_cpu(model: ir.Model, with_forms: bool = True) -> bool:
 
 def undo_cpu_passes(model: ir.Model) -> bool:
     """Make a file that was written for a CPU fit for a GPU again, in place."""
-    return restore_masked_rows(model) | _inline(model, *KERNELS)
+    if unfused := unfuse_yolo_head(model):
+        opset.add_standard_forms(model)
+    return unfused | restore_masked_rows(model) | _inline(model, *KERNELS)

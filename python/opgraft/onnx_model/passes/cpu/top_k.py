@@ -17,17 +17,6 @@ def _number(value: ir.Value | None) -> int | None:
     return int(held.numpy().item()) if held is not None and held.size == 1 else None
 
 
-def _unsliced(scores: ir.Value, axis: int) -> tuple[ir.Value, int]:
-    """Look through a Slice that only drops the first entries, and count those."""
-    node, shape = scores.producer(), editing.known_shape(scores) or ()
-    if not node or node.domain or node.op_type != "Slice" or len(editing.inputs(node)) != 4:
-        return scores, 0
-    whole, *settings = editing.inputs(node)
-    start, end, along = map(_number, settings)
-    is_tail = start and start > 0 and (end or 0) >= 2**31 - 1 and along in (axis, axis - len(shape))
-    return (whole, start) if start and is_tail else (scores, 0)
-
-
 def use_fast_top_k(model: ir.Model) -> bool:
     found = {
         node: count
@@ -45,11 +34,9 @@ def use_fast_top_k(model: ir.Model) -> bool:
         if not is_large or scores.dtype != ir.DataType.FLOAT or len(shape) > _MOST_AXES:
             continue
         axis = range(len(shape))[node.attributes.get_int("axis", -1)]
-        scores, start = _unsliced(scores, axis)
         node.domain, node.op_type, node.version = nodes.DOMAIN, "FastTopK", None
-        node.replace_input_with(0, scores)
         node.resize_inputs(1)
-        nodes.set_attributes(node, {"k": count, "axis": axis, "start": start})
+        nodes.set_attributes(node, {"k": count, "axis": axis})
         model.opset_imports[nodes.DOMAIN], changed = nodes.VERSION, True
     if changed:
         editing.remove_unused(model)
