@@ -12,7 +12,7 @@ import pytest
 
 import opgraft
 from opgraft import FileError
-from opgraft.engine.file.manifest import parse_manifest
+from opgraft.engine.plan import parse_manifest
 from tests.helpers import cases, models
 from tests.helpers.sessions import session
 

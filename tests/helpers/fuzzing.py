@@ -18,7 +18,7 @@ if __name__ == "__main__":
 with _coverage:
     from opgraft import OpgraftError
     from opgraft.engine import profiles
-    from opgraft.engine.file.manifest import parse_manifest
+    from opgraft.engine.plan import parse_manifest
     from opgraft.onnx_model.tensors import TensorSpec, describe_shape
 
 _MANIFEST = (Path(__file__).parents[1] / "formats/v1/model.engine.json").read_bytes()

@@ -9,8 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.operators import yolo_head
-from opgraft.operators.base.description import Description
-from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import Description, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import Value, Writer
 
 

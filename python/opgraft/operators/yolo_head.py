@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from opgraft.operators.base import nodes
-from opgraft.operators.base.description import Description
-from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import Description, Maker, Options, Record, Shape, Use
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 from opgraft.operators.fixed_nms.record import RECORD as FIXED_NMS
 

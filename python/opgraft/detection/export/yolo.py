@@ -15,11 +15,11 @@ from opgraft.errors import ArgumentError
 from opgraft.inputs.images.decoding import resized, with_channels
 from opgraft.inputs.images.options import read_resize
 from opgraft.onnx_model import editing, tensors
-from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import KEY, UINT8_INPUT, Detections
 from opgraft.onnx_model.passes import opset
 from opgraft.operators import yolo_head
-from opgraft.operators.base import standard_forms
+from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 from opgraft.verification.runnable import Runnable
@@ -149,7 +149,7 @@ def _join(model: ir.Model, added: ir.Graph, network_input: ir.Value, prepared: i
     graph.outputs[:] = outputs
     graph.sort()
     editing.remove_unused(model)
-    standard_forms.write_standard_forms(model)
+    nodes.write_standard_forms(model)
 
 
 def recipe_of(source: ir.Model, classes: Classes, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,7 +169,7 @@ def from_recipe(source: ir.Model, recipe: Mapping[str, Any]) -> ir.Model:
     """Return a copy that takes uint8 frames of any size, and has a detector's outputs."""
     recipe = recipe_of(source, list(recipe.get("classes", ())), recipe.get("settings", {}))
     names, settings = recipe["classes"], recipe["settings"]
-    model = opset.at_opset(editing.normalized(source, keep_plugins=True), standard_forms.MIN_OPSET)
+    model = opset.at_opset(editing.normalized(source, keep_plugins=True), nodes.MIN_OPSET)
     shape = _input_shape(model, settings.get("size"))
     head_name, values = _try_head(model, shape)
     axis = _columns_axis(values, len(names), settings.get("boxes_axis"), shape[2:])
@@ -202,7 +202,7 @@ def from_recipe(source: ir.Model, recipe: Mapping[str, Any]) -> ir.Model:
         value.raw.type, value.raw.shape = ir.TensorType(dtype), ir.Shape(extents)
     added = op.finish(found, yolo_head.RECORD.description.output_names, model.opset_imports[""])
     _join(model, added, images, prepared.raw)
-    model.metadata_props.pop(conversion.SOURCE_KEY, None)  # that file has other outputs
+    model.metadata_props.pop(versioned.SOURCE_KEY, None)  # that file has other outputs
     model.metadata_props[KEY] = Detections(
         input=UINT8_INPUT,
         score_threshold=settings["score_thresh"],

@@ -108,7 +108,7 @@ def require_unchanged(part: str, owner: Any, usual: type, methods: str) -> None:
         raise cannot_follow(part, owner, "it is not torchvision's", remedy)
     for method in methods.split():
         if getattr(getattr(owner, method), "__func__", None) is not getattr(usual, method):
-            raise cannot_follow(part, owner, f"it has a {method} of its own", remedy)
+            raise cannot_follow(part, owner, f"it overrides `{method}()`", remedy)
     if isinstance(owner, nn.Module) and (owner._forward_hooks or owner._forward_pre_hooks):
         raise cannot_follow(part, owner, "it has a hook, which would not run", "remove it")
 

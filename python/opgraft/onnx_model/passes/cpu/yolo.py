@@ -27,7 +27,7 @@ def _is_like(
         return pairs.setdefault(wanted, found) is found
     if (constant := editing.constant(wanted)) is not None:
         held = None if found.is_graph_input() else editing.constant(found)
-        return held is not None and np.array_equal(constant.numpy(), held.numpy())
+        return held is not None and held.dtype == constant.dtype and np.array_equal(held, constant)
     pairs[wanted] = found
     one, other = wanted.producer(), found.producer()
     return (
