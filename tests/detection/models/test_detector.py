@@ -258,14 +258,14 @@ def subclassed(part, method):
 
 
 CHANGES = {
-    r"the model \(Mine\): it has a forward": lambda m: subclassed(m, "forward"),
-    r"roi_heads \(Mine\): it has a postprocess": lambda m: subclassed(
+    r"the model \(Mine\): it overrides `forward": lambda m: subclassed(m, "forward"),
+    r"roi_heads \(Mine\): it overrides `postprocess": lambda m: subclassed(
         m.roi_heads, "postprocess_detections"
     ),
-    r"rpn \(Region\w+\): it has a filter_proposals": lambda m: setattr(
+    r"rpn \(Region\w+\): it overrides `filter_proposals": lambda m: setattr(
         m.rpn, "filter_proposals", lambda *a: None
     ),
-    r"transform \(Mine\): it has a resize": lambda m: subclassed(m.transform, "resize"),
+    r"transform \(Mine\): it overrides `resize": lambda m: subclassed(m.transform, "resize"),
     r"rpn.box_coder \(Mine\)": lambda m: subclassed(m.rpn.box_coder, "decode_single"),
     r"mask_roi_pool \(Identity\)": lambda m: setattr(m.roi_heads, "mask_roi_pool", nn.Identity()),
     "it has a hook": lambda m: m.roi_heads.register_forward_hook(lambda *a: None),

@@ -63,7 +63,7 @@ def test_keypoints_in_boxes_of_many_hundred_pixels():
 def test_what_it_cannot_follow_is_refused_by_name(family):
     model = one_stage(family)
     model.postprocess_detections = lambda *_: []
-    with pytest.raises(opgraft.ArgumentError, match=rf"\({family}\): it has a postprocess_"):
+    with pytest.raises(opgraft.ArgumentError, match=rf"\({family}\): it overrides `postprocess_"):
         Detector(model)
     model = one_stage(family)
     model.anchor_generator.register_forward_hook(lambda *_: None)
