@@ -11,7 +11,7 @@ from opgraft.detection.inputs import input_source
 from opgraft.detection.matching import comparator_for
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, OpgraftWarning
-from opgraft.inputs.generated.ranges import Ranges
+from opgraft.inputs.generated.values import Ranges
 from opgraft.inputs.images.options import Normalize, Resize, refuse_without_images
 from opgraft.inputs.samples import Inputs, Samples, Signature
 from opgraft.onnx_model.analysis import precisions
@@ -24,14 +24,12 @@ from opgraft.verification import cases, references
 from opgraft.verification.check import Check
 from opgraft.verification.compare.comparator import Comparator
 from opgraft.verification.compare.tolerances import check_tolerance, coarsest
-from opgraft.verification.coverage import Coverage
-from opgraft.verification.expectations import Expect, SavedReference
+from opgraft.verification.coverage import CheckInputs, Coverage
 from opgraft.verification.judge import Judge
-from opgraft.verification.references import ReferenceModel
+from opgraft.verification.references import Expect, ReferenceModel
 from opgraft.verification.reports import Progress, Report
 from opgraft.verification.runnable import Runnable
 from opgraft.verification.subjects import Subject, open_subject
-from opgraft.verification.variations import CheckInputs
 
 
 def _refuse_clashes(
@@ -73,7 +71,7 @@ def _make_judge(
     reference = Runnable.in_float32(graph, kernels=found.is_other_file or not subject.on_cpu)
     model = found.graph if subject.is_opaque else subject.graph
     return Judge(
-        model, tolerance, subject.tf32, comparator, reference=reference, precision=precision
+        model, tolerance, subject.origin.tf32, comparator, reference=reference, precision=precision
     )
 
 
@@ -160,7 +158,7 @@ def verify(
 
         reference: references.Reference
         if samples and expect is not None:
-            reference = SavedReference(subject, expect, samples, Coverage(comparator))
+            reference = references.SavedReference(subject, expect, samples, Coverage(comparator))
         elif other:
             reference = references.EngineReference(
                 subject, engine, str(other), Coverage(comparator)

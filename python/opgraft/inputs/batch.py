@@ -1,17 +1,64 @@
-"""Runs a model over many input files, where one bad file must not lose the others' results."""
+"""Runs a model over many input files, and saves the results with a note on how they were computed.
 
-from collections import Counter, deque
+The note is a line of the archive's comment, so NumPy sees nothing but the outputs.
+"""
+
+import re
+import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.arrays import write_arrays
 from opgraft.inputs.files.paths import Sample
-from opgraft.inputs.files.results import origin_of
 from opgraft.inputs.samples import Samples
+from opgraft.onnx_model.analysis.precisions import Precision
+from opgraft.onnx_model.metadata import versioned
 from opgraft.runtime.model import InputConversion, Model, describe
+from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
+
+_LINE = re.compile(rb"^opgraft results ([0-9]{1,9}) (.*)$", re.MULTILINE)
+
+
+class Origin(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: Annotated[Literal[1], Field(exclude=True)] = 1  # it stands before the JSON
+    runtime: str = ""
+    precision: Precision = "fp32"
+    tf32: bool = False
+    images: tuple[str, ...] = ()  # how they were prepared
+
+    def encode(self) -> bytes:
+        return b"opgraft results %d %s" % (self.format_version, self.model_dump_json().encode())
+
+
+def origin_of(model: Model, images: Sequence[str] = ()) -> Origin:
+    manifest = model.manifest if isinstance(model, EngineModel) else None
+    return Origin(
+        runtime=model.runtime,
+        precision=manifest.precision if manifest else model.precision,
+        tf32=manifest.tf32 if manifest else model.device != "cpu",
+        images=tuple(images),
+    )
+
+
+def read_origin(path: Path) -> Origin:
+    """Results with no note, such as those that NumPy writes, count as float32."""
+    if not zipfile.is_zipfile(path):
+        return Origin()
+    with zipfile.ZipFile(path) as archive:
+        line = _LINE.search(archive.comment)
+    if not line:
+        return Origin()
+    text = b'{"format_version": %d, %s' % (int(line[1]), line[2].removeprefix(b"{"))
+    return versioned.parse(Origin, text, f"the note in {path}", "write it again with `opgraft run`")
 
 
 @dataclass
@@ -40,35 +87,23 @@ def result_paths(samples: Samples, output: Path) -> list[Path]:
 def run_samples(model: Model, samples: Samples, paths: Sequence[Path]) -> Iterator[Outcome]:
     """Write each sample's results to its path. Images that share a batch each get their own row."""
     places = dict(zip(samples.files, paths, strict=True))
-    note, ready = origin_of(model, samples.images.recipes).encode(), deque[Outcome]()
+    note = origin_of(model, samples.recipes).encode()
 
-    def finish(sample: Sample) -> Outcome:
-        steps = [step for _, path in sample.parts for step in samples.images.steps.get(path, ())]
-        ready.append(Outcome(str(sample.path), str(places[sample]), preparation=steps))
-        return ready[-1]
+    def outcome(sample: Sample, **fields: Any) -> Outcome:
+        steps = [step for _, path in sample.parts for step in samples.steps.get(path, ())]
+        return Outcome(str(sample.path), str(places[sample]), preparation=steps, **fields)
 
-    def fail(sample: Sample, error: OpgraftError) -> None:
-        if len(places) == 1:
-            raise error
-        outcome = finish(sample)
-        outcome.error, outcome.kind = str(error), error.kind
-
-    for run in samples.runs(fail):
-        conversions: list[InputConversion] = []
-        waiting = deque(enumerate(run.members))
+    for run in samples.runs():
+        waiting, conversions = list(run.members), list[InputConversion]()
         try:
+            if run.error:
+                raise run.error
             outputs = model.run(run.feed, on_conversion=conversions.append)
-            while waiting:
-                row, sample = waiting[0]
+            for row, sample in enumerate(run.members):
                 own = {n: v[row : row + 1] for n, v in outputs.items()} if run.rows else outputs
                 write_arrays(places[sample], own, note)
-                outcome = finish(waiting.popleft()[1])
-                outcome.conversions = conversions
-                outcome.tensors = {name: describe(value) for name, value in own.items()}
-        except OpgraftError as error:
-            advised = samples.images.advising(error)
-            for _, sample in waiting:
-                fail(sample, advised)
-        yield from ready
-        ready.clear()
-    yield from ready
+                tensors = {name: describe(value) for name, value in own.items()}
+                yield outcome(waiting.pop(0), conversions=conversions, tensors=tensors)
+        except OpgraftError as failed:
+            error = run.error or samples.failure(failed)
+            yield from (outcome(sample, error=str(error), kind=error.kind) for sample in waiting)

@@ -1,24 +1,26 @@
 """The one reader of the inputs that users give: arrays, images, and folders of any size."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from opgraft.errors import ArgumentError, OpgraftError, about, reworded
-from opgraft.inputs.files.paths import Sample, find_samples, is_image
-from opgraft.inputs.images.options import Normalize, Resize
-from opgraft.inputs.images.preprocessing import ImageReader
+from opgraft.engine.profiles import check_names
+from opgraft.errors import ArgumentError, FileError, MismatchError, OpgraftError, about, reworded
+from opgraft.inputs.files.arrays import assemble
+from opgraft.inputs.files.paths import Sample, find_samples, is_image, read_part
+from opgraft.inputs.images import options
+from opgraft.inputs.images.preprocessing import Preprocessing, image_score
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
-from opgraft.runtime.model import InputNames, check_input_names, prepare_value
+from opgraft.runtime.model import check_input_names, prepare_value
 from opgraft.support import files
 
 Feed = dict[str, Any]
 Inputs = Mapping[str, Any] | files.PathLike | Sequence[Mapping[str, Any] | files.PathLike]
-OnError = Callable[[Sample, OpgraftError], None]
 
 _GIVEN = "given inputs"
 
@@ -31,9 +33,6 @@ class Signature(Protocol):
 
     @property
     def defaults(self) -> tuple[TensorSpec, ...]: ...
-
-    @property
-    def input_names(self) -> InputNames: ...
 
     @property
     def limits(self) -> Limits: ...
@@ -66,6 +65,7 @@ class Run:
     members: list[Sample] = field(default_factory=list)
     # If each member is one row of a batch, its size. The last member fills the rows left over.
     rows: int | None = None
+    error: OpgraftError | None = None  # why its files cannot be used
 
 
 class Samples:
@@ -87,30 +87,26 @@ class Samples:
         inputs: Inputs,
         model: Signature,
         *,
-        normalize: Normalize = None,
-        resize: Resize = None,
+        normalize: options.Normalize = None,
+        resize: options.Resize = None,
         outputs: Sequence[TensorSpec] = (),
     ) -> None:
-        self._model, self._names = model, model.input_names
-        self._detections = getattr(model, "detections", None)
-        self.images = ImageReader(
-            model.inputs,
-            model.defaults,
-            model.limits,
-            getattr(model, "profiles", ()),
-            normalize,
-            resize,
-            self._detections and self._detections.input,
-        )
+        self._model, self._detections = model, getattr(model, "detections", None)
+        self._specs = {spec.name: spec for spec in (*model.inputs, *model.defaults)}
+        self._needed = [spec.name for spec in model.inputs if not spec.optional]
+        self._normalization = options.read_normalize(normalize)
+        self._size = options.read_resize(resize)
         self.files: list[Sample] = []
         self.many = False  # whether the results belong in a folder
+        self.steps: dict[Path, list[str]] = {}  # what single images needed
         self._given: list[Feed] = []
         listed: Sequence[Any] = inputs if isinstance(inputs, list | tuple) else [inputs]
         if listed and all(isinstance(entry, Mapping) for entry in listed):
             self._given = [dict(entry) for entry in listed]
         elif listed and all(isinstance(entry, str | os.PathLike) for entry in listed):
-            paths = [os.fspath(entry) for entry in listed]
-            self.files, self.many = find_samples(paths, self._names, self.images.are_expected)
+            paths, known = [os.fspath(entry) for entry in listed], list(self._specs)
+            takes_images = bool(normalize or resize) or 2 in self._image_scores().values()
+            self.files, self.many = find_samples(paths, self._needed, known, takes_images)
         else:
             names = ", ".join(f"{spec.name!r}: ..." for spec in model.inputs)
             raise ArgumentError(
@@ -118,18 +114,48 @@ class Samples:
                 f"NumPy files or images, got {type(inputs).__name__ if listed else 'an empty list'}"
             )
         self._names_differ = len({sample.path.name for sample in self.files}) == len(self.files)
-        self.images.plan(
-            name for s in self.files for name, path in s.targets(self._names) if is_image(path)
-        )
-        rows = self.images.rows
-        by_row = rows > 1 and all(map(self.images.has_a_row_each, outputs))
-        self._rows = rows if by_row else None
-        self._groups = list(self._grouped(self._rows or 1))
 
-    def _grouped(self, size: int) -> Iterator[list[Sample]]:
-        yield from ([sample] for sample in self.files if not is_image(sample.path))
+        # By the name that the user gave, if any.
+        named = dict.fromkeys(name for s in self.files for name, path in s.parts if is_image(path))
+        if not named:
+            options.refuse_without_images(normalize, resize)
+        check_names(filter(None, named), list(self._specs.values()))
+        self._images = {name: self._plan(name or self._likeliest(named)) for name in named}
+        self._batch = max((target.rows for target in self._images.values()), default=1)
+        self._is_shared = self._batch > 1 and all(map(self._has_a_row_each, outputs))
+        size = self._batch if self._is_shared else 1
         images = [sample for sample in self.files if is_image(sample.path)]
-        yield from (images[start : start + size] for start in range(0, len(images), size))
+        self._groups = [[sample] for sample in self.files if not is_image(sample.path)]
+        self._groups += [images[start : start + size] for start in range(0, len(images), size)]
+
+    def _image_scores(self) -> dict[str, int]:
+        return {name: image_score(self._specs[name]) for name in self._needed or self._specs}
+
+    def _likeliest(self, taken: Collection[str | None]) -> str:
+        scores = self._image_scores()
+        if not (free := [name for name in scores if name not in taken] or list(scores)):
+            raise ArgumentError("the model has no inputs; give an empty file from np.savez(path)")
+        best = max(scores[name] for name in free)
+        first, *others = (name for name in free if scores[name] == best)
+        if best and others:
+            raise ArgumentError(
+                f"both {first!r} and {others[0]!r} could take an image; say which gets which, by "
+                f"giving `inputs` both {first}=FILE and {others[0]}=FILE"
+            )
+        return first
+
+    def _plan(self, name: str) -> Preprocessing:
+        limits, profiles = self._model.limits, getattr(self._model, "profiles", ())
+        form = self._detections and self._detections.input
+        stated = form if form and form.name == name else None
+        spec = self._specs[name]
+        return Preprocessing(spec, limits, profiles, self._normalization, self._size, stated)
+
+    def _has_a_row_each(self, output: TensorSpec) -> bool:
+        """Whether an output declares the images' batch as its first axis."""
+        names = [target.spec.shape[0] for target in self._images.values() if target.spec.shape]
+        first = output.shape[0] if output.is_plain and output.shape else None
+        return first is not None and first in (self._batch, *names)
 
     def __len__(self) -> int:
         """Count the runs, those of broken files too."""
@@ -140,72 +166,108 @@ class Samples:
 
     def take(self, numbers: Iterable[int]) -> Iterator[tuple[str, Feed]]:
         """Read only the runs with these numbers, in this order."""
-        return ((run.label, run.feed) for run in self.runs(self._raise, numbers))
+        for run in self.runs(numbers):
+            if run.error:
+                raise reworded(run.error, about(run.members[0].path, run.error))
+            yield run.label, run.feed
 
     def check(self) -> None:
         """Read every file once, and raise one error that names all the bad ones."""
-        errors: list[OpgraftError] = []
-        for _ in self.runs(lambda sample, error: errors.append(self._with_path(sample, error))):
-            pass
+        errors = [(s.path, run.error) for run in self.runs() if run.error for s in run.members]
         if errors:
-            raise reworded(errors[0], "\n".join(map(str, errors)))
+            raise reworded(errors[0][1], "\n".join(about(*pair) for pair in errors))
 
-    def _raise(self, sample: Sample, error: OpgraftError) -> None:
-        raise self._with_path(sample, error)
-
-    def runs(self, on_error: OnError, numbers: Iterable[int] | None = None) -> Iterator[Run]:
-        """Like `take`, for callers that need each run's files and deal with bad ones themselves."""
+    def runs(self, numbers: Iterable[int] | None = None) -> Iterator[Run]:
+        """Like `take`, but a bad file among many gives a run with an `error`."""
         for number in range(len(self)) if numbers is None else numbers:
             if self._given:
                 label = f"sample {number}" if len(self) > 1 else _GIVEN
                 yield Run(label, dict(self._given[number]), number)
                 continue
-            read: dict[Sample, Feed] = {}
+            # Images that keep their own sizes cannot share a batch.
+            by_size: dict[object, dict[Sample, Feed]] = {}
             for sample in self._groups[number]:
                 try:
-                    read[sample] = sample.read(self._names, self.images.read)
+                    feed = self._read(sample)
                 except OpgraftError as error:
-                    on_error(sample, _without_traceback(error) if len(self.files) > 1 else error)
-            for members in _grouped_by_size(read):
-                try:
-                    run = self._run(number, members, [read[sample] for sample in members])
-                except OpgraftError as error:
-                    for sample in members:
-                        on_error(sample, _without_traceback(error))
+                    yield Run(sample.path.name, {}, number, [sample], error=self._set_aside(error))
                 else:
-                    yield run
+                    shapes = tuple(getattr(value, "shape", None) for value in feed.values())
+                    by_size.setdefault(shapes, {})[sample] = feed
+            yield from (self._run(number, alike) for alike in by_size.values())
 
-    def _run(self, number: int, members: list[Sample], feeds: list[Feed]) -> Run:
-        first, model = members[0].path, self._model
-        feed = self.images.batch(feeds) if is_image(first) else feeds[0]
-        if self._detections:
-            self._detections.check_pixels(feed)
-        for spec in check_input_names(model.inputs, feed, model.defaults):
-            prepare_value(spec, feed[spec.name])
-        label = first.name if self._names_differ else str(first)
-        label += f" and {len(members) - 1} more" * (len(members) > 1)
-        rows = self._rows if is_image(first) else None
+    def _read(self, sample: Sample) -> Feed:
+        arrays: Feed = {}
+        for name, path in sample.parts:
+            if is_image(path):
+                tensor, self.steps[path] = self._images[name].read(path)
+                found = {self._images[name].spec.name: tensor}
+            else:
+                found = read_part((name, path), self._needed, list(self._specs))
+            if twice := arrays.keys() & found.keys():
+                raise ArgumentError(
+                    f"input {min(twice)!r} is given twice; for many runs, save the inputs of each "
+                    "in one .npz file, and give the folder of those files"
+                )
+            arrays |= found
+        return assemble(arrays, self._specs, sample.path)
+
+    def _run(self, number: int, read: Mapping[Sample, Feed]) -> Run:
+        """Join samples that differ only in their images, and repeat the last to fill the batch."""
+        members, feeds = list(read), list(read.values())
+        first, feed = members[0].path, dict(feeds[0])
+        for target in self._images.values() if is_image(first) else ():
+            if target.rows > 1:
+                filled = [*feeds, *[feeds[-1]] * target.rows][: target.rows]
+                feed[target.spec.name] = np.concatenate([f[target.spec.name] for f in filled])
+        label = _and_more(first.name if self._names_differ else str(first), len(members))
+        try:
+            if self._detections:
+                self._detections.check_pixels(feed)
+            for spec in check_input_names(self._model.inputs, feed, self._model.defaults):
+                prepare_value(spec, feed[spec.name])
+        except OpgraftError as error:
+            return Run(label, {}, number, members, error=self._set_aside(error))
+        rows = self._batch if self._is_shared and is_image(first) else None
         return Run(label if len(self.files) > 1 else _GIVEN, feed, number, members, rows)
 
-    def _with_path(self, sample: Sample, error: OpgraftError) -> OpgraftError:
-        """Among many files, an error must say which one it is about."""
-        return error if len(self.files) == 1 else reworded(error, about(sample.path, error))
+    def _set_aside(self, error: OpgraftError) -> OpgraftError:
+        """One bad file does not keep others from being used. A traceback would keep its arrays."""
+        if len(self.files) < 2:
+            raise error
+        return reworded(error, str(error))
+
+    def failure(self, error: OpgraftError) -> OpgraftError:
+        """Return the error to record for a run that has failed. With no other files, raise it."""
+        # Many models declare any size, and work at only one.
+        own_size = self._images and not any(any(one.size) for one in self._images.values())
+        if own_size and not isinstance(error, FileError | MismatchError):
+            advice = "The image was not resized; if the model needs another size, pass `resize`"
+            error.args = (f"{error}\n{advice}",)
+        return self._set_aside(error)
+
+    @property
+    def recipes(self) -> tuple[str, ...]:
+        """Say what is done to every image."""
+        return tuple(f"{target.spec.name}: {target}" for target in self._images.values())
 
     @property
     def preparation(self) -> list[str]:
-        """Say what was done to the images that have been read."""
-        return self.images.describe(shared=self._rows is not None)
+        """Say what was done to single images that have been read, and then to all of them."""
+        needed_by: dict[str, list[Path]] = {}
+        for path, steps in self.steps.items():
+            for step in steps:
+                needed_by.setdefault(step, []).append(path)
+        lines = [
+            f"{_and_more(paths[0].name, len(paths))}: {step}"
+            for step, paths in sorted(needed_by.items(), key=lambda s: s[0].startswith("resized"))
+        ] + list(self.recipes)
+        if self._batch > 1:
+            shared = "the last of a short one is repeated"
+            how = shared if self._is_shared else "each image fills one alone"
+            lines.append(f"the model takes batches of {self._batch} images, so {how}")
+        return lines
 
 
-def _without_traceback(error: OpgraftError) -> OpgraftError:
-    """A traceback would keep the file's arrays alive."""
-    return reworded(error, str(error))
-
-
-def _grouped_by_size(read: Mapping[Sample, Feed]) -> Iterable[list[Sample]]:
-    """Images that keep their own sizes cannot share a batch."""
-    alike: dict[object, list[Sample]] = {}
-    for sample, feed in read.items():
-        shapes = tuple(value.shape for value in feed.values() if isinstance(value, np.ndarray))
-        alike.setdefault(shapes, []).append(sample)
-    return alike.values()
+def _and_more(first: str, count: int) -> str:
+    return f"{first} and {count - 1} more" if count > 1 else first

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.engine import profiles
-from opgraft.engine.file.manifest import Manifest
+from opgraft.engine.plan import Manifest
 from opgraft.errors import ArgumentError, FileError, MissingFileError, RunError, reworded
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import Ranges, make_inputs, read_ranges
@@ -16,7 +16,7 @@ from opgraft.onnx_model.io.loading import digest, load_model
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime.model import Model, check_input_names
+from opgraft.runtime.model import check_input_names
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
 
@@ -43,6 +43,12 @@ def source_of(
             "`onnx_path`, or rebuild the engine"
         )
     return source
+
+
+def findable_source(engine: EngineModel, path: files.PathLike) -> ir.Model | None:
+    with contextlib.suppress(FileError):
+        return source_of(path, engine.manifest, None)
+    return None
 
 
 def _point(profile: profiles.Profile, level: str, limits: Limits) -> dict[str, Shape]:
@@ -84,26 +90,6 @@ def made_of_values(
     }
 
 
-def _inputs(
-    model: Signature,
-    source: ir.Model | None,
-    extents: dict[str, Shape],
-    attempt: int,
-    ranges: Ranges,
-    images: InputSource | None,
-) -> dict[str, Array]:
-    by_value = model.value_inputs if isinstance(model, EngineModel) else set()
-    specs = [spec for spec in model.inputs if spec.name not in by_value]
-    ends = read_ranges(ranges)
-    profiles.check_names(ends, model.inputs)
-    shapes = default_shapes(source, extents) if source else {}
-    check_shapes(specs, extents)
-    inputs = make_inputs(specs, shapes | extents, source, attempt=attempt, ranges=ends)
-    if images:
-        inputs |= images.fill({name: np.shape(value) for name, value in inputs.items()}, attempt)
-    return inputs | made_of_values([s for s in model.inputs if s.name in by_value], extents, ends)
-
-
 def points(
     wanted: Sequence[profiles.Profile], limits: Limits, levels: Sequence[str] = _LEVELS
 ) -> Iterator[tuple[str, dict[str, Shape]]]:
@@ -118,24 +104,34 @@ def points(
                 yield f"profile {number} {label}" if len(wanted) > 1 else label, extents
 
 
+def _tensor_inputs(model: Signature) -> list[TensorSpec]:
+    by_value = model.value_inputs if isinstance(model, EngineModel) else ()
+    return [spec for spec in model.inputs if spec.name not in by_value]
+
+
 def generate(
     model: Signature,
-    source: ir.Model | None,
+    source: ir.Model,
     shapes: profiles.Shapes,
-    levels: tuple[str, ...] = _LEVELS,
     *,
     attempt: int = 0,
     ranges: Ranges = None,
     images: InputSource | None = None,
 ) -> Iterator[tuple[str, dict[str, Array]]]:
     """Yield (label, inputs) at each distinct point of the given profiles, or the engine's own."""
-    wanted = profiles.read_profiles(shapes)
+    wanted, ends, specs = profiles.read_profiles(shapes), read_ranges(ranges), _tensor_inputs(model)
     if isinstance(model, EngineModel):
         wanted = [model.profiles[0] | p for p in wanted] if shapes else model.profiles
-    profiles.check_names({name for profile in wanted for name in profile}, model.inputs)
-    for label, extents in points(wanted, model.limits, levels):
-        label = label.replace(_GENERATED, images.label) if images else label
-        yield label, _inputs(model, source, extents, attempt, ranges, images)
+    profiles.check_names([*ends, *(name for profile in wanted for name in profile)], model.inputs)
+    for label, extents in points(wanted, model.limits):
+        check_shapes(specs, extents)
+        sizes = default_shapes(source, extents) | extents
+        inputs = make_inputs(specs, sizes, source, attempt=attempt, ranges=ends)
+        if images:
+            label = label.replace(_GENERATED, images.label)
+            inputs |= images.fill({name: np.shape(v) for name, v in inputs.items()}, attempt)
+        by_value = [spec for spec in model.inputs if spec not in specs]
+        yield label, inputs | made_of_values(by_value, extents, ends)
 
 
 def refuse_both(inputs: object, shapes: profiles.Shapes, ranges: Ranges = None) -> None:
@@ -159,33 +155,10 @@ def blaming_made_up_inputs(made_up: bool) -> Iterator[None]:
 
 def check_fit(model: Signature, extents: Mapping[str, Shape]) -> None:
     """Refuse shapes for all of a model's inputs, if it is known not to take them."""
-    by_value = model.value_inputs if isinstance(model, EngineModel) else set()
-    specs = [spec for spec in check_input_names(model.inputs, extents) if spec.name not in by_value]
+    check_input_names(model.inputs, extents)
+    specs = [spec for spec in _tensor_inputs(model) if spec.name in extents]
     check_shapes(specs, extents)
     model.limits.check({spec.name: extents[spec.name] for spec in specs})
     if isinstance(model, EngineModel):
         profiles.check_shared_dimensions(specs, extents)
         profiles.choose_profile(model.profiles, extents)
-
-
-def findable_source(model: Signature, path: files.PathLike) -> ir.Model | None:
-    """Return the ONNX model. An engine's only adds to what is known, so it may be missing."""
-    if not isinstance(model, EngineModel):
-        return load_model(path)
-    with contextlib.suppress(FileError):
-        return source_of(path, model.manifest, None)
-    return None
-
-
-def typical_inputs(
-    model: Model,
-    path: files.PathLike,
-    shapes: profiles.Shapes,
-    like: Mapping[str, Shape] | None = None,
-) -> dict[str, Array]:
-    """Generate inputs at the first profile's optimum, or `like` these if the model takes them."""
-    if like and all(spec.is_plain for spec in model.inputs):
-        with contextlib.suppress(ArgumentError):
-            check_fit(model, like)
-            shapes = profiles.read_profiles(like)
-    return next(generate(model, findable_source(model, path), shapes, ("opt",)))[1]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opgraft.errors import OpgraftError, RunError, about, reworded
-from opgraft.inputs.files.paths import Sample
 from opgraft.inputs.samples import Run, Samples
 from opgraft.runtime.model import OnConversion
 from opgraft.verification import layers
@@ -57,28 +56,25 @@ class Check:
             if case.failures:
                 break
 
-    def _set_aside(self, sample: Sample, error: OpgraftError) -> None:
-        """One bad file does not keep the others from being checked."""
-        if self.samples and len(self.samples.files) == 1:
-            raise error
-        self._errors[sample.path] = reworded(error, about(sample.path, error))
-
     def _compare_usual(self, on_conversion: OnConversion) -> None:
         samples = self.samples
         default = (
             Run(label, dict(feed), n) for n, (label, feed) in enumerate(self.inputs.default())
         )
-        for run in samples.runs(self._set_aside) if samples else default:
+        for run in samples.runs() if samples else default:
             self.progress(f"checking {run.label}", run.number, len(samples or ()) or run.number + 1)
             try:
+                if run.error:
+                    raise run.error
                 # The standard forms are slow, and one sample of each size shows them well.
                 self._compare(self.reference.trial(run), on_conversion, forms=not self._cases)
                 self.inputs.note(run.label, run.feed)
-            except OpgraftError as error:
-                if not (samples and run.members):
+            except OpgraftError as failed:
+                if not samples:
                     raise
-                for sample in run.members:
-                    self._set_aside(sample, samples.images.advising(error))
+                error = run.error or samples.failure(failed)
+                for path in (sample.path for sample in run.members):
+                    self._errors[path] = reworded(error, about(path, error))
         if self._example is None:
             raise next(iter(self._errors.values()))
 

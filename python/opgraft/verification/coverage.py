@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from opgraft.engine import profiles
 from opgraft.errors import OpgraftError
-from opgraft.inputs.generated.values import Ranges, is_within, read_ranges
+from opgraft.inputs.generated.values import Ranges, read_ranges
 from opgraft.inputs.samples import InputSource, Signature
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.dataflow import Flow
@@ -36,6 +36,10 @@ _USUAL_STRIDE = 32
 _Recipe = tuple[bool, tuple[float, ...]]
 _SMALLER = (True, (0.875, 0.75)), (True, ()), (False, (0.875, 0.75))
 _LARGER = False, (1.25, 1.125)
+
+_NOT_FINITE = "all NaN or infinite"
+_FEWEST_EQUAL_INTEGERS = 8  # a few labels or flags may well be equal
+_MOST_NAN = 1 / 3
 
 
 def _peak(value: Any) -> float:
@@ -175,25 +179,23 @@ class CheckInputs:
         pairs = zip(self._generated_feeds(1), self._generated_feeds(3), strict=False)
         return {n for small, large in pairs for n in small if _peak(large[n]) > 8 * _peak(small[n])}
 
-    def _other_values(self) -> Feeds:
-        first = self.first[0][1]
+    def other_values(self) -> Iterator[tuple[str, Feed]]:
+        """Yield inputs that may reach what the usual ones have not, the most similar first."""
+        first, ranges = self.first[0][1], read_ranges(self.ranges)
         plain = {n: v for n, v in first.items() if np.isscalar(v) or isinstance(v, np.ndarray)}
         singles = {name: np.asarray(value) for name, value in plain.items() if np.size(value) == 1}
         flags = [n for n, v in singles.items() if v.dtype.kind in "biu" and v.item() in (0, 1)]
         for name in flags[:_MOST_FLAGS]:
             flipped = np.asarray(singles[name] == 0, singles[name].dtype)
-            yield f"{name} flipped", {**first, name: flipped}
+            low, high = ranges.get(name, (0, 1))
+            if low <= flipped.item() <= high:
+                yield f"{name} flipped", {**first, name: flipped}
         positive = self._generated_feeds(1)
         yield from (("positive inputs", feed) for feed in positive)
         yield from (("larger inputs", feed) for feed in self._generated_feeds(2))
         if free := self._free_inputs():
             yield from (("negative inputs", _scaled(feed, free, -1)) for feed in positive)
         yield from (("far larger inputs", feed) for feed in self._generated_feeds(3))
-
-    def other_values(self) -> Iterator[tuple[str, Feed]]:
-        """Yield inputs that may reach what the usual ones have not, the most similar first."""
-        ranges = read_ranges(self.ranges)
-        yield from (other for other in self._other_values() if is_within(ranges, other[1]))
 
     def extremes(self) -> Feeds:
         """Real data has zeros, and pixels or coordinates in the hundreds. Noise has neither."""
@@ -202,16 +204,13 @@ class CheckInputs:
             yield "inputs in the hundreds", _scaled(self.first[0][1], free, 250)
 
 
-_NOT_FINITE = "all NaN or infinite"
-_FEWEST_EQUAL_INTEGERS = 8  # a few labels or flags may well be equal
-_MOST_NAN = 1 / 3
-
-
 class Tally:
     """Tells whether the results that a value has had say anything about how it is computed."""
 
-    def __init__(self, may_be_constant: bool = False, must_vary: bool = False) -> None:
-        self._may_be_constant, self._must_vary = may_be_constant, must_vary
+    def __init__(self, may_be_constant: bool = False, node: ir.Node | None = None) -> None:
+        """The value is an output, or else one that must vary for `node` to have been used."""
+        self._may_be_constant, self.node = may_be_constant, node
+        self._is_condition = node is not None and node.op_type == "If"
         self._varies, self._finite, self._has_nan, self._floating = False, 0, False, False
         self._ranges: set[tuple[float, float]] = set()
         self.is_one_number = False
@@ -254,9 +253,16 @@ class Tally:
         if not self._ranges:
             return "empty"
         ((low, high),) = self._ranges
-        if not (self._floating or self._must_vary) and self._finite < _FEWEST_EQUAL_INTEGERS:
+        if not (self._floating or self._is_condition) and self._finite < _FEWEST_EQUAL_INTEGERS:
             return None
         return f"{low:g} throughout" if low == high else "the same"
+
+    def gap(self, name: str) -> str:
+        if not (node := self.node):
+            return f"output {name!r} was {self.flaw} on every input tried, which proves nothing"
+        if self._is_condition:
+            return f"no input took one of the two branches of node {node.name!r} (If)"
+        return f"no input exercised node {node.name!r} ({node.op_type}): its result was {self.flaw}"
 
 
 class Coverage:
@@ -289,7 +295,7 @@ class Coverage:
         return bool(self.tallies) and all(map(self._is_useless, self.tallies.values()))
 
     def _gaps(self) -> list[str]:
-        return [_output_gap(name, one) for name, one in self.tallies.items() if one.has_only_nan]
+        return [one.gap(name) for name, one in self.tallies.items() if one.has_only_nan]
 
     def warnings(self) -> list[str]:
         found = [f"{gap}; check it with other inputs" for gap in self._gaps()]
@@ -298,16 +304,6 @@ class Coverage:
     def not_shown(self) -> list[str]:
         flaws = {name: tally.flaw for name, tally in self.tallies.items() if tally.flaw}
         return [f"whether output {n!r} follows the inputs: it was {flaws[n]}" for n in flaws]
-
-
-def _output_gap(name: str, tally: Tally) -> str:
-    return f"output {name!r} was {tally.flaw} on every input tried, which proves nothing"
-
-
-def _node_gap(node: ir.Node, tally: Tally) -> str:
-    if node.op_type == "If":
-        return f"no input took one of the two branches of node {node.name!r} (If)"
-    return f"no input exercised node {node.name!r} ({node.op_type}): its result was {tally.flaw}"
 
 
 class GraphCoverage(Coverage):
@@ -323,27 +319,25 @@ class GraphCoverage(Coverage):
         self.tallies = {
             n: Tally(v not in varying) for n, v in self._outputs.items() if n not in selected
         }
-        # By the value that must vary for a node to have been used. A detection has used them all.
-        self._nodes: dict[str, tuple[ir.Node, Tally]] = {}
-        for node in () if selected else graph:
+        self._inner: dict[str, Tally] = {}
+        for node in () if selected else graph:  # a detection has used them all
             value = node.inputs[0] if node.op_type == "If" else node.outputs[0]
             if (node.op_type == "If" or node.domain == nodes.DOMAIN) and value in varying:
-                self._nodes[editing.name(value)] = node, Tally(must_vary=node.op_type == "If")
+                self._inner[editing.name(value)] = Tally(node=node)
         self._nan_on_given: set[str] = set()
 
     def _is_useless(self, tally: Tally) -> bool:
         return tally.flaw is not None and not tally.is_one_number
 
-    def _unproven(self) -> set[str]:
-        inner = {name: tally for name, (_, tally) in self._nodes.items()}
-        return {name for name, tally in (self.tallies | inner).items() if tally.flaw}
+    def _unproven(self) -> dict[str, Tally]:
+        return {name: tally for name, tally in (self.tallies | self._inner).items() if tally.flaw}
 
     def trial(self, label: str, feed: Feed) -> Trial:
-        inner = [name for name, (_, tally) in self._nodes.items() if tally.flaw]
+        inner = [name for name, tally in self._inner.items() if tally.flaw]
         shown = [name for name in inner if name not in feed and name not in self._outputs]
         found = {**feed, **self.reference.run(feed, shown)}
         for name in inner:
-            self._nodes[name][1].add(found[name])
+            self._inner[name].add(found[name])
         self.add(expected := {name: found[name] for name in self._outputs})
         return Trial(label, feed, expected, origin=None)
 
@@ -370,24 +364,22 @@ class GraphCoverage(Coverage):
                 continue
             with contextlib.suppress(OpgraftError):
                 own = self.trial(*other)
+                still = self._unproven()
                 # Such inputs may be far from real ones, so they judge only what needs them.
-                judged = self._reached(before - self._unproven())
+                judged = self._reached({n: one for n, one in before.items() if n not in still})
                 judged = judged or (self._reached(before) if fruitless_too else [])
                 trial = given or own
                 if expected := {n: trial.expected[n] for n in judged if n in trial.expected}:
                     yield replace(trial, expected=expected, is_realistic=False)
 
-    def _reached(self, names: set[str]) -> list[str]:
-        results = (value for n in names & self._nodes.keys() for value in self._nodes[n][0].outputs)
+    def _reached(self, tallies: Mapping[str, Tally]) -> list[str]:
+        results = (value for one in tallies.values() if one.node for value in one.node.outputs)
         after = self._flow.downstream(results)
-        return [name for name, value in self._outputs.items() if name in names or value in after]
+        return [name for name, value in self._outputs.items() if name in tallies or value in after]
 
     def _gaps(self) -> list[str]:
         unproven = self._unproven()
-        return [
-            _node_gap(*self._nodes[n]) if n in self._nodes else _output_gap(n, self.tallies[n])
-            for n in sorted(unproven)
-        ] + [
+        return [unproven[name].gap(name) for name in sorted(unproven)] + [
             f"output {name!r} is NaN or infinite on the inputs given, so only generated ones count"
-            for name in sorted(self._nan_on_given - unproven)
+            for name in sorted(self._nan_on_given - unproven.keys())
         ]

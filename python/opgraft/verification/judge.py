@@ -7,27 +7,22 @@ witness explains it, and the witness is then named in the result.
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
-from opgraft.inputs.files.results import Origin
+from opgraft.inputs.batch import Origin
 from opgraft.runtime.model import shape_of
 from opgraft.verification.compare.comparator import Comparator
+from opgraft.verification.compare.comparator import Trial as Trial
 from opgraft.verification.compare.tensors import TensorComparator
 from opgraft.verification.compare.tolerances import Tolerances, coarsest, tolerances_of
 from opgraft.verification.reports import Case, Difference, Outputs
 from opgraft.verification.runnable import Runnable
-from opgraft.verification.witnesses.dispute import Dispute
-from opgraft.verification.witnesses.dispute import Trial as Trial
-from opgraft.verification.witnesses.rounding import float64_run, unstable_value
-from opgraft.verification.witnesses.ties import tied_choice
-
-# Each is given the dispute, and the graph that gave the expected results, if one did.
-WITNESSES = float64_run, tied_choice, unstable_value
+from opgraft.verification.witnesses import WITNESSES, Dispute
 
 
 def make_case(trial: Trial, found: list[Difference]) -> Case:
@@ -127,12 +122,13 @@ class Judge:
         tolerances, rest = self.tolerances(trial.origin), dict(trial.expected)
         found: list[Difference] = []
         tested = tested if tested and tested.shows_cheaply else None
+        graphs = self.model, tested, self.reference if trial.origin is None else None
         for comparator in filter(None, (self.comparator, self._tensors)):
             if not (expected := rest and {n: rest.pop(n) for n in comparator.select(rest)}):
                 continue
             own = replace(trial, expected=expected) if rest or found else trial
             with np.errstate(all="ignore"):
-                dispute = Dispute(own, actual, comparator, tolerances, share, self.model, tested)
+                dispute = Dispute(own, actual, comparator, tolerances, share, *graphs)
                 found += self._settle(dispute).values()
                 if pool is not None and trial.is_realistic:
                     pool.runs.append((comparator, tolerances, dispute.comparison.summary()))
@@ -150,14 +146,11 @@ class Judge:
             return str(error)
 
     def _settle(self, dispute: Dispute) -> dict[str, Difference]:
-        reference = self.reference if dispute.trial.origin is None else None
-        for witness in WITNESSES:
+        through_the_graph = () if dispute.reference else (self._settle_through_the_graph,)
+        for witness in (*WITNESSES, *through_the_graph):
             with contextlib.suppress(OpgraftError):  # a graph that does not run is no evidence
                 if dispute.open:
-                    witness(dispute, reference)
-        if dispute.open and reference is None:
-            with contextlib.suppress(OpgraftError):
-                self._settle_through_the_graph(dispute)
+                    witness(dispute)
         for one in dispute.open:
             if not (one.passed or one.problem):
                 dispute.found[one.name] = replace(one, problem=dispute.problems.get(one.name))
@@ -176,13 +169,14 @@ class Judge:
         if not between.keys() >= trial.expected.keys():
             return
         own = Trial(trial.label, trial.inputs, {n: between[n] for n in trial.expected}, origin=None)
+        leg = partial(replace, dispute, trial=own, tolerances=tolerances, reference=self.reference)
         legs = [
-            self._settle(replace(dispute, trial=own, tolerances=tolerances, actual=side, tested=by))
+            self._settle(leg(actual=side, tested=by))
             for side, by in ((trial.expected, None), (dispute.actual, dispute.tested))
         ]
         for name in (one.name for one in dispute.open):
-            witnessed = [leg[name] for leg in legs if leg[name].witnesses]
-            if witnessed and all(leg[name].passed for leg in legs):
+            witnessed = [one[name] for one in legs if one[name].witnesses]
+            if witnessed and all(one[name].passed for one in legs):
                 dispute.found[name] = witnessed[0]
             elif problem := legs[0][name].problem:
                 dispute.problems[name] = problem

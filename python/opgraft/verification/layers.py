@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -172,8 +172,9 @@ def trace(
                     gap.error,
                     inherited[node],
                     gap.peak,
+                    gap.event if inherited[node] < 0.5 else None,
                 )
-                layers.append(replace(layer, event=gap.event if inherited[node] < 0.5 else None))
+                layers.append(layer)
                 times = reach / (inherited[node] + _NOISE * TOLERANCES[lowest[value]])
                 # These round nothing. They only drop large values, beside which an error was small.
                 times *= node.op_type not in ("Clip", "Relu") or gap.error > 10 * inherited[node]

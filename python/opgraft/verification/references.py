@@ -11,15 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import ArgumentError, MismatchError, MissingFileError, OpgraftError
-from opgraft.inputs.files import arrays as array_layout
-from opgraft.inputs.files.arrays import read_arrays
-from opgraft.inputs.files.results import Origin, origin_of, read_origin
+from opgraft.inputs.batch import Origin, origin_of, read_origin
+from opgraft.inputs.files.arrays import assemble, owner, read_arrays
 from opgraft.inputs.samples import Run, Samples
 from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
-from opgraft.onnx_model.metadata import conversion
-from opgraft.onnx_model.passes import cleanup, opset, rounding
+from opgraft.onnx_model.metadata import versioned
+from opgraft.onnx_model.passes import cleanup, opset
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import arrays, nodes
 from opgraft.runtime.loader import ModelLike
@@ -33,6 +32,7 @@ from opgraft.verification.subjects import Subject, cpu_runtime
 
 # Puts the steps of a recorded recipe around an original again.
 Rebuild = Callable[[ir.Model, dict[str, Any]], ir.Model]
+Expect = Outputs | Sequence[Outputs] | files.PathLike
 
 
 def _fits(a: TensorSpec, b: TensorSpec) -> bool:
@@ -73,7 +73,7 @@ def find_original(model: ir.Model, rebuild: Rebuild) -> tuple[ir.Model, str | No
     """Follow the conversions back as far as their files are there. Also say why that ended."""
     name, place = name_of(model), path_of(model)
     try:
-        if (origin := conversion.read_origin(model, name)) is None:
+        if (origin := versioned.read_origin(model, name)) is None:
             return model, None
         if (path := origin.find(place) if place else None) is None:
             return model, f"the place of the model that {name} came from is not known"
@@ -157,7 +157,7 @@ class GraphReference(Reference):
         name = name_of(model.source) if is_named else "its own graph"
         super().__init__(name, GraphCoverage(judge.reference, judge.comparator))
         self.is_independent, self.warnings = model.is_other_file, list(model.warnings)
-        halves = " in float32" if rounding.has_halves(model.graph) else ""
+        halves = " in float32" if precisions.has_halves(model.graph) else ""
         ours = "CPU kernel" if judge.reference.kernels else "standard form"
         ours = f" with {ours}" if nodes.custom_nodes(model.graph) else ""
         self.description = f"{name}{halves}, on {cpu_runtime()}{ours}, optimiser off"
@@ -218,9 +218,6 @@ class EngineReference(Reference):
         return Trial(run.label, run.feed, expected, origin=origin_of(self._engine))
 
 
-Expect = Outputs | Sequence[Outputs] | files.PathLike
-
-
 def _as_output(spec: TensorSpec, value: Any, source: str) -> Any:
     if spec.sequence and isinstance(value, np.ndarray) and value.ndim:
         return list(value)
@@ -233,11 +230,8 @@ def _as_output(spec: TensorSpec, value: Any, source: str) -> Any:
             "give the results of this model"
         )
     # Whole numbers written for a float output are not meant to be met exactly.
-    return (
-        array.astype(np.float64)
-        if arrays.is_float(spec.dtype) and array.dtype.kind in "biu"
-        else array
-    )
+    is_whole = arrays.is_float(spec.dtype) and array.dtype.kind in "biu"
+    return array.astype(np.float64) if is_whole else array
 
 
 class SavedReference(Reference):
@@ -278,7 +272,7 @@ class SavedReference(Reference):
             expected, origin = self._outputs(self._given[run.number], self._name), Origin()
         if origin.runtime:
             self.description = f"{self._name}, computed in {origin.precision} on {origin.runtime}"
-        if origin.images not in (tuple(self._samples.images.recipes), ()):
+        if origin.images not in (self._samples.recipes, ()):
             self.hints = [
                 f"{self._name} came from images that were prepared otherwise "
                 f"({'; '.join(origin.images)}); give the same `normalize` and `resize`"
@@ -304,10 +298,10 @@ class SavedReference(Reference):
         if not path.exists():
             raise MissingFileError(f"{path} does not exist; save these results with `opgraft run`")
         found = read_arrays(path)
-        named = any(array_layout.owner(key, self._specs) for key in found)
+        named = any(owner(key, self._specs) for key in found)
         if len(found) == len(self._specs) == 1 and not named:
             found = dict(zip(self._specs, found.values(), strict=True))
-        return self._outputs(array_layout.assemble(found, self._specs, path), str(path))
+        return self._outputs(assemble(found, self._specs, path), str(path))
 
     def _outputs(self, values: Outputs, source: str) -> dict[str, Any]:
         # `run` leaves out an optional that holds nothing.

@@ -9,11 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.onnx_model import editing, tensors
-from opgraft.onnx_model.analysis.precisions import is_quantised
-from opgraft.onnx_model.io import saving, serde
+from opgraft.onnx_model.analysis import precisions
+from opgraft.onnx_model.analysis.dataflow import MOVING_OPS
+from opgraft.onnx_model.io import loading, serde
 from opgraft.onnx_model.metadata.detector import Detections, read_detections
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
-from opgraft.onnx_model.passes import opset, rounding
+from opgraft.onnx_model.passes import opset
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.nodes import DOMAIN
 from opgraft.runtime.model import InputNames, Model, OnConversion, check_input_names, names_of
@@ -21,6 +22,12 @@ from opgraft.runtime.ort.model import OrtModel
 from opgraft.verification.reports import Feed
 
 _OPEN_SESSIONS = 8
+_FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+# ONNX Runtime has float64 kernels for these. Other nodes, such as Conv, stay in float32.
+_FLOAT64_OPS = (MOVING_OPS - {"DepthToSpace", "SpaceToDepth"}) | {
+    *("Abs", "Add", "CumSum", "Div", "Exp", "Gemm", "Log", "MatMul", "Mul", "Neg", "Pow", "Relu"),
+    *("Reciprocal", "ReduceMean", "ReduceSum", "Sigmoid", "Softmax", "Sqrt", "Sub", "Tanh"),
+}
 
 
 def holds_floats(value: ir.Value) -> bool:
@@ -73,7 +80,7 @@ class ModelCopy(editing.Editor):
 def fits_in_memory(model: ir.Model) -> bool:
     """Whether its weights can be serialised with its graph."""
     held = (value.const_value for value in model.graph.initializers.values())
-    return sum(tensor.nbytes for tensor in held if tensor) < saving.EXTERNAL_FROM_BYTES
+    return sum(tensor.nbytes for tensor in held if tensor) < loading.EXTERNAL_FROM_BYTES
 
 
 def _stays_in_the_graph(weight: ir.TensorProtocol) -> bool:
@@ -102,15 +109,34 @@ class Runnable:
     @classmethod
     def as_stored(cls, graph: ir.Model) -> "Runnable":
         """Run a graph on the CPU with its half precision really rounded."""
-        if rounding.has_halves(graph):
-            return cls(rounding.widened(graph, rounded=True))
+        if precisions.has_halves(graph):
+            return cls(precisions.widened(graph, rounded=True))
         return cls(graph, optimize=True)
 
     @classmethod
     def in_float32(cls, graph: ir.Model, kernels: bool = True) -> "Runnable":
         """Run a graph on the CPU with no half precision and no optimiser, as a reference."""
-        wide = rounding.widened(graph, rounded=False) if rounding.has_halves(graph) else graph
+        wide = precisions.widened(graph, rounded=False) if precisions.has_halves(graph) else graph
         return cls(wide, kernels=kernels)
+
+    def in_float64(self) -> "Runnable":
+        copy, wide = ModelCopy(self.graph), dict[ir.Value, ir.Value]()
+        for node in list(copy.graph):
+            if node.domain or node.op_type not in _FLOAT64_OPS or node.outputs[0].dtype != _FLOAT:
+                continue
+            for slot, value in enumerate(node.inputs):
+                if value is not None and value.dtype == _FLOAT:
+                    wide[value] = wide.get(value) or copy.cast(value, _DOUBLE)
+                    node.replace_input_with(slot, wide[value])
+            for value in node.outputs:
+                uses, narrow = value.uses(), copy.cast(value, _FLOAT)
+                editing.retype(value, _DOUBLE)
+                wide[narrow] = value
+                for user, slot in uses:
+                    user.replace_input_with(slot, narrow)
+                if value.is_graph_output():
+                    editing.take_over_output(value, narrow)
+        return self.like(copy.model)
 
     def like(self, graph: ir.Model) -> "Runnable":
         return Runnable(graph, kernels=self.kernels, optimize=self._optimize)
@@ -170,7 +196,7 @@ class Runnable:
 
     @cached_property
     def is_quantised(self) -> bool:
-        return any(is_quantised(node.op_type) for node in self.graph.graph.all_nodes())
+        return any(precisions.is_quantised(node.op_type) for node in self.graph.graph.all_nodes())
 
     @cached_property
     def _writes_to_inputs(self) -> bool:

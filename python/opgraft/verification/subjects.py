@@ -3,7 +3,6 @@
 import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.engine.building.builder import build
-from opgraft.errors import ArgumentError, FileError, OpgraftError
-from opgraft.inputs.files.results import origin_of
+from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.inputs.batch import Origin, origin_of
 from opgraft.onnx_model import custom_nodes, editing
+from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.analysis.dataflow import Flow
-from opgraft.onnx_model.io.loading import load_model
-from opgraft.onnx_model.io.saving import save_model
-from opgraft.onnx_model.metadata import conversion, detector
-from opgraft.onnx_model.passes import rounding
-from opgraft.onnx_model.tensors import TensorSpec, output_specs
+from opgraft.onnx_model.io.loading import load_model, save_model
+from opgraft.onnx_model.metadata import detector, versioned
+from opgraft.onnx_model.tensors import output_specs
 from opgraft.runtime.loader import ModelLike, engine_path, load
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.session import PROVIDERS, choose_device
@@ -27,87 +25,13 @@ from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
 from opgraft.support.libraries import import_ort
 from opgraft.verification import cases
+from opgraft.verification.compare.tolerances import coarsest
 from opgraft.verification.reports import Feed, Rounding
 from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats
 
 
 def cpu_runtime() -> str:
     return f"ONNX Runtime {import_ort().__version__}, {PROVIDERS['cpu']}"
-
-
-@dataclass(frozen=True)
-class Subject:
-    source: ir.Model  # as stored; for an engine, the model that it was built from
-    loaded: Model | None  # None: it has bfloat16 nodes that the CPU provider lacks
-    runnable: Runnable
-    is_opaque: bool = False  # an engine with no ONNX file: `source` has only its tensors
-
-    @property
-    def graph(self) -> ir.Model:
-        return self.runnable.graph
-
-    @property
-    def is_engine(self) -> bool:
-        return isinstance(self.loaded, EngineModel)
-
-    @property
-    def is_calibrated(self) -> bool:
-        """Whether `convert` has made it INT8."""
-        return conversion.CALIBRATION_KEY in self.graph.metadata_props
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.loaded is None or self.loaded.device == "cpu"
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return self.loaded.outputs if self.loaded else output_specs(self.source)
-
-    @property
-    def rounding(self) -> Rounding | None:
-        if not rounding.has_halves(self.graph):
-            return None
-        return "simulated" if self.on_cpu else "gpu"
-
-    @property
-    def tf32(self) -> bool:
-        return self.loaded is not None and origin_of(self.loaded).tf32
-
-    @property
-    def unseen_precision(self) -> str:
-        """The precision of an engine whose graph does not show it."""
-        if not (self.is_opaque and self.loaded):
-            return "fp32"
-        precision = origin_of(self.loaded).precision
-        return "tf32" if precision == "fp32" and self.tf32 else precision
-
-    @property
-    def description(self) -> str:
-        kinds = sorted(set(self.loaded.implementations.values())) if self.loaded else []
-        runtime = self.loaded.runtime if self.loaded else cpu_runtime()
-        return f"{runtime}{' with ' if kinds else ''}{' and '.join(kinds)}"
-
-    def ways(self, with_forms: bool) -> dict[str, Runnable]:
-        """List what is run, by what follows a case's label. The later ones show if they fail."""
-        ways = {"": self.runnable}
-        if self.rounding == "simulated":
-            ways = {"": Runnable.as_stored(self.graph)}
-            ways |= {", as the CPU provider runs it": self.runnable} if self.loaded else {}
-        if with_forms and self.on_cpu and custom_nodes.has_standard_forms(self.source):
-            ways[", with its standard forms"] = Runnable(ways[""].graph, kernels=False)
-        return ways
-
-    def warnings(self) -> list[str]:
-        """The simulation rounds a value by its type, which an unknown operator hides."""
-        values = list(editing.all_values(self.graph)) if self.rounding == "simulated" else []
-        halves = (value for value in values if value.dtype in rounding.HALVES)
-        after = Flow(self.graph).downstream(halves, lambda _, result, __: result.type is None)
-        return [
-            f"the type of {value.name!r} is unknown, so it and what follows were not rounded; "
-            "declare it in the model, or verify on a GPU"
-            for value in values
-            if value.type is None and value in after and value.uses()
-        ][:1]
 
 
 class RunnableEngine(Runnable):
@@ -153,7 +77,7 @@ class RunnableEngine(Runnable):
         return {name: found[name] for name in names}
 
 
-def _as_one_node(engine: EngineModel) -> ir.Model:
+def _one_node(engine: EngineModel) -> ir.Model:
     """Stand in for an engine's ONNX model, of which only the inputs and outputs are known."""
     inputs, outputs = (
         [ir.val(spec.name, ir.DataType.from_numpy(spec.dtype), spec.shape) for spec in specs]
@@ -166,11 +90,67 @@ def _as_one_node(engine: EngineModel) -> ir.Model:
     return ir.Model(graph, ir_version=9, metadata_props=record)
 
 
-def _engine_subject(
-    engine: EngineModel, source: ir.Model | None, plugins: Sequence[files.PathLike]
-) -> Subject:
-    graph = editing.normalized(source, keep_plugins=True) if source else _as_one_node(engine)
-    return Subject(source or graph, engine, RunnableEngine(graph, engine, plugins), not source)
+class Subject:
+    """A model under test.
+
+    Args:
+        source: as stored. For an engine, the model that it was built from, if that was found.
+        loaded: None if the model has bfloat16 nodes that the CPU provider lacks.
+    """
+
+    def __init__(
+        self, source: ir.Model | None, loaded: Model | None, plugins: Sequence[files.PathLike]
+    ) -> None:
+        self.loaded, self.is_opaque = loaded, source is None
+        self.is_engine = isinstance(loaded, EngineModel)
+        if isinstance(loaded, EngineModel):
+            graph = editing.normalized(source, keep_plugins=True) if source else _one_node(loaded)
+            self.runnable: Runnable = RunnableEngine(graph, loaded, plugins)
+        else:
+            assert source is not None
+            graph = editing.normalized(source)
+            self.runnable = Runnable(graph, optimize=True, loaded=loaded)
+        self.source, self.graph = source or graph, graph
+        self.outputs = loaded.outputs if loaded else output_specs(self.source)
+        self.origin = origin_of(loaded) if loaded else Origin(runtime=cpu_runtime())
+        self.on_cpu = loaded is None or loaded.device == "cpu"
+        self.is_calibrated = versioned.CALIBRATION_KEY in graph.metadata_props  # by `convert`
+        self.rounding: Rounding | None = None
+        if precisions.has_halves(graph):
+            self.rounding = "simulated" if self.on_cpu else "gpu"
+
+    @property
+    def unseen_precision(self) -> str:
+        """The precision of an engine whose graph does not show it."""
+        own = coarsest(self.origin.precision, "tf32" if self.origin.tf32 else "fp32")
+        return own if self.is_opaque else "fp32"
+
+    @property
+    def description(self) -> str:
+        kinds = sorted(set(self.loaded.implementations.values())) if self.loaded else []
+        return f"{self.origin.runtime}{' with ' if kinds else ''}{' and '.join(kinds)}"
+
+    def ways(self, with_forms: bool) -> dict[str, Runnable]:
+        """List what is run, by what follows a case's label. The later ones show if they fail."""
+        ways = {"": self.runnable}
+        if self.rounding == "simulated":
+            ways = {"": Runnable.as_stored(self.graph)}
+            ways |= {", as the CPU provider runs it": self.runnable} if self.loaded else {}
+        if with_forms and self.on_cpu and custom_nodes.has_standard_forms(self.source):
+            ways[", with its standard forms"] = Runnable(ways[""].graph, kernels=False)
+        return ways
+
+    def warnings(self) -> list[str]:
+        """The simulation rounds a value by its type, which an unknown operator hides."""
+        values = list(editing.all_values(self.graph)) if self.rounding == "simulated" else []
+        halves = (value for value in values if value.dtype in precisions.HALVES)
+        after = Flow(self.graph).downstream(halves, lambda _, result, __: result.type is None)
+        return [
+            f"the type of {value.name!r} is unknown, so it and what follows were not rounded; "
+            "declare it in the model, or verify on a GPU"
+            for value in values
+            if value.type is None and value in after and value.uses()
+        ][:1]
 
 
 @contextlib.contextmanager
@@ -180,7 +160,7 @@ def open_subject(
     onnx_path: files.PathLike | None,
     plugins: Sequence[files.PathLike],
     allow_host_code: bool,
-    needs_graph: bool = True,
+    needs_graph: bool,
 ) -> Iterator[Subject]:
     loaded: Model | None = None
     try:
@@ -190,15 +170,13 @@ def open_subject(
     except OpgraftError:
         if engine_path(model) or choose_device(device) != "cpu":
             raise
-        if not rounding.has_bfloat16(editing.normalized(load_model(model))):
+        if not precisions.has_bfloat16(editing.normalized(load_model(model))):
             raise
     with loaded or contextlib.nullcontext():
-        if isinstance(loaded, EngineModel):
-            found = None
-            with contextlib.suppress(*(() if needs_graph or onnx_path else (FileError,))):
-                found = cases.source_of(files.as_path(model, "engine"), loaded.manifest, onnx_path)
-            yield _engine_subject(loaded, found, plugins)
+        if not isinstance(loaded, EngineModel):
+            source: ir.Model | None = load_model(model)
+        elif needs_graph or onnx_path:
+            source = cases.source_of(files.as_path(model, "engine"), loaded.manifest, onnx_path)
         else:
-            source = load_model(model)
-            runnable = Runnable(editing.normalized(source), optimize=True, loaded=loaded)
-            yield Subject(source, loaded, runnable)
+            source = cases.findable_source(loaded, files.as_path(model, "engine"))
+        yield Subject(source, loaded, plugins)

@@ -7,9 +7,7 @@ left out.
 
 import math
 import re
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -17,30 +15,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from opgraft.errors import FileError
+from opgraft.errors import FileError, OpgraftError
 from opgraft.operators.base.arrays import Array, widened
 from opgraft.support import files
 
-VERSION = 1
-COMMENT = b"opgraft values %d" % VERSION
-
+_VERSION = 1
+_COMMENT = b"opgraft values %d" % _VERSION
 _FIELDS = ("key", "value")
 _ITEM = re.compile(r"(.*)\[([0-9]{1,9})\]", re.DOTALL)
 
 
-def _check_version(comment: bytes, path: Path) -> None:
-    found = re.match(rb"opgraft values ([0-9]{1,9})\b", comment)
-    if found and int(found[1]) > VERSION:
-        raise FileError(f"{path} was written by a later release; upgrade opgraft")
-
-
-def _records(keys: object, values: object) -> Array:
-    columns = np.asarray(keys), np.asarray(values)
-    records = np.empty(
-        columns[0].shape, [(f, c.dtype) for f, c in zip(_FIELDS, columns, strict=True)]
-    )
-    records["key"], records["value"] = columns
-    return records
+def _records(keys: list[Any], values: list[Any]) -> Array:
+    return np.asarray(np.rec.fromarrays([keys, values], formats=None, names=_FIELDS))
 
 
 def _array(value: Any) -> Array:
@@ -66,17 +52,6 @@ def _entries(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         yield from ((f"{name}[{index}]", _array(item)) for index, item in enumerate(value))
 
 
-def flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
-    for name, value in values.items():
-        for key, array in () if value is None else _entries(name, value):
-            if key != name and key in values:
-                raise FileError(
-                    f"an .npz file cannot hold both the sequence {name!r} and {key!r}; rename one "
-                    "of these outputs"
-                )
-            yield key, array
-
-
 def _value(array: Array) -> Any:
     if array.dtype.names != _FIELDS or not array.ndim:
         return array
@@ -91,7 +66,7 @@ def owner(key: str, names: Collection[str]) -> str | None:
 
 
 def assemble(arrays: Mapping[str, Array], names: Collection[str], path: Path) -> dict[str, Any]:
-    """Undo `flatten` for the inputs with these names."""
+    """Rebuild the sequences and maps among the inputs with these names."""
     values: dict[str, Any] = {}
     sequences: dict[str, dict[int, Any]] = {}
     for key, array in arrays.items():
@@ -107,18 +82,6 @@ def assemble(arrays: Mapping[str, Array], names: Collection[str], path: Path) ->
             )
         values[name] = [items[index] for index in range(len(items))]
     return values
-
-
-_DAMAGE = (
-    ValueError,
-    EOFError,
-    OSError,
-    SyntaxError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
-)
 
 
 def _pickled(label: str) -> FileError:
@@ -143,47 +106,57 @@ def _read_array(file: IO[bytes], size: int, label: str) -> Array:
     return npy.read_array(file, allow_pickle=False)
 
 
+def _read_archive(path: Path) -> Iterator[tuple[str, Array]]:
+    with zipfile.ZipFile(path) as archive:
+        version = re.match(rb"opgraft values ([0-9]{1,9})\b", archive.comment)
+        if version and int(version[1]) > _VERSION:
+            raise FileError(f"{path} was written by a later release; upgrade opgraft")
+        for entry in archive.infolist():
+            if entry.filename.endswith(".pkl"):
+                raise _pickled(str(path))
+            if not (entry.is_dir() or entry.filename.startswith("__MACOSX/")):
+                key = entry.filename.removesuffix(".npy")
+                with archive.open(entry) as member:
+                    yield key, _read_array(member, entry.file_size, f"{key!r} in {path}")
+
+
 def read_arrays(path: files.PathLike, name: str | None = None) -> dict[str, Array]:
     """Read an .npz file, or an .npy file as the input `name`."""
     path = files.check_readable(path, "input file")
     try:
         with path.open("rb") as file:
-            start = file.read(len(npy.MAGIC_PREFIX))
-            file.seek(0)
-            if start == npy.MAGIC_PREFIX:
+            start = file.peek()
+            if start.startswith(npy.MAGIC_PREFIX):
                 return {name or path.stem: _read_array(file, path.stat().st_size, str(path))}
-            if start[:1] == b"\x80":
-                raise _pickled(str(path))
-            if start[:2] != b"PK":
-                raise FileError(
-                    f"{path} is not a NumPy file; write one with np.savez, and give each array the "
-                    "name of its tensor"
-                )
-            arrays = {}
-            with zipfile.ZipFile(file) as archive:
-                _check_version(archive.comment, path)
-                for entry in archive.infolist():
-                    if entry.filename.endswith(".pkl"):
-                        raise _pickled(str(path))
-                    if entry.is_dir() or entry.filename.startswith("__MACOSX/"):
-                        continue
-                    key = entry.filename.removesuffix(".npy")
-                    with archive.open(entry) as member:
-                        arrays[key] = _read_array(member, entry.file_size, f"{key!r} in {path}")
-            return arrays
+        if start.startswith(b"PK"):
+            return dict(_read_archive(path))
+    except OpgraftError:
+        raise
     except MemoryError:
         raise FileError(f"{path} does not fit in memory; split it into smaller files") from None
-    except _DAMAGE as error:
+    except Exception as error:  # zipfile, zlib and NumPy's parser each raise other types
         raise FileError(
             f"{path} is a truncated or damaged NumPy file ({error}); write it again"
         ) from error
+    if start.startswith(b"\x80"):
+        raise _pickled(str(path))
+    raise FileError(
+        f"{path} is not a NumPy file; write one with np.savez, and give each array the name of its "
+        "tensor"
+    )
 
 
 def write_arrays(path: files.PathLike, arrays: Mapping[str, Any], note: bytes = b"") -> None:
     """Write an .npz file. np.savez would take an output named `file` for its own argument."""
     with files.writing(path) as (file,), zipfile.ZipFile(file, "w") as archive:
         plain = all(isinstance(value, np.ndarray) for value in arrays.values())
-        archive.comment = note if plain else b"\n".join([COMMENT, note]).strip()
-        for name, array in flatten(arrays):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array, allow_pickle=False)
+        archive.comment = note if plain else b"\n".join([_COMMENT, note]).strip()
+        for name, value in arrays.items():
+            for key, array in () if value is None else _entries(name, value):
+                if key != name and key in arrays:
+                    raise FileError(
+                        f"an .npz file cannot hold both the sequence {name!r} and {key!r}; rename "
+                        "one of these outputs"
+                    )
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    npy.write_array(member, array, allow_pickle=False)

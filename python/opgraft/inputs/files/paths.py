@@ -2,21 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from opgraft.errors import ArgumentError, FileError, choices
-from opgraft.inputs.files import arrays as array_layout
-from opgraft.inputs.files.arrays import read_arrays
+from opgraft.inputs.files.arrays import owner, read_arrays
 from opgraft.inputs.images import decoding
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime.model import InputNames
 from opgraft.support import files
-from opgraft.support.files import PathLike
 
 Part = tuple[str | None, Path]  # a file, and the input that the user gave it to
-ReadImage = Callable[[str | None, Path], dict[str, Array]]
 
 _ARRAY_SUFFIXES = (".npz", ".npy")
 
@@ -25,55 +21,27 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() not in _ARRAY_SUFFIXES and decoding.is_image(path)
 
 
-def _all_names(input_names: Sequence[str]) -> list[str]:
-    return [*input_names, *(input_names.optional if isinstance(input_names, InputNames) else ())]
-
-
+@dataclass(frozen=True, eq=False)
 class Sample:
-    """The files that hold the inputs of one run. `name` is that of its results, less `.npz`."""
+    """The files that hold the inputs of one run."""
 
-    def __init__(self, parts: Sequence[Part], name: str | None = None) -> None:
-        self.parts = parts
-        self.path = parts[0][1]
-        self.name = name or self.path.stem
+    parts: Sequence[Part]
+    name: str  # that of its results, less `.npz`
+
+    @property
+    def path(self) -> Path:
+        return self.parts[0][1]
 
     def results_in(self, folder: Path) -> Path:
         return folder / f"{self.name}.npz"
 
-    def targets(self, input_names: Sequence[str]) -> list[Part]:
-        """Among several files, one that is called after an input is given to it."""
-        known = _all_names(input_names) if len(self.parts) > 1 else ()
-        return [
-            (name or (path.stem if path.stem in known and path.suffix != ".npz" else None), path)
-            for name, path in self.parts
-        ]
 
-    def read(
-        self, input_names: Sequence[str], read_image: ReadImage | None = None
-    ) -> dict[str, Any]:
-        arrays: dict[str, Array] = {}
-        known = _all_names(input_names)
-        needed = input_names or known
-        only = needed[0] if len(needed) == 1 else None
-        for name, path in self.targets(input_names):
-            if read_image and is_image(path):
-                found = read_image(name, path)
-            else:
-                found = _assign_to_inputs(read_arrays(path, name or only), name, only, known, path)
-            if twice := arrays.keys() & found.keys():
-                raise ArgumentError(
-                    f"input {min(twice)!r} is given twice; for many runs, save the inputs of each "
-                    "in one .npz file, and give the folder of those files"
-                )
-            arrays |= found
-        return array_layout.assemble(arrays, known, self.path)
-
-
-def _assign_to_inputs(
-    found: dict[str, Array], name: str | None, only: str | None, known: list[str], path: Path
-) -> dict[str, Array]:
+def read_part(part: Part, needed: Sequence[str], known: Sequence[str]) -> dict[str, Array]:
     """A file's one array goes to the input that the user named, or else to the only one."""
-    owners = {key: array_layout.owner(key, known) for key in found}
+    (name, path), likely = part, needed or known
+    only = likely[0] if len(likely) == 1 else None
+    found = read_arrays(path, name or only)
+    owners = {key: owner(key, known) for key in found}
     if name and (own := {key: found[key] for key in found if name in (key, owners[key])}):
         return own
     if len(found) == 1 and (target := name or (None if any(owners.values()) else only)):
@@ -130,7 +98,7 @@ def images_below(folder: Path, also: Collection[str] = ()) -> list[Path]:
     ]
 
 
-def find_images(path: PathLike) -> list[Path]:
+def find_images(path: files.PathLike) -> list[Path]:
     """Return the file itself, or all the images in a folder and its subfolders."""
     path = Path(path)
     if found := images_below(path) if path.is_dir() else [path]:
@@ -163,15 +131,25 @@ def _per_run_parts(parts: Sequence[Part], known: Sequence[str]) -> list[Part]:
     ]
 
 
+def _sample(parts: Sequence[Part], known: Sequence[str], name: str | None = None) -> Sample:
+    """Among several files, one that is called after an input is given to it."""
+    stems = known if len(parts) > 1 else ()
+    named = [
+        (given or (path.stem if path.stem in stems and path.suffix != ".npz" else None), path)
+        for given, path in parts
+    ]
+    return Sample(named, name or parts[0][1].stem)
+
+
 def find_samples(
-    arguments: Sequence[str], input_names: Sequence[str], expects_images: bool = False
+    arguments: Sequence[str], needed: Sequence[str], known: Sequence[str], expects_images: bool
 ) -> tuple[list[Sample], bool]:
     """Read each PATH or NAME=PATH. Returns the runs, and whether their results need a folder."""
-    parts, known = [_split(argument) for argument in arguments], _all_names(input_names)
+    parts = [_split(argument) for argument in arguments]
     files.protect(*(path for _, path in parts))
     varying = _per_run_parts(parts, known)
     if len(varying) < 2 and not any(path.is_dir() for _, path in varying):
-        return [Sample(sorted(parts, key=lambda part: not is_image(part[1])))], False
+        return [_sample(sorted(parts, key=lambda part: not is_image(part[1])), known)], False
     if len({name for name, _ in varying}) > 1:
         raise ArgumentError(
             "only one input can come from a folder; save the inputs of each run in one .npz file, "
@@ -185,13 +163,13 @@ def find_samples(
     files.protect_found(lambda: (file for _, file, _ in found))
     shared = [part for part in parts if part not in varying]
     stems = {file.stem for _, file, _ in found if file.suffix != ".npz"}
-    if len(parts) == 1 and 1 < len(found) == len(stems) and {*input_names} <= stems <= {*known}:
-        return [Sample([(file.stem, file) for _, file, _ in found])], False
+    if len(parts) == 1 and 1 < len(found) == len(stems) and {*needed} <= stems <= {*known}:
+        return [_sample([(file.stem, file) for _, file, _ in found], known)], False
     uses = Counter(place.with_suffix("") for _, _, place in found)
     samples = []
     for name, file, place in found:
         # cat.jpg and cat.png must not share their results.
         stem = place.with_suffix("")
         result = place if uses[stem] > 1 and is_image(file) else stem
-        samples.append(Sample([(name, file), *shared], str(result)))
+        samples.append(_sample([(name, file), *shared], known, str(result)))
     return samples, True

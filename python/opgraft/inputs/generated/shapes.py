@@ -1,9 +1,8 @@
 """Makes up the sizes that a model leaves open, so that they suit its weights and each other."""
 
-import ast
+import contextlib
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,65 +13,48 @@ from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.io.loading import inline_functions
 from opgraft.onnx_model.metadata.size_limits import read_limits
-from opgraft.onnx_model.tensors import Shape, TensorSpec
+from opgraft.onnx_model.tensors import Extent, Shape, TensorSpec
 
 # Tried in turn when the usual small size does not fit: images, spectrograms, sound.
 _LARGER = (64, 224, 256, 384, 512, 1024, 3000, 16_000)
 _MOST_ELEMENTS_TRIED = 1 << 23
 _LONGEST_FORMULA = 100
-_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-}
 
 
-def _from_weights(use: Use, rank: int) -> dict[int, int | None]:
-    """Return the extents that a node's weights demand of its first input, by axis."""
+def _from_weights(use: Use) -> tuple[int, int | None] | None:
+    """Return the axis of a node's first input that its weights fix, and the extent."""
     match use.node.op_type if use.slot == 0 else "":
         case "Conv" if channels := use.extent(1, 1):
-            return {1: channels * use.attribute("group", 1)}
+            return 1, channels * use.attribute("group", 1)
         case "ConvTranspose" | "BatchNormalization" | "InstanceNormalization":
-            return {1: use.extent(1, 0)}
+            return 1, use.extent(1, 0)
         case "MatMul":
-            return {rank - 1: use.extent(1, -2)}
+            return -1, use.extent(1, -2)
         case "Gemm":
-            return {1 - use.attribute("transA", 0): use.extent(1, use.attribute("transB", 0))}
+            return 1 - use.attribute("transA", 0), use.extent(1, use.attribute("transB", 0))
         case "GRU" | "LSTM" | "RNN" | "LayerNormalization":
-            return {rank - 1: use.extent(1, -1)}
-    return {}
+            return -1, use.extent(1, -1)
+    return None
 
 
-def _narrowed(model: ir.Model, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+def _narrowed(model: ir.Model, specs: Sequence[TensorSpec]) -> dict[str, TensorSpec]:
     """Fix the dimensions, and the ranks, that are declared open but are not."""
-    graph, fixed = InputUses(model, {}), {}
-    shapes: dict[str, list[Any]] = {}
+    graph, named, narrowed = InputUses(model, {}), dict[Extent, int](), []
     for spec in specs:
         uses = list(graph.readers(spec.name))
-        ranks = (len(u.extents(1)) for u in uses if u.node.op_type == "Conv" and u.slot == 0)
-        if spec.shape is None and not (uses and any(_from_weights(u, 2) for u in uses)):
+        demands = list(filter(None, map(_from_weights, uses)))
+        if spec.shape is None and not demands:
             continue
-        shape = shapes[spec.name] = (
-            list(spec.shape or ()) if spec.shape is not None else [None] * (next(ranks, 0) or 2)
-        )
-        for use in uses:
-            for axis, extent in _from_weights(use, len(shape)).items():
-                if extent and 0 <= axis < len(shape) and not isinstance(shape[axis], int):
-                    fixed[shape[axis]], shape[axis] = extent, extent
-    fixed.pop(None, None)
-    return [
-        replace(s, shape=tuple(fixed.get(e, e) for e in shapes[s.name])) if s.name in shapes else s
-        for s in specs
-    ]
-
-
-def _evaluate(term: ast.expr, sizes: Mapping[Any, int]) -> int:
-    if isinstance(term, ast.BinOp):
-        return _ARITHMETIC[type(term.op)](_evaluate(term.left, sizes), _evaluate(term.right, sizes))
-    if isinstance(term, ast.Constant) and type(term.value) is int:
-        return term.value
-    return sizes[term.id if isinstance(term, ast.Name) else ""]
+        ranks = (len(u.extents(1)) for u in uses if u.node.op_type == "Conv" and u.slot == 0)
+        shape = list((None,) * (next(ranks, 0) or 2) if spec.shape is None else spec.shape)
+        for axis, extent in demands:
+            if extent and len(shape) > max(axis, 0) and not isinstance(shape[axis], int):
+                named[shape[axis]], shape[axis] = extent, extent
+        narrowed.append((spec, shape))
+    return {
+        spec.name: replace(spec, shape=tuple(e and named.get(e, e) for e in shape))
+        for spec, shape in narrowed
+    }
 
 
 def _derived(name: str, sizes: Mapping[Any, int]) -> int | None:
@@ -83,11 +65,12 @@ def _derived(name: str, sizes: Mapping[Any, int]) -> int | None:
     # Some exporters write "past + 1" even where any number of new tokens is allowed.
     if past and new and (name.startswith("total") or name.replace(" ", "") == f"{past[0]}+1"):
         return sizes[past[0]] + sizes[new[0]]
-    try:
-        formula = ast.parse(name[:_LONGEST_FORMULA].strip(), mode="eval").body
-        return max(_evaluate(formula, sizes), 1) if isinstance(formula, ast.BinOp) else None
-    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
-        return None
+    # A large power would take hours to work out.
+    if not name.isidentifier() and "**" not in name and len(name) <= _LONGEST_FORMULA:
+        with contextlib.suppress(ValueError, TypeError, ZeroDivisionError):
+            size = ir.SymbolicDim(name).evaluate(sizes)
+            return max(size, 1) if isinstance(size, int) else None
+    return None
 
 
 def _related(
@@ -105,10 +88,6 @@ def _related(
     }
 
 
-def _fits(model: ir.Model, shapes: Mapping[str, Shape]) -> bool:
-    return not any(ShapeWalker(model, shapes).faults())
-
-
 def _large_enough(
     model: ir.Model,
     specs: Sequence[TensorSpec],
@@ -118,28 +97,24 @@ def _large_enough(
     """Grow the axes that are pure guesses until windows and position tables fit."""
     settled = {e for spec in specs if spec.name in known for e in spec.shape or () if e is not None}
     guessed = {
-        spec.name: [
-            i
-            for i, e in enumerate(spec.shape or ())
-            if i and not (isinstance(e, int) or e in settled)
-        ]
+        (spec.name, axis)
         for spec in specs
-        if spec.name not in known
+        for axis, extent in enumerate(spec.shape or ())
+        if axis and spec.name not in known and not (isinstance(extent, int) or extent in settled)
     }
-    if not any(guessed.values()):
+    if not guessed:
         return shapes
     model = inline_functions(model)
-    if _fits(model, shapes):
+    if not any(ShapeWalker(model, shapes).faults()):
         return shapes
     for size in _LARGER:
         grown = {
-            name: tuple(
-                size if axis in guessed.get(name, ()) else n for axis, n in enumerate(shape)
-            )
+            name: tuple(size if (name, axis) in guessed else n for axis, n in enumerate(shape))
             for name, shape in shapes.items()
         }
         grown = _related(specs, grown, known)
-        if max(map(math.prod, grown.values())) <= _MOST_ELEMENTS_TRIED and _fits(model, grown):
+        is_small = max(map(math.prod, grown.values())) <= _MOST_ELEMENTS_TRIED
+        if is_small and not any(ShapeWalker(model, grown).faults()):
             return grown
     return shapes
 
@@ -149,11 +124,9 @@ def default_shapes(model: ir.Model, given: Mapping[str, Shape]) -> dict[str, Sha
     specs: Sequence[TensorSpec] = tensors.input_specs(model)
     examples = tensors.example_shapes(model)
     known = {**examples, **given}
-    if any(spec.is_dynamic and spec.name not in known for spec in specs):
-        narrowed = _narrowed(model, specs)
-        specs = [
-            old if old.name in known else new for old, new in zip(specs, narrowed, strict=True)
-        ]
+    if unknown := [spec for spec in specs if spec.is_dynamic and spec.name not in known]:
+        narrowed = _narrowed(model, unknown)
+        specs = [narrowed.get(spec.name, spec) for spec in specs]
     shapes = tensors.guess_shapes(specs, given, examples)
     if given or not examples:
         shapes = _related(specs, shapes, given)

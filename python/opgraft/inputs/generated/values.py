@@ -12,9 +12,14 @@ import onnx_ir as ir
 
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError
-from opgraft.inputs.generated import rules
-from opgraft.inputs.generated.rules import Between
-from opgraft.inputs.generated.uses import InputUses, Use
+from opgraft.inputs.generated.uses import (
+    ANYTHING,
+    Between,
+    InputUses,
+    Use,
+    accepted,
+    related_values,
+)
 from opgraft.onnx_model.tensors import UNKNOWN, Shape, TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array, is_float, is_real
@@ -23,12 +28,20 @@ from opgraft.support.numbers import real_number, scalar
 Ends = tuple[float, float]  # both are included
 Ranges = Mapping[str, Any] | None
 
+_SPREADS = (1, 1, 16, 1000)  # of floats, by attempt
+_ONLY_POSITIVE = 1
+ATTEMPTS = len(_SPREADS)
+
+_MOST_ELEMENTS = 2**31
+_ITEMS_IN_A_SEQUENCE = 3
+_MOST_KEYS = 32
+_LARGEST_DIVISOR = 7
+_WORDS = ["the", "quick brown", "Fox", "jumps over it", "élan", "a", "dog 42"]
+
 
 def _number(text: str) -> float:
-    try:
-        return int(text)  # which keeps all 64 bits
-    except ValueError:
-        return float(text)
+    """An int keeps all 64 bits."""
+    return int(text) if text.strip(" +-").isdigit() else float(text)
 
 
 def _entry(text: str) -> tuple[str, list[float]] | None:
@@ -73,36 +86,27 @@ def parse_ranges(texts: Iterable[str]) -> dict[str, Ends]:
     return ranges
 
 
-def is_within(ranges: Mapping[str, Ends], inputs: Mapping[str, Any]) -> bool:
-    """Whether inputs that were derived from made-up ones still keep to the ranges."""
-    whole = {n: x for n in ranges if isinstance(x := inputs.get(n), np.ndarray) and x.size}
-    return all(
-        ranges[n][0] <= int(x.min()) and int(x.max()) <= ranges[n][1]
-        for n, x in whole.items()
-        if not is_float(x.dtype)  # floats are only ever scaled if they have no range
-    )
-
-
-def _refuse(spec: TensorSpec, ends: Ends, reason: str) -> ArgumentError:
-    return ArgumentError(
-        f"the range {ends[0]}:{ends[1]} does not suit input {spec.name!r}, which is "
-        f"{spec.type_text} and {reason}; change `ranges`, or pass `inputs`"
-    )
-
-
-def _extremes(dtype: np.dtype[Any]) -> Sequence[float]:
+def _extremes(dtype: np.dtype[Any]) -> Ends:
     if is_float(dtype):
         return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
     return (0, 1) if dtype.kind == "b" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
 
 
-def draw(rng: np.random.Generator, spec: TensorSpec, shape: Shape, ends: Ends) -> Array:
+def _draw(rng: np.random.Generator, spec: TensorSpec, shape: Shape, ends: Ends) -> Array:
     """Return values that are spread evenly over the range."""
+    low, high = ends
+
+    def refusal(reason: str) -> ArgumentError:
+        return ArgumentError(
+            f"the range {low}:{high} does not suit input {spec.name!r}, which is "
+            f"{spec.type_text} and {reason}; change `ranges`, or pass `inputs`"
+        )
+
     if not is_real(spec.dtype):
-        raise _refuse(spec, ends, "has no order of size")
-    (low, high), (least, most) = ends, _extremes(spec.dtype)
+        raise refusal("has no order of size")
+    least, most = _extremes(spec.dtype)
     if low < least or high > most:
-        raise _refuse(spec, ends, f"holds only {least:g} to {most:g}")
+        raise refusal(f"holds only {least:g} to {most:g}")
     if is_float(spec.dtype):
         share = rng.random(shape)
         values = np.asarray(low * (1 - share) + high * share).clip(low, high).astype(spec.dtype)
@@ -110,13 +114,10 @@ def draw(rng: np.random.Generator, spec: TensorSpec, shape: Shape, ends: Ends) -
         outside = (values.astype(float) < low) | (values.astype(float) > high)
         return np.where(outside, np.array(low / 2 + high / 2).astype(spec.dtype), values)
     if math.ceil(low) > math.floor(high):
-        raise _refuse(spec, ends, "takes whole numbers")
+        raise refusal("takes whole numbers")
     wide = np.uint64 if spec.dtype.kind == "u" else np.int64
     whole = rng.integers(math.ceil(low), math.floor(high), shape, wide, endpoint=True)
     return np.asarray(whole).astype(spec.dtype)
-
-
-_WORDS = ["the", "quick brown", "Fox", "jumps over it", "élan", "a", "dog 42"]
 
 
 def _unpadded(rng: np.random.Generator, shape: Shape, axes: int) -> Array:
@@ -143,7 +144,7 @@ def _mask(rng: np.random.Generator, name: str, spec: TensorSpec, shape: Shape) -
     return None
 
 
-def by_name(
+def _by_name(
     rng: np.random.Generator, spec: TensorSpec, shape: Shape, between: Between, longest: int
 ) -> Array | None:
     """`longest` is the length of the longest sequence among the model's inputs."""
@@ -167,7 +168,7 @@ def by_name(
     return None
 
 
-def vocabulary(uses: Iterable[Use], dtype: np.dtype[Any]) -> list[Any]:
+def _vocabulary(uses: Iterable[Use], dtype: np.dtype[Any]) -> list[Any]:
     """Return strings or keys that mean something to the nodes, and a few that do not."""
     found: list[Any] = []
     for use in uses:
@@ -177,22 +178,6 @@ def vocabulary(uses: Iterable[Use], dtype: np.dtype[Any]) -> list[Any]:
             elif dtype.kind != "O" and attribute.type == ir.AttributeType.INTS:
                 found += attribute.value if re.search("vocabulary|keys|cats|pool_int", name) else ()
     return found + (_WORDS[: 1 if found else None] if dtype.kind == "O" else [0, 1])
-
-
-def text(rng: np.random.Generator, uses: list[Use], shape: Shape, as_numbers: bool) -> Array:
-    words = list(map(str, range(10))) if as_numbers else vocabulary(uses, np.dtype(object))
-    return np.asarray(np.array(words, object)[rng.integers(0, len(words), shape)], object)
-
-
-MAX_ELEMENTS = 2**31
-
-_SPREADS = (1, 1, 16, 1000)
-_ONLY_POSITIVE = 1
-ATTEMPTS = len(_SPREADS)
-
-_ITEMS_IN_A_SEQUENCE = 3
-_MOST_KEYS = 32
-_LARGEST_DIVISOR = 7
 
 
 def _longest_sequence(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> int:
@@ -206,80 +191,43 @@ def _longest_sequence(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) 
     return max(open_sizes or [s[-1] for s in shapes.values() if len(s) > 1], default=1)
 
 
-class _Maker:
-    def __init__(
-        self,
-        input_uses: InputUses | None,
-        seed: int,
-        attempt: int,
-        longest: int,
-        ends: Mapping[str, Ends],
-        other_uses: Mapping[str, Sequence[Use]],
-    ) -> None:
-        self._input_uses, self._attempt, self._longest = input_uses, attempt, longest
-        self._ends, self._other_uses = ends, other_uses
-        # The same in every attempt, so that no check takes such an input for one it may scale.
-        self._ranged_rng = np.random.default_rng([seed, ATTEMPTS])
-        self._rng = np.random.default_rng([seed, attempt] if attempt else seed)
+def _floats(rng: np.random.Generator, shape: Shape, between: Between, attempt: int) -> Array:
+    if math.isfinite(between.high):
+        return rng.uniform(between.low, between.high, shape)
+    if attempt == _ONLY_POSITIVE:
+        values = 1 - rng.random(shape, np.float32)
+    else:
+        values = rng.standard_normal(shape, np.float32) * _SPREADS[attempt]
+    return np.abs(values) + between.low if math.isfinite(between.low) else values
 
-    def _floats(self, shape: Shape, between: Between) -> Array:
-        if math.isfinite(between.high):
-            return self._rng.uniform(between.low, between.high, shape)
-        if self._attempt == _ONLY_POSITIVE:
-            values = 1 - self._rng.random(shape, np.float32)
-        else:
-            values = self._rng.standard_normal(shape, np.float32) * _SPREADS[self._attempt]
-        return np.abs(values) + between.low if math.isfinite(between.low) else values
 
-    def _integers(self, dtype: np.dtype[Any], shape: Shape, between: Between) -> Array:
-        most = (
-            math.inf if is_float(dtype) else 1 if dtype.kind == "b" else ml_dtypes.iinfo(dtype).max
-        )
-        if between != rules.ANYTHING:
-            low = math.ceil(max(between.low, 0))
-            high = min(between.high if math.isfinite(between.high) else _LARGEST_DIVISOR, most)
-            return self._rng.integers(low, max(int(high), low), shape, endpoint=True)
-        if dtype == np.uint8:
-            return self._rng.integers(0, 256, shape, np.uint8)
-        # Valid as a flag, a mask and an index into nearly anything.
-        return self._rng.integers(0, 2, shape)
-
-    def _numbers(self, spec: TensorSpec, shape: Shape, uses: list[Use]) -> Array:
-        rng, between = self._rng, rules.accepted(uses)
-        for use in sorted(uses, key=lambda use: use.node.domain != nodes.DOMAIN):
-            maker = rules.maker(use)
-            if (values := maker(rng, shape) if maker else rules.operand(use, shape)) is not None:
-                return values
-        if (values := by_name(rng, spec, shape, between, self._longest)) is not None:
+def _numbers(
+    rng: np.random.Generator,
+    spec: TensorSpec,
+    shape: Shape,
+    uses: Sequence[Use],
+    attempt: int,
+    longest: int,
+) -> Array:
+    for use in sorted(uses, key=lambda use: use.node.domain != nodes.DOMAIN):
+        if (values := related_values(rng, use, shape)) is not None:
             return values
-        if is_float(spec.dtype) and not between.whole:
-            floats = self._floats(shape, between)
-            if spec.dtype.itemsize > 1:
-                return floats
-            largest = float(ml_dtypes.finfo(spec.dtype).max)
-            return np.asarray(np.clip(floats, -largest, largest))
-        if spec.dtype.kind == "i" and between == rules.ANYTHING:
-            known = vocabulary(uses, spec.dtype)
-            if len(known) > 2:
-                return np.asarray(rng.choice(known, shape))
-        return self._integers(spec.dtype, shape, between)
-
-    def value(self, spec: TensorSpec, shape: Shape) -> Any:
-        if spec.sequence:
-            item = replace(spec, sequence=False)
-            return [self.value(item, shape) for _ in range(_ITEMS_IN_A_SEQUENCE)]
-        uses = list(self._input_uses.uses(spec.name)) if self._input_uses else []
-        uses += self._other_uses.get(spec.name, ())
-        if spec.key_dtype is not None:
-            keys = vocabulary(uses, spec.key_dtype)[:_MOST_KEYS]
-            values = self.value(replace(spec, key_dtype=None), (len(keys),))
-            return dict(zip(keys, values.tolist(), strict=True))
-        if spec.name in self._ends:
-            return draw(self._ranged_rng, spec, shape, self._ends[spec.name])
-        if spec.dtype.kind == "O":
-            readers = self._input_uses.readers(spec.name) if self._input_uses else ()
-            return text(self._rng, uses, shape, any(r.node.op_type == "Cast" for r in readers))
-        return np.asarray(self._numbers(spec, shape, uses)).astype(spec.dtype)
+    between = accepted(uses)
+    if (values := _by_name(rng, spec, shape, between, longest)) is not None:
+        return values
+    if is_float(spec.dtype) and not between.whole:
+        floats = _floats(rng, shape, between, attempt)
+        return np.clip(floats, *_extremes(spec.dtype)) if spec.dtype.itemsize == 1 else floats
+    if between != ANYTHING:
+        low = math.ceil(max(between.low, 0))
+        high = between.high if math.isfinite(between.high) else _LARGEST_DIVISOR
+        high = int(min(high, _extremes(spec.dtype)[1]))
+        return rng.integers(low, max(high, low), shape, endpoint=True)
+    if spec.dtype.kind == "i" and len(known := _vocabulary(uses, spec.dtype)) > 2:
+        return np.asarray(rng.choice(known, shape))
+    if spec.dtype == np.uint8:
+        return rng.integers(0, 256, shape, np.uint8)
+    return rng.integers(0, 2, shape)  # valid as a flag, a mask and an index into nearly anything
 
 
 def make_inputs(
@@ -301,12 +249,32 @@ def make_inputs(
         other_uses: the nodes of other models that will get these inputs too.
     """
     for spec in specs:
-        if spec.dtype == UNKNOWN or math.prod(shapes[spec.name]) > MAX_ELEMENTS:
+        if spec.dtype == UNKNOWN or math.prod(shapes[spec.name]) > _MOST_ELEMENTS:
             raise ArgumentError(
                 f"cannot make up {spec.type_text} {shapes[spec.name]} for input {spec.name!r}; "
                 "pass `inputs`"
             )
-    input_uses = InputUses(model, shapes) if model else None
+    graph = InputUses(model, shapes) if model else None
     longest = _longest_sequence(specs, shapes)
-    maker = _Maker(input_uses, seed, attempt, longest, ranges or {}, other_uses or {})
-    return {spec.name: maker.value(spec, shapes[spec.name]) for spec in specs}
+    rng = np.random.default_rng([seed, attempt] if attempt else seed)
+    # The same in every attempt, so that no check takes such an input for one it may scale.
+    ranged_rng = np.random.default_rng([seed, ATTEMPTS])
+
+    def value(spec: TensorSpec, shape: Shape) -> Any:
+        uses = [*(graph.uses(spec.name) if graph else ()), *(other_uses or {}).get(spec.name, ())]
+        if spec.sequence:
+            item = replace(spec, sequence=False)
+            return [value(item, shape) for _ in range(_ITEMS_IN_A_SEQUENCE)]
+        if spec.key_dtype is not None:
+            keys = _vocabulary(uses, spec.key_dtype)[:_MOST_KEYS]
+            values = value(replace(spec, key_dtype=None), (len(keys),))
+            return dict(zip(keys, values.tolist(), strict=True))
+        if ranges and spec.name in ranges:
+            return _draw(ranged_rng, spec, shape, ranges[spec.name])
+        if spec.dtype.kind == "O":
+            is_cast = graph and any(use.node.op_type == "Cast" for use in graph.readers(spec.name))
+            words = list("0123456789") if is_cast else _vocabulary(uses, spec.dtype)
+            return np.asarray(rng.choice(np.array(words, object), shape), object)
+        return np.asarray(_numbers(rng, spec, shape, uses, attempt, longest)).astype(spec.dtype)
+
+    return {spec.name: value(spec, shapes[spec.name]) for spec in specs}

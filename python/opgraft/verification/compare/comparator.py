@@ -1,8 +1,10 @@
 """The protocol for comparing outputs. Plain tensors and detections each have an implementation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from opgraft.inputs.batch import Origin
 from opgraft.verification.compare.tolerances import Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 
@@ -10,6 +12,19 @@ from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 NOISE_FACTOR = 3
 # The usual number of runs under noise. A few open differences may be rare events, and get more.
 NOISY_RUNS, MOST_NOISY_RUNS, FEW_DIFFERENCES = 3, 16, 12
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Inputs, and the results that they should give."""
+
+    label: str
+    inputs: Feed
+    expected: Outputs  # an output that is left out is not judged
+    exact: Callable[[], Outputs] | None = None  # computes the results again, in float64
+    origin: Origin | None = field(default_factory=Origin)  # None: the reference graph gave them
+    is_realistic: bool = True  # False: it does not count when all runs are judged together
+    noisy_runs: dict[str, list[Outputs]] = field(default_factory=dict, init=False)  # by precision
 
 
 class Comparison(Protocol):

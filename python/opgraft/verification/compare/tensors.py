@@ -30,18 +30,10 @@ _STORAGE_ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7}
 Similarities = dict[int, Similarity]  # by the label of a part
 
 
-@dataclass(frozen=True)
-class _Worst:
-    share: float = 0.0
-    place: int = 0
-    error: float = 0.0
-    allowed: float = 0.0
-
-
 def _compare_part(
     actual: Array, expected: Array, slack: Array, kind: int, limit: OutputTolerance
-) -> tuple[_Worst, int]:
-    """Return the worst element, and the number of wrong ones. The arrays are rows."""
+) -> tuple[Difference, int]:
+    """Return the worst element, and its number. The arrays are rows."""
     tolerance = 0.0 if kind == Kind.INTEGERS else limit.tolerance
     floor = limit.least_scale
     if kind == Kind.PROBABILITIES:  # most are tiny, and the largest one says what matters
@@ -55,7 +47,7 @@ def _compare_part(
     if has_offset and expected.size < 8:  # a few values may lie close together by chance
         rounding = max(rounding, min(tolerance / 16, spread / typical / 4))
 
-    worst, wrong = _Worst(), 0
+    worst, place, wrong = Difference("", True), 0, 0
     for start, (got, want, room) in statistics.blocks(actual, expected, slack):
         if np.array_equal(got, want):
             continue
@@ -72,8 +64,9 @@ def _compare_part(
         wrong += int((error > allowed).sum())
         shares = np.nan_to_num(error / allowed, posinf=np.inf)
         if shares.flat[at := int(shares.argmax())] > worst.share:
-            worst = _Worst(shares.flat[at], start + at, error.flat[at], allowed.flat[at])
-    return worst, wrong
+            worst = replace(worst, error=float(error.flat[at]), allowed=float(allowed.flat[at]))
+            place = start + at
+    return replace(worst, wrong=wrong), place
 
 
 def _compare_numbers(
@@ -87,27 +80,26 @@ def _compare_numbers(
     labels = labels.transpose(axes) if isinstance(labels, np.ndarray) else labels
     turned = [array.transpose(axes) for array in arrays]
 
-    worst, wrong, similarities = _Worst(), 0, Similarities()
+    found, similarities = [], Similarities()
     for label, places, (got, want, slack) in split(labels, *turned):
-        own, count = _compare_part(got, want, slack, label % 4, limit)
-        wrong, similarities[label] = wrong + count, Similarity.of(got, want)
-        if own.share > worst.share:
-            worst = own if places is None else replace(own, place=places[own.place])
-    at = np.unravel_index(worst.place, turned[0].shape)
+        part, place = _compare_part(got, want, slack, label % 4, limit)
+        found.append((part, place if places is None else places[place]))
+        similarities[label] = Similarity.of(got, want)
+    worst, place = max(found, key=lambda pair: pair[0].share)
+    wrong, at = sum(part.wrong for part, _ in found), np.unravel_index(place, turned[0].shape)
     index = tuple(int(at[axes.index(axis)]) for axis in range(expected.ndim))
-    found = Difference(
-        name,
-        not wrong,
-        float(worst.error),
-        index,
-        float(actual[index]),
-        float(expected[index]),
-        float(worst.allowed),
-        wrong,
+    whole = replace(
+        worst,
+        name=name,
+        passed=not wrong,
+        index=index,
+        actual=float(actual[index]),
+        expected=float(expected[index]),
+        wrong=wrong,
         cosine=statistics.lowest_cosine(similarities.values()),
         top1=statistics.top1(actual, expected) if is_floating(expected) else None,
     )
-    return found, similarities
+    return whole, similarities
 
 
 def _describe(value: Any) -> str:

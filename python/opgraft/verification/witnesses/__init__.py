@@ -1,1 +1,0 @@
-"""Evidence that a difference beyond the tolerance is no fault."""
