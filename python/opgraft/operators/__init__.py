@@ -3,8 +3,9 @@
 In a folder, `record.py` has RECORD and `torch.py` has the PyTorch side.
 """
 
+import functools
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,22 +29,9 @@ _CPU_ONLY = {
 ALL_FOLDERS = FOLDERS | _CPU_ONLY
 
 
-class _Records(Mapping[str, "Record"]):
-    """An operator's folder is imported only when its record is read."""
-
-    def __getitem__(self, op_type: str) -> "Record":
-        name = "cpu_only" if op_type in _CPU_ONLY else f"{FOLDERS[op_type]}.record"
-        module = importlib.import_module(f"{__name__}.{name}")
-        record: Record = module.RECORDS[op_type] if op_type in _CPU_ONLY else module.RECORD
-        return record
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(ALL_FOLDERS)
-
-    def __len__(self) -> int:
-        return len(ALL_FOLDERS)
-
-
+@functools.cache
 def records() -> Mapping[str, "Record"]:
     """Return every operator's record, by its ONNX op type."""
-    return _Records()
+    folders = (importlib.import_module(f"{__name__}.{name}.record") for name in FOLDERS.values())
+    found = {folder.RECORD.description.op_type: folder.RECORD for folder in folders}
+    return {**found, **importlib.import_module(f"{__name__}.cpu_only").RECORDS}

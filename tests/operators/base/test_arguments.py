@@ -67,7 +67,8 @@ def changed(name, index, value, dtype=None):
     [
         ({"rois": INPUTS["rois"][0]}, r"rois must have shape \(B, N, 4\), got \(5, 4\).*batch"),
         ({"rois": np.zeros((2, 5, 5))}, r"rois must have shape \(B, N, 4\), got \(2, 5, 5\)"),
-        ({"rois": None}, r"rois must have shape \(B, N, 4\), got \(\)"),
+        ({"rois": None}, "rois must be float32 or other numbers, got object"),
+        ({"rois": 7}, r"rois must have shape \(B, N, 4\), got \(\)"),
         ({"rois": np.full((2, 5, 4), None)}, "rois must be float32"),
         ({"rois": [[1], [1, 2]]}, "rois must be an array"),
         ({"gt_masks": INPUTS["gt_masks"][:1]}, "gt_masks must have B = 2"),

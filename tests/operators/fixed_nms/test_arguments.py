@@ -43,7 +43,7 @@ def test_options_may_be_numpy_numbers():
         ({"scores": np.zeros((1, 6))}, "scores must have N = 5"),
         ({"groups": np.zeros((2, 5), int)}, "groups must have B = 1"),
         ({"groups": np.full((1, 5), 0.5)}, r"groups\[0, 0\] is 0.5"),
-        ({"groups": [list("abcde")]}, "groups must be int64"),
+        ({"groups": [list("abcde")]}, "groups must be int32 or int64"),
         ({"scores": np.zeros((1, 5), complex)}, "scores must be float32"),
         ({"iou_threshold": 50}, "iou_threshold must be from 0 to 1"),
         ({"iou_threshold": -0.1}, "iou_threshold must be from 0 to 1"),

@@ -65,25 +65,6 @@ def dense(array: Array) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
 
 
-def channels_last(array: Array) -> bool:
-    """Whether a (B, C, H, W) array lies in memory as a dense (B, H, W, C) one, and only so."""
-    if array.ndim != 4 or array.flags.c_contiguous:
-        return False
-    return array.flags.aligned and array.transpose(0, 2, 3, 1).flags.c_contiguous
-
-
-def as_boxes(name: str, value: object) -> Array:
-    """Return any real numbers as dense float32 coordinates."""
-    array = as_array(name, value)
-    if array.dtype == np.float32:
-        return dense(array)
-    if not is_real(array.dtype) or array.dtype == bool:
-        raise ArgumentError(f"{name} must be float32 or other numbers, got {array.dtype}")
-    # A box too large for float32 becomes infinite, and is then treated as any such box is.
-    with np.errstate(over="ignore"):
-        return array.astype(np.float32, order="C")
-
-
 def address(array: Array) -> int:
     return array.ctypes.data
 
@@ -134,12 +115,8 @@ def check_out(name: str, out: object, shape: tuple[int, ...], dtype: np.dtype[An
     return out
 
 
-def workspace_for(out: Array, *inputs: Array) -> Array:
-    """Return `out` if a kernel can write straight into it, or else a buffer to copy from."""
-    direct = out.flags.c_contiguous and out.flags.aligned
-    if direct and not any(np.may_share_memory(out, array) for array in inputs):
-        return out
-    return np.empty(out.shape, out.dtype)
+def overlaps(array: Array, others: Sequence[Array]) -> bool:
+    return any(np.may_share_memory(array, other) for other in others)
 
 
 def type_name(argument: str, dtype: Any, allowed: Sequence[str]) -> str:

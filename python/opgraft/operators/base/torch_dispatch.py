@@ -4,8 +4,8 @@ The dispatcher costs a Python kernel several times as much as a small call does.
 when something watches or transforms the call, or a tensor is not plain memory.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -17,9 +17,8 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
-from torch._decomp import register_decomposition
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.jit._builtins import _register_builtin
 
 from opgraft.errors import ArgumentError, require
@@ -37,12 +36,12 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _library = torch.library.Library("opgraft", "DEF")
 
 
-class NoGradientError(ArgumentError, RuntimeError):
+class _NoGradientError(ArgumentError, RuntimeError):
     """A gradient was asked of an operator that is for inference."""
 
 
 def _refuse(name: str) -> NoReturn:
-    raise NoGradientError(
+    raise _NoGradientError(
         f"{name} is for inference and has no gradient; call it under torch.no_grad() or detach "
         "its inputs, and train with the model's own layers"
     )
@@ -73,22 +72,22 @@ class _Refusing(torch.autograd.Function):
         return tuple(refusal.expand(shape) if needed else None for needed, shape in needs)
 
 
-def _refusing_kernel(name: str, run: Function) -> Function:
-    """Return the operator's kernel for autograd. `run` calls the operator below that."""
+def needs_gradient(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
-    def kernel(*arguments: Any) -> Any:
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if forward_ad._current_level >= 0 and any(
-            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-        ):
-            _refuse(name)
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-            return run(*arguments)
-        if _are_functorch_transforms_active():
-            _refuse(name)
-        return _Refusing.apply(name, run, *arguments)
 
-    return kernel
+def refuse_gradient(name: str, run: Function, *arguments: Any) -> Any:
+    """An inference operator's kernel for autograd."""
+    if forward_ad._current_level >= 0 and any(
+        isinstance(given, Tensor) and forward_ad.unpack_dual(given).tangent is not None
+        for given in arguments
+    ):
+        _refuse(name)
+    if not needs_gradient(arguments):
+        return run(*arguments)
+    if _are_functorch_transforms_active():
+        _refuse(name)
+    return _Refusing.apply(name, run, *arguments)
 
 
 def is_direct(tensors: Sequence[Any]) -> bool:
@@ -115,119 +114,40 @@ def is_direct(tensors: Sequence[Any]) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class Derivative:
-    """`recorded` is an autograd function of (run, *arguments) that calls `run` for its result.
-
-    `pointwise` is the operator in PyTorch's own. Compilers fuse that with its neighbours, and
-    forward mode and `torch.func` differentiate it.
-    """
-
-    recorded: type[torch.autograd.Function]
-    pointwise: Function
-
-
-def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    for tensor in tensors:
-        if tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
-
-
-def _needs_pytorchs_operators(tensor: Tensor) -> bool:
-    """Nested and distributed tensors, and the TorchScript exporter, know no others."""
-    if is_compiling():
-        return False
-    if _is_tracing():
-        return torch.onnx.is_in_onnx_export() and not LEGACY_EXPORTS
-    return tensor.is_nested or hasattr(type(tensor), "placements")
-
-
-def _below_autograd(operator: Any) -> Function:
-    def run(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-
-    return run
-
-
-def _register_derivative(
-    name: str, operator: Any, count: int, derivative: Derivative, record: Function
-) -> None:
-    below_autograd = _below_autograd(operator)
-
-    def with_autograd(*arguments: Any) -> Any:
-        backward = _needs_gradient(arguments[:count])
-        if forward_ad._current_level >= 0 or (backward and _are_functorch_transforms_active()):
-            return derivative.pointwise(*arguments)
-        return record(below_autograd, *arguments) if backward else below_autograd(*arguments)
-
-    def batched(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, int]:
-        tensors = [
-            tensor.expand(info.batch_size, *tensor.shape)
-            if axis is None
-            else tensor.movedim(axis, 0)
-            for tensor, axis in zip(arguments[:count], axes, strict=False)
-        ]
-        return operator(*tensors, *arguments[count:]), 0
-
-    _library.impl(name, with_autograd, "Autograd")
-    torch.library.register_vmap(operator, batched, lib=_library)
-
-
 def define(
     name: str,
     signature: str,
     kernel: Function,
     fake: Function,
-    export: Function | None = None,
-    derivative: Derivative | None = None,
-    *,
-    refuses_gradient: bool = False,
-) -> tuple[Any, Function]:
-    """Register `torch.ops.opgraft.NAME`. Return it, and a function that takes the quickest way.
+    export: Function,
+    autograd: Function | None = None,
+) -> Any:
+    """Register `torch.ops.opgraft.NAME`, and return it.
 
-    The tensors come first in `signature`. With no `derivative`, the outputs carry no gradient,
-    or else, with `refuses_gradient`, asking for one is an error.
+    `autograd` takes a function that runs the operator, and then the operator's arguments. Without
+    it, the outputs carry no gradient.
     """
-    count = signature.partition("->")[0].count("Tensor")
     _library.define(name + signature)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"opgraft::{name}", fake, lib=_library)
-    operator = fusible = getattr(torch.ops.opgraft, name).default
-    if export:
-        EXPORTS[operator] = export
-    record = None
-    if derivative:
-        # Function.apply only adds support for torch.func, whose calls never come here.
-        record = super(torch.autograd.Function, derivative.recorded).apply  # type: ignore[misc]
-        _register_derivative(name, operator, count, derivative, record)
-        # As an operator of its own, it is expanded only once its options are plain numbers.
-        _library.define(f"{name}_pointwise{signature}")
-        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
-            _library.impl(f"{name}_pointwise", derivative.pointwise, key)
-        if export:
-            # For PyTorch's own ONNX exporter. Ours has a node for the operator, which wins.
-            register_decomposition(operator)(derivative.pointwise)
-        fusible = getattr(torch.ops.opgraft, f"{name}_pointwise").default
-    elif refuses_gradient:
-        _library.impl(name, _refusing_kernel(name, _below_autograd(operator)), "Autograd")
-    else:
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    operator = getattr(torch.ops.opgraft, name).default
+    EXPORTS[operator] = export
 
-    def call(*arguments: Any) -> Any:
-        tensors = arguments[:count]
-        if not is_direct(tensors):
-            if is_compiling() and not is_exporting():
-                return fusible(*arguments)
-            if derivative and _needs_pytorchs_operators(tensors[0]):
-                return derivative.pointwise(*arguments)
+    def run(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
-        if (record or refuses_gradient) and _needs_gradient(tensors):
-            return record(kernel, *arguments) if record else operator(*arguments)
-        return kernel(*arguments)
 
-    return operator, call
+    recording = functools.partial(autograd, run) if autograd else torch.library.fallthrough_kernel
+    _library.impl(name, recording, "Autograd")
+    return operator
+
+
+def define_composite(name: str, signature: str, function: Function) -> Any:
+    """Register an operator that PyTorch expands into `function`, and return it."""
+    _library.define(name + signature)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _library.impl(name, function, key)
+    return getattr(torch.ops.opgraft, name).default
 
 
 def fx_call(

@@ -1,8 +1,8 @@
 """Makes a PyTorch operator, for inference, from an operator's description alone."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,14 @@ from opgraft.operators.base import calling
 from opgraft.operators.base.arrays import TYPE_CODES
 from opgraft.operators.base.calling import Layout
 from opgraft.operators.base.record import Description
-from opgraft.operators.base.torch_dispatch import Emit, Function, define
+from opgraft.operators.base.torch_dispatch import (
+    Emit,
+    Function,
+    define,
+    is_direct,
+    needs_gradient,
+    refuse_gradient,
+)
 from opgraft.support.numbers import whole_number
 
 # From this size on, malloc maps fresh pages for every tensor.
@@ -30,6 +37,12 @@ def check_tensors(names: Sequence[str], values: Sequence[object]) -> None:
                 f"{names[position]} must be a torch.Tensor, got {type(value).__name__}; use "
                 "torch.as_tensor, or opgraft's NumPy function"
             )
+
+
+def as_float32(tensor: Tensor, *kept: torch.dtype) -> Tensor:
+    """Under autocast, a tensor arrives in whichever float type its last layer ran in."""
+    is_kept = tensor.dtype == torch.float32 or tensor.dtype in kept or tensor.is_complex()
+    return tensor if is_kept else tensor.float()
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -132,8 +145,8 @@ class Kernels:
         zeroed = self._mostly_zeros and first.is_cpu and _gets_fresh_pages(*planned[0])
         if zeroed:
             # torch.zeros would write every page.
-            arrays, _ = calling.plan(self._description, node, inputs, None, zeroed=True)
-            outputs = [torch.from_numpy(a.reshape(reshape([*a.shape]))) for a in arrays[:wanted]]
+            zeros = calling.new_outputs(self._description, planned, zeroed=True)
+            outputs = list(map(torch.from_numpy, zeros))
         else:
             outputs = [
                 first.new_empty(reshape(shape), dtype=_DTYPES[code])
@@ -189,61 +202,46 @@ def define_from(name: str, description: Description, *, mostly_zeros: bool = Fal
     ]
     returns = ", ".join(["Tensor"] * len(description.outputs))
 
-    def options_in(arguments: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(defaults, arguments[inputs_end:], strict=True))
-
-    @functools.lru_cache(maxsize=256, typed=True)
+    @lru_cache(maxsize=256, typed=True)
     def node_with(*values: Any) -> _native.Node:
         return description.node(dict(zip(defaults, values, strict=True)))
 
-    def through(method: Function) -> Function:
-        def kernel(*arguments: Any) -> Any:
-            node = node_with(
-                *[tuple(v) if isinstance(v, list) else v for v in arguments[inputs_end:]]
-            )
-            outputs = method(node, arguments[:tensors_end], arguments[tensors_end:inputs_end])
-            return tuple(outputs) if len(outputs) > 1 else outputs[0]
-
-        return kernel
+    def through(method: Function, *arguments: Any) -> Any:
+        node = node_with(*[tuple(v) if isinstance(v, list) else v for v in arguments[inputs_end:]])
+        sizes = arguments[tensors_end:inputs_end]
+        outputs = method(
+            node,
+            arguments[:tensors_end],
+            [s.tolist() if isinstance(s, Tensor) else s for s in sizes],
+        )
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def export(emit: Emit, *arguments: Any) -> Any:
-        return emit(description.op_type, arguments[:inputs_end], options_in(arguments))
+        options = dict(zip(defaults, arguments[inputs_end:], strict=True))
+        return emit(description.op_type, arguments[:inputs_end], options)
 
+    kernel, fake = partial(through, kernels.run), partial(through, kernels.fake)
+    parts = kernel, fake, export, partial(refuse_gradient, name)
     signature = f"({', '.join(parameters)}) -> ({returns})"
-    _, call = define(
-        name, signature, through(kernels.run), through(kernels.fake), export, refuses_gradient=True
-    )
-
-    def reading_sizes(method: Function) -> Function:
-        return lambda *given: through(method)(
-            *given[:tensors_end],
-            *(sizes.tolist() for sizes in given[tensors_end:inputs_end]),
-            *given[inputs_end:],
-        )
-
+    operator = define(name, signature, *parts)
     if description.size_inputs:
         # torch.jit.trace stores a list of sizes as constants, but follows a tensor of them.
-        _, with_tensors = define(
-            f"{name}_traced",
-            signature.replace("SymInt[]", "Tensor"),
-            reading_sizes(kernels.run),
-            reading_sizes(kernels.fake),
-            export,
-            refuses_gradient=True,
-        )
+        with_tensors = define(f"{name}_traced", signature.replace("SymInt[]", "Tensor"), *parts)
 
     def function(inputs: Sequence[Any], **options: Any) -> tuple[Any, ...]:
         inputs = description.completed(inputs)
-        check_tensors(description.input_names, inputs[:tensors_end])
+        tensors = inputs[:tensors_end]
         missing = any(rule.required and rule.name not in options for rule in rules)
         if missing or options.keys() - defaults.keys():
             description.node(options)  # raises, with the name
         values = {**defaults, **options}.values()
         if description.size_inputs and torch.jit.is_tracing():  # type: ignore[attr-defined]
             sizes = map(_stacked, inputs[tensors_end:])
-            outputs = with_tensors(*inputs[:tensors_end], *sizes, *values)
+            outputs = with_tensors(*tensors, *sizes, *values)
+        elif is_direct(tensors) and not needs_gradient(tensors):
+            outputs = kernel(*inputs, *values)
         else:
-            outputs = call(*inputs, *values)
+            outputs = operator(*inputs, *values)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     return function

@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from opgraft.operators.base import arrays, calling
+from opgraft.operators.base import calling
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.record import Description
 from opgraft.support.numbers import real_number, whole_number
@@ -49,11 +48,5 @@ def fixed_nms(
         score_threshold: only a score above this counts, and NaN never does.
     """
     options = nms_options(iou_threshold, max_outputs, score_threshold)
-    labels = arrays.as_array("groups", groups)
-    inputs = (
-        arrays.as_boxes("boxes", boxes),
-        arrays.as_boxes("scores", scores),
-        labels if labels.dtype == np.int32 else arrays.convert("groups", labels, np.int64),
-    )
-    indices, counts = calling.call(DESCRIPTION, inputs, options)
+    indices, counts = calling.call(DESCRIPTION, (boxes, scores, groups), options)
     return indices, counts

@@ -6,16 +6,11 @@ import torch
 from torch import Tensor
 
 from opgraft.operators.base.torch_dispatch import fx_call, script_as_operator
-from opgraft.operators.base.torch_kernels import check_tensors, define_from
+from opgraft.operators.base.torch_kernels import as_float32, check_tensors, define_from
 from opgraft.operators.fixed_nms.function import DESCRIPTION, nms_options
 
 _operator = define_from("fixed_nms", DESCRIPTION)
 _NARROW_GROUPS = (torch.bool, torch.uint8, torch.int8, torch.int16)
-
-
-def _in_float32(values: Tensor) -> Tensor:
-    """Under autocast, values arrive in whichever float type their last layer ran in."""
-    return values if values.dtype == torch.float32 or values.is_complex() else values.float()
 
 
 def fixed_nms(
@@ -38,7 +33,7 @@ def fixed_nms(
             return traced[0], traced[1]
         check_tensors(DESCRIPTION.input_names, inputs)
     groups = groups.int() if groups.dtype in _NARROW_GROUPS else groups
-    indices, counts = _operator([_in_float32(boxes), _in_float32(scores), groups], **options)
+    indices, counts = _operator([as_float32(boxes), as_float32(scores), groups], **options)
     return indices, counts
 
 

@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -14,28 +13,22 @@ from numpy.typing import ArrayLike
 from opgraft import _native
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators.base import arrays, calling
-from opgraft.operators.base.arrays import Array
+from opgraft.operators.base.arrays import TYPE_CODES, Array
 from opgraft.operators.base.record import Description
-from opgraft.support.numbers import flag, real_number, scalar, size_pair, whole_number
+from opgraft.support.numbers import SEQUENCES, flag, real_number, scalar, size_pair, whole_number
 
 DESCRIPTION = Description("MaskTarget")
 INPUT_NAMES, OUTPUT_NAMES = DESCRIPTION.input_names, DESCRIPTION.output_names
 MASK_TYPES, INDEX_TYPES = DESCRIPTION.inputs[1].types, DESCRIPTION.inputs[2].types
 
-_SET_BY_PRESETS = ("sample_ratio", "aligned", "clip", "binarize", "first_class")
-
-PRESETS: Mapping[str, Mapping[str, Any]] = MappingProxyType(
-    {
-        name: MappingProxyType(dict(zip(_SET_BY_PRESETS, values, strict=True)))
-        for name, values in {
-            "gluoncv": (2, False, False, None, 1),
-            "mxnet": (2, False, False, None, 0),
-            "torchvision": (0, False, False, None, 0),
-            "detectron2": (0, True, False, 0.5, 0),
-            "mmdet": (0, True, True, 0.5, 0),
-        }.items()
-    }
-)
+# sample_ratio, aligned, clip, binarize and first_class.
+_PRESETS = {
+    "gluoncv": (2, False, False, None, 1),
+    "mxnet": (2, False, False, None, 0),
+    "torchvision": (0, False, False, None, 0),
+    "detectron2": (0, True, False, 0.5, 0),
+    "mmdet": (0, True, True, 0.5, 0),
+}
 
 
 def _threshold(name: str, value: object) -> float | None:
@@ -71,27 +64,18 @@ class MaskTargetOptions:
         cls, *, num_classes: int, mask_size: Any = 28, preset: str = "gluoncv", **options: Any
     ) -> Self:
         """Like `resolve` without the core's range checks, which torch.compile cannot trace."""
-        if not isinstance(preset, str) or preset not in PRESETS:
-            raise ArgumentError(f"unknown preset {preset!r}; {choices(preset, PRESETS)}")
+        if not isinstance(preset, str) or preset not in _PRESETS:
+            raise ArgumentError(f"unknown preset {preset!r}; {choices(preset, _PRESETS)}")
         for name in options:
             if name not in OPTION_NAMES:
                 known = ("num_classes", "mask_size", "preset", *OPTION_NAMES)
                 raise ArgumentError(f"unknown option {name!r}; {choices(name, known)}")
-        chosen = {**PRESETS[preset], **options}
+        chosen = dict(zip(OPTION_NAMES, _PRESETS[preset], strict=False), **options)
         return cls(
             whole_number("num_classes", num_classes),
             size_pair("mask_size", mask_size),
             **{name: read(name, chosen[name]) for name, read in _READERS.items() if name in chosen},
         )
-
-    @classmethod
-    def from_attributes(cls, attributes: Mapping[str, Any]) -> Self:
-        """Check a node's attributes, and fill in the defaults."""
-        full = DESCRIPTION.read(attributes)
-        threshold, size = full.pop("binarize_threshold"), full["mask_size"]
-        full["binarize"] = threshold if full["binarize"] else None
-        full["mask_size"] = size[0], size[-1]
-        return cls.read(**full)
 
     @property
     def channels(self) -> int:
@@ -105,8 +89,9 @@ class MaskTargetOptions:
             plain["binarize_threshold"] = self.binarize
         return DESCRIPTION.defaults | plain
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019, since equal options should share a node
     def native(self) -> _native.Node:
-        return _to_native(self)
+        return DESCRIPTION.node(self.attributes())
 
 
 _READER_OF: dict[Any, Callable[[str, object], Any]] = {
@@ -118,15 +103,6 @@ _READER_OF: dict[Any, Callable[[str, object], Any]] = {
 _READERS = {field.name: _READER_OF[field.type] for field in fields(MaskTargetOptions)[2:]}
 OPTION_NAMES = tuple(_READERS)
 
-
-@functools.lru_cache(maxsize=256)
-def _to_native(options: MaskTargetOptions) -> _native.Node:
-    return DESCRIPTION.node(options.attributes())
-
-
-# A tuple, because the torch.compile of PyTorch 2.9 cannot trace `A | B`.
-LISTS = (list, tuple)
-
 _RANKS = (2, 3, 1, 1)
 _SHAPES = ("(N, 4)", "(M, H, W)", "(N,)", "(N,)")
 
@@ -134,7 +110,7 @@ _SHAPES = ("(N, 4)", "(M, H, W)", "(N,)", "(N,)")
 def by_image(inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
     """Turn the four lists into the four inputs of each image."""
     for name, entries in zip(INPUT_NAMES, inputs, strict=True):
-        if not isinstance(entries, LISTS) and not getattr(entries, "ndim", 0):
+        if not isinstance(entries, SEQUENCES) and not getattr(entries, "ndim", 0):
             raise ArgumentError(f"{name} must have one entry per image, got {entries!r:.80}")
     if any(len(entries) != len(inputs[0]) for entries in inputs):
         counts = ", ".join(f"{n} has {len(e)}" for n, e in zip(INPUT_NAMES, inputs, strict=True))
@@ -163,18 +139,6 @@ def naming_image(index: int) -> Iterator[None]:
         raise ArgumentError(f"in image {index} of the lists, {error}") from None
 
 
-# For each input, the types that are read in place. Any other is converted to the last.
-_READ_IN_PLACE = [tuple(map(np.dtype, rule.types)) for rule in DESCRIPTION.inputs]
-
-
-def _convert(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    if array.dtype == dtype:
-        return arrays.dense(array)
-    if name == "gt_masks" and not arrays.is_real(array.dtype):
-        raise ArgumentError(f"gt_masks must be {' or '.join(MASK_TYPES)}, got {array.dtype}")
-    return arrays.as_boxes(name, array) if name == "rois" else arrays.convert(name, array, dtype)
-
-
 def _as_arrays(given: Sequence[Any]) -> list[Array]:
     try:
         return list(map(arrays.as_array, INPUT_NAMES, given))
@@ -186,27 +150,11 @@ def _as_arrays(given: Sequence[Any]) -> list[Array]:
         ) from None
 
 
-def _of_batch(
-    native: _native.Node, given: Sequence[Array], check: bool, out: Sequence[Array] | None
-) -> tuple[Array, Array]:
-    dtypes = [
-        array.dtype if array.dtype in direct else direct[-1]
-        for array, direct in zip(given, _READ_IN_PLACE, strict=True)
-    ]
-    # Shapes first, so that a refusal costs no copy.
-    shapes = [(arrays.DTYPE_CODES[d], a.shape, 0) for d, a in zip(dtypes, given, strict=True)]
-    outputs, workspace = calling.plan(DESCRIPTION, native, shapes, out)
-    inputs = list(map(_convert, INPUT_NAMES, given, dtypes))
-    avoiding = None if out is None else inputs
-    calling.run(native, calling.layouts(inputs), outputs, workspace, avoiding=avoiding, check=check)
-    return outputs[0], outputs[1]
-
-
 def _are_per_image(rois: Any, gt_masks: Sequence[Any]) -> bool:
     """Plain lists of numbers, nested evenly, are one array to NumPy and so a batch."""
-    if not isinstance(rois, LISTS):
+    if not isinstance(rois, SEQUENCES):
         return False
-    if not gt_masks or not all(isinstance(masks, LISTS) for masks in gt_masks):
+    if not gt_masks or not all(isinstance(masks, SEQUENCES) for masks in gt_masks):
         return True
     try:
         return np.ndim(rois) != 3 or np.ndim(gt_masks) != 4
@@ -215,32 +163,28 @@ def _are_per_image(rois: Any, gt_masks: Sequence[Any]) -> bool:
 
 
 def _of_images(
-    native: _native.Node, given: Sequence[Any], check: bool, out: Sequence[Array] | None
-) -> tuple[Array, Array]:
+    node: _native.Node, given: Sequence[Any], check: bool, out: Sequence[Array] | None
+) -> list[Array]:
     batches = []
     for index, image in enumerate(by_image(given)):
         with naming_image(index):
             batches.append(as_batch(list(map(arrays.as_array, INPUT_NAMES, image))))
     ends = np.cumsum([0, *(batch[0].shape[1] for batch in batches)]).tolist()
     # The outputs are those of one image with all of the boxes.
-    shapes = (1, ends[-1], 4), (1, 1, 1, 1), (1, ends[-1]), (1, ends[-1])
-    layouts = [
-        (arrays.DTYPE_CODES[d[-1]], s, 0) for d, s in zip(_READ_IN_PLACE, shapes, strict=True)
-    ]
-    if out is not None:
-        shape = tuple(native.plan(layouts, False)[0][0][1][1:])
-        float32 = np.dtype(np.float32)
-        out = [arrays.check_out(f"out[{i}]", array, shape, float32) for i, array in enumerate(out)]
-    outputs, _ = calling.plan(DESCRIPTION, native, layouts, out and [array[None] for array in out])
-    inputs = [array for batch in batches for array in batch]
-    buffers = [arrays.workspace_for(output, *inputs) if out else output for output in outputs]
+    real, indices = TYPE_CODES["float32"], (TYPE_CODES["int64"], (1, ends[-1]), 0)
+    whole = (real, (1, ends[-1], 4), 0), (real, (1, 1, 1, 1), 0), indices, indices
+    planned = [(code, shape[1:]) for code, shape in node.plan(whole, out is None)[0]]
+    if out is None:
+        outputs = calling.new_outputs(DESCRIPTION, planned)
+    else:
+        outputs = calling.checked_outputs(out, planned)
+        # One image's results must not change the next one's inputs.
+        batches = [[a.copy() if arrays.overlaps(a, out) else a for a in batch] for batch in batches]
     for index, batch in enumerate(batches):
         with naming_image(index):
-            _of_batch(native, batch, check, [b[:, ends[index] : ends[index + 1]] for b in buffers])
-    for output, buffer in zip(outputs, buffers, strict=True):
-        if buffer is not output:
-            output[...] = buffer
-    return (out[0], out[1]) if out else (outputs[0][0], outputs[1][0])
+            rows = [output[None, ends[index] : ends[index + 1]] for output in outputs]
+            calling.run(DESCRIPTION, node, batch, rows, check=check)
+    return outputs
 
 
 def mask_target(
@@ -275,7 +219,7 @@ def mask_target(
         out: two float32 arrays of the results' shape to write into.
         **options: sample_ratio, aligned, clip, binarize and first_class override the preset.
     """
-    native = MaskTargetOptions.read(
+    node = MaskTargetOptions.read(
         num_classes=num_classes, mask_size=mask_size, preset=preset, **options
     ).native()
     if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
@@ -284,6 +228,8 @@ def mask_target(
             f"got {type(out).__name__}"
         )
     given = rois, gt_masks, matches, cls_targets
-    if isinstance(gt_masks, LISTS) and _are_per_image(rois, gt_masks):
-        return _of_images(native, given, bool(check), out)
-    return _of_batch(native, _as_arrays(given), bool(check), out)
+    if isinstance(gt_masks, SEQUENCES) and _are_per_image(rois, gt_masks):
+        targets, weights = _of_images(node, given, bool(check), out)
+    else:
+        targets, weights = calling.run(DESCRIPTION, node, _as_arrays(given), out, check=bool(check))
+    return targets, weights

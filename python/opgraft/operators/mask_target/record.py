@@ -7,21 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opgraft.operators.base import record
+from opgraft.operators.base import record, sampling
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
-from opgraft.operators.base.sampling import (
-    LARGEST,
-    Sides,
-    are_finite,
-    bin_samples,
-    by_ratio,
-    in_chunks,
-    measure,
-    pixel_weights,
-    sample_taps,
-)
+from opgraft.operators.base.sampling import LARGEST, Sides
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 from opgraft.operators.mask_target.function import (
     DESCRIPTION,
@@ -56,7 +46,7 @@ def crop_by_gathering(op: Writer, boxes: Boxes, ratio: Value) -> Value:
     # The ratio may be 0 in a branch that is not taken, which a runtime still loads.
     taps = op.Max(ratio, 1) * 2
     lengths = b.bins * taps
-    index, weight = sample_taps(op, b, taps)
+    index, weight = sampling.sample_taps(op, b, taps)
 
     columns, across = (_one_axis(op, both, 0, lengths) for both in (index, weight))
     rows, down = (_one_axis(op, both, 1, lengths) for both in (index, weight))
@@ -72,13 +62,13 @@ def crop_by_gathering(op: Writer, boxes: Boxes, ratio: Value) -> Value:
         return body.Reshape(blended, by_column).sum(3).unsqueeze(1)
 
     most = op.Max(op.Div(_GATHERED_ELEMENTS, op.ReduceProd(lengths, keepdims=0)), 1)
-    return in_chunks(op, b, b.masks, 1, most, crop)
+    return sampling.in_chunks(op, b, b.masks, 1, most, crop)
 
 
 def crop_by_matrices(op: Writer, boxes: Boxes) -> Value:
     """Compute Wy · mask · Wxᵀ densely. Right for every option, but copies a mask per box."""
     b = boxes.inside(op)
-    tables = [table.unsqueeze(3) for table in bin_samples(op, b)]
+    tables = [table.unsqueeze(3) for table in sampling.bin_samples(op, b)]
     limit = b.size.to(FLOAT).unsqueeze(2)
     edges = op.Range(-1, op.ReduceMax(b.size, keepdims=0) + 1, 1).to(FLOAT)
     planes = op.ReduceProd(op.Shape(b.masks, end=2))
@@ -88,7 +78,7 @@ def crop_by_matrices(op: Writer, boxes: Boxes) -> Value:
 
     def crop(body: Writer, chosen: Value) -> Value:
         lowest, inside, step = (body.Gather(table, chosen) for table in tables)
-        weights = pixel_weights(op, lowest, inside, step, edges, limit)
+        weights = sampling.pixel_weights(op, lowest, inside, step, edges, limit)
         across, down = (body.Slice(weights, *cut) for cut in cuts)
         blended = body.MatMul(down, body.Gather(stack, body.Gather(b.mask, chosen)))
         return body.MatMul(blended, body.Transpose(across, perm=[0, 1, 3, 2]))
@@ -99,7 +89,7 @@ def crop_by_matrices(op: Writer, boxes: Boxes) -> Value:
     # A mask, or about five tensors of weights.
     weights = op.Size(edges) * op.ReduceMax(b.bins, keepdims=0) * 5
     per_box = op.Max(op.ReduceProd(b.size, keepdims=0), weights)
-    return in_chunks(
+    return sampling.in_chunks(
         op, b, b.masks, 1, op.Div(_MATRIX_ELEMENTS, per_box).clamp(1, _MOST_MASKS), crop
     )
 
@@ -122,16 +112,16 @@ class _MaskTarget(Record):
             for t, i in ((shape, [[3], [2]]), (options["mask_size"], [[-1], [0]]))
         )
 
-        valid = are_finite(op, rois) & (matches < shape[1])
+        valid = sampling.are_finite(op, rois) & (matches < shape[1])
         mask = op.Range(0, shape[0], 1).unsqueeze(1) * shape[1] + op.Where(valid, matches, 0)
         valid = valid.unsqueeze(2)
         clip = options["clip"] > 0
         ends = op.Reshape(op.Where(valid, rois, 0.0), [-1, 2, 2, 1])
         ends = ends.clamp(op.Where(clip, 0.0, -LARGEST), op.Where(clip, size.to(FLOAT), LARGEST))
-        start, side, count = measure(op, ends, bins, options)
+        start, side, count = sampling.measure(op, ends, bins, options)
         boxes = Boxes(start, side, count, bins, size, op.Reshape(mask, [-1]), masks)
 
-        sums = by_ratio(
+        sums = sampling.by_ratio(
             op,
             sample_ratio,
             use.options["sample_ratio"] if use else None,
@@ -166,7 +156,8 @@ class _MaskTarget(Record):
         }
 
     def options(self, attributes: Mapping[str, Any]) -> Options:
-        return MaskTargetOptions.from_attributes(attributes).attributes()
+        full = DESCRIPTION.read(attributes)
+        return full | {"mask_size": [full["mask_size"][0], full["mask_size"][-1]]}
 
     def shifted(self, options: Options, amount: float, computed_input: bool) -> Options | None:
         if not options["binarize"]:

@@ -21,15 +21,8 @@ from opgraft.operators.base.torch_dispatch import (
 )
 from opgraft.operators.base.torch_kernels import Kernels, check_tensors
 from opgraft.operators.mask_target import function
-from opgraft.operators.mask_target.function import (
-    DESCRIPTION,
-    INPUT_NAMES,
-    MASK_TYPES,
-    OPTION_NAMES,
-    OUTPUT_NAMES,
-    MaskTargetOptions,
-)
-from opgraft.support.numbers import whole_number
+from opgraft.operators.mask_target.function import DESCRIPTION, INPUT_NAMES, MaskTargetOptions
+from opgraft.support.numbers import SEQUENCES, whole_number
 
 # Saved programs call these by position, so a later option follows `check`, with a default.
 _FIRST_OPTIONS = (
@@ -73,7 +66,11 @@ _kernels = Kernels(DESCRIPTION)
 
 def _arguments(options: MaskTargetOptions, check: bool) -> tuple[Any, ...]:
     """Return the operator's arguments after its tensors, in the order of its schema."""
-    flat = options.num_classes, *options.mask_size, *[getattr(options, n) for n in OPTION_NAMES]
+    flat = (
+        options.num_classes,
+        *options.mask_size,
+        *[getattr(options, n) for n in function.OPTION_NAMES],
+    )
     return *flat[:_CHECK], check, *flat[_CHECK:]
 
 
@@ -115,9 +112,9 @@ def _crops_of_one_image(
     )[0]
 
 
-_, _call = define("mask_target", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _run, _fake, _export)
+_operator = define("mask_target", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _run, _fake, _export)
 # The targets without the weights.
-_mask_crops, _ = define(
+_mask_crops = define(
     "mask_crops",
     f"({_ARGUMENTS}) -> Tensor",
     lambda *arguments: _run(*arguments, wanted=1)[0],
@@ -125,7 +122,7 @@ _mask_crops, _ = define(
     lambda *arguments: _export(*arguments)[0],
 )
 
-_MASK_DTYPES = tuple(getattr(torch, name) for name in MASK_TYPES)
+_MASK_DTYPES = tuple(getattr(torch, name) for name in function.MASK_TYPES)
 _TORCHVISION = MaskTargetOptions.read(num_classes=0, preset="torchvision")
 _TORCHVISION_SAMPLING = _arguments(_TORCHVISION, True)[3:]
 # The torch.compile of PyTorch 2.9 cannot trace `vars`.
@@ -152,8 +149,9 @@ def _of_batch(inputs: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, 
     rois, gt_masks, matches, cls_targets = inputs
     if rois.dtype != torch.float32 or gt_masks.dtype not in _MASK_DTYPES:
         rois, gt_masks = _in_kernel_types(rois, gt_masks)
-    outputs: tuple[Tensor, Tensor] = _call(rois, gt_masks, matches, cls_targets, *arguments)
-    return outputs
+    tensors = rois, gt_masks, matches, cls_targets
+    targets, weights = (_run if is_direct(tensors) else _operator)(*tensors, *arguments)
+    return targets, weights
 
 
 def _of_image(image: Sequence[Any], arguments: Sequence[Any]) -> tuple[Tensor, Tensor]:
@@ -184,7 +182,7 @@ def _apply(inputs: Sequence[Any], options: MaskTargetOptions, check: bool) -> tu
             keywords = {name: getattr(options, name) for name in _OPTION_NAMES} | {"check": check}
             if (traced := fx_call(mask_target, inputs, keywords)) is not None:
                 return traced[0], traced[1]
-            if isinstance(inputs[0], function.LISTS) or isinstance(inputs[1], function.LISTS):
+            if isinstance(inputs[0], SEQUENCES) or isinstance(inputs[1], SEQUENCES):
                 return _of_images(inputs, options, check)
             check_tensors(INPUT_NAMES, inputs)
     return _of_batch(inputs, _arguments(options, check))
@@ -276,7 +274,7 @@ class MaskTarget(nn.Module):
     """A module that makes mask targets. Its options are those of `opgraft.torch.mask_target`."""
 
     __module__ = "opgraft.torch"  # the path that a pickle holds
-    opgraft_output_names = OUTPUT_NAMES
+    opgraft_output_names = DESCRIPTION.output_names
 
     def __init__(self, *, num_classes: int, check: bool = False, **options: Any) -> None:
         super().__init__()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from opgraft import _native
@@ -39,18 +38,9 @@ def two_sides(size: Any) -> tuple[Any, Any]:
     return height, width
 
 
-def _as_masks(value: ArrayLike) -> Array:
-    masks = arrays.as_array("masks", value)
-    if masks.dtype.name in DESCRIPTION.inputs[0].types:
-        return arrays.dense(masks)
-    if not arrays.is_real(masks.dtype):
-        raise ArgumentError(f"masks must be float32 or other numbers, got {masks.dtype}")
-    return arrays.dense(masks.astype(np.float32))
-
-
 def _as_inputs(masks: ArrayLike, boxes: ArrayLike, size: Sequence[int] | Array) -> list[Array]:
     sides = [whole_number("size", side) for side in two_sides(size)]
-    return [_as_masks(masks), arrays.as_boxes("boxes", boxes), np.array(sides, np.int64)]
+    return list(map(arrays.as_array, DESCRIPTION.input_names, (masks, boxes, sides)))
 
 
 def paste_masks(
@@ -75,14 +65,8 @@ def paste_masks(
         out: an array of the result's shape and type to write into.
     """
     node = DESCRIPTION.node(attributes(preset, binarize))
-    inputs = _as_inputs(masks, boxes, size)
-    given, fresh = calling.layouts(inputs), out is None
-    # Most of the result is zeros, and fresh memory holds them already.
-    outputs, workspace = calling.plan(
-        DESCRIPTION, node, given, None if fresh else [out], zeroed=True
-    )
-    calling.run(node, given, outputs, workspace, avoiding=None if fresh else inputs, zeroed=fresh)
-    return outputs[0]
+    inputs, outputs = _as_inputs(masks, boxes, size), None if out is None else [out]
+    return calling.run(DESCRIPTION, node, inputs, outputs, mostly_zeros=True)[0]
 
 
 def run_lengths(
@@ -99,7 +83,9 @@ def run_lengths(
     `size` and `preset` are as for that function, and `threshold` is its `binarize`.
     """
     node = DESCRIPTION.node(attributes(preset, real_number("threshold", threshold)))
-    crops, corners, sides = _as_inputs(masks, boxes, size)
+    crops, corners, sides = map(
+        calling.readable, DESCRIPTION.inputs, _as_inputs(masks, boxes, size)
+    )
     if crops.ndim != 3 or corners.shape != (len(crops), 4):
         raise ArgumentError(
             "`masks` and `boxes` must have the shapes (N, h, w) and (N, 4), "

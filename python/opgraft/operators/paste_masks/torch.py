@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opgraft.operators.base.torch_dispatch import fx_call
-from opgraft.operators.base.torch_kernels import check_tensors, define_from
+from opgraft.operators.base.torch_kernels import as_float32, check_tensors, define_from
 from opgraft.operators.paste_masks.function import DESCRIPTION, attributes, two_sides
 from opgraft.support.numbers import whole_number
 
@@ -40,11 +40,7 @@ def paste_masks(
         if traced is not None:
             return traced
         check_tensors(DESCRIPTION.input_names, (masks, boxes))
-    # Under autocast, they arrive in whichever float type their last layer ran in.
-    if masks.dtype not in (torch.float32, torch.float16) and not masks.is_complex():
-        masks = masks.float()
-    if boxes.dtype not in (torch.float32, torch.bool) and not boxes.is_complex():
-        boxes = boxes.float()
+    masks, boxes = as_float32(masks, torch.float16), as_float32(boxes, torch.bool)
     sides = [_side(side) for side in two_sides(size)]
     pasted: Tensor = _paste([masks, boxes, sides], **attributes(preset, binarize))[0]
     return pasted

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from opgraft.errors import ArgumentError
-from opgraft.operators.base import arrays, calling
+from opgraft.operators.base import calling
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.record import Description
 from opgraft.support.numbers import SEQUENCES, flag, real_number, size_pair, whole_number
@@ -106,4 +106,4 @@ def pyramid_roi_align(
     attributes = attributes_of(
         len(levels), scales, output_size, sample_ratio, aligned, canonical_size, canonical_level
     )
-    return calling.call(DESCRIPTION, [arrays.as_boxes("rois", rois), *levels], attributes)[0]
+    return calling.call(DESCRIPTION, [rois, *levels], attributes)[0]

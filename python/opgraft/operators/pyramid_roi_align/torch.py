@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opgraft.operators.base.torch_dispatch import fx_call
-from opgraft.operators.base.torch_kernels import check_tensors, define_from
+from opgraft.operators.base.torch_kernels import as_float32, check_tensors, define_from
 from opgraft.operators.pyramid_roi_align import function
 from opgraft.operators.pyramid_roi_align.function import DESCRIPTION
 
@@ -51,13 +51,11 @@ def pyramid_roi_align(
     if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
         function.check_order([level.shape for level in levels])
     attributes = function.attributes_of(len(levels), **keywords)  # type: ignore[arg-type]
-    if rois.dtype != torch.float32 and rois.dtype != torch.bool and not rois.is_complex():
-        rois = rois.float()
     dtype = levels[0].dtype
     unreadable = dtype == torch.bfloat16 or any(level.dtype != dtype for level in levels)
     if unreadable and torch.is_autocast_enabled(rois.device.type):
         levels = [level.float() for level in levels]
-    pooled: Tensor = _pool([rois, *levels], **attributes)[0]
+    pooled: Tensor = _pool([as_float32(rois, torch.bool), *levels], **attributes)[0]
     return pooled if pooled.dtype == dtype else pooled.to(dtype)
 
 

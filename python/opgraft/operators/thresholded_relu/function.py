@@ -43,12 +43,11 @@ def thresholded_relu(
     """
     threshold, value = relu_options(threshold, value)
     node = relu_node(threshold, value, math.copysign(1, value))
-    x = calling.typed_array(DESCRIPTION.inputs[0], x)
-    given = calling.layouts([x])
-    outputs, workspace = calling.plan(DESCRIPTION, node, given, None if out is None else [out])
-    avoiding = None if out is None else [] if arrays.address(out) == given[0][2] else [x]
-    calling.run(node, given, outputs, workspace, avoiding=avoiding)
-    return outputs[0]
+    inputs, outputs = (
+        [calling.typed_array(DESCRIPTION.inputs[0], x)],
+        None if out is None else [out],
+    )
+    return calling.run(DESCRIPTION, node, inputs, outputs, in_place=out is x)[0]
 
 
 def thresholded_relu_grad(x: ArrayLike, dy: ArrayLike, threshold: float = 1.0) -> Array:
@@ -57,8 +56,4 @@ def thresholded_relu_grad(x: ArrayLike, dy: ArrayLike, threshold: float = 1.0) -
     x, dy = calling.typed_array(GRADIENT.inputs[0], x), arrays.as_array("dy", dy)
     if dy.shape != x.shape:
         raise ArgumentError(f"dy must have x's shape {x.shape}, got {dy.shape}")
-    dy = arrays.dense(arrays.convert("dy", dy, x.dtype))
-    given = calling.layouts([x, dy])
-    outputs, workspace = calling.plan(GRADIENT, node, given, None)
-    calling.run(node, given, outputs, workspace)
-    return outputs[0]
+    return calling.run(GRADIENT, node, [x, arrays.convert("dy", dy, x.dtype)])[0]

@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._decomp import register_decomposition
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
 
 from opgraft import _native
-from opgraft.errors import ArgumentError
 from opgraft.operators.base.torch_dispatch import (
-    Derivative,
+    LEGACY_EXPORTS,
     Emit,
     Function,
     define,
+    define_composite,
     fx_call,
     is_direct,
     script_as,
@@ -20,15 +23,13 @@ from opgraft.operators.base.torch_dispatch import (
 from opgraft.operators.base.torch_kernels import Kernels, check_tensors, launch
 from opgraft.operators.thresholded_relu.function import (
     DESCRIPTION,
-    GRADIENT,
     gradient_node,
     relu_node,
     relu_options,
 )
 from opgraft.support.numbers import real_number
 
-# The gradient's inputs begin with the operator's.
-_kernels = Kernels(GRADIENT)
+_kernels = Kernels(DESCRIPTION)
 
 
 def _laid_out_as(result: Tensor, tensor: Tensor, spare: Tensor | None = None) -> Tensor:
@@ -53,21 +54,8 @@ def _relu(x: Tensor, threshold: float, value: float) -> Tensor:
     return y
 
 
-def _check_gradient(x: Tensor, dy: Tensor) -> None:
-    if dy.device != x.device or dy.dtype != x.dtype or dy.shape != x.shape:
-        _kernels.check_devices((x, dy))
-        raise ArgumentError(
-            f"dy must be {x.dtype} {tuple(x.shape)} as x is, got {dy.dtype} {tuple(dy.shape)}"
-        )
-
-
-def _gradient_fake(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
-    _check_gradient(x, dy)
-    return _relu_fake(x, threshold, 0.0)
-
-
 def _gradient(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
-    _check_gradient(x, dy)
+    """Autograd has given `dy` the shape, type and device of `x`."""
     code, dx = _kernels.type_code(0, x), torch.empty_like(x)
     if not (x.is_contiguous() and dy.is_contiguous()):
         x, dy = _laid_out_as(dx, x), _laid_out_as(dx, dy, spare=dx)
@@ -85,6 +73,11 @@ def _select(x: Tensor, kept: Tensor, threshold: float, value: float = 0.0) -> Te
     return torch.where(x > threshold, kept, value)
 
 
+def _pointwise(x: Tensor, threshold: float, value: float) -> Tensor:
+    """Compilers can fuse this, and forward mode and `torch.func` can differentiate it."""
+    return _select(x, x, threshold, value)
+
+
 def _export(emit: Emit, x: Any, threshold: float, value: float) -> Any:
     return emit(DESCRIPTION.op_type, [x], {"threshold": threshold, "value": value})
 
@@ -99,40 +92,46 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         (x,) = ctx.saved_tensors
-        gate = _gradient if is_direct((x, dy)) and not torch.is_grad_enabled() else _call_gradient
+        gate = _gradient if is_direct((x, dy)) and not torch.is_grad_enabled() else _select_grad
         return None, gate(x, dy, ctx.threshold), None, None
 
 
-class _GradientFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Function, x: Tensor, dy: Tensor, threshold: float) -> Any:
-        ctx.save_for_backward(x)
-        ctx.threshold = threshold
-        return run(x, dy, threshold)
-
-    @staticmethod
-    def backward(ctx: Any, ddx: Tensor) -> tuple[Any, ...]:
-        return None, None, _call_gradient(ctx.saved_tensors[0], ddx, ctx.threshold), None
+# Function.apply only adds support for torch.func, whose calls never come here.
+_record = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
 
 
-_, _call_gradient = define(
-    "thresholded_relu_grad",
-    "(Tensor x, Tensor dy, float threshold) -> Tensor",
-    _gradient,
-    _gradient_fake,
-    derivative=Derivative(_GradientFunction, pointwise=_select),
+def _with_autograd(run: Function, x: Tensor, threshold: float, value: float) -> Any:
+    backward = x.requires_grad and torch.is_grad_enabled()
+    transformed = backward and torch._C._are_functorch_transforms_active()
+    if transformed or forward_ad._current_level >= 0:
+        return _pointwise(x, threshold, value)
+    return _record(run, x, threshold, value) if backward else run(x, threshold, value)
+
+
+_SIGNATURE = "(Tensor x, float threshold, float value) -> Tensor"
+_operator = define("thresholded_relu", _SIGNATURE, _relu, _relu_fake, _export, _with_autograd)
+torch.library.register_vmap(_operator, lambda _, axes, *given: (_operator(*given), axes[0]))
+# For PyTorch's own ONNX exporter. Ours has a node for the operator, which wins.
+register_decomposition(_operator)(_pointwise)
+# As operators of their own, these are expanded only once their options are plain numbers.
+_fusible = define_composite("thresholded_relu_pointwise", _SIGNATURE, _pointwise)
+_select_grad = define_composite(
+    "thresholded_relu_grad", "(Tensor x, Tensor dy, float threshold) -> Tensor", _select
 )
-_, _call = define(
-    "thresholded_relu",
-    "(Tensor x, float threshold, float value) -> Tensor",
-    _relu,
-    _relu_fake,
-    _export,
-    Derivative(
-        _Function,
-        pointwise=lambda x, threshold, value: _select(x, x, threshold, value),
-    ),
-)
+
+
+def _call(x: Tensor, threshold: float, value: float) -> Any:
+    if is_direct((x,)):
+        backward = x.requires_grad and torch.is_grad_enabled()
+        return _record(_relu, x, threshold, value) if backward else _relu(x, threshold, value)
+    if is_compiling():
+        return (_operator if is_exporting() else _fusible)(x, threshold, value)
+    # The TorchScript exporter, and nested and distributed tensors, know only PyTorch's operators.
+    if torch._C._is_tracing():
+        is_known = LEGACY_EXPORTS or not torch.onnx.is_in_onnx_export()
+    else:
+        is_known = not (x.is_nested or hasattr(type(x), "placements"))
+    return (_operator if is_known else _pointwise)(x, threshold, value)
 
 
 def thresholded_relu(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
