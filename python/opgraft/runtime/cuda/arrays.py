@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,20 +16,6 @@ from opgraft.runtime.cuda.driver import ORDINAL, Device, Stream
 # DLPack's numbers.
 _CUDA, _CUDA_MANAGED, _NO_ORDERING = 2, 13, -1
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
-
-
-@dataclass(frozen=True)
-class DeviceTensor:
-    """A dense tensor on the GPU."""
-
-    address: int
-    shape: Shape
-    nbytes: int
-    owner: object = None  # keeps the memory alive
-
-    def overlaps(self, other: "DeviceTensor") -> bool:
-        end = min(self.address + self.nbytes, other.address + other.nbytes)
-        return max(self.address, other.address) < end
 
 
 def _dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int]:
@@ -51,9 +36,12 @@ class DeviceArray:
     `torch.from_dlpack` and `cupy.from_dlpack` wrap it without a copy. `array[0, :5]` is a view.
     """
 
-    def __init__(self, device: Device, tensor: DeviceTensor, dtype: np.dtype[Any]) -> None:
-        self.shape, self.dtype = tensor.shape, dtype
-        self._device, self._tensor = device, tensor
+    def __init__(
+        self, device: Device, address: int, shape: Shape, dtype: np.dtype[Any], owner: object
+    ) -> None:
+        self.address, self.shape, self.dtype = address, shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._device, self._owner = device, owner  # which keeps the memory alive
 
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "DeviceArray":
         first, *rest = index if isinstance(index, tuple) else (index,)
@@ -63,14 +51,12 @@ class DeviceArray:
             if rows.step != 1 or rest:
                 raise ArgumentError("a view on the GPU must be contiguous; call numpy() first")
             shape, rows = (len(rows), *shape), rows.start
-        address, size = self._tensor.address + rows * row_bytes, math.prod(shape)
-        tensor = DeviceTensor(address, shape, size * self.dtype.itemsize, self)
-        view = DeviceArray(self._device, tensor, self.dtype)
+        view = DeviceArray(self._device, self.address + rows * row_bytes, shape, self.dtype, self)
         return view[tuple(rest)] if rest else view
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        data = self._tensor.address if self._tensor.nbytes else 0, False
+        data = self.address if self.nbytes else 0, False
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data}
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -78,20 +64,20 @@ class DeviceArray:
 
     def __dlpack__(self, *, stream: object = None, **options: Any) -> Any:
         # The run has finished, so the consumer's stream has nothing to wait for.
-        layout = self._tensor.address, self.shape, _dlpack_type(self.dtype), ORDINAL
+        layout = self.address, self.shape, _dlpack_type(self.dtype), ORDINAL
         return _native.to_dlpack(*layout, self).__dlpack__(**options)
 
     def to_pycuda(self) -> Any:
         """Wrap the array as a pycuda `GPUArray`, without a copy."""
         gpuarray = require("pycuda.gpuarray", install_extra("pycuda"))
-        return gpuarray.GPUArray(self.shape, self.dtype, gpudata=self._tensor.address, base=self)
+        return gpuarray.GPUArray(self.shape, self.dtype, gpudata=self.address, base=self)
 
     def numpy(self) -> Array:
         """Copy the array to the host."""
         array = np.empty(self.shape, self.dtype)
         if array.size:
             with self._device.current():
-                self._device.read(arrays.address(array), self._tensor.address, array.nbytes)
+                self._device.read(arrays.address(array), self.address, array.nbytes)
         return array
 
 
@@ -107,76 +93,73 @@ def _stream_handle(stream: Any) -> int:
     return handle
 
 
-def _is_dense(shape: Shape, strides: Sequence[int] | None, itemsize: int) -> bool:
-    if strides is None or 0 in shape:
-        return True
-    dense = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return all(extent == 1 or a == b for extent, a, b in zip(shape, strides, dense, strict=True))
+def _check_dense(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> None:
+    for axis, stride in enumerate(strides or ()):
+        if shape[axis] > 1 and stride != itemsize * math.prod(shape[axis + 1 :]) and all(shape):
+            raise BufferError("it is not contiguous; make it so first")
 
 
 class ArrayReader:
     """Reads one run's GPU arrays, and makes the run wait for the work that writes them."""
 
-    def __init__(self, device: Device, stream: Stream, producer: object) -> None:
-        self._device, self._stream = device, stream
-        self._named = producer is not None
+    def __init__(self, stream: Stream, producer: object) -> None:
+        self._device, self._stream = stream.device, stream
+        self._named, self._waited = producer is not None, False
         if self._named:
             stream.wait_for(_stream_handle(producer))
-        self.needs_device_wait = False  # true once an array names no stream
 
-    def _by_dlpack(self, value: Any) -> tuple[DeviceTensor, np.dtype[Any] | None, bool] | None:
+    def wait_for_device(self) -> None:
+        if not self._waited:
+            self._device.synchronize()
+            self._waited = True
+
+    def _by_dlpack(self, value: Any) -> DeviceArray | None:
         # A DeviceArray may have been written through a wrapper, on a stream unknown to it.
         if isinstance(value, DeviceArray) or not hasattr(value, "__dlpack_device__"):
             return None
         if value.__dlpack_device__()[0] not in (_CUDA, _CUDA_MANAGED):
             return None
         capsule = value.__dlpack__(stream=_NO_ORDERING if self._named else self._stream.handle)
-        address, shape, strides, (code, bits), owner = _native.from_dlpack(capsule)
-        found = DeviceTensor(address, tuple(shape), math.prod(shape) * bits // 8, owner)
-        return found, _DTYPES.get((code, bits)), _is_dense(found.shape, strides, 1)
+        address, shape, strides, kind, owner = _native.from_dlpack(capsule)
+        _check_dense(shape, strides, 1)
+        if kind not in _DTYPES:
+            raise BufferError("it is not of the model's type; cast it there first")
+        return DeviceArray(self._device, address, tuple(shape), _DTYPES[kind], owner)
 
-    def _by_interface(
-        self, value: Any, written: bool
-    ) -> tuple[DeviceTensor, np.dtype[Any], bool] | None:
+    def _by_interface(self, value: Any, written: bool) -> DeviceArray | None:
         if (interface := getattr(value, "__cuda_array_interface__", None)) is None:
             return None
         address, read_only = interface["data"]
         if written and read_only:
             raise BufferError("it is read-only")
+        shape, text = tuple(interface["shape"]), interface["typestr"]
+        dtype = BFLOAT16 if text == BFLOAT16.str else np.dtype(text)
+        _check_dense(shape, interface.get("strides"), dtype.itemsize)
         if producer := interface.get("stream"):
             self._stream.wait_for(producer)
         elif not self._named:
-            self.needs_device_wait = True
-        shape, text = tuple(interface["shape"]), interface["typestr"]
-        dtype = BFLOAT16 if text == BFLOAT16.str else np.dtype(text)
-        found = DeviceTensor(address, shape, math.prod(shape) * dtype.itemsize, value)
-        return found, dtype, _is_dense(shape, interface.get("strides"), dtype.itemsize)
+            self.wait_for_device()
+        return DeviceArray(self._device, address, shape, dtype, value)
 
-    def read(self, spec: TensorSpec, value: Any, written: bool = False) -> DeviceTensor | None:
-        """Describe a GPU array of any library. Returns None for anything else."""
+    def read(self, spec: TensorSpec, value: Any, written: bool = False) -> DeviceArray | None:
+        """Wrap a GPU array of any library. Returns None for anything else."""
         if type(value) is np.ndarray:
             return None
         what = f"out[{spec.name!r}]" if written else f"input {spec.name!r}"
         try:
-            described = self._by_dlpack(value) or self._by_interface(value, written)
-        except (BufferError, RuntimeError, TypeError, KeyError, ValueError) as error:
+            found = self._by_dlpack(value) or self._by_interface(value, written)
+        except (BufferError, RuntimeError, LookupError, TypeError, ValueError) as error:
             raise ArgumentError(f"cannot use {what} on the GPU: {error}") from error
-        if described is None:
-            return None
-        found, dtype, dense = described
         # A conversion would need a copy to the host, which the caller wants to avoid.
-        if dtype is None or dtype != spec.dtype:
+        if found and found.dtype != spec.dtype:
             raise ArgumentError(
-                f"{what} must be {spec.dtype}, got {dtype or 'another type'} on the GPU; cast it "
-                "there first"
+                f"{what} must be {spec.dtype}, got {found.dtype} on the GPU; cast it there first"
             )
-        if not dense:
-            raise ArgumentError(f"{what} is not contiguous on the GPU; make it so first")
-        if found.nbytes and self._device.ordinal_of(found.address) != ORDINAL:
-            raise ArgumentError(
-                f"{what} is not on GPU {ORDINAL}, where the model runs; move it there, or choose "
-                "the model's GPU with CUDA_VISIBLE_DEVICES"
-            )
-        if found.nbytes:
-            self._device.wait_if_foreign(self._device.context_of_memory(found.address))
+        if found and found.nbytes:
+            if self._device.ordinal_of(found.address) != ORDINAL:
+                raise ArgumentError(
+                    f"{what} is not on GPU {ORDINAL}, where the model runs; move it there, or "
+                    "choose the model's GPU with CUDA_VISIBLE_DEVICES"
+                )
+            self._device.wait_for_owner(found.address)
         return found

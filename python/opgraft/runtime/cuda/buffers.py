@@ -4,13 +4,16 @@ import contextlib
 import mmap
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from opgraft import _native
+from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base import arrays, calling
 from opgraft.operators.base.arrays import Array
+from opgraft.runtime.cuda.arrays import DeviceArray
 from opgraft.runtime.cuda.driver import Device
 
 # TensorRT wants this alignment and a real address, even for an empty tensor.
@@ -29,9 +32,17 @@ class Block:
 
 class DeviceBlock(Block):
     def __init__(self, device: Device, size: int, alignment: int = ALIGNMENT) -> None:
-        self.size = max(size, ALIGNMENT)
+        self._device, self.size = device, max(size, ALIGNMENT)
         start = device.allocate(self, self.size + (alignment if alignment > ALIGNMENT else 0))
         self.address = -(-start // alignment) * alignment
+
+    def view(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+        return DeviceArray(self._device, self.address, shape, dtype, self)
+
+    def lend(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+        array = self.view(shape, dtype)
+        self.borrower = weakref.ref(array)
+        return array
 
 
 class HostBlock(Block):
@@ -45,10 +56,10 @@ class HostBlock(Block):
         self._bytes = np.frombuffer(self._pages, np.uint8)
         self.address = arrays.address(self._bytes)
 
-    def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def view(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         return np.ndarray(shape, dtype, self._bytes)
 
-    def lend(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def lend(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         # Every view of the result keeps this array alive, so the block is free once it is gone.
         root = np.frombuffer(self._pages, np.uint8)
         self.borrower = weakref.ref(root)
@@ -85,7 +96,7 @@ class Pool(Generic[SomeBlock]):
 
 
 class Buffer:
-    """One tensor's own device memory and pinned memory, which only grow.
+    """One tensor's own device memory and pinned memory, which only grow, and those that it lends.
 
     The driver checks no sizes, so ask for the size before every copy. The stream must be idle
     whenever a buffer grows.
@@ -95,16 +106,15 @@ class Buffer:
         self._device = device
         self._on_device: DeviceBlock | None = None
         self._pinned: PinnedBlock | None = None
+        self.lent_on_device = Pool(partial(DeviceBlock, device))
+        self.lent_on_host = Pool(partial(PinnedBlock, device))
 
     def on_device(self, size: int, alignment: int = ALIGNMENT) -> DeviceBlock:
-        if (
-            not self._on_device
-            or size > self._on_device.size
-            or self._on_device.address % alignment
-        ):
-            self._on_device = None  # so that the GPU never needs room for both
-            self._on_device = DeviceBlock(self._device, size, alignment)
-        return self._on_device
+        block = self._on_device
+        if not block or size > block.size or block.address % alignment:
+            self._on_device = block = None  # so that the GPU never needs room for both
+            self._on_device = block = DeviceBlock(self._device, size, alignment)
+        return block
 
     def pinned(self, size: int) -> PinnedBlock:
         if not self._pinned or size > self._pinned.size:

@@ -83,16 +83,13 @@ class Device:
         with capturing:
             _check(self.driver.cuCtxSynchronize())
 
-    def caller_context(self) -> Any:
-        """Return this thread's own context. Call this outside `current()`."""
-        return _check(self.driver.cuCtxGetCurrent())
+    def wait_for_caller(self) -> None:
+        """Wait for this thread's own context, if it has one. Call this outside `current()`."""
+        self.wait_if_foreign(_check(self.driver.cuCtxGetCurrent()))
 
-    def context_of_stream(self, stream: int) -> Any:
-        return _check(self.driver.cuStreamGetCtx(stream))
-
-    def context_of_memory(self, address: int) -> Any:
+    def wait_for_owner(self, address: int) -> None:
         attribute = self.driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
-        return _check(self.driver.cuPointerGetAttribute(attribute, address))
+        self.wait_if_foreign(_check(self.driver.cuPointerGetAttribute(attribute, address)))
 
     def wait_if_foreign(self, context: Any) -> bool:
         """Wait for all work in a context that is not ours, such as `pycuda.autoinit` makes.
@@ -159,7 +156,7 @@ class Stream:
     """A non-blocking stream: it waits for another one only through `wait_for`."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._driver = device, device.driver
+        self.device, self._driver = device, device.driver
         flags = self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.handle = int(_check(self._driver.cuStreamCreate(flags)))
         device.release_with(self, self._driver.cuStreamDestroy, self.handle)
@@ -170,7 +167,7 @@ class Stream:
 
     def wait_for(self, producer: int) -> None:
         """Make later work on this stream wait for the work now queued on another one."""
-        if not self._device.wait_if_foreign(self._device.context_of_stream(producer)):
+        if not self.device.wait_if_foreign(_check(self._driver.cuStreamGetCtx(producer))):
             self._produced.record(producer)
             _check(self._driver.cuStreamWaitEvent(self.handle, self._produced.handle, 0))
 
@@ -198,7 +195,7 @@ class Stream:
                 raise
             captured = _check(self._driver.cuStreamEndCapture(self.handle))
         try:
-            return Graph(self._device, captured)
+            return Graph(self.device, captured)
         finally:
             self._driver.cuGraphDestroy(captured)
 

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import onnx_ir as ir
 from onnx import helper
@@ -11,9 +10,9 @@ from onnx import helper
 from opgraft.errors import warn
 from opgraft.operators.base import nodes
 from opgraft.runtime import interruption
-from opgraft.runtime.cuda.arrays import DeviceTensor
+from opgraft.runtime.cuda.arrays import DeviceArray
 from opgraft.runtime.cuda.buffers import DeviceBlock
-from opgraft.runtime.cuda.driver import ORDINAL, Device, Stream, cannot_capture, capturing
+from opgraft.runtime.cuda.driver import ORDINAL, Stream, cannot_capture, capturing
 from opgraft.runtime.cuda.runner import Destination, Tensors
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.session import SessionCache, explain
@@ -22,6 +21,8 @@ from opgraft.support.libraries import import_ort
 # ONNX Runtime frees a graph only with its session.
 MAX_GRAPHS = 64
 _UNCAPTURED = -1
+
+_Arrays = Mapping[str, DeviceArray]
 
 _CANNOT_REPLAY = {
     "If|Loop|Scan": "is control flow, which the host runs",
@@ -37,21 +38,18 @@ def check_capturable(model: ir.Model) -> None:
                 raise cannot_capture(f"its {node.op_type} node {nodes.label(node)!r} {reason}")
 
 
-@dataclass(frozen=True)
-class _Replay:
+class _Replay(NamedTuple):
     binding: Any
     options: Any
-    outputs: dict[str, DeviceTensor]
+    outputs: _Arrays
 
 
 class GpuSession:
     host_inputs: frozenset[str] = frozenset()
 
-    def __init__(
-        self, device: Device, stream: Stream, cache: SessionCache, model: Model, cuda_graph: bool
-    ) -> None:
-        self.inputs, self.outputs = model.inputs, model.outputs
-        self._device, self._stream, self._cuda_graph = device, stream, cuda_graph
+    def __init__(self, stream: Stream, cache: SessionCache, model: Model, cuda_graph: bool) -> None:
+        self._inputs, self._outputs = model.inputs, model.outputs
+        self._stream, self._cuda_graph = stream, cuda_graph
         self._cache: SessionCache | None = cache
         specs = model.inputs + model.defaults + model.outputs
         self._codes = {spec.name: helper.np_dtype_to_tensor_dtype(spec.dtype) for spec in specs}
@@ -80,16 +78,16 @@ class GpuSession:
     def accept(self, inputs: Tensors) -> None:
         if self._failure:
             raise cannot_capture(self._failure)
-        if self._cuda_graph and len(inputs) > len(self.inputs):
+        if self._cuda_graph and len(inputs) > len(self._inputs):
             raise cannot_capture("a replay keeps the inputs' default values")
         if self._cache and (session := self._cache.for_inputs(inputs)) is not self._session:
             self._use(session)
 
-    def _bind(self, inputs: Mapping[str, DeviceTensor], places: Mapping[str, DeviceTensor]) -> Any:
+    def _bind(self, inputs: _Arrays, places: _Arrays) -> Any:
         binding = self._session.io_binding()
         for name, t in inputs.items():
             binding.bind_input(name, "cuda", ORDINAL, self._codes[name], t.shape, t.address)
-        for name in (spec.name for spec in self.outputs):
+        for name in (spec.name for spec in self._outputs):
             if name in places:
                 t = places[name]
                 binding.bind_output(name, "cuda", ORDINAL, self._codes[name], t.shape, t.address)
@@ -102,9 +100,7 @@ class GpuSession:
         options.add_run_config_entry("gpu_graph_id", str(graph))
         return options
 
-    def _run(
-        self, inputs: Mapping[str, DeviceTensor], places: Mapping[str, DeviceTensor]
-    ) -> dict[str, DeviceTensor]:
+    def _run(self, inputs: _Arrays, places: _Arrays) -> _Arrays:
         try:
             binding = self._bind(inputs, places)
             options = self._options(_UNCAPTURED) if self._cuda_graph else interruption.run_options()
@@ -114,26 +110,21 @@ class GpuSession:
                 # An array of `out` may have the wrong shape. The collector will report that.
                 return self._run(inputs, {})
             raise explain(error) from error
-        results = dict(places)
-        if len(places) < len(self.outputs):
-            for spec, value in zip(self.outputs, binding.get_outputs(), strict=True):
-                shape = tuple(value.shape())
-                size = spec.nbytes(shape)
-                results[spec.name] = DeviceTensor(
-                    value.data_ptr() if size else 0, shape, size, value
-                )
+        if len(places) == len(self._outputs):
+            return places
+        results = {}
+        for spec, value in zip(self._outputs, binding.get_outputs(), strict=True):
+            shape = tuple(value.shape())
+            address = value.data_ptr() if all(shape) else 0
+            results[spec.name] = DeviceArray(self._stream.device, address, shape, spec.dtype, value)
         return results
 
-    def _capture(
-        self, inputs: Mapping[str, DeviceTensor], like: Mapping[str, DeviceTensor]
-    ) -> _Replay:
+    def _capture(self, inputs: _Arrays, like: _Arrays) -> _Replay:
         # Not in ONNX Runtime's arena, where another shape's graph keeps its intermediate values.
-        outputs = {}
-        for name, t in like.items():
-            block = DeviceBlock(self._device, t.nbytes)
-            outputs[name] = DeviceTensor(block.address, t.shape, t.nbytes, block)
-        replay = _Replay(self._bind(inputs, outputs), self._options(self._captures + 1), outputs)
+        device = self._stream.device
+        outputs = {n: DeviceBlock(device, a.nbytes).view(a.shape, a.dtype) for n, a in like.items()}
         self._captures += 1
+        replay = _Replay(self._bind(inputs, outputs), self._options(self._captures), outputs)
         with capturing:
             try:
                 self._session.run_with_iobinding(replay.binding, replay.options)
@@ -143,7 +134,7 @@ class GpuSession:
                 raise cannot_capture(self._failure) from error
         return replay
 
-    def _replay(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
+    def _replay(self, inputs: _Arrays) -> _Arrays:
         if (addresses := [t.address for t in inputs.values()]) != self._addresses:
             self._addresses, self._replays = addresses, {}  # a buffer has grown
         shapes = tuple(t.shape for t in inputs.values())
@@ -166,12 +157,12 @@ class GpuSession:
         return self._replays[shapes].outputs
 
     def execute(self, inputs: Tensors, destination: Destination) -> Tensors:
-        resident = cast(Mapping[str, DeviceTensor], inputs)
+        resident = cast(_Arrays, inputs)
         # ONNX Runtime fetches an input that the host needs as it is bound, on no stream of ours.
         self._stream.synchronize()
         if self._cuda_graph:
             return self._replay(resident)
-        places = {s.name: place for s in self.outputs if (place := destination(s, None))}
+        places = {s.name: place for s in self._outputs if (place := destination(s, None))}
         return self._run(resident, places)
 
     def close(self) -> None:

@@ -252,8 +252,8 @@ class OrtModel(Model):
         device, graph = Device(), factory.config.cuda_graph
         with device.current():
             stream = Stream(device)
-            session = GpuSession(device, stream, SessionCache(factory, stream, model), self, graph)
-            return GpuRunner(device, stream, session, graph, self.limits, self.defaults)
+            session = GpuSession(stream, SessionCache(factory, stream, model), self, graph)
+            return GpuRunner(stream, session, self, graph)
 
     def close(self) -> None:
         with self._lock:

@@ -130,14 +130,15 @@ class EngineModel(Model):
         _load_plugins(plan, backend, libraries)
         with device.current(), backend.showing_warnings():
             stream = Stream(device)
-            session = EngineSession(device, stream, backend, cuda_graph)
+            session = EngineSession(stream, backend, cuda_graph)
             try:
                 with backend.errors() as errors:
                     if not session.deserialize(plan, allow_host_code):
                         raise _explain_refusal(plan, backend, errors, allow_host_code)
                 session.prepare(plan, on_layer)
                 self.layers = session.describe_layers() if on_layer else []
-                self._on_gpu = GpuRunner(device, stream, session, cuda_graph, self.limits)
+                self.inputs, self.outputs = session.inputs, session.outputs
+                self._on_gpu = GpuRunner(stream, session, self, cuda_graph)
             except BaseException:
                 session.close()
                 raise
@@ -146,7 +147,6 @@ class EngineModel(Model):
         self.device, self.runtime = "tensorrt", f"{backend.title} {backend.version}"
         self.detections = manifest.detections if manifest else None
         self.profiles, self.value_inputs = session.profiles, session.value_inputs
-        self.inputs, self.outputs = session.inputs, session.outputs
         self.implementations = {
             n.name: _IMPLEMENTATIONS[n.implementation] for n in (manifest.nodes if manifest else ())
         }

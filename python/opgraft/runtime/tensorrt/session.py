@@ -1,11 +1,12 @@
 """The TensorRT objects behind one loaded engine, and their execution."""
 
+import collections
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from opgraft.engine.backend import Backend, numpy_dtype, quote
@@ -14,14 +15,13 @@ from opgraft.engine.profiles import Profile, Range, check_shared_dimensions, cho
 from opgraft.errors import FileError, OpgraftError, RunError
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime.cuda.arrays import DeviceTensor
+from opgraft.runtime.cuda.arrays import DeviceArray
 from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer
-from opgraft.runtime.cuda.driver import Device, Graph, Stream, cannot_capture
+from opgraft.runtime.cuda.driver import Graph, Stream, cannot_capture
 from opgraft.runtime.cuda.runner import Destination, Tensors
 from opgraft.support import files
 
-# Raises unless a call succeeded: TensorRT reports failure by returning False.
-Require = Callable[[bool, str], None]
+OnLayer = Callable[[str, float], None]
 
 
 def _make_allocator(trt: Any, buffer: Buffer) -> Any:
@@ -52,123 +52,6 @@ def _make_allocator(trt: Any, buffer: Buffer) -> Any:
     return Allocator()
 
 
-class Binding:
-    """Holds the execution context, and sets only what differs from the last run."""
-
-    def __init__(
-        self, trt: Any, context: Any, buffers: dict[str, Buffer], on_host: Collection[str]
-    ) -> None:
-        self.context = context
-        self.changes = 0  # a captured graph is good only while this stays the same
-        self._trt, self._buffers, self._on_host = trt, buffers, on_host
-        self._allocators: dict[str, Any] = {}
-        self._profile, self._changes_at_sizing = 0, -1
-        self._state: dict[tuple[str, str], object] = {}
-
-    def _set(self, kind: str, name: str, value: object, setter: Callable[[], object]) -> None:
-        if self._state.get((kind, name)) != value:
-            self.changes += 1
-            self._state.pop((kind, name), None)
-            setter()
-            self._state[kind, name] = value
-
-    def _set_address(self, name: str, address: int, require: Require) -> None:
-        def setter() -> None:
-            require(self.context.set_tensor_address(name, address), f"the address of {name!r}")
-
-        self._set("address", name, address, setter)
-
-    def select(self, profile: int, stream: int, require: Require) -> None:
-        if profile != self._profile:
-            self.changes += 1
-            try:
-                self.context.set_optimization_profile_async(profile, stream)
-            except RuntimeError:  # this one call raises rather than return False
-                require(False, f"profile {profile}")
-            self._profile, self._state = profile, {}
-
-    def bind_input(
-        self, name: str, value: DeviceTensor | Array, stream: Stream, require: Require
-    ) -> None:
-        def set_shape() -> None:
-            accepted = self.context.set_input_shape(name, value.shape)
-            require(accepted, f"the shape {value.shape} of {name!r}")
-
-        self._set("shape", name, value.shape, set_shape)
-        if isinstance(value, DeviceTensor):
-            return self._set_address(name, value.address, require)
-        address = self._buffers[name].pinned_address(value)
-        if name not in self._on_host:
-            staged, address = address, self._buffers[name].on_device(value.nbytes).address
-            stream.upload(address, staged, value.nbytes)
-        # New values may give new shapes, although the address is the same.
-        self._set("values", name, value.tobytes(), lambda: self._state.pop(("address", name), None))
-        self._set_address(name, address, require)
-
-    def bind_output(
-        self, name: str, spec: TensorSpec, destination: Destination | None, require: Require
-    ) -> DeviceTensor | Array | None:
-        """Return where the output will be, or None where only the run will tell."""
-        buffer, dims = self._buffers[name], self.context.get_tensor_shape(name)
-        # Inputs that contradict each other give dimensions of rank -1, on which len() raises.
-        require(dims.__len__() >= 0, f"these input shapes, which give {name!r} no shape")
-        shape = tuple(dims)
-        if min(shape, default=0) < 0:
-            self._reset_allocator(name, require)
-            return None
-        size = spec.nbytes(shape)
-        if name in self._on_host:
-            self._set_address(name, buffer.pinned(size).address, require)
-            return buffer.pinned(size).view(shape, spec.dtype)
-        place = destination(spec, shape) if destination else None
-        place = place or DeviceTensor(buffer.on_device(size).address, shape, size)
-        self._set_address(name, place.address, require)
-        return place
-
-    def bind_activations(self, buffer: Buffer) -> None:
-        """Allocate for these shapes only. A profile's largest shapes can need gigabytes more."""
-        if self._changes_at_sizing != self.changes:
-            size = self.context.update_device_memory_size_for_shapes()
-            block = buffer.on_device(size)
-            self.context.set_device_memory(block.address, block.size)
-            self._changes_at_sizing = self.changes
-
-    def _reset_allocator(self, name: str, require: Require) -> None:
-        if name not in self._allocators:
-            allocator = _make_allocator(self._trt, self._buffers[name])
-            require(
-                self.context.set_output_allocator(name, allocator), f"an allocator for {name!r}"
-            )
-            self._allocators[name] = allocator
-        self._allocators[name].shape = self._allocators[name].failure = None
-        # With no address, TensorRT asks the allocator every time.
-        self._state.pop(("address", name), None)
-        self._set_address(name, 0, require)
-
-    def raise_allocation_failure(self) -> None:
-        for allocator in self._allocators.values():
-            if allocator.failure:
-                raise allocator.failure
-
-    def allocated(self, name: str, spec: TensorSpec, require: Require) -> DeviceTensor:
-        """Return an output whose size the finished run has decided."""
-        allocator = self._allocators[name]
-        require(allocator.shape is not None, f"to give {spec.name!r} a shape")
-        if spec.nbytes(allocator.shape) > allocator.capacity:
-            raise OpgraftError(
-                "TensorRT reported an output larger than it allocated; rebuild the engine"
-            )
-        return DeviceTensor(allocator.address, allocator.shape, spec.nbytes(allocator.shape))
-
-    def close(self) -> None:
-        self.context = None
-        self._allocators.clear()
-        self._buffers.clear()
-
-
-OnLayer = Callable[[str, float], None]
-
-
 def _make_profiler(trt: Any, on_layer: OnLayer) -> Any:
     class Profiler(trt.IProfiler):  # type: ignore[misc]
         def report_layer_time(self, layer_name: str, ms: float) -> None:
@@ -183,20 +66,22 @@ class EngineSession:
     No TensorRT object is put in a local variable, where a traceback would keep it past `close`.
     """
 
-    def __init__(self, device: Device, stream: Stream, backend: Backend, cuda_graph: bool) -> None:
-        self._device, self._stream, self._backend = device, stream, backend
-        self._cuda_graph = cuda_graph
+    def __init__(self, stream: Stream, backend: Backend, cuda_graph: bool) -> None:
+        self._stream, self._backend, self._cuda_graph = stream, backend, cuda_graph
         self._runtime: Any = None
         self._engine: Any = None
         self._config: Any = None
         self._cache: Any = None
-        self._cache_path = Path()
-        self._activations = Buffer(device)
-        self._binding = Binding(backend.trt, None, {}, ())
+        self._context: Any = None
         self._profiler: Any = None  # which must outlive the context
-        self._profile = 0
-        self._graph: Graph | None = None
-        self._changes_at_capture = -1
+        self._activations = Buffer(stream.device)
+        self._buffers: dict[str, Buffer] = collections.defaultdict(partial(Buffer, stream.device))
+        self._allocators: dict[str, Any] = {}
+        # What the context holds from the last run, so that only what differs is set.
+        self._profile = self._active_profile = 0
+        self._layout: object = None
+        self._addresses: dict[str, int] = {}
+        self._graph: Graph | None = None  # good only while none of that changes
 
     def deserialize(self, plan: PlanFile, allow_host_code: bool) -> bool:
         self._runtime = self._backend.trt.Runtime(self._backend.logger)
@@ -212,14 +97,14 @@ class EngineSession:
         if self._backend.name == "rtx":
             self._configure_compiler(plan)
         with self._backend.errors() as errors:
-            self._binding.context = self._engine.create_execution_context(self._config)
-        if self._binding.context is None:
+            self._context = self._engine.create_execution_context(self._config)
+        if self._context is None:
             raise OpgraftError(
                 f"TensorRT cannot prepare {plan.path}{quote(errors)}; free some GPU memory"
             )
         if on_layer:
             self._profiler = _make_profiler(self._backend.trt, on_layer)
-            self._binding.context.profiler = self._profiler
+            self._context.profiler = self._profiler
 
     def _configure_compiler(self, plan: PlanFile) -> None:
         """TensorRT-RTX compiles kernels as it loads an engine, and again for each new shape."""
@@ -266,11 +151,9 @@ class EngineSession:
             if name not in inputs
         }
         self.outputs = tuple(self._outputs.values())
-        on_host = {n for n in names if self._engine.get_tensor_location(n).name == "HOST"}
+        self._on_host = {n for n in names if self._engine.get_tensor_location(n).name == "HOST"}
         self.value_inputs = set(filter(self._engine.is_shape_inference_io, inputs))
-        self.host_inputs = frozenset(self.value_inputs | on_host.intersection(inputs))
-        buffers = {name: Buffer(self._device) for name in names}
-        self._binding = Binding(self._backend.trt, None, buffers, on_host)
+        self.host_inputs = frozenset(self.value_inputs | self._on_host.intersection(inputs))
         self.profiles: list[Profile] = [
             {name: self._range(name, index) for name in inputs}
             for index in range(self._engine.num_optimization_profiles)
@@ -286,71 +169,138 @@ class EngineSession:
         extents = {name: value.shape for name, value in inputs.items()}
         check_shared_dimensions(self.inputs, extents)
         for name, value in inputs.items():
-            if name in self.value_inputs and not isinstance(value, DeviceTensor):
+            if name in self.value_inputs and not isinstance(value, DeviceArray):
                 extents[name] = tuple(value.ravel().tolist())
         self._profile = choose_profile(self.profiles, extents)
 
-    def _enqueue(self, require: Require) -> None:
-        started = self._binding.context.execute_async_v3(self._stream.handle)
-        self._binding.raise_allocation_failure()
-        require(started, "to run with these inputs")
+    def _require(self, succeeded: bool, what: str) -> None:
+        """TensorRT reports failure by returning False."""
+        if not succeeded:
+            raise RunError(
+                f"TensorRT refused {what}{quote(self._errors)}; check the inputs against "
+                "`opgraft inspect`"
+            )
 
-    def _capture(self, errors: Any) -> Graph:
-        def require(succeeded: bool, _: str) -> None:
-            if not succeeded:
-                raise OpgraftError
+    def _set_shapes(self, inputs: Tensors) -> None:
+        self._layout, self._addresses, self._graph = None, {}, None
+        if self._profile != self._active_profile:
+            try:
+                self._context.set_optimization_profile_async(self._profile, self._stream.handle)
+            except RuntimeError:  # this one call raises rather than return False
+                self._require(False, f"profile {self._profile}")
+            self._active_profile = self._profile
+        for name, value in inputs.items():
+            accepted = self._context.set_input_shape(name, value.shape)
+            self._require(accepted, f"the shape {value.shape} of {name!r}")
 
-        try:
-            return self._stream.capture(lambda: self._enqueue(require))
-        except OpgraftError as error:
-            reason = f"one of its layers waits for the GPU, as loops do{quote(errors)}"
-            raise cannot_capture(reason) from error
+    def _set_address(self, name: str, address: int) -> None:
+        # With no address, TensorRT asks the allocator. It then keeps the one that it was given.
+        if not address or self._addresses.get(name) != address:
+            self._graph = None
+            accepted = self._context.set_tensor_address(name, address)
+            self._require(accepted, f"the address of {name!r}")
+            self._addresses[name] = address
 
-    def _replay(self, errors: Any, require: Require) -> None:
-        if self._graph and self._changes_at_capture == self._binding.changes:
+    def _input_address(self, name: str, value: DeviceArray | Array) -> int:
+        if isinstance(value, DeviceArray):
+            return value.address
+        pinned = self._buffers[name].pinned_address(value)
+        if name in self._on_host:
+            return pinned
+        address = self._buffers[name].on_device(value.nbytes).address
+        self._stream.upload(address, pinned, value.nbytes)
+        return address
+
+    def _bind_output(self, name: str, destination: Destination) -> DeviceArray | Array | None:
+        """Return where the output will be, or None where only the run will tell."""
+        spec, buffer = self._outputs[name], self._buffers[name]
+        dims = self._context.get_tensor_shape(name)
+        # Inputs that contradict each other give dimensions of rank -1, on which len() raises.
+        self._require(dims.__len__() >= 0, f"these input shapes, which give {name!r} no shape")
+        shape = tuple(dims)
+        if min(shape, default=0) < 0:
+            self._reset_allocator(name)
+            return None
+        size = spec.nbytes(shape)
+        if name in self._on_host:
+            self._set_address(name, buffer.pinned(size).address)
+            return buffer.pinned(size).view(shape, spec.dtype)
+        place = None if self._cuda_graph else destination(spec, shape)
+        place = place or buffer.on_device(size).view(shape, spec.dtype)
+        self._set_address(name, place.address)
+        return place
+
+    def _reset_allocator(self, name: str) -> None:
+        if self._cuda_graph:
+            raise cannot_capture(f"the size of {name!r} depends on the data")
+        if name not in self._allocators:
+            allocator = _make_allocator(self._backend.trt, self._buffers[name])
+            accepted = self._context.set_output_allocator(name, allocator)
+            self._require(accepted, f"an allocator for {name!r}")
+            self._allocators[name] = allocator
+        self._allocators[name].shape = self._allocators[name].failure = None
+        self._set_address(name, 0)
+
+    def _allocated(self, name: str) -> DeviceArray:
+        """Return an output whose size the run decides."""
+        self._stream.synchronize()
+        spec, allocator = self._outputs[name], self._allocators[name]
+        self._require(allocator.shape is not None, f"to give {spec.name!r} a shape")
+        if spec.nbytes(allocator.shape) > allocator.capacity:
+            raise OpgraftError(
+                "TensorRT reported an output larger than it allocated; rebuild the engine"
+            )
+        return DeviceArray(
+            self._stream.device, allocator.address, allocator.shape, spec.dtype, None
+        )
+
+    def _enqueue(self) -> None:
+        started = self._context.execute_async_v3(self._stream.handle)
+        for allocator in self._allocators.values():
+            if allocator.failure:
+                raise allocator.failure
+        self._require(started, "to run with these inputs")
+
+    def _launch(self) -> None:
+        if self._graph:
             return self._stream.replay(self._graph)
         # After any change, TensorRT's first run does work that must not be captured.
-        self._graph = None
-        self._enqueue(require)
-        self._graph, self._changes_at_capture = self._capture(errors), self._binding.changes
+        self._enqueue()
+        try:
+            self._graph = self._stream.capture(self._enqueue) if self._cuda_graph else None
+        except OpgraftError as error:
+            reason = f"one of its layers waits for the GPU, as loops do{quote(self._errors)}"
+            raise cannot_capture(reason) from error
 
     def execute(self, inputs: Tensors, destination: Destination) -> Tensors:
-        with self._backend.errors() as errors:
-
-            def require(succeeded: bool, what: str) -> None:
-                if not succeeded:
-                    raise RunError(
-                        f"TensorRT refused {what}{quote(errors)}; check the inputs against "
-                        "`opgraft inspect`"
-                    )
-
-            binding, direct = self._binding, None if self._cuda_graph else destination
-            binding.select(self._profile, self._stream.handle, require)
+        # New values on the host may give new shapes too.
+        values = [
+            value.tobytes() for value in inputs.values() if not isinstance(value, DeviceArray)
+        ]
+        layout = self._profile, [value.shape for value in inputs.values()], values
+        with self._backend.errors() as self._errors:
+            if layout != self._layout:
+                self._set_shapes(inputs)
             for name, value in inputs.items():
-                binding.bind_input(name, value, self._stream, require)
-            places: dict[str, Any] = {
-                n: binding.bind_output(n, s, direct, require) for n, s in self._outputs.items()
+                self._set_address(name, self._input_address(name, value))
+            places = {name: self._bind_output(name, destination) for name in self._outputs}
+            if layout != self._layout:
+                # For these shapes only. A profile's largest shapes can need gigabytes more.
+                size = self._context.update_device_memory_size_for_shapes()
+                block = self._activations.on_device(size)
+                self._context.set_device_memory(block.address, block.size)
+                self._layout = layout
+            self._launch()
+            return {
+                self._outputs[name].name: self._allocated(name) if place is None else place
+                for name, place in places.items()
             }
-            binding.bind_activations(self._activations)
-            data_dependent = [name for name, place in places.items() if place is None]
-            if not self._cuda_graph:
-                self._enqueue(require)
-            elif data_dependent:
-                raise cannot_capture(f"the size of {data_dependent[0]!r} depends on the data")
-            else:
-                self._replay(errors, require)
-            if data_dependent:
-                self._stream.synchronize()
-            for name in data_dependent:
-                places[name] = binding.allocated(name, self._outputs[name], require)
-            return {spec.name: places[name] for name, spec in self._outputs.items()}
 
     def close(self) -> None:
-        if self._cache and self._binding.context:
+        if self._cache and self._context:
             with contextlib.suppress(FileError):  # a full disk only makes the next load slower
                 files.write_bytes(self._cache_path, memoryview(self._cache.serialize()))
         # TensorRT needs this order.
-        self._graph = None
-        self._binding.close()
-        self._activations = Buffer(self._device)
+        self._graph = self._context = None
+        self._allocators, self._buffers, self._activations = {}, {}, Buffer(self._stream.device)
         self._config = self._cache = self._engine = self._runtime = None
