@@ -29,17 +29,15 @@ def _string(name: str, item: object) -> str:
         ) from None
 
 
-def as_text(name: str, value: object) -> Array:
-    """Return an array of `str`. ONNX Runtime misreads bytes, and prints anything else."""
-    given = np.asarray(value, object)
-    return np.array([_string(name, item) for item in given.flat], object).reshape(given.shape)
+def _wrong_kind(spec: TensorSpec, value: object, wanted: str) -> ArgumentError:
+    return ArgumentError(
+        f"input {spec.name!r} is a {spec.type_text}; give a {wanted}, not {type(value).__name__}"
+    )
 
 
-def as_map(spec: TensorSpec, value: object) -> dict[Any, Any]:
+def _as_map(spec: TensorSpec, value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
-        raise ArgumentError(
-            f"input {spec.name!r} is a {spec.type_text}; give a dict, not {type(value).__name__}"
-        )
+        raise _wrong_kind(spec, value, "dict")
 
     def column(name: str, items: list[Any], dtype: np.dtype[Any]) -> Any:
         if dtype.kind == "O":
@@ -48,15 +46,6 @@ def as_map(spec: TensorSpec, value: object) -> dict[Any, Any]:
 
     keys = column(f"a key of {spec.name}", list(value), np.dtype(spec.key_dtype))
     return dict(zip(keys, column(spec.name, list(value.values()), spec.dtype), strict=True))
-
-
-def as_items(spec: TensorSpec, value: object) -> list[Any]:
-    """An array is a sequence along its first axis, which is how NumPy saves a list."""
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-        return list(value)
-    raise ArgumentError(
-        f"input {spec.name!r} is a {spec.type_text}; give a list, not {type(value).__name__}"
-    )
 
 
 def shape_of(value: object) -> tuple[int, ...]:
@@ -184,7 +173,9 @@ def prepare_input(spec: TensorSpec, value: object, on_conversion: OnConversion =
     if type(value) is np.ndarray and value.dtype == spec.dtype and not spec.dtype.hasobject:
         array = value
     elif spec.dtype.kind == "O":
-        array = as_text(spec.name, value)
+        # ONNX Runtime misreads bytes, and prints anything else.
+        given = np.asarray(value, object)
+        array = np.array([_string(spec.name, s) for s in given.flat], object).reshape(given.shape)
     else:
         given = arrays.as_array(spec.name, value)
         array = arrays.convert(spec.name, given, spec.dtype)
@@ -199,13 +190,16 @@ def prepare_value(spec: TensorSpec, value: object, on_conversion: OnConversion =
     if value is None and spec.optional:
         return None
     if spec.sequence:
+        # An array is a sequence along its first axis, which is how NumPy saves a list.
+        if not (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)):
+            raise _wrong_kind(spec, value, "list")
         item = replace(spec, sequence=False, optional=False)
         return [
             prepare_value(replace(item, name=f"{spec.name}[{index}]"), entry, on_conversion)
-            for index, entry in enumerate(as_items(spec, value))
+            for index, entry in enumerate(value)
         ]
     if spec.key_dtype is not None:
-        return as_map(spec, value)
+        return _as_map(spec, value)
     return prepare_input(spec, value, on_conversion)
 
 

@@ -10,11 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Self, TypeVar
 
-import numpy as np
+from opgraft.operators.base.writer import FLOAT, INT64, LARGEST, Value, Writer
 
-from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
-
-LARGEST = float(np.finfo(np.float32).max)
 # Reading each sample costs (2 * sample_ratio)² reads per bin.
 _MAX_GATHER_RATIO = 8
 # With more samples in a bin, the whole image weighs under 1e-7.

@@ -15,6 +15,7 @@ from opgraft.operators.base import opsets
 OPSET = 18  # the one that is written. Its operators mean the same in the later ones.
 
 FLOAT, BOOL, INT64 = ir.DataType.FLOAT, ir.DataType.BOOL, ir.DataType.INT64
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def _binary(op_type: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:

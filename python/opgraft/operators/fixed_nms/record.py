@@ -17,12 +17,11 @@ from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
-from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Carried, Value, Writer
+from opgraft.operators.base.writer import BOOL, FLOAT, INT64, LARGEST, Carried, Value, Writer
 from opgraft.operators.fixed_nms.function import ALL_BOXES, DESCRIPTION, nms_options
 from opgraft.support.numbers import whole_number
 
 _BLOCK = 256
-_LARGEST = float(np.finfo(np.float32).max)
 _GONE = -math.inf  # the score of a box that is no candidate, or has had its turn
 
 
@@ -70,7 +69,7 @@ def _best_block(op: Writer, scores: Value, lateness: Value) -> tuple[Value, Valu
     """
     best, _ = op.several(2, "TopK", scores, [_BLOCK], axis=1)
     lowest = op.Gather(best, [_BLOCK - 1], axis=1)
-    claims = op.Where(scores < lowest, -_LARGEST, op.Where(scores > lowest, 1.0, lateness))
+    claims = op.Where(scores < lowest, -LARGEST, op.Where(scores > lowest, 1.0, lateness))
     return op.several(2, "TopK", claims, [_BLOCK], axis=1)[1], lowest
 
 
@@ -125,7 +124,7 @@ class _FixedNms(Record):
             block, score = images.read(indices), body.GatherElements(left, indices, axis=1)
             alive = score > _GONE
             for coordinate in block[:4]:
-                alive = alive & (body.Abs(coordinate) <= _LARGEST)
+                alive = alive & (body.Abs(coordinate) <= LARGEST)
             alive = _meet_kept(body, images, block, alive, kept, counts)
 
             one, other = score.unsqueeze(2), score.unsqueeze(1)

@@ -11,8 +11,8 @@ from opgraft.operators.base import record, sampling
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
-from opgraft.operators.base.sampling import LARGEST, Sides
-from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
+from opgraft.operators.base.sampling import Sides
+from opgraft.operators.base.writer import FLOAT, INT64, LARGEST, Value, Writer
 from opgraft.operators.mask_target.function import (
     DESCRIPTION,
     INDEX_TYPES,

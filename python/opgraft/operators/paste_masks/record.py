@@ -11,10 +11,8 @@ from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
 from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
-from opgraft.operators.base.writer import BOOL, FLOAT, INT64, Value, Writer
+from opgraft.operators.base.writer import BOOL, FLOAT, INT64, LARGEST, Value, Writer
 from opgraft.operators.paste_masks.function import BINARY, DESCRIPTION, attributes
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _truncated(op: Writer, value: Value) -> Value:
@@ -31,15 +29,15 @@ def _weights(op: Writer, inputs: Sequence[Value], whole_pixels: Value) -> tuple[
     # torchvision takes the width's ratio for both axes.
     half = (stop - start) * 0.5 * ((cells[0] + 2.0) / cells[0])
     # The clamp keeps a compiler from fusing that product into the sums, which are truncated.
-    half, centre = half.clamp(-_LARGEST, _LARGEST), (stop + start) * 0.5
+    half, centre = half.clamp(-LARGEST, LARGEST), (stop + start) * 0.5
     first, last = _truncated(op, centre - half), _truncated(op, centre + half)
     border = whole_pixels.to(FLOAT)
     origin = op.Where(whole_pixels, first, start)
     side = op.Where(whole_pixels, op.Relu(last - first + 1.0), stop - start)
     step = (cells + border * 2.0) / side
-    covers = (op.Abs(side) <= _LARGEST) & (op.Abs(step) <= _LARGEST)
+    covers = (op.Abs(side) <= LARGEST) & (op.Abs(step) <= LARGEST)
     # A box that covers nothing is moved off the image.
-    origin, step = op.Where(covers, origin, _LARGEST), op.Where(covers, step, 1.0)
+    origin, step = op.Where(covers, origin, LARGEST), op.Where(covers, step, 1.0)
 
     def along(axis: int, cell_axis: int) -> Value:
         pixels = op.Range(0, size[1 - axis], 1).to(FLOAT) + 0.5

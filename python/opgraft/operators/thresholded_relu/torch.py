@@ -97,7 +97,7 @@ class _Function(torch.autograd.Function):
 
 
 # Function.apply only adds support for torch.func, whose calls never come here.
-_record = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
+_record = super(torch.autograd.Function, _Function).apply
 
 
 def _with_autograd(run: Function, x: Tensor, threshold: float, value: float) -> Any:
