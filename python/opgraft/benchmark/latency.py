@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opgraft.benchmark.layers.steps import Breakdown
 from opgraft.runtime import interruption
 from opgraft.runtime.model import (
     Model,
@@ -22,8 +23,10 @@ MIN_RUNS = 5
 MAX_RUNS = 1_000_000
 
 
-@dataclass(frozen=True)
-class Measurement:
+@dataclass
+class Result:
+    """One model at one size."""
+
     model: str
     runtime: str
     shapes: dict[str, tuple[int, ...]]
@@ -34,18 +37,22 @@ class Measurement:
     compute_ms: float  # median
     copies_ms: float  # median, to and from the GPU
     runs_per_second: float
+    items_per_second: float | None  # along the first input's first axis
+    samples: int  # `shapes` are the first one's
+    output_shapes: dict[str, tuple[int, ...]]  # likewise
     advice: str | None = None
-    samples: int = 1  # `shapes` are the first one's
-    output_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # likewise
+    table: int = 0  # the models in one table got the same inputs
+    size: int = 0  # its place in the sweep
+    speed: float | None = None  # against the table's first model, at this size
+    made_up: bool = False
+    inputs: str = "given"  # or "made up", "example images" or "sample photographs"
+    preparation: list[str] = field(default_factory=list)  # of images
+    layers: Breakdown | None = None
 
 
-def _advice(share_of_copies: float) -> str | None:
-    if share_of_copies <= 0.5:
-        return None
-    return (
-        f"copies to and from the GPU take {min(share_of_copies, 1):.0%} of a run; pass torch or "
-        "CuPy arrays with `device_outputs=True`, or compare with --device cpu"
-    )
+def _batch_size(sample: Mapping[str, Any]) -> int | None:
+    """A vector is more often one signal than many samples."""
+    return next((v.shape[0] for v in sample.values() if getattr(v, "ndim", 0) > 1), None)
 
 
 def _timings(
@@ -84,11 +91,10 @@ def measure(
     name: str,
     model: Model,
     inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]],
-    *,
     seconds: float = 2.0,
     runs: int | None = None,
     on_conversion: OnConversion = None,
-) -> Measurement:
+) -> Result:
     """Time `runs` runs, or as many as fit in `seconds`, after warming up. Samples take turns."""
     given = inputs if isinstance(inputs, Sequence) else [inputs]
     outputs = [shapes_of(model.run(sample, on_conversion=on_conversion)) for sample in given]
@@ -97,7 +103,9 @@ def measure(
     timings = interruption.call(_timings, model, samples, seconds, runs)
     total, compute, copies = np.array(timings).T * 1e3
     p50, p90, p99 = np.percentile(total, [50, 90, 99]).tolist()
-    return Measurement(
+    rate, batches = float(1e3 / total.mean()), list(map(_batch_size, given))
+    items = None if None in batches else rate * sum(filter(None, batches)) / len(batches)
+    result = Result(
         name,
         model.runtime,
         shapes_of(samples[0]),
@@ -107,8 +115,14 @@ def measure(
         p99,
         float(np.median(compute)),
         float(np.median(copies)),
-        float(1e3 / total.mean()),
-        _advice(float(np.median(copies)) / p50),
+        rate,
+        items,
         min(len(samples), len(timings)),
         outputs[0],
     )
+    if (share := result.copies_ms / p50) > 0.5:
+        result.advice = (
+            f"copies to and from the GPU take {min(share, 1):.0%} of a run; pass torch or CuPy "
+            "arrays with `device_outputs=True`, or compare with --device cpu"
+        )
+    return result

@@ -49,17 +49,18 @@ class ModelLoader:
             for_onnx = [path for path in self.plugins if path.resolve() in ort_libraries()]
         return for_engines if is_engine else for_onnx
 
-    def libraries(self, path: Path) -> Sequence[Path]:
+    def libraries(self, is_engine: bool) -> Sequence[Path]:
         """If engines and ONNX files are mixed, each gets only the libraries for its runtime."""
-        is_mixed = len({engine_path(other) is None for other in self.paths}) > 1
-        return self._for_runtime(engine_path(path) is not None) if is_mixed else self.plugins
+        if all((engine_path(path) is not None) == is_engine for path in self.paths):
+            return self.plugins
+        return self._for_runtime(is_engine)
 
     def load(self, path: Path) -> Model:
         return load(
             path,
             device=self.device,
             threads=self.threads,
-            plugins=self.libraries(path),
+            plugins=self.libraries(engine_path(path) is not None),
             allow_host_code=self.allow_host_code,
             cuda_graph=self.cuda_graph,
         )
@@ -112,9 +113,6 @@ class ModelInfo:
         if self.detections:
             metadata[detector.KEY] = self.detections.model_dump_json()
         return input_source(self, metadata)
-
-    def check(self, extents: Mapping[str, Shape]) -> None:
-        cases.check_fit(self.engine or self, extents)
 
     def _profile(self, given: Mapping[str, Shape]) -> Profile:
         with contextlib.suppress(ArgumentError):
@@ -185,11 +183,11 @@ def _inputs_that_decide_sizes(node: ir.Node) -> list[ir.Value | None]:
     return [value for slot, value in enumerate(node.inputs) if slot in slots]
 
 
-def work_that_depends_on_values(
-    model: ir.Model, shapes: Mapping[str, Shape], with_loops: bool
-) -> str | None:
+def work_that_depends_on_values(info: ModelInfo, shapes: Mapping[str, Shape]) -> str | None:
     """Describe an output's size, or else a loop, that depends on the inputs' values."""
-    model = inline_functions(model)
+    if not info.graph:
+        return None
+    model = inline_functions(info.graph)
     flow, walker = Flow(model), ShapeWalker(model, shapes, trust_declared=True)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     varying = flow.downstream(inputs, _passes_values)
@@ -211,8 +209,8 @@ def work_that_depends_on_values(
                 f"the size of output {spec.name!r} depends on the inputs' values, through node "
                 f"{nodes.label(node)!r} ({node.op_type})"
             )
-    if loops and with_loops:
-        return (
-            f"the number of iterations of {nodes.label(loops[0])!r} depends on the inputs' values"
-        )
+    # A detector's loops are those of NMS, and it is timed on real images.
+    if loops and not info.detections:
+        name = nodes.label(loops[0])
+        return f"the number of iterations of {name!r} depends on the inputs' values"
     return None

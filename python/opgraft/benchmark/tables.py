@@ -54,11 +54,12 @@ class Table:
 
     def __init__(
         self,
+        number: int,
         members: Sequence[Member],
         wanted: Sequence[profiles.Profile],
         ranges: Mapping[str, Ends],
     ) -> None:
-        self.members, self._first = members, members[0].info
+        self.number, self.members, self._first = number, members, members[0].info
         self._by_value = {
             name for m in members for name in m.common(dict.fromkeys(m.info.value_inputs))
         }
@@ -107,7 +108,9 @@ class Table:
                 }
             try:
                 for member in self.members:
-                    member.info.check(self._extents_for(member, extents))
+                    cases.check_fit(
+                        member.info.engine or member.info, self._extents_for(member, extents)
+                    )
             except ArgumentError as error:
                 refusal = error
             else:
@@ -120,7 +123,7 @@ class Table:
         dtype = min((s.dtype for s in same), key=lambda t: (is_float(t), t.itemsize, t.kind))
         return replace(spec, dtype=dtype)
 
-    def inputs(self, extents: Extents, attempt: int = 0) -> dict[str, Any]:
+    def inputs(self, receiver: Member, extents: Extents, attempt: int = 0) -> dict[str, Any]:
         """Make up values that suit every member's nodes, such as the smallest vocabulary."""
         guide, shapes = self._guide, self.shapes(self._guide, extents)
         uses: dict[str, list[Use]] = {name: [] for name in extents}
@@ -140,7 +143,9 @@ class Table:
         )
         made |= self.source.fill(shapes, attempt) if self.source else {}
         by_value = [spec for spec in specs if spec.name in self._by_value]
-        return guide.common(made) | cases.made_of_values(by_value, extents, self._ranges)
+        return receiver.own(
+            guide.common(made) | cases.made_of_values(by_value, extents, self._ranges)
+        )
 
     def shapes(self, member: Member, extents: Extents) -> Extents:
         return member.own({n: shape for n, shape in extents.items() if n not in self._by_value})
@@ -157,12 +162,12 @@ def arrange(
         for number, table in enumerate(tables):
             if member := _paired_with(table.members[0].info, info):
                 with contextlib.suppress(ArgumentError):
-                    tables[number] = Table([*table.members, member], wanted, ranges)
+                    tables[number] = Table(number, [*table.members, member], wanted, ranges)
                     break
         else:
             alone = Member(info, {spec.name: spec.name for spec in info.inputs})
             try:
-                tables.append(Table([alone], wanted, ranges))
+                tables.append(Table(len(tables), [alone], wanted, ranges))
             except ArgumentError as error:
                 raise reworded(error, f"{info.path}: {error}") from error
     return tables

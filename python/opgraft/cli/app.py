@@ -1,34 +1,40 @@
 """The list of commands, and how failures reach the user."""
 
 import contextlib
+import importlib
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
-from opgraft.cli.commands import (
-    bench,
-    build,
-    convert,
-    demo,
-    doctor,
-    evaluate,
-    export,
-    inspect,
-    predict,
-    run,
-    triton,
-    verify,
-)
-from opgraft.cli.output import flags, json_document
-from opgraft.cli.output.display import note
+from opgraft.cli.output import display, json_document
+from opgraft.cli.output.json_document import of_error, report
 from opgraft.runtime import interruption
 from opgraft.support import files
 from opgraft.support.version import VERSION
+
+_COMMANDS = "demo export convert build predict evaluate run verify bench inspect doctor triton"
+
+
+class _Command(TyperCommand):
+    """A command shows its result in words, and returns it. `--json` prints that instead."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        text = "Print the report as JSON."
+        self.params.append(TyperOption(param_decls=["--json"], is_flag=True, help=text))
+
+    def invoke(self, context: Any) -> None:
+        display.start(self.params, quiet=context.params.pop("json"))
+        result = super().invoke(context)
+        report.update(result if isinstance(result, dict) else json_document.fields_of(result))
+        raise typer.Exit(1 if "error" in report else 0)
+
 
 # Plain help, because drawing it with rich would double the start-up time.
 app = typer.Typer(
@@ -39,21 +45,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    demo.demo,
-    export.export,
-    convert.convert,
-    build.build,
-    predict.predict,
-    evaluate.evaluate,
-    run.run,
-    verify.verify,
-    bench.bench,
-    inspect.inspect,
-    doctor.doctor,
-    triton.triton,
-):
-    app.command()(command)
+for name in _COMMANDS.split():
+    module = importlib.import_module(f"opgraft.cli.commands.{name}")
+    app.command(cls=_Command)(getattr(module, name))
 
 
 def _show_version(wanted: bool) -> None:
@@ -64,7 +58,6 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    context: typer.Context,
     debug: Annotated[
         bool, typer.Option("--debug", help="Show tracebacks and TensorRT's log.")
     ] = False,
@@ -73,30 +66,33 @@ def _options(
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    group: Any = context.command
-    flags.use(group.commands[context.invoked_subcommand].params)
+    """`main` has read `--debug` already, since it is accepted anywhere on the line."""
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    note(f"warning: {message}")
+    display.note(f"warning: {message}")
 
 
-@contextlib.contextmanager
-def _as_json(until_exit: bool) -> Iterator[None]:
-    with json_document.one_document(until_exit=until_exit) as report:
-        try:
-            yield
-        except BaseException as error:
-            succeeded = isinstance(error, SystemExit) and not error.code and report
-            if not succeeded:
-                report.setdefault("error", json_document.of_error(error))
+def _run(words: Sequence[str], debug: bool) -> None:
+    report.clear()
+    try:
+        with warnings.catch_warnings(), files.job(), interruption.interruptible():
+            warnings.showwarning = _show_warning
+            app([word for word in words if word != "--debug"], prog_name="opgraft")
+    except BaseException as error:
+        # A command that reached its end has a report, and has named any failure in it.
+        if not (isinstance(error, SystemExit) and report.keys() - {"error"}):
+            report["error"] = of_error(error)
+        if debug or not isinstance(error, Exception):
             raise
+        display.note(f"error: {report['error'].message}")
+        sys.exit(1)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 1 when the job or a comparison fails, and 2 on wrong usage."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    debug = "--debug" in words  # accepted anywhere on the line
+    debug = "--debug" in words
     as_json = "--json" in words and not {"-h", "--help", "--version"} & set(words)
     logger = logging.getLogger("opgraft")
     level = logger.level
@@ -104,19 +100,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         logging.basicConfig(format="%(message)s")
         logger.setLevel(logging.DEBUG)
     try:
-        with (
-            _as_json(until_exit=arguments is None) if as_json else contextlib.nullcontext(),
-            warnings.catch_warnings(),
-            files.job(),
-            interruption.interruptible(),
-        ):
-            warnings.showwarning = _show_warning
-            app([word for word in words if word != "--debug"], prog_name="opgraft")
-    except Exception as error:
-        if debug:
-            raise
-        note(f"error: {json_document.of_error(error).message}")
-        sys.exit(1)
+        document = json_document.one_document(until_exit=arguments is None)
+        with document if as_json else contextlib.nullcontext():
+            _run(words, debug)
     finally:
         logger.setLevel(level)
         if arguments is None and interruption.is_still_running():

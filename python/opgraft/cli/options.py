@@ -27,13 +27,11 @@ def _checked_by(read: Callable[[Any], object], flag: str) -> Callable[[str | Non
     return lambda text: text if checked(read, text, flag) else None
 
 
-Precision = Literal["fp32", "fp16", "bf16"]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model or a TensorRT engine.")]
 OnnxModel = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.")]
 Output = Annotated[
     Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the result.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 _INPUTS = typer.Option(
     "--inputs",
     "-i",
@@ -119,6 +117,15 @@ KeepFp32 = Annotated[
 ]
 
 
+def given(context: typer.Context, **replaced: Any) -> dict[str, Any]:
+    """Return a command's values, for the Python function whose arguments have the same names.
+
+    Those that are None, or empty, are left to the function's defaults.
+    """
+    values = context.params | replaced
+    return {name: value for name, value in values.items() if value not in (None, (), [], {})}
+
+
 def check_plot(path: Path | None) -> None:
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
@@ -149,6 +156,6 @@ def read_shapes(texts: list[str] | None) -> "list[Profile]":
 
 
 def read_ranges(texts: list[str] | None) -> dict[str, tuple[float, float]]:
-    from opgraft.inputs.generated.ranges import parse_ranges
+    from opgraft.inputs.generated.values import parse_ranges
 
     return checked(parse_ranges, texts or [], "--range")

@@ -128,11 +128,7 @@ def _inspect_engine(plan: PlanFile, load: Callable[..., EngineModel]) -> dict[st
 
 
 def inspect(
-    path: files.PathLike,
-    *,
-    layers: bool = False,
-    plugins: Plugins = (),
-    allow_host_code: bool = False,
+    path: files.PathLike, layers: bool = False, plugins: Plugins = (), allow_host_code: bool = False
 ) -> dict[str, Any]:
     """`plugins` and `allow_host_code` are for an engine that has to be loaded to be read."""
     if not engine_path(path):

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from opgraft.benchmark.layers.steps import Origin, Profile, Run, Step, origin_of, principal
+from opgraft.benchmark.layers.steps import Origin, Profile, Step, origin_of, principal, whole_run
 from opgraft.benchmark.models import ModelInfo, ModelLoader
 from opgraft.engine.backend import TITLES
 from opgraft.engine.file.plan import read_plan
@@ -45,14 +46,9 @@ class _Origins:
         self.find = functools.cache(self._find)
 
     def _known(self, names: Sequence[str]) -> list[ir.Node]:
-        def whole(name: str) -> str:
-            return (
-                form[1] if name not in self._nodes and (form := STANDARD_FORM.match(name)) else name
-            )
-
-        return [
-            self._nodes[name] for name in dict.fromkeys(map(whole, names)) if name in self._nodes
-        ]
+        forms = ((name, STANDARD_FORM.match(name)) for name in names)
+        wholes = (form[1] if form and name not in self._nodes else name for name, form in forms)
+        return [self._nodes[name] for name in dict.fromkeys(wholes) if name in self._nodes]
 
     def _find(self, name: str) -> Origin:
         layer = self._layers.get(name, {})
@@ -64,19 +60,15 @@ class _Origins:
             )
         if copy := next((op for word, op in _COPIES.items() if word in f"{kind} {name}"), None):
             return Origin(name, copy, added=True)
+        listed = self._known(_METADATA.findall(layer.get("Metadata", "")))
         if region := _REGION.fullmatch(name):
             # Only its first and last node are named, and neither stands for the whole region.
             self.lack_details |= not layer.get("Metadata")
             ends = [(module_of(node) or "").split(".") for node in self._known(region.groups())]
-            alike = itertools.takewhile(
-                lambda parts: len(set(parts)) == 1, zip(*ends, strict=False)
-            )
-            shared = ".".join(parts[0] for parts in alike) if len(ends) == 2 else ""
-            inside = self._known(_METADATA.findall(layer.get("Metadata", "")))
-            return Origin(name, "ForeignNode", shared or None, tuple(map(nodes.label, inside)))
-        listed = _METADATA.findall(layer.get("Metadata", ""))
+            shared = ".".join(os.path.commonprefix(ends)) if len(ends) == 2 else ""
+            return Origin(name, "ForeignNode", shared or None, tuple(map(nodes.label, listed)))
         parts = [name] if name in self._nodes else _JOINTS.split(name)
-        if group := self._known(listed) or self._known(parts):
+        if group := listed or self._known(parts):
             return origin_of(principal(group, kind), group)
         self.lack_details |= "LayerType" not in layer
         return Origin(name, kind)
@@ -95,7 +87,7 @@ def profile(
     plan = read_plan(info.path)
     with EngineModel(
         plan,
-        tensorrt_plugins(loader.libraries(info.path)),
+        tensorrt_plugins(loader.libraries(is_engine=True)),
         loader.allow_host_code,
         on_layer=lambda name, ms: reported[-1].append((_PROFILE_SUFFIX.sub("", name), ms)),
     ) as model:
@@ -108,11 +100,16 @@ def profile(
             Step(origins.find(name), name, "tensorrt", start, ms)
             for (name, ms), start in zip(layers, starts, strict=True)
         ]
-        runs.append(Run(clock, end - clock, steps))
+        runs.append(whole_run(clock, end - clock, steps))
         clock = end
-    implementations = dict(model.implementations)
+    ours = (name for name, how in model.implementations.items() if how == "standard form")
+    forms = dict.fromkeys(ours, "build it with our plugins")
     if info.graph and not (plan.manifest and plan.manifest.plugin_libraries):
         marked = (operator for operator in custom_nodes.operators(info.graph) if operator.is_marked)
-        implementations |= {label: "standard form" for o in marked for label in o.labels}
+        remedy = "build it with `opgraft build --plugin`"
+        forms = {label: remedy for operator in marked for label in operator.labels} | forms
+    if plan.backend == "rtx":
+        remedy = "TensorRT-RTX takes no plugins, so use `opgraft build --backend tensorrt`"
+        forms = dict.fromkeys(forms, remedy)
     notes = [_NO_SOURCE] if info.graph is None else [_NO_DETAILS] * origins.lack_details
-    return Profile(TITLES[plan.backend], "tensorrt", runs, implementations, notes)
+    return Profile(TITLES[plan.backend], "tensorrt", runs, forms, notes)

@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,11 @@ import onnx_ir as ir
 from opgraft.benchmark.layers.steps import (
     Origin,
     Profile,
-    Run,
     Step,
     is_heavy,
     origin_of,
     principal,
+    whole_run,
 )
 from opgraft.benchmark.models import ModelLoader
 from opgraft.engine.building.parsing import name_nodes
@@ -48,6 +48,7 @@ _SUFFIX = "_kernel_time"
 _DEVICES = {provider: device for device, provider in PROVIDERS.items()}
 _WITH_BODIES = "BeamSearch", "GreedySearch", "If", "Loop", "Sampling", "Scan"
 _LONGEST_SHAPE = 16
+_NO_LIBRARY = "pass its ONNX Runtime library with `opgraft bench --plugin`"
 _LAUNCHES_ONLY = (
     "this ONNX Runtime was built without CUPTI, so a GPU node's time is only what its launch "
     "takes. Set CUDA_LAUNCH_BLOCKING=1 to make each launch wait for its kernel"
@@ -56,6 +57,8 @@ _OPAQUE = (
     "TensorRT runs each of its parts as one step. For the layers inside, build an engine and time "
     "that with `opgraft bench --layers`"
 )
+
+Event = dict[str, Any]  # of the profiler
 
 
 class _Tags:
@@ -101,13 +104,13 @@ class _Tags:
         return [self._values[tag] for item in named for tag in _VALUE_TAG.findall(item.name or "")]
 
 
-def is_added(name: str, op_type: str) -> bool:
+def _is_copy_or_cast(name: str, op_type: str) -> bool:
     """Whether ONNX Runtime added this node, to copy or convert a tensor."""
     return op_type in _COPIES or (op_type == "Cast" and name.startswith(_ADDED_CAST))
 
 
 def _is_added(node: ir.Node) -> bool:
-    return is_added(node.name or "", node.op_type)
+    return _is_copy_or_cast(node.name or "", node.op_type)
 
 
 def _after_only_reader(value: ir.Value, *op_types: str) -> ir.Value:
@@ -212,34 +215,27 @@ class _Matcher:
         return {n: found.get(n) or self._by_name_or_neighbour(n, found) for n in self._results}
 
 
-@dataclass
-class _Call:
-    event: dict[str, Any]
-    inner: list["_Call"]
-    kernels: list[float] = field(default_factory=list)
-
-
-def _nested(events: Sequence[dict[str, Any]]) -> Iterator[_Call]:
-    """Yield the runs. An event is written as it ends, so after those inside it."""
-    waiting: list[_Call] = []
-    latest: dict[str, _Call] = {}
+def _nested(events: Sequence[Event]) -> Iterator[Event]:
+    """Yield the runs. Each event gets those inside it as "inner", and its kernels' "gpu_ms"."""
+    waiting: list[Event] = []  # an event is written as it ends, so after those inside it
+    latest: dict[str, Event] = {}
     for event in events:
         if event["cat"] == "Kernel":
             if parent := latest.get(event["args"].get("parent_name")):
-                parent.kernels.append(event["dur"] / 1e3)
+                parent["gpu_ms"] = parent.get("gpu_ms", 0) + event["dur"] / 1e3
         elif event["name"] == "model_run":
-            yield _Call(event, waiting)
+            yield event | {"inner": waiting}
             waiting = []
         elif event["cat"] == "Node" and event["name"].endswith(_SUFFIX):
-            inner: list[_Call] = []
+            inner = []
             if event["args"]["op_name"] in _WITH_BODIES:
-                while waiting and waiting[-1].event["ts"] > event["ts"]:
+                while waiting and waiting[-1]["ts"] > event["ts"]:
                     inner.append(waiting.pop())
-            waiting.append(call := _Call(event, inner[::-1]))
-            latest[event["name"]] = call
+            latest[event["name"]] = event | {"inner": inner[::-1]}
+            waiting.append(latest[event["name"]])
 
 
-def _is_shape_arithmetic(event: dict[str, Any]) -> bool:
+def _is_shape_arithmetic(event: Event) -> bool:
     details = event["args"]
     tensors = [*details.get("input_type_shape", ()), *details.get("output_type_shape", ())]
     sizes = [math.prod(shape) for tensor in tensors for shape in tensor.values()]
@@ -270,25 +266,25 @@ class _Scope:
         return self._origins[node], self._inner[name]
 
 
-def _step(call: _Call, scope: _Scope, tags: _Tags) -> Step:
-    event, details = call.event, call.event["args"]
+def _step(event: Event, scope: _Scope, tags: _Tags) -> Step:
+    details = event["args"]
     name, op_type = event["name"].removesuffix(_SUFFIX), details["op_name"]
     origin, inner = scope.find(name, op_type)
     if origin is None and (original := tags.node_in(name)):
         origin = origin_of(original)
     return Step(
-        origin or Origin(name, op_type, added=is_added(name, op_type)),
+        origin or Origin(name, op_type, added=_is_copy_or_cast(name, op_type)),
         op_type,
         _DEVICES.get(details["provider"], details["provider"]),
         event["ts"] / 1e3,
         event["dur"] / 1e3,
-        sum(call.kernels) if call.kernels else None,
+        [_step(each, inner, tags) for each in event["inner"]],
+        event.get("gpu_ms"),
         _is_shape_arithmetic(event),
-        [_step(each, inner, tags) for each in call.inner],
     )
 
 
-def read_events(folder: Path) -> list[dict[str, Any]]:
+def read_events(folder: Path) -> list[Event]:
     """A session writes its profile as it is closed."""
     try:
         (written,) = folder.glob("profile*.json")
@@ -325,15 +321,12 @@ def profile(
             saved = serde.from_proto(parse_model(optimised), optimised)
             scope = _Scope([saved.graph], _Matcher(saved, tags).origins())
     runs = [
-        Run(
-            run.event["ts"] / 1e3,
-            run.event["dur"] / 1e3,
-            [_step(c, scope, tags) for c in run.inner],
-        )
+        whole_run(run["ts"] / 1e3, run["dur"] / 1e3, [_step(e, scope, tags) for e in run["inner"]])
         for run in _nested(events)
     ]
+    forms = {name: _NO_LIBRARY for name, how in implementations.items() if how == "standard form"}
     notes = [_OPAQUE] if device == "tensorrt" else []
     sees_no_kernels = device != "cpu" and not any(event["cat"] == "Kernel" for event in events)
     if sees_no_kernels and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
         notes.append(_LAUNCHES_ONLY)
-    return Profile("ONNX Runtime", device, runs, implementations, notes)
+    return Profile("ONNX Runtime", device, runs, forms, notes)

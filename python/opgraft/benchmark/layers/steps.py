@@ -1,6 +1,8 @@
 """A profiled run, in the terms of the user's model and the same for every runtime."""
 
 import collections
+import itertools
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -28,43 +30,39 @@ class Origin:
     serves: str | None = None  # the node that it was added for
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
-    """One call of one of the runtime's own nodes or layers. Times are in milliseconds."""
+    """One call of one of the runtime's own nodes or layers, or a whole run. Times are in ms."""
 
     origin: Origin
     ran_as: str
     provider: str
     start: float
     span: float  # on the profiler's clock, with the steps inside it
+    inner: list["Step"] = field(default_factory=list)  # in a run, a loop or a branch
     on_device: float | None = None  # its kernels' time, where the profiler saw the GPU
     is_shape_arithmetic: bool = False
-    inner: list["Step"] = field(default_factory=list)  # in a loop or a branch
+    # What it adds to a usual run, without the steps inside it. `weigh` sets these.
+    ms: float = 0.0
+    share: float = 0.0
 
     @property
-    def own_ms(self) -> float:
+    def own_time(self) -> float:
         if self.on_device is not None:
             return self.on_device
         return max(self.span - sum(step.span for step in self.inner), 0.0)
 
-    @property
-    def ms(self) -> float:
-        return self.own_ms + sum(step.ms for step in self.inner)
 
-
-@dataclass(frozen=True)
-class Run:
-    start: float
-    span: float
-    steps: list[Step]
+def whole_run(start: float, span: float, steps: list[Step]) -> Step:
+    return Step(Origin("run", "run"), "run", "", start, span, steps)
 
 
 @dataclass(frozen=True)
 class Profile:
     profiler: str
     device: str
-    runs: list[Run]
-    implementations: dict[str, str]
+    runs: list[Step]
+    standard_forms: dict[str, str]  # the nodes that run as one, each with its remedy
     notes: list[str]
 
 
@@ -72,6 +70,36 @@ def flattened(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         yield from flattened(step.inner)
+
+
+def total_ms(steps: Iterable[Step]) -> float:
+    return sum(step.ms for step in steps)
+
+
+def total_share(steps: Iterable[Step]) -> float:
+    return sum(step.share for step in steps)
+
+
+def weigh(runs: Sequence[Step], one_sample: bool) -> Sequence[Step]:
+    """Set the steps' `ms` and `share`, and return the runs that hold those steps.
+
+    The times are means. But if all runs did the same work, the first stands for them, and the
+    median run's time is divided among its steps in proportion to their medians. A pause of the
+    whole process is then spread over the nodes, and not blamed on one of them.
+    """
+    calls = [list(flattened(run.inner)) for run in runs]
+    times = [[step.own_time for step in steps] for steps in calls]
+    if one_sample and len({tuple(step.origin for step in steps) for steps in calls}) == 1:
+        runs, steps = runs[:1], calls[0]
+        weights = list(map(statistics.median, zip(*times, strict=True)))
+        whole = statistics.median(map(sum, times))
+    else:
+        steps, weights = list(itertools.chain(*calls)), list(itertools.chain(*times))
+        whole = statistics.mean(map(sum, times))
+    total = sum(weights) or 1
+    for step, weight in zip(steps, weights, strict=True):
+        step.ms, step.share = weight * (whole / total), weight / total
+    return runs
 
 
 def is_heavy(op_type: str) -> bool:
@@ -146,75 +174,53 @@ class Breakdown:
     notes: list[str]
 
 
-def _enclosing(module: str | None) -> Iterator[str]:
-    parts = (module or "").split(".")
-    return (".".join(parts[:length]) for length in range(1, len(parts)))
+def grouped(pairs: Iterable[tuple[str, Step]]) -> dict[str, list[Step]]:
+    groups: dict[str, list[Step]] = {}
+    for name, step in pairs:
+        groups.setdefault(name, []).append(step)
+    return groups
 
 
-class Totals:
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self._runs, self._top = len(runs), [step for run in runs for step in run.steps]
-        self.steps = list(flattened(self._top))
-        self.ms = self.own_ms(self.steps)
-
-    def own_ms(self, steps: Iterable[Step]) -> float:
-        return sum(step.own_ms for step in steps) / self._runs
-
-    def share(self, ms: float) -> float:
-        return ms / self.ms if self.ms else 0.0
-
-    def _node(self, steps: Sequence[Step]) -> NodeTime:
-        slowest = max(steps, key=lambda step: step.span)
-        origin, ms = slowest.origin, sum(step.ms for step in steps) / self._runs
-        ran_as = collections.Counter(step.ran_as for step in steps)
-        return NodeTime(
-            origin.node,
-            origin.op_type,
-            origin.module,
-            ms,
-            self.share(ms),
-            min(ran_as.values()) / self._runs,
-            list(dict.fromkeys(name for step in steps for name in step.origin.fused)),
+def node_times(steps: Iterable[Step], runs: int) -> list[NodeTime]:
+    nodes = []
+    for name, calls in grouped((step.origin.node, step) for step in steps).items():
+        slowest = max(calls, key=lambda step: step.span)
+        ran_as = collections.Counter(step.ran_as for step in calls)
+        node = NodeTime(
+            name,
+            slowest.origin.op_type,
+            slowest.origin.module,
+            total_ms(flattened(calls)),
+            total_share(flattened(calls)),
+            min(ran_as.values()) / runs,
+            list(dict.fromkeys(other for step in calls for other in step.origin.fused)),
             list(ran_as),
             slowest.provider,
-            origin.added,
-            self.nodes([inner for step in steps for inner in step.inner]),
+            slowest.origin.added,
+            node_times((inner for step in calls for inner in step.inner), runs),
         )
+        nodes.append(node)
+    return sorted(nodes, key=lambda node: -node.ms)
 
-    def nodes(self, steps: Sequence[Step] | None = None) -> list[NodeTime]:
-        by_node: dict[str, list[Step]] = {}
-        for step in self._top if steps is None else steps:
-            by_node.setdefault(step.origin.node, []).append(step)
-        return sorted(map(self._node, by_node.values()), key=lambda node: -node.ms)
 
-    def _groups(self, pairs: Iterable[tuple[str, Step]]) -> list[GroupTime]:
-        by_name: dict[str, list[Step]] = {}
-        for name, step in pairs:
-            by_name.setdefault(name, []).append(step)
-        groups = [
-            GroupTime(
-                name, ms := self.own_ms(steps), self.share(ms), len({s.origin.node for s in steps})
-            )
-            for name, steps in by_name.items()
-        ]
-        return sorted(groups, key=lambda group: -group.ms)
+def group_times(pairs: Iterable[tuple[str, Step]]) -> list[GroupTime]:
+    groups = [
+        GroupTime(name, total_ms(steps), total_share(steps), len({s.origin.node for s in steps}))
+        for name, steps in grouped(pairs).items()
+    ]
+    return sorted(groups, key=lambda group: -group.ms)
 
-    def operators(self) -> list[GroupTime]:
-        return self._groups((step.origin.op_type, step) for step in self.steps)
 
-    def modules(self) -> list[GroupTime]:
-        if not any(step.origin.module for step in self.steps):
-            return []
-        return self._groups((step.origin.module or "(no module)", step) for step in self.steps)
+def _enclosing(module: str | None) -> list[str]:
+    """For a.b.c, return a, a.b and a.b.c."""
+    return list(itertools.accumulate((module or "").split("."), "{}.{}".format))
 
-    def blocks(self) -> list[GroupTime]:
-        holders = {name for step in self.steps for name in _enclosing(step.origin.module)}
-        groups = self._groups(
-            (name, step)
-            for step in self.steps
-            for name in (*_enclosing(step.origin.module), step.origin.module or "")
-            if name in holders
-        )
-        # A block that holds nothing but one other would only repeat it.
-        repeats = {(group.name.rpartition(".")[0], group.nodes) for group in groups}
-        return [group for group in groups if (group.name, group.nodes) not in repeats]
+
+def block_times(steps: Sequence[Step]) -> list[GroupTime]:
+    holders = {name for step in steps for name in _enclosing(step.origin.module)[:-1]}
+    groups = group_times(
+        (name, step) for step in steps for name in _enclosing(step.origin.module) if name in holders
+    )
+    # A block that holds nothing but one other would only repeat it.
+    repeats = {(group.name.rpartition(".")[0], group.nodes) for group in groups}
+    return [group for group in groups if (group.name, group.nodes) not in repeats]

@@ -8,9 +8,7 @@ from typing import Annotated
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.output.display import note, progress_bar
-from opgraft.cli.output.flags import with_flags
-from opgraft.cli.output.json_document import print_json
+from opgraft.cli.output.display import note, progress_bar, with_flags
 from opgraft.inputs.images import options as image_options
 
 
@@ -19,7 +17,7 @@ def bench(
         list[Path], typer.Argument(metavar="MODEL...", help="ONNX models or engines to compare.")
     ],
     inputs: options.Inputs = None,
-    shape: options.Shapes = None,
+    shapes: options.Shapes = None,
     seconds: Annotated[
         float | None,
         typer.Option(min=0, max=3600, help="How long to time each model at each size. Default: 2."),
@@ -32,13 +30,12 @@ def bench(
     ] = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
-    plugin: options.Plugins = None,
+    plugins: options.Plugins = None,
     allow_host_code: options.HostCode = False,
-    json: options.Json = False,
     cuda_graph: Annotated[
         bool, typer.Option("--cuda-graph", help="Capture each model once, and replay it.")
     ] = False,
-    value_range: options.Ranges = None,
+    ranges: options.Ranges = None,
     normalize: options.Normalize = None,
     resize: options.Resize = None,
     layers: Annotated[
@@ -49,9 +46,9 @@ def bench(
         Path | None,
         typer.Option(metavar="FILE.json", help="Write a timeline for Perfetto. Implies --layers."),
     ] = None,
-) -> None:
+) -> object:
     """Measure warm latency and throughput, and find out where the time goes."""
-    shapes, ranges = options.read_shapes(shape), options.read_ranges(value_range)
+    sizes, ends = options.read_shapes(shapes), options.read_ranges(ranges)
     options.check_plot(plot)
     if seconds and math.isnan(seconds):
         raise typer.BadParameter("give a number", param_hint="--seconds")
@@ -59,37 +56,33 @@ def bench(
     from opgraft.benchmark.layers.profiling import write_trace
     from opgraft.benchmark.models import ModelLoader
     from opgraft.cli.output import timings
-    from opgraft.support import files
     from opgraft.verification import cases
 
-    cases.refuse_both(inputs or None, shapes, ranges)
+    cases.refuse_both(inputs or None, sizes, ends)
     if not inputs:
         image_options.refuse_without_images(normalize, resize)
-    check_outputs = functools.partial(files.check_outputs, *filter(None, (plot, trace)))
-    check_outputs()
+    loader = ModelLoader(models, device, threads, plugins or (), allow_host_code, cuda_graph)
     with progress_bar() as progress:
         job = Benchmark(
-            ModelLoader(models, device, threads, plugin or (), allow_host_code, cuda_graph),
+            loader,
             seconds=seconds,
             runs=runs,
             layers=layers or trace is not None,
             on_conversion=functools.cache(note),
             progress=progress,
-            check_outputs=check_outputs,
+            outputs=[path for path in (plot, trace) if path],
         )
         if inputs:
             results = job.on_given_inputs(inputs, normalize, resize)
         else:
-            results = job.on_generated_inputs(shapes, ranges)
+            results = job.on_generated_inputs(sizes, ends)
     if trace:
-        write_trace(trace, job.timelines)
+        write_trace(trace, job.tracks)
     if plot:
         from opgraft.cli.output.plots import plot_timings
 
         plot_timings(plot, results)
-    if json:
-        print_json({"results": results, "warnings": list(map(with_flags, job.warnings))})
-    else:
-        timings.show(results)
+    timings.show(results)
     for warning in job.warnings:
         note(f"warning: {warning}")
+    return {"results": results, "warnings": list(map(with_flags, job.warnings))}

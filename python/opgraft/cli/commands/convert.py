@@ -1,16 +1,12 @@
 """`opgraft convert`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from opgraft.cli import options
 from opgraft.cli.output.display import check_summary, progress_bar, say
-from opgraft.cli.output.json_document import print_json
-
-if TYPE_CHECKING:
-    from opgraft.api.convert import ConvertedModel
 
 
 def _sort_out(model: Path, outputs: list[str], further: list[str]) -> tuple[Path, list[str]]:
@@ -23,28 +19,10 @@ def _sort_out(model: Path, outputs: list[str], further: list[str]) -> tuple[Path
     return Path(words.pop(at)), outputs + words
 
 
-def _show(result: "ConvertedModel", model: Path, output: Path, changes: list[str]) -> None:
-    for line in result.preparation:
-        say(f"images: {line}")
-    check_summary(result)
-    if done := result.calibration:
-        say(
-            f"calibration: {done.method} ranges of {done.samples} samples, {done.held_out} held out"
-        )
-        say(f"in INT8: {done.layers} layers, with {done.share:.1%} of the work that could be")
-        if count := len(done.seven_bit_layers):
-            say(f"{count} of them have 7-bit weights, for ONNX Runtime on CPUs without VNNI")
-    if result.ap_drop is not None:
-        say(f"AP lost on the annotated images: {result.ap_drop:.4f}")
-    checked = f"checked against {result.original or model}" if result.cases else "not verified"
-    say(f"wrote {output} ({', '.join([result.precision, *changes, checked])})")
-    if result.original:
-        say(f"the original is kept as {result.original}")
-
-
 def convert(
+    context: typer.Context,
     model: options.OnnxModel,
-    output: options.Output,
+    path: options.Output,
     precision: Annotated[
         Literal["fp32", "fp16", "bf16", "int8"] | None,
         typer.Option(help="Put this precision into the graph. int8 is calibrated on --inputs."),
@@ -56,7 +34,6 @@ def convert(
     fp16_io: Annotated[
         bool, typer.Option("--fp16-io", help="Let inputs and outputs be float16 too.")
     ] = False,
-    json: options.Json = False,
     inputs: options.Inputs = None,
     verify: Annotated[bool, typer.Option(help="Compare the result with its source.")] = True,
     tolerance: options.Tolerance = None,
@@ -83,7 +60,7 @@ def convert(
     ] = False,
     normalize: options.Normalize = None,
     resize: options.Resize = None,
-    plugin: options.Plugins = None,
+    plugins: options.Plugins = None,
     target: Annotated[
         Literal["cpu"] | None, typer.Option(help="Write the graph that `load` runs on a CPU.")
     ] = None,
@@ -115,41 +92,34 @@ def convert(
     further: Annotated[
         list[str] | None, typer.Argument(metavar="NAME", help="Further names after --outputs.")
     ] = None,
-) -> None:
+) -> object:
     """Change an ONNX model's precision or operators, cut or fold it, and check the result."""
     if not (precision or ops or outputs or fold or target or detector):
         raise typer.BadParameter("say what to change, such as --precision, --target or --outputs")
     model, outputs = _sort_out(model, outputs or [], further or [])
     from opgraft.api import convert as converter
 
+    arguments = options.given(
+        context,
+        model=model,
+        outputs=outputs,
+        further=None,
+        classes=options.read_classes(classes),
+        settings=options.read_arguments(settings),
+    )
     with progress_bar() as progress:
-        result = converter.convert(
-            model,
-            output,
-            precision=precision,
-            ops=ops,
-            fp16_io=fp16_io,
-            inputs=inputs or None,
-            verify=verify,
-            tolerance=tolerance,
-            keep_fp32=keep_fp32 or (),
-            progress=progress,
-            min_cosine=min_cosine,
-            outputs=outputs,
-            fold=fold,
-            normalize=normalize,
-            resize=resize,
-            plugins=plugin or (),
-            target=target,
-            annotations=annotations,
-            images=images,
-            max_drop=max_drop,
-            detector=detector,
-            classes=options.read_classes(classes),
-            settings=options.read_arguments(settings),
-        )
-    if json:
-        return print_json(result)
+        result = converter.convert(**arguments, progress=progress)
+    for line in result.preparation:
+        say(f"images: {line}")
+    check_summary(result)
+    if int8 := result.calibration:
+        samples = f"{int8.samples} samples, {int8.held_out} held out"
+        say(f"calibration: {int8.method} ranges of {samples}")
+        say(f"in INT8: {int8.layers} layers, with {int8.share:.1%} of the work that could be")
+        if count := len(int8.seven_bit_layers):
+            say(f"{count} of them have 7-bit weights, for ONNX Runtime on CPUs without VNNI")
+    if result.ap_drop is not None:
+        say(f"AP lost on the annotated images: {result.ap_drop:.4f}")
     changes = {
         "now a detector": detector,
         f"{result.inlined_nodes} nodes inlined": ops == "standard",
@@ -157,4 +127,9 @@ def convert(
         f"{result.removed_nodes} nodes removed": outputs or fold,
         "for a CPU": target,
     }
-    _show(result, model, output, [text for text, asked in changes.items() if asked])
+    done = [text for text, asked in changes.items() if asked]
+    checked = f"checked against {result.original or model}" if result.cases else "not verified"
+    say(f"wrote {path} ({', '.join([result.precision, *done, checked])})")
+    if result.original:
+        say(f"the original is kept as {result.original}")
+    return result

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from opgraft.cli import options
 from opgraft.cli.output.display import note, table
-from opgraft.cli.output.json_document import Failure, print_json
+from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import MismatchError
 
 
@@ -24,21 +23,14 @@ def demo(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write into.")
     ] = Path("out"),
-    json: options.Json = False,
-) -> None:
+) -> object:
     """Try our operators and a small trained detector, with no PyTorch and no download."""
     from opgraft.demo.steps import run_demo
 
     result = run_demo(output, inputs, note)
-    if json:
-        faults = "; ".join(f"{s.step}: {s.result}" for s in result.steps if not s.passed)
-        print_json(result, None if result.passed else Failure(MismatchError.kind, faults))
-    else:
-        rows = [
-            (s.step, s.where, s.result if s.passed else f"FAILED: {s.result}") for s in result.steps
-        ]
-        table(
-            ("step", "where", "result"),
-            [*rows, ("files", output, ", ".join(Path(f).name for f in result.files))],
-        )
-    raise typer.Exit(0 if result.passed else 1)
+    rows = [(s.step, s.where, "FAILED: " * (not s.passed) + s.result) for s in result.steps]
+    names = ", ".join(Path(file).name for file in result.files)
+    table(("step", "where", "result"), [*rows, ("files", output, names)])
+    if faults := "; ".join(f"{s.step}: {s.result}" for s in result.steps if not s.passed):
+        fail(Failure(MismatchError.kind, faults))
+    return result

@@ -1,16 +1,16 @@
 """`opgraft evaluate`."""
 
 import functools
+import json
 import math
-from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.output.display import note, progress_bar, say, table
-from opgraft.cli.output.json_document import Failure, print_json
+from opgraft.cli.output.display import formatted, progress_bar, say, table
+from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import MismatchError
 
 _TITLES = {"box_ap": "box AP", "mask_ap": "mask AP", "keypoint_ap": "keypoint AP"}
@@ -18,7 +18,7 @@ _TITLES = {"box_ap": "box AP", "mask_ap": "mask AP", "keypoint_ap": "keypoint AP
 
 def _show(models: list[Path], found: list[Any]) -> None:
     def figure(scores: Any, metric: str) -> str:
-        return "" if (value := getattr(scores, metric)) is None else f"{value:.4f}"
+        return formatted(getattr(scores, metric), ".4f")
 
     metrics = [metric for metric in _TITLES if any(figure(one, metric) for one in found)]
     columns = [(number, metric) for metric in metrics for number in range(len(found))]
@@ -62,10 +62,9 @@ def evaluate(
     ] = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
-    plugin: options.Plugins = None,
+    plugins: options.Plugins = None,
     allow_host_code: options.HostCode = False,
-    json: options.Json = False,
-) -> None:
+) -> object:
     """Measure the average precision of detectors on annotated images."""
     if max_drop is not None and (len(models) < 2 or math.isnan(max_drop)):
         raise typer.BadParameter("it needs a number, and two models", param_hint="--max-drop")
@@ -81,23 +80,16 @@ def evaluate(
     with progress_bar() as progress:
         for number, model in enumerate(models):
             step = functools.partial(progress, f"evaluating {model}")
-            found.append(dataset.evaluate(model, step, plugins=plugin or (), **loading))
+            found.append(dataset.evaluate(model, step, plugins=plugins or (), **loading))
             if paths:
-                files.write_bytes(paths[number], dumps(found[-1].results).encode())
-    drops = [found[0].drop_to(one) for one in found]
-    losses = [
-        f"{model} loses {drop:.4f} of AP against {models[0]}, and --max-drop is {max_drop:g}"
-        for model, drop in zip(models, drops, strict=True)
-        if max_drop is not None and drop > max_drop
-    ]
-    if json:
-        rows = [
-            {"model": model, "drop": drop} | {k: v for k, v in vars(one).items() if k != "results"}
-            for model, drop, one in zip(models, drops, found, strict=True)
-        ]
-        print_json({"models": rows}, Failure(MismatchError.kind, losses[0]) if losses else None)
-    else:
-        _show(models, found)
-    for loss in losses:
-        note(f"error: {loss}")
-    raise typer.Exit(1 if losses else 0)
+                files.write_bytes(paths[number], json.dumps(found[-1].results).encode())
+    _show(models, found)
+    rows = []
+    for model, scores in zip(models, found, strict=True):
+        drop = found[0].drop_to(scores)
+        if max_drop is not None and drop > max_drop:
+            loss = f"{model} loses {drop:.4f} of AP against {models[0]}"
+            fail(Failure(MismatchError.kind, f"{loss}, and --max-drop is {max_drop:g}"))
+        figures = {name: value for name, value in vars(scores).items() if name != "results"}
+        rows.append({"model": model, "drop": drop} | figures)
+    return {"models": rows}

@@ -1,33 +1,12 @@
 """`opgraft export`."""
 
-import contextlib
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from opgraft.cli import options
 from opgraft.cli.output.display import check_summary, progress_bar, say, table
-from opgraft.cli.output.json_document import print_json
-
-
-def _load_named(
-    name: str,
-    checkpoint: Path | None,
-    classes: str | None,
-    inputs: list[Path] | None,
-    texts: dict[str, str],
-) -> Any:
-    from opgraft.detection.export.by_name import load_detector
-    from opgraft.exporter.module.factory import as_written
-
-    settings = {key: as_written(text) for key, text in texts.items()}
-    if own := settings.keys() & {"checkpoint", "classes", "inputs"}:
-        raise typer.BadParameter(f"pass {min(own)} as --{min(own)}", param_hint="--arg")
-    names = options.read_classes(classes)
-    with contextlib.redirect_stdout(sys.stderr):
-        return load_detector(name, checkpoint=checkpoint, classes=names, inputs=inputs, **settings)
 
 
 def export(
@@ -68,7 +47,8 @@ def export(
         typer.Option(help="The version of ONNX's operators, from 11. Default: 18, or 22 for bf16."),
     ] = None,
     precision: Annotated[
-        options.Precision, typer.Option(help="fp16 and bf16 keep float32 inputs and outputs.")
+        Literal["fp32", "fp16", "bf16"],
+        typer.Option(help="fp16 and bf16 keep float32 inputs and outputs."),
     ] = "fp32",
     verify: Annotated[bool, typer.Option(help="Compare the file with the module.")] = True,
     tolerance: options.Tolerance = None,
@@ -77,8 +57,7 @@ def export(
         bool, typer.Option(help="Keep a detector's example images in the file, for verify.")
     ] = False,
     plugins: options.Plugins = None,
-    json: options.Json = False,
-) -> None:
+) -> object:
     """Export a detector or any PyTorch module to ONNX, and check it."""
     path, _, name = factory.rpartition(":")
     is_named = factory.startswith(("torchvision:", "hf:"))
@@ -94,42 +73,41 @@ def export(
         )
     texts = options.read_arguments(arguments)
     from opgraft.api import export as exporter
+    from opgraft.detection.export.by_name import load_detector
     from opgraft.detection.export.recipe import is_detector
     from opgraft.detection.models.detector import Detector
-    from opgraft.exporter.module.factory import call_factory, check_replaceable
-    from opgraft.support import files
+    from opgraft.exporter.module.factory import as_written, call_factory, check_replaceable
 
-    with files.job():
-        check_replaceable(output)
-        if is_named:
-            detector = _load_named(factory, checkpoint, classes, inputs, texts)
-            made = {"module": detector, "example_inputs": inputs}
-        else:
-            made = call_factory(path, name, texts)
-            if inputs and not is_detector(made["module"]):
-                raise typer.BadParameter("it is only for a detector", param_hint="--inputs")
-            made["example_inputs"] = inputs or made["example_inputs"]
-        if assumed := made["module"].assumed if isinstance(made["module"], Detector) else {}:
-            say("assumed, since a checkpoint does not hold them; change any with --arg NAME=VALUE:")
-            for key, value in assumed.items():
-                say(f"  {key}={str(value).replace(' ', '')}")
-        if opset is not None:
-            made["opset"] = opset
-        # What the module prints must not end up in a JSON report.
-        with progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
-            result = exporter.export(
-                **made,
-                path=output,
-                precision=precision,
-                verify=verify,
-                tolerance=tolerance,
-                keep_fp32=keep_fp32 or (),
-                progress=progress,
-                plugins=plugins,
-                store_images=store_images,
-            )
-    if json:
-        return print_json({**vars(result), "assumed": assumed})
+    check_replaceable(output)
+    if is_named:
+        if own := texts.keys() & {"checkpoint", "classes", "inputs"}:
+            raise typer.BadParameter(f"pass {min(own)} as --{min(own)}", param_hint="--arg")
+        settings: dict[str, Any] = {key: as_written(text) for key, text in texts.items()}
+        settings |= {"checkpoint": checkpoint, "classes": options.read_classes(classes)}
+        made: dict[str, Any] = {"module": load_detector(factory, inputs=inputs, **settings)}
+    else:
+        made = call_factory(path, name, texts)
+        if inputs and not is_detector(made["module"]):
+            raise typer.BadParameter("it is only for a detector", param_hint="--inputs")
+    made["example_inputs"] = inputs or made.get("example_inputs")
+    if opset is not None:
+        made["opset"] = opset
+    if assumed := made["module"].assumed if isinstance(made["module"], Detector) else {}:
+        say("assumed, since a checkpoint does not hold them; change any with --arg NAME=VALUE:")
+        for key, value in assumed.items():
+            say(f"  {key}={str(value).replace(' ', '')}")
+    with progress_bar() as progress:
+        result = exporter.export(
+            **made,
+            path=output,
+            precision=precision,
+            verify=verify,
+            tolerance=tolerance,
+            keep_fp32=keep_fp32 or (),
+            progress=progress,
+            plugins=plugins,
+            store_images=store_images,
+        )
     rows = [
         (role, s.name, s.dtype, s.shape_text)
         for role, specs in (("input", result.inputs), ("output", result.outputs))
@@ -147,3 +125,4 @@ def export(
         say(f"the file holds copies of {result.stored_images} example image(s), which verify uses")
     unchecked = "" if verify else ", not verified"
     say(f"wrote {output} ({result.precision}, {result.custom_nodes} opgraft nodes{unchecked})")
+    return vars(result) | {"assumed": assumed}

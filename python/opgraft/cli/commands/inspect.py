@@ -3,14 +3,13 @@
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
 from opgraft.cli import options
 from opgraft.cli.output.display import note, say, table
-from opgraft.cli.output.json_document import print_json
 
 _ROLES = {"inputs": "input", "defaults": "input with a default", "outputs": "output"}
 _MOST_FILES_NAMED = 8
-_UNITS = ("GB", 10**9), ("MB", 10**6), ("kB", 10**3), ("bytes", 1)
 
 
 def _pairs(values: dict[str, Any]) -> str:
@@ -21,11 +20,6 @@ def _fact(value: object) -> str:
     if isinstance(value, dict):
         return _pairs(value)
     return ", ".join(value) if isinstance(value, list) else str(value)
-
-
-def _size(count: int) -> str:
-    unit, scale = next(u for u in _UNITS if count >= u[1] or u[1] == 1)
-    return f"{count / scale:.{int(scale > 1)}f} {unit}"
 
 
 def _typed(tensors: list[dict[str, Any]], named: bool = False) -> str:
@@ -55,25 +49,21 @@ def _detector(record: dict[str, Any]) -> dict[str, object]:
 
 def inspect(
     model: options.Model,
-    json: options.Json = False,
     layers: Annotated[
         bool, typer.Option("--layers", help="Also list every node, with its types and shapes.")
     ] = False,
-    plugin: options.Plugins = None,
+    plugins: options.Plugins = None,
     allow_host_code: options.HostCode = False,
-) -> None:
+) -> object:
     """Show a model's tensors, operators, weights and opsets, or an engine's manifest."""
     from opgraft.doctor import inspection
     from opgraft.engine.profiles import shape_text
     from opgraft.onnx_model.tensors import describe_shape
 
-    facts = inspection.inspect(
-        model, layers=layers, plugins=plugin, allow_host_code=allow_host_code
-    )
-    if (plugin or allow_host_code) and "opset" in facts:
+    report = inspection.inspect(model, layers, plugins, allow_host_code)
+    if (plugins or allow_host_code) and "opset" in report:
         note("warning: --plugin and --allow-host-code have no effect, as they are for engines")
-    if json:
-        return print_json(facts)
+    facts = dict(report)
     facts.pop("size_limits", None)  # as stored; "limits" has them in words
     if record := facts.pop("detections", None):
         facts |= _detector(record)
@@ -82,7 +72,7 @@ def inspect(
         facts["external_data"] = f"{len(data)} files, from {data[0]} to {data[-1]}"
     weights = facts.pop("weights", {"types": {}})
     if "bytes" in weights:
-        facts["weights"] = f"{_size(weights['bytes'])}, {weights['elements']:,} elements"
+        facts["weights"] = f"{filesize.decimal(weights['bytes'])}, {weights['elements']:,} elements"
     tables = {
         ("", "tensor", "type", "shape"): [
             (role, t["name"], t.get("type", t["dtype"]), describe_shape(t["shape"]))
@@ -91,17 +81,17 @@ def inspect(
         ],
         ("profile", "input", "min", "opt", "max"): [
             (number, name, *map(shape_text, limits.values()))
-            for number, profile in enumerate(facts.pop("profiles"))
+            for number, profile in enumerate(facts.pop("profiles", ()))
             for name, limits in profile.items()
         ],
         ("operator", "nodes"): list(facts.pop("operators", {}).items()),
         ("weights", "tensors", "elements", "size"): [
-            (name, total["tensors"], f"{total['elements']:,}", _size(total["bytes"]))
+            (name, total["tensors"], f"{total['elements']:,}", filesize.decimal(total["bytes"]))
             for name, total in weights["types"].items()
         ],
         ("node", "operator", "implementation", "options"): [
             (n["name"], n["op_type"], n["implementation"], _pairs(n["options"]))
-            for n in facts.pop("nodes")
+            for n in facts.pop("nodes", ())
         ],
         ("node", "operator", "module", "inputs", "outputs"): [
             (
@@ -121,3 +111,4 @@ def inspect(
         if rows:
             say("")
             table(headers, rows)
+    return report

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from opgraft.cli import options
-from opgraft.cli.output.display import note, progress_bar, say
-from opgraft.cli.output.json_document import Failure, of_error, print_json
+from opgraft.cli.output.display import progress_bar, say
+from opgraft.cli.output.json_document import Failure, fail, of_error
 
 
 def predict(
@@ -27,10 +27,9 @@ def predict(
     min_score: Annotated[float, typer.Option(min=0, max=1, help="The lowest score to keep.")] = 0.5,
     device: options.Device = "auto",
     threads: options.Threads = None,
-    plugin: options.Plugins = None,
+    plugins: options.Plugins = None,
     allow_host_code: options.HostCode = False,
-    json: options.Json = False,
-) -> None:
+) -> object:
     """Find objects in images and videos, and draw them on a copy of each."""
     from opgraft.detection import saving
     from opgraft.detection.frames import FailedSource, read_frames
@@ -43,7 +42,7 @@ def predict(
         for item in stream:
             if isinstance(item, FailedSource):
                 failures.append(of_error(item.error))
-                note(f"error: {failures[-1].message}")
+                fail(failures[-1])
                 continue
             found = item[1]
             frames[found.source] += 1
@@ -53,16 +52,14 @@ def predict(
             yield item
 
     with contextlib.ExitStack() as stack:
-        predictor = open_predictor(stack, model, min_score, plugins=plugin or (), **loading)
+        predictor = open_predictor(stack, model, min_score, plugins=plugins or (), **loading)
         copies = saving.plan_copies(sources, output)
         progress = stack.enter_context(progress_bar())
         saving.save_all(reported(predictor.stream(read_frames(copies))), copies, output)
     results = output / saving.RESULTS if frames else None
-    if json:
-        report = {"results": results, "sources": len(frames), "frames": frames.total()}
-        print_json(report | {"objects": objects, "failures": failures}, next(iter(failures), None))
-    elif frames:
+    if frames:
         counts = ", ".join(f"{count} {name}" for name, count in objects.most_common())
         say(f"found with a score of at least {min_score:g}: {counts or 'nothing'}")
         say(f"wrote {results} and drawn copies of {len(frames)} of {len(copies)} files")
-    raise typer.Exit(1 if failures else 0)
+    report = {"results": results, "sources": len(frames), "frames": frames.total()}
+    return report | {"objects": objects, "failures": failures}

@@ -7,7 +7,7 @@ import typer
 
 from opgraft.cli import options
 from opgraft.cli.output.display import note, progress_bar, say
-from opgraft.cli.output.json_document import Failure, print_json
+from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import about
 
 
@@ -25,20 +25,19 @@ def run(
     ],
     device: options.Device = "auto",
     threads: options.Threads = None,
-    plugin: options.Plugins = None,
+    plugins: options.Plugins = None,
     allow_host_code: options.HostCode = False,
-    json: options.Json = False,
     normalize: options.Normalize = None,
     resize: options.Resize = None,
-) -> None:
+) -> object:
     """Run a model on NumPy files or images, and save its results."""
     from opgraft.inputs import batch
     from opgraft.inputs.samples import Samples
     from opgraft.runtime.loader import load
 
-    outcomes, failures = [], []
+    outcomes = []
     with load(
-        model, device=device, threads=threads, plugins=plugin or (), allow_host_code=allow_host_code
+        model, device=device, threads=threads, plugins=plugins, allow_host_code=allow_host_code
     ) as loaded:
         samples = Samples(
             inputs, loaded, normalize=normalize, resize=resize, outputs=loaded.outputs
@@ -51,22 +50,18 @@ def run(
                 for conversion in outcome.conversions:
                     note(f"{outcome.input}: {conversion}")
                 if outcome.error and outcome.kind:
-                    failures.append(Failure(outcome.kind, about(outcome.input, outcome.error)))
-                    note(f"error: {failures[-1].message}")
-    if json:
-        report = {
-            "runtime": loaded.runtime,
-            "implementations": loaded.implementations,
-            "preparation": samples.preparation,
-            "runs": outcomes,
-        }
-        print_json(report, next(iter(failures), None))
+                    fail(Failure(outcome.kind, about(outcome.input, outcome.error)))
+    say("; ".join([loaded.runtime, *sorted(set(loaded.implementations.values()))]))
+    for line in samples.preparation:
+        say(f"images: {line}")
+    if samples.many:
+        written = sum(not outcome.error for outcome in outcomes)
+        say(f"wrote {written} of {len(outcomes)} results to {output}")
     else:
-        say("; ".join([loaded.runtime, *sorted(set(loaded.implementations.values()))]))
-        for line in samples.preparation:
-            say(f"images: {line}")
-        if samples.many:
-            say(f"wrote {len(outcomes) - len(failures)} of {len(outcomes)} results to {output}")
-        else:
-            say(f"wrote {output}: {', '.join(f'{n} {t}' for n, t in outcomes[0].tensors.items())}")
-    raise typer.Exit(1 if failures else 0)
+        say(f"wrote {output}: {', '.join(f'{n} {t}' for n, t in outcomes[0].tensors.items())}")
+    return {
+        "runtime": loaded.runtime,
+        "implementations": loaded.implementations,
+        "preparation": samples.preparation,
+        "runs": outcomes,
+    }

@@ -7,12 +7,12 @@ import typer
 
 from opgraft.cli import options
 from opgraft.cli.output.display import note, say
-from opgraft.cli.output.json_document import print_json
 
 
 def triton(
+    context: typer.Context,
     model: options.Model,
-    output: Annotated[
+    repository: Annotated[
         Path, typer.Option("--output", "-o", metavar="REPOSITORY", help="The model repository.")
     ],
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
@@ -25,7 +25,6 @@ def triton(
         str | None, typer.Option(help="The server image for the printed command.")
     ] = None,
     plugins: options.Plugins = None,
-    json: options.Json = False,
     target: Annotated[
         Literal["cpu", "gpu"] | None,
         typer.Option(help="cpu: for a server without a GPU, with the graph that is fastest there."),
@@ -34,29 +33,18 @@ def triton(
         list[str] | None,
         typer.Option("--inputs", "-i", help="Photographs on which to test a detector's batches."),
     ] = None,
-) -> None:
+) -> object:
     """Write a model repository for Triton Inference Server."""
-    from opgraft.triton.repository import IMAGE, write_repository
+    from opgraft.triton.repository import write_repository
 
-    result = write_repository(
-        model,
-        output,
-        name=name,
-        version=model_version,
-        max_batch_size=max_batch_size,
-        image=image or IMAGE,
-        plugins=plugins,
-        target=target,
-        inputs=inputs or (),
-    )
+    result = write_repository(**options.given(context, version=model_version, model_version=None))
     for remark in result.notes:
         note(f"warning: {remark}")
-    if json:
-        return print_json(result)
     batching = (
         f"no batching, because {result.why_no_batching}"
         if result.why_no_batching
         else f"dynamic batching up to {result.max_batch_size}"
     )
-    say(f"wrote {output / result.name} ({result.backend} backend, {batching})")
+    say(f"wrote {repository / result.name} ({result.backend} backend, {batching})")
     say(f"Start the server with:\n{result.command}")
+    return result

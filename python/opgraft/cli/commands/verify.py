@@ -1,19 +1,22 @@
 """`opgraft verify`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from opgraft.cli import options
 from opgraft.cli.output.display import ROUNDINGS, comparison_table, note, progress_bar, say, table
-from opgraft.cli.output.json_document import Failure, print_json
+from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import MismatchError
 
 if TYPE_CHECKING:
     from opgraft.verification.reports import Report
 
-_NOTHING_SHOWN = "the comparison showed nothing; the warnings say why"
+
+def _layer_row(layer: Any) -> tuple[object, ...]:
+    figures = f"{layer.error:.1e}", f"{layer.inherited:.1e}", f"{layer.peak:.3g}"
+    return layer.node, layer.op_type, layer.module, *figures, layer.event
 
 
 def _show(report: "Report") -> None:
@@ -24,21 +27,8 @@ def _show(report: "Report") -> None:
         say(f"images:    {line}")
     say("")
     if report.layers:
-        table(
-            ("node", "operator", "module", "error", "of its inputs", "peak", ""),
-            (
-                (
-                    v.node,
-                    v.op_type,
-                    v.module,
-                    f"{v.error:.1e}",
-                    f"{v.inherited:.1e}",
-                    f"{v.peak:.3g}",
-                    v.event,
-                )
-                for v in report.layers
-            ),
-        )
+        headers = "node", "operator", "module", "error", "of its inputs", "peak", ""
+        table(headers, map(_layer_row, report.layers))
         say("")
     comparison_table(report.cases)
     if report.culprit:
@@ -48,24 +38,23 @@ def _show(report: "Report") -> None:
             say(f"{title}: {fact}")
     used = sorted({output.tolerance or 0 for case in report.cases for output in case.outputs})
     at = " to ".join(dict.fromkeys(f"{t:g}" for t in (used[:1] + used[-1:] or [report.tolerance])))
-    if report.unchecked and not any(case.failures for case in report.cases):
+    if report.passed:
+        say(f"passed at tolerance {at}")
+    elif failed := next((case for case in report.cases if case.failures), None):
+        say(f"FAILED at tolerance {at}")
+        fail(Failure(MismatchError.kind, f"{failed.label}: {failed.failures[0]}"))
+    elif report.unchecked:
         say(f"FAILED: {len(report.unchecked)} not checked; the others are within tolerance {at}")
-    elif report.passed or any(case.failures for case in report.cases):
-        say(f"{'passed' if report.passed else 'FAILED'} at tolerance {at}")
     else:
-        say(f"FAILED: {_NOTHING_SHOWN}")
-
-
-def _failure(report: "Report") -> Failure | None:
-    for case in report.cases:
-        if case.failures:
-            return Failure(MismatchError.kind, f"{case.label}: {case.failures[0]}")
-    if report.unchecked:
-        return Failure(report.unchecked[0].kind, report.unchecked[0].error)
-    return None if report.passed else Failure(MismatchError.kind, _NOTHING_SHOWN)
+        problem = "the comparison showed nothing; the warnings say why"
+        say(f"FAILED: {problem}")
+        fail(Failure(MismatchError.kind, problem))
+    for unchecked in report.unchecked:
+        fail(Failure(unchecked.kind, unchecked.error))
 
 
 def verify(
+    context: typer.Context,
     model: options.Model,
     inputs: options.Inputs = None,
     expect: Annotated[
@@ -79,8 +68,8 @@ def verify(
     ] = None,
     normalize: options.Normalize = None,
     resize: options.Resize = None,
-    shape: options.Shapes = None,
-    value_range: options.Ranges = None,
+    shapes: options.Shapes = None,
+    ranges: options.Ranges = None,
     device: options.Device = "auto",
     onnx_path: Annotated[
         Path | None,
@@ -91,9 +80,8 @@ def verify(
         ),
     ] = None,
     tolerance: options.Tolerance = None,
-    plugin: options.Plugins = None,
+    plugins: options.Plugins = None,
     allow_host_code: options.HostCode = False,
-    json: options.Json = False,
     layers: Annotated[
         bool,
         typer.Option(
@@ -104,14 +92,20 @@ def verify(
         Path | None,
         typer.Option(metavar="FILE", help="Draw the error along the graph, as .png, .svg or .pdf."),
     ] = None,
-) -> None:
+) -> object:
     """Compare a model or an engine with a reference, and show the worst errors.
 
     The reference is what you name with --expect or --against. Without those, it is the model that
     this one was converted or built from, or else the model's own graph in float32. The report says
     which. Without --inputs, the inputs are generated.
     """
-    shapes, ranges = options.read_shapes(shape), options.read_ranges(value_range)
+    arguments = options.given(
+        context,
+        shapes=options.read_shapes(shapes),
+        ranges=options.read_ranges(ranges),
+        layers=layers or plot is not None,
+        plot=None,
+    )
     options.check_plot(plot)
     if expect and (against or not inputs):
         remedy = "give either it or --against" if against else "add the --inputs that gave them"
@@ -122,29 +116,10 @@ def verify(
     if plot:
         files.check_writable(plot, model)
     with progress_bar() as progress:
-        report = verification.verify(
-            model,
-            inputs or None,
-            device=device,
-            onnx_path=onnx_path,
-            shapes=shapes,
-            tolerance=tolerance,
-            plugins=plugin or (),
-            allow_host_code=allow_host_code,
-            on_conversion=note,
-            layers=layers or plot is not None,
-            progress=progress,
-            expect=expect,
-            against=against,
-            ranges=ranges,
-            normalize=normalize,
-            resize=resize,
-        )
+        report = verification.verify(**arguments, on_conversion=note, progress=progress)
     if plot:
         from opgraft.cli.output.plots import plot_layers
 
         plot_layers(plot, report)
-    for unchecked in report.unchecked:
-        note(f"error: {unchecked.error}")
-    print_json(report, _failure(report)) if json else _show(report)
-    raise typer.Exit(0 if report.passed else 1)
+    _show(report)
+    return report

@@ -1,15 +1,52 @@
-"""Tables, notes, progress and JSON. Names from users' files are shown as plain text."""
+"""Text, tables and progress. Names from users' files are shown as plain text."""
 
+import ast
 import contextlib
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from opgraft.cli.output.flags import with_flags
-
 # Every control character but the newline, and bytes of file names that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]")
+_ARGUMENT = re.compile(r"`(\w+)(?:=([^`]+))?`")
+
+_options: dict[str, Any] = {}  # those of the running command, by their names in Python
+_quiet = False
+
+
+def start(parameters: Iterable[Any], quiet: bool) -> None:
+    """Begin a command with these parameters. If `quiet`, only its notes are shown."""
+    global _quiet
+    _quiet = quiet
+    _options.clear()
+    for option in parameters:
+        if option.param_type_name == "option":
+            name = option.opts[0].removeprefix("--").replace("-", "_")
+            # A flag that can be repeated is a list in Python: `--plugin` is `plugins`.
+            _options.update(dict.fromkeys([f"{name}s", name, option.name], option))
+
+
+def _as_flag(match: re.Match[str]) -> str:
+    name, value = match.groups()
+    if name not in _options:
+        return match[0]
+    option = _options[name]
+    flag = str(option.opts[0])
+    if value is None or value == "True":
+        return flag
+    if value == "False":
+        return str(option.secondary_opts[0]) if option.secondary_opts else f"no {flag}"
+    with contextlib.suppress(ValueError, SyntaxError):
+        if isinstance(text := ast.literal_eval(value), str):
+            return f"{flag} {shlex.quote(text)}"
+    return flag + " " + value.strip("[]'\"")
+
+
+def with_flags(message: str) -> str:
+    """Messages name Python's arguments in backticks. On the command line, those become flags."""
+    return _ARGUMENT.sub(_as_flag, message)
 
 
 def plain(value: object) -> str:
@@ -17,7 +54,8 @@ def plain(value: object) -> str:
 
 
 def say(text: object) -> None:
-    print(with_flags(plain(text)))
+    if not _quiet:
+        print(with_flags(plain(text)))
 
 
 def note(text: object) -> None:
@@ -26,6 +64,8 @@ def note(text: object) -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    if _quiet:
+        return
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -65,32 +105,33 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         )
 
 
-def comparison_table(cases: Iterable[Any]) -> None:
-    def verdict(output: Any) -> str:
-        if not output.passed:
-            return f"FAILED: {output.problem or f'{output.wrong} wrong'}"
-        if not output.compared:
-            return "random, not compared"
+def formatted(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _verdict(output: Any) -> str:
+    if not output.passed:
+        return f"FAILED: {output.problem or f'{output.wrong} wrong'}"
+    if not output.compared:
+        return "random, not compared"
+    remarks = []
+    if output.paired is not None:
+        remarks.append(f"{output.paired} of {output.paired + output.unpaired} pair")
+    if output.witnesses:
         counts = {"tied choice": output.ties, "unstable value": output.sensitive}
         named = (f"{name} x{counts[name]}" if name in counts else name for name in output.witnesses)
-        excused = f"witness: {', '.join(named)}" if output.witnesses else ""
-        if output.paired is not None:
-            pairs = f"{output.paired} of {output.paired + output.unpaired} pair"
-            excused = f"{pairs}; {excused}" if excused else pairs
-        return f"ok ({excused})" if excused else "ok"
+        remarks.append(f"witness: {', '.join(named)}")
+    return f"ok ({'; '.join(remarks)})" if remarks else "ok"
 
-    def number(value: float | None) -> str | None:
-        return None if value is None else f"{value:.6g}"
 
+def comparison_table(cases: Iterable[Any]) -> None:
     def row(label: str, o: Any) -> tuple[object, ...]:
-        worst = (
-            (None,) * 4
-            if o.index is None
-            else (f"{o.error:.2e}", list(o.index), number(o.actual), number(o.expected))
-        )
-        cosine = None if o.cosine is None else f"{o.cosine:.6f}"
-        top1 = None if o.top1 is None else f"{o.top1:.1%}"
-        return label, o.name, *worst, o.precision, cosine, top1, verdict(o)
+        worst: tuple[object, ...] = ("",) * 4
+        if o.index is not None:
+            values = formatted(o.actual, ".6g"), formatted(o.expected, ".6g")
+            worst = f"{o.error:.2e}", list(o.index), *values
+        likeness = formatted(o.cosine, ".6f"), formatted(o.top1, ".1%")
+        return label, o.name, *worst, o.precision, *likeness, _verdict(o)
 
     headers = "case", "output", "worst error", "at", "got", "expected", "held to", "cosine", "top-1"
     table((*headers, "result"), (row(c.label, output) for c in cases for output in c.outputs))
@@ -111,7 +152,6 @@ def check_summary(result: Any) -> None:
         where = f" in {kept.module}" if kept.module else ""
         by_reason.setdefault(kept.reason, []).append(f"{kept.node} ({kept.op_type}{where})")
     for reason, names in by_reason.items():
-        more = f" and {len(names) - _MOST_NAMES} more (--json lists all)" * (
-            len(names) > _MOST_NAMES
-        )
+        rest = names[_MOST_NAMES:]
+        more = f" and {len(rest)} more (--json lists all)" if rest else ""
         say(f"kept in float32, since {reason}: {', '.join(names[:_MOST_NAMES])}{more}")

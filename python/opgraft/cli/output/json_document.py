@@ -13,11 +13,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opgraft.cli.output.flags import with_flags
+from opgraft.cli.output.display import note, with_flags
 from opgraft.errors import DependencyError, FileError, MissingFileError, OpgraftError
 
 INTERRUPTED = 128 + signal.SIGINT
 _USAGE = 2
+
+report: dict[str, Any] = {}  # of the running command
 
 _KINDS_OF_BUILT_INS = {
     FileNotFoundError: MissingFileError.kind,
@@ -35,7 +37,7 @@ class Failure:
     message: str
 
 
-CRASH = Failure(
+_CRASH = Failure(
     "crash",
     "the process was killed, or crashed in compiled code; see its exit status and standard error",
 )
@@ -49,20 +51,15 @@ def _kind(error: BaseException | None) -> str | None:
     return next((kind for t, kind in _KINDS_OF_BUILT_INS.items() if isinstance(error, t)), None)
 
 
-def _of_exit(stop: SystemExit) -> Failure:
-    if stop.code == INTERRUPTED:
-        return of_error(KeyboardInterrupt())
-    # Typer shows a usage error, and exits while it is handling it.
-    if stop.code == _USAGE and (word := getattr(stop.__context__, "format_message", None)):
-        return Failure("usage", word())
-    return Failure(OpgraftError.kind, f"the command stopped with {stop!r}; see standard error")
-
-
 def of_error(error: BaseException) -> Failure:
-    if isinstance(error, SystemExit):
-        return _of_exit(error)
-    if isinstance(error, KeyboardInterrupt):
+    code = error.code if isinstance(error, SystemExit) else None
+    if isinstance(error, KeyboardInterrupt) or code == INTERRUPTED:
         return Failure("interrupted", "the command was interrupted")
+    # Typer shows a usage error, and exits while it is handling it.
+    if code == _USAGE and (word := getattr(error.__context__, "format_message", None)):
+        return Failure("usage", word())
+    if isinstance(error, SystemExit):
+        return Failure(OpgraftError.kind, f"the command stopped with {error!r}; see standard error")
     if isinstance(error, OpgraftError):
         message = with_flags(str(error))
     elif isinstance(error, MemoryError):
@@ -77,18 +74,25 @@ def of_error(error: BaseException) -> Failure:
     return Failure(_kind(error) or "unexpected", message)
 
 
+def fail(failure: Failure) -> None:
+    """Show a failure that does not stop the command. The first one goes into its report."""
+    note(f"error: {failure.message}")
+    report.setdefault("error", failure)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
 def _jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {
-            field.name: _jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
+        value = fields_of(value)
     if isinstance(value, Mapping):
         return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_jsonable(item) for item in value]
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
-        value = value.tolist()
-        return _jsonable(value) if isinstance(value, list | float) else value
+        return _jsonable(value.tolist())
     # JSON has no NaN or infinity.
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -97,54 +101,31 @@ def _text(document: object) -> str:
     return json.dumps(_jsonable(document), indent=2, default=str)
 
 
-_documents: list[dict[str, Any]] = []  # that of the running command, if it has one
-
-
-def print_json(report: object, failure: Failure | None = None) -> None:
-    """Give the command's report. It is printed when the command ends."""
-    document = _jsonable(report) | ({"error": failure} if failure else {})
-    if _documents:
-        _documents[-1].update(document)
-    else:
-        print(_text(document))
-
-
 @contextlib.contextmanager
-def _reporting_a_crash() -> Iterator[None]:
-    """A process that is killed can print nothing, so a shell waits to do that for it."""
-    command = ["/bin/sh", "-c", 'read -r _ || printf "%s\\n" "$0"', _text({"error": CRASH})]
-    # In a session of its own, signals for the whole group pass it by.
-    shell = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    owner = os.getpid()
-    try:
-        yield
-    finally:
-        if os.getpid() == owner:
-            shell.communicate(b"\n")
-
-
-@contextlib.contextmanager
-def one_document(*, until_exit: bool) -> Iterator[dict[str, Any]]:
-    """Send all output to standard error, and print the yielded document at the end.
+def one_document(*, until_exit: bool) -> Iterator[None]:
+    """Send all output to standard error, and print the report at the end.
 
     Native libraries and child processes write to the descriptor, so that is what moves. With
     `until_exit` it stays moved, for threads and exit handlers that print later.
     """
     stream, owner = sys.stdout, os.getpid()
     stream.flush()
+    # A process that is killed can print nothing, so a shell waits to do that for it. In a session
+    # of its own, signals for the whole group pass it by.
+    command = ["/bin/sh", "-c", 'read -r _ || printf "%s\\n" "$0"', _text({"error": _CRASH})]
+    shell = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     real = os.dup(1)
-    _documents.append(document := dict[str, Any]())
     try:
-        with _reporting_a_crash(), contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr):
             os.dup2(2, 1)
-            yield document
+            yield
     finally:
-        _documents.pop()
         if not until_exit:
             stream.flush()
             ctypes.CDLL(None).fflush(None)
             os.dup2(real, 1)
-        # The user's code may have forked a child that ends here too.
         with contextlib.suppress(BrokenPipeError), os.fdopen(real, "w") as original:
+            # The user's code may have forked a child that ends here too.
             if os.getpid() == owner:
-                print(_text(document), file=original if until_exit else stream, flush=True)
+                shell.communicate(b"\n")
+                print(_text(report), file=original if until_exit else stream, flush=True)

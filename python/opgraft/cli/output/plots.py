@@ -7,8 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure, SubFigure
 
-from opgraft.benchmark.job import Result
-from opgraft.benchmark.latency import Measurement, describe_shapes
+from opgraft.benchmark.latency import Result, describe_shapes
 from opgraft.benchmark.layers.steps import Breakdown, GroupTime, NodeTime
 from opgraft.cli.output.display import plain
 from opgraft.cli.output.timings import by_table, size_labels
@@ -23,7 +22,7 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(file, format=path.suffix[1:].lower())
 
 
-def draw_latencies(results: Sequence[Measurement], figure: SubFigure) -> None:
+def draw_latencies(results: Sequence[Result], figure: SubFigure) -> None:
     axes, rows = figure.subplots(), range(len(results))
     compute = [result.compute_ms for result in results]
     axes.barh(rows, compute, label="compute")

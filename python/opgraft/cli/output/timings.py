@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from opgraft.benchmark.job import Result
-from opgraft.benchmark.latency import describe_shapes
+from opgraft.benchmark.latency import Result, describe_shapes
+from opgraft.benchmark.layers.findings import listed
 from opgraft.benchmark.layers.steps import Breakdown, GroupTime, NodeTime
-from opgraft.cli.output.display import say, table
+from opgraft.cli.output.display import formatted, say, table
 from opgraft.engine.profiles import shape_text
 
 _MOST_NODES = 20
@@ -46,7 +46,7 @@ def _latencies(results: Sequence[Result]) -> None:
             "compute ms": f"{r.compute_ms:.3f}",
             "copies ms": f"{r.copies_ms:.3f}",
             "runs/s": f"{r.runs_per_second:.1f}",
-            "items/s": None if r.items_per_second is None else f"{r.items_per_second:.1f}",
+            "items/s": formatted(r.items_per_second, ".1f"),
             "speed": f"{r.speed:.2f}×" if len(results) > len(sizes) else None,
         }
         for r in results
@@ -66,8 +66,7 @@ def _remarks(node: NodeTime) -> Iterator[str]:
     if node.added:
         yield "added by the runtime"
     if node.fused:
-        more = f" and {len(node.fused) - _MOST_FUSED} more" * (len(node.fused) > _MOST_FUSED)
-        yield f"fused with {', '.join(node.fused[:_MOST_FUSED])}{more}"
+        yield f"fused with {listed(node.fused, _MOST_FUSED)}"
     if node.calls > 1:
         yield f"{node.calls:.0f} calls"
 
