@@ -13,7 +13,7 @@ import pytest
 import opgraft
 from opgraft import graph
 from opgraft.benchmark.layers import ort_profile
-from opgraft.onnx_model.metadata import conversion
+from opgraft.onnx_model.metadata import versioned
 from opgraft.operators.base import nodes
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS
@@ -210,9 +210,9 @@ def test_an_int8_file_is_profiled_with_the_kernels_that_were_timed(cli, monkeypa
         return open_session(model, options, *rest, **keywords)
 
     monkeypatch.setattr(ort, "InferenceSession", recording)
-    note = conversion.CalibrationNote(method="min-max").model_dump_json()
+    note = versioned.CalibrationNote(method="min-max").model_dump_json()
     model = residual()
-    model.metadata_props.add(key=conversion.CALIBRATION_KEY, value=note)
+    model.metadata_props.add(key=versioned.CALIBRATION_KEY, value=note)
     profile(cli, model)
     (profiled,) = (options for options in opened if options.enable_profiling)
     assert profiled.get_session_config_entry("session.x64quantprecision") == "1"

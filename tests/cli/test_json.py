@@ -4,7 +4,6 @@ import json
 import signal
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,7 +104,7 @@ def test_whatever_is_raised(cli, monkeypatch, raised, kind, code):
 
 
 def test_an_unhealthy_installation(cli, monkeypatch):
-    check = SimpleNamespace(name="driver", status="problem", detail="too old")
+    check = doctor.Check(name="driver", status="problem", detail="too old")
     monkeypatch.setattr(doctor, "diagnose", lambda _: doctor.Diagnosis(False, [check], {}))
     assert error_of(cli("doctor", "--json")) == {"kind": "dependency", "message": "driver: too old"}
 

@@ -5,19 +5,22 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from opgraft.benchmark import latency, tables
 from opgraft.benchmark.latency import Result
 from opgraft.benchmark.layers import profiling
 from opgraft.benchmark.layers.steps import Step
-from opgraft.benchmark.models import ModelInfo, ModelLoader, work_that_depends_on_values
+from opgraft.benchmark.models import ModelInfo, work_that_depends_on_values
 from opgraft.engine.profiles import Profile
 from opgraft.errors import OpgraftError
-from opgraft.inputs.generated.ranges import Ends
+from opgraft.inputs.generated.values import Ends
 from opgraft.inputs.images import options
 from opgraft.inputs.samples import Feed, Samples
+from opgraft.runtime.loader import engine_path
 from opgraft.runtime.model import Model, OnConversion
 from opgraft.support import files
+from opgraft.support.libraries import ort_libraries, using_plugins
 from opgraft.verification import cases
 from opgraft.verification.reports import Progress
 
@@ -46,7 +49,8 @@ def _changed_size(result: Result, outputs: Feed) -> str | None:
 class Benchmark:
     """Only one model is loaded at a time."""
 
-    loader: ModelLoader
+    paths: Sequence[Path]  # engines and ONNX files may be mixed
+    loading: dict[str, Any]  # the options of `opgraft.load`
     seconds: float | None = None
     runs: int | None = None
     layers: bool = False
@@ -60,48 +64,56 @@ class Benchmark:
     def _seconds(self) -> float:
         return SECONDS if self.seconds is None else self.seconds
 
-    def _warn(self, *messages: str) -> None:
-        self.warnings += [message for message in messages if message not in self.warnings]
+    def _warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
 
-    def _models(self) -> list[ModelInfo]:
+    def _warn_of_unused_options(self, engines: list[bool], unused: list[Path]) -> None:
+        reasons = {f"the library {library}": "it is for another runtime" for library in unused}
         if self.runs and self.seconds:
-            self._warn("`seconds` has no effect, since `runs` sets the number of runs")
-        infos = [ModelInfo(path, self.loader) for path in self.loader.paths]
-        self._warn(*self.loader.unused_options(infos))
-        return infos
+            reasons["`seconds`"] = "`runs` sets the number of runs"
+        if all(engines) and self.loading.get("threads"):
+            reasons["`threads`"] = "it is for ONNX models"
+        if all(engines) and self.loading.get("device") == "cuda":
+            reasons['`device="cuda"`'] = "it is for ONNX models"
+        if not any(engines) and self.loading.get("allow_host_code"):
+            reasons["`allow_host_code`"] = "it is for engines"
+        for option, reason in reasons.items():
+            self._warn(f"{option} has no effect, since {reason}")
+
+    @contextlib.contextmanager
+    def _models(self) -> Iterator[list[ModelInfo]]:
+        plugins = list(map(Path, self.loading.get("plugins", ())))
+        engines = [engine_path(path) is not None for path in self.paths]
+        with using_plugins(plugins) as for_engines:
+            for_onnx = [library for library in plugins if library.resolve() in ort_libraries()]
+            own = [for_engines if is_engine else for_onnx for is_engine in engines]
+            self._warn_of_unused_options(
+                engines, [p for p in plugins if p not in itertools.chain(*own)]
+            )
+            # With one kind of model, `load` refuses libraries that are all for the other kind.
+            given = own if len(set(engines)) > 1 else [plugins] * len(own)
+            pairs = zip(self.paths, given, strict=True)
+            yield [ModelInfo(path, self.loading | {"plugins": each}) for path, each in pairs]
 
     def _measure(
         self, path: Path, model: Model, feeds: list[Feed], on_conversion: OnConversion = None
     ) -> Result:
         files.check_outputs(*self.outputs)  # only now are all the inputs known
         if self.progress:
-            self.progress(f"timing {path}", self.loader.paths.index(path), len(self.loader.paths))
+            self.progress(f"timing {path}", self.paths.index(path), len(self.paths))
         return latency.measure(
             str(path), model, feeds, self._seconds, self.runs, on_conversion=on_conversion
         )
 
     def _profile(self, info: ModelInfo, feeds: list[Feed], result: Result) -> None:
         """The timed model is closed by now, so its threads and memory do not disturb this."""
-        result.layers, runs = profiling.profile(info, self.loader, feeds, result, self._seconds)
+        result.layers, runs = profiling.profile(info, feeds, result, self._seconds)
         self.tracks.append((result, runs))
 
-    def _compared(self, results: list[Result]) -> list[Result]:
-        if any(result.table for result in results):
-            self._warn(
-                "the models take different shapes or kinds of input, so they are in separate "
-                "tables, and speeds compare only within a table"
-            )
-        firsts: dict[tuple[int, int], Result] = {}
-        for r in results:
-            r.speed = firsts.setdefault((r.table, r.size), r).p50_ms / r.p50_ms
-        return sorted(results, key=lambda r: (r.table, r.size))
-
-    def on_given_inputs(
-        self, inputs: Sequence[str], normalize: options.Normalize, resize: options.Resize
-    ) -> list[Result]:
+    def _on_given_inputs(self, infos: list[ModelInfo], readers: list[Samples]) -> Iterator[Result]:
         """Images are resized for each model, so the same files may give different inputs."""
-        results, kinds, infos = list[Result](), dict[str, int](), self._models()
-        readers = [Samples(inputs, info, normalize=normalize, resize=resize) for info in infos]
+        kinds: dict[str, int] = {}
         most = min(self.runs or _MOST_SAMPLES, _MOST_SAMPLES)
         for info, reader in zip(infos, readers, strict=True):
             reader.check()
@@ -110,19 +122,19 @@ class Benchmark:
                 most = len(feeds)
                 reason = "as `runs` asks" if most == self.runs else "since they are kept in memory"
                 self._warn(f"timing only the first {most} of {len(reader)} samples, {reason}")
-            with self.loader.load(info.path) as model:
-                results.append(result := self._measure(info.path, model, feeds, self.on_conversion))
+            with info.load() as model:
+                result = self._measure(info.path, model, feeds, self.on_conversion)
             # Sorted, so that neither the inputs' names nor an image's layout matters.
             kind = str([sorted(map(sorted, latency.shapes_of(f).values())) for f in feeds])
             result.table = kinds.setdefault(kind, len(kinds))
             result.preparation = reader.preparation
             if self.layers:
                 self._profile(info, feeds, result)
-        return self._compared(results)
+            yield result
 
     def _sweep(self, table: tables.Table, member: tables.Member) -> list[Result]:
         info, results = member.info, []
-        with self.loader.load(info.path) as model:
+        with info.load() as model:
             for size, extents in enumerate(table.sizes):
                 feed = table.inputs(member, extents)
                 with cases.blaming_made_up_inputs(True):
@@ -143,12 +155,30 @@ class Benchmark:
             self._profile(info, [table.inputs(member, table.sizes[result.size])], result)
         return results
 
-    def on_generated_inputs(
-        self, wanted: Sequence[Profile], ranges: dict[str, Ends]
+    def run(
+        self,
+        inputs: Sequence[str] | None = None,
+        normalize: options.Normalize = None,
+        resize: options.Resize = None,
+        shapes: Sequence[Profile] = (),
+        ranges: dict[str, Ends] | None = None,
     ) -> list[Result]:
-        """Each distinct minimum, optimum and maximum in `wanted` is one size of the sweep."""
-        results = []
-        for table in tables.arrange(self._models(), wanted or [{}], ranges):
-            for member in table.members:
-                results += self._sweep(table, member)
-        return self._compared(results)
+        """Without `inputs`, each distinct minimum, optimum and maximum in `shapes` is one size."""
+        cases.refuse_both(inputs or None, shapes, ranges)
+        with self._models() as infos:
+            if inputs:
+                readers = [Samples(inputs, m, normalize=normalize, resize=resize) for m in infos]
+                results = list(self._on_given_inputs(infos, readers))
+            else:
+                options.refuse_without_images(normalize, resize)
+                found = tables.arrange(infos, shapes or [{}], ranges or {})
+                results = [r for t in found for member in t.members for r in self._sweep(t, member)]
+        if any(result.table for result in results):
+            self._warn(
+                "the models take different shapes or kinds of input, so they are in separate "
+                "tables, and speeds compare only within a table"
+            )
+        firsts: dict[tuple[int, int], Result] = {}
+        for r in results:
+            r.speed = firsts.setdefault((r.table, r.size), r).p50_ms / r.p50_ms
+        return sorted(results, key=lambda r: (r.table, r.size))

@@ -81,10 +81,14 @@ def describe_shapes(shapes: Mapping[str, tuple[int, ...]]) -> str:
     return ", ".join(f"{name} {shape}" for name, shape in shapes.items())
 
 
-def converted(model: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _converted(model: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Convert once, so that the figures are the model's and not a cast's."""
     specs = check_input_names(model.inputs, inputs, model.defaults)
     return {spec.name: prepare_value(spec, inputs[spec.name]) for spec in specs}
+
+
+def compute_ms(model: Model, inputs: Mapping[str, Any]) -> float:
+    return model.time(_converted(model, inputs)).compute * 1e3
 
 
 def measure(
@@ -98,7 +102,7 @@ def measure(
     """Time `runs` runs, or as many as fit in `seconds`, after warming up. Samples take turns."""
     given = inputs if isinstance(inputs, Sequence) else [inputs]
     outputs = [shapes_of(model.run(sample, on_conversion=on_conversion)) for sample in given]
-    samples = [converted(model, sample) for sample in given]
+    samples = [_converted(model, sample) for sample in given]
     # One call for the whole loop, so that no switch between threads is timed.
     timings = interruption.call(_timings, model, samples, seconds, runs)
     total, compute, copies = np.array(timings).T * 1e3

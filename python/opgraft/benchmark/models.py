@@ -1,9 +1,9 @@
 """The models to be timed: how each is loaded, and what is known of it without running it."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -25,7 +25,6 @@ from opgraft.operators.base import nodes
 from opgraft.runtime.loader import engine_path, load
 from opgraft.runtime.model import InputNames, Model, names_of
 from opgraft.runtime.tensorrt.model import EngineModel
-from opgraft.support.libraries import ort_libraries, using_plugins
 from opgraft.verification import cases
 
 _LARGE_WEIGHT = 1024  # elements
@@ -33,61 +32,15 @@ _LARGE_WEIGHT = 1024  # elements
 Extents = dict[str, Shape]  # for an input that decides an engine's shapes, its values
 
 
-@dataclass(frozen=True)
-class ModelLoader:
-    """The options of `opgraft.load`, for a list of models that may mix engines and ONNX files."""
-
-    paths: Sequence[Path]
-    device: str = "auto"
-    threads: int | None = None
-    plugins: Sequence[Path] = ()
-    allow_host_code: bool = False
-    cuda_graph: bool = False
-
-    def _for_runtime(self, is_engine: bool) -> list[Path]:
-        with using_plugins(self.plugins) as for_engines:
-            for_onnx = [path for path in self.plugins if path.resolve() in ort_libraries()]
-        return for_engines if is_engine else for_onnx
-
-    def libraries(self, is_engine: bool) -> Sequence[Path]:
-        """If engines and ONNX files are mixed, each gets only the libraries for its runtime."""
-        if all((engine_path(path) is not None) == is_engine for path in self.paths):
-            return self.plugins
-        return self._for_runtime(is_engine)
-
-    def load(self, path: Path) -> Model:
-        return load(
-            path,
-            device=self.device,
-            threads=self.threads,
-            plugins=self.libraries(engine_path(path) is not None),
-            allow_host_code=self.allow_host_code,
-            cuda_graph=self.cuda_graph,
-        )
-
-    def unused_options(self, models: Sequence["ModelInfo"]) -> Iterator[str]:
-        """Yield a warning for each option that none of the models uses."""
-        engines = sum(info.engine is not None for info in models)
-        for_onnx = {"`threads`": self.threads, '`device="cuda"`': self.device == "cuda"}
-        if engines == len(models):
-            unused = (option for option, given in for_onnx.items() if given)
-            yield from (f"{option} has no effect, since it is for ONNX models" for option in unused)
-        if self.allow_host_code and not engines:
-            yield "`allow_host_code` has no effect, since it is for engines"
-        used = {path for info in models for path in self._for_runtime(info.engine is not None)}
-        for library in (path for path in self.plugins if path not in used):
-            yield f"the library {library} has no effect, since it is for another runtime"
-
-
 class ModelInfo:
     """One of the models to be timed. It holds neither weights nor a runtime's memory."""
 
-    def __init__(self, path: Path, loader: ModelLoader) -> None:
-        self.path, self.engine = path, None
+    def __init__(self, path: Path, options: dict[str, Any]) -> None:
+        self.path, self.options, self.engine = path, options, None  # the options are for `load`
         self.profiles: list[Profile] = []
         self.value_inputs: set[str] = set()
         if engine_path(path):
-            with loader.load(path) as engine:
+            with self.load() as engine:
                 assert isinstance(engine, EngineModel)
             self.engine, self.profiles = engine, engine.profiles
             self.inputs, self.defaults, self.limits = engine.inputs, engine.defaults, engine.limits
@@ -106,6 +59,9 @@ class ModelInfo:
     @property
     def input_names(self) -> InputNames:
         return names_of(self.inputs, self.defaults)
+
+    def load(self) -> Model:
+        return load(self.path, **self.options)
 
     def real_inputs(self) -> InputSource | None:
         """Return the inputs to use in place of generated values, if the model has any."""

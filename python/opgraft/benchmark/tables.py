@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 from opgraft.benchmark.models import Extents, ModelInfo
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError, reworded
-from opgraft.inputs.generated.ranges import Ends
 from opgraft.inputs.generated.uses import InputUses, Use
-from opgraft.inputs.generated.values import make_inputs
+from opgraft.inputs.generated.values import Ends, make_inputs
 from opgraft.onnx_model.metadata.detector import FLOAT_INPUT
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import is_float, is_real

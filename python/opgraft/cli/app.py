@@ -1,16 +1,17 @@
 """The list of commands, and how failures reach the user."""
 
 import contextlib
+import functools
 import importlib
+import inspect
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
 
 from opgraft.cli.output import display, json_document
 from opgraft.cli.output.json_document import of_error, report
@@ -19,21 +20,25 @@ from opgraft.support import files
 from opgraft.support.version import VERSION
 
 _COMMANDS = "demo export convert build predict evaluate run verify bench inspect doctor triton"
+_JSON = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
-class _Command(TyperCommand):
+def _with_json(command: Callable[..., object]) -> Callable[..., None]:
     """A command shows its result in words, and returns it. `--json` prints that instead."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        text = "Print the report as JSON."
-        self.params.append(TyperOption(param_decls=["--json"], is_flag=True, help=text))
-
-    def invoke(self, context: Any) -> None:
-        display.start(self.params, quiet=context.params.pop("json"))
-        result = super().invoke(context)
+    @functools.wraps(command)
+    def run(json: bool, **options: Any) -> None:
+        display.quiet = json
+        result = command(**options)
         report.update(result if isinstance(result, dict) else json_document.fields_of(result))
         raise typer.Exit(1 if "error" in report else 0)
+
+    flag = inspect.Parameter(
+        "json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON
+    )
+    parameters = [*inspect.signature(command).parameters.values(), flag]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run
 
 
 # Plain help, because drawing it with rich would double the start-up time.
@@ -47,7 +52,7 @@ app = typer.Typer(
 )
 for name in _COMMANDS.split():
     module = importlib.import_module(f"opgraft.cli.commands.{name}")
-    app.command(cls=_Command)(getattr(module, name))
+    app.command()(_with_json(getattr(module, name)))
 
 
 def _show_version(wanted: bool) -> None:
@@ -58,6 +63,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     debug: Annotated[
         bool, typer.Option("--debug", help="Show tracebacks and TensorRT's log.")
     ] = False,
@@ -66,7 +72,8 @@ def _options(
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    """`main` has read `--debug` already, since it is accepted anywhere on the line."""
+    group: Any = context.command
+    display.use_flags(group.commands[context.invoked_subcommand].params)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -92,7 +99,7 @@ def _run(words: Sequence[str], debug: bool) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 1 when the job or a comparison fails, and 2 on wrong usage."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    debug = "--debug" in words
+    debug = "--debug" in words  # accepted anywhere on the line
     as_json = "--json" in words and not {"-h", "--help", "--version"} & set(words)
     logger = logging.getLogger("opgraft")
     level = logger.level

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -27,16 +28,20 @@ def _checked_by(read: Callable[[Any], object], flag: str) -> Callable[[str | Non
     return lambda text: text if checked(read, text, flag) else None
 
 
+def output(metavar: str, text: str) -> Any:
+    return typer.Option("--output", "-o", metavar=metavar, help=text)
+
+
+def inputs(metavar: str, text: str) -> Any:
+    return typer.Option("--inputs", "-i", metavar=metavar, help=text)
+
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model or a TensorRT engine.")]
 OnnxModel = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.")]
-Output = Annotated[
-    Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the result.")
-]
-_INPUTS = typer.Option(
-    "--inputs",
-    "-i",
-    metavar="FILE",
-    help="An .npz or .npy file, an image, or a folder of them. For several inputs, repeat it as "
+Output = Annotated[Path, output("FILE", "Where to write the result.")]
+_INPUTS = inputs(
+    "FILE",
+    "An .npz or .npy file, an image, or a folder of them. For several inputs, repeat it as "
     "NAME=FILE.",
 )
 Inputs = Annotated[list[str] | None, _INPUTS]
@@ -117,13 +122,10 @@ KeepFp32 = Annotated[
 ]
 
 
-def given(context: typer.Context, **replaced: Any) -> dict[str, Any]:
-    """Return a command's values, for the Python function whose arguments have the same names.
-
-    Those that are None, or empty, are left to the function's defaults.
-    """
-    values = context.params | replaced
-    return {name: value for name, value in values.items() if value not in (None, (), [], {})}
+def passed_to(function: Callable[..., object], context: typer.Context) -> dict[str, Any]:
+    """Return the command's values that `function` has arguments for, unless they were left out."""
+    names = inspect.signature(function).parameters
+    return {n: v for n, v in context.params.items() if n in names and v not in (None, (), [])}
 
 
 def check_plot(path: Path | None) -> None:

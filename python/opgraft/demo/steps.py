@@ -16,11 +16,10 @@ from opgraft.detection.evaluation import evaluate
 from opgraft.detection.inference import predict
 from opgraft.engine import backend
 from opgraft.engine.building.builder import build
-from opgraft.engine.file.manifest import manifest_path
+from opgraft.engine.plan import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.arrays import read_arrays
-from opgraft.onnx_model.io import saving
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io.loading import load_model, save_model
 from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.protobuf import tensor
@@ -132,7 +131,7 @@ def _operator_steps(
         steps = [Step("run", kernels, f"mask_targets {targets.shape}")]
         fast = latency.measure("opgraft", model, inputs, seconds=0.7).p50_ms
     slow = _time_peer(inputs)
-    saving.save_model(load_model(ours), path)
+    save_model(load_model(ours), path)
     scene.draw(picture, inputs, targets)
     for output in verify(path, inputs, device="cpu").cases[0].outputs:
         ties = f", {output.ties} ties" if output.ties else ""

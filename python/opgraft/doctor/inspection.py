@@ -1,11 +1,10 @@
 """Describes a model or an engine without running it, and so without a GPU."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from opgraft.engine.backend import TITLES
-from opgraft.engine.file.plan import PlanFile, read_plan
+from opgraft.engine.plan import read_plan
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import contents, precisions
@@ -21,14 +20,13 @@ from opgraft.support import files, gpu
 from opgraft.support.libraries import Plugins, tensorrt_plugins
 
 
-def _tensor(spec: TensorSpec) -> dict[str, Any]:
-    dtype = "unknown" if spec.dtype == tensors.UNKNOWN else spec.dtype.name
-    facts = {"name": spec.name, "dtype": dtype, "shape": spec.shape}
-    return facts if spec.type_text == dtype else facts | {"type": spec.type_text}
-
-
 def _tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
-    return list(map(_tensor, specs))
+    described = []
+    for spec in specs:
+        dtype = "unknown" if spec.dtype == tensors.UNKNOWN else spec.dtype.name
+        facts = {"name": spec.name, "dtype": dtype, "shape": spec.shape}
+        described.append(facts if spec.type_text == dtype else facts | {"type": spec.type_text})
+    return described
 
 
 def _inspect_onnx(path: files.PathLike, layers: bool) -> dict[str, Any]:
@@ -94,45 +92,35 @@ def _engine_layer(layer: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _engine_layers(plan: PlanFile, load: Callable[..., EngineModel]) -> dict[str, Any]:
-    if not gpu.driver().gpus:
-        raise OpgraftError(
-            f"TensorRT lists the layers of {plan.path} only on a GPU, and {gpu.driver().problem}; "
-            "leave out `layers`, or inspect the ONNX model that it was built from"
-        )
-    with load(on_layer=lambda *_: None) as model:
-        facts: dict[str, Any] = {"layers": list(map(_engine_layer, model.layers))}
-    if not any(layer["op_type"] for layer in facts["layers"]):
-        facts["note"] = "for its layers' types and shapes, use `opgraft build --layer-details`"
-    return facts
-
-
-def _inspect_engine(plan: PlanFile, load: Callable[..., EngineModel]) -> dict[str, Any]:
-    kind = f"{TITLES[plan.backend]} engine"
-    if plan.manifest:
-        return {
-            "kind": kind,
-            **plan.manifest.model_dump(),
-            "limits": plan.manifest.limits().describe(),
-        }
-    facts = {"kind": kind, "builder": plan.version, "bytes": len(plan.data), "nodes": []}
-    if not gpu.driver().gpus:
-        note = "this plan has no manifest, so its tensors can be read only on a GPU"
-        return facts | {"note": note, "inputs": [], "outputs": [], "profiles": []}
-    with load() as model:
-        return facts | {
-            "inputs": _tensors(model.inputs),
-            "outputs": _tensors(model.outputs),
-            "profiles": [{name: r._asdict() for name, r in p.items()} for p in model.profiles],
-        }
-
-
 def inspect(
     path: files.PathLike, layers: bool = False, plugins: Plugins = (), allow_host_code: bool = False
 ) -> dict[str, Any]:
     """`plugins` and `allow_host_code` are for an engine that has to be loaded to be read."""
     if not engine_path(path):
         return _inspect_onnx(path, layers)
-    plan = read_plan(path)
-    load = functools.partial(EngineModel, plan, tensorrt_plugins(plugins), allow_host_code)
-    return _inspect_engine(plan, load) | (_engine_layers(plan, load) if layers else {})
+    plan, libraries = read_plan(path), tensorrt_plugins(plugins)
+    facts: dict[str, Any] = {"kind": f"{TITLES[plan.backend]} engine"}
+    if plan.manifest:
+        facts |= plan.manifest.model_dump() | {"limits": plan.manifest.limits().describe()}
+        if not layers:
+            return facts
+    else:
+        facts |= {"builder": plan.version, "bytes": len(plan.data), "nodes": []}
+    if not gpu.driver().gpus:
+        if layers:
+            raise OpgraftError(
+                f"TensorRT lists the layers of {path} only on a GPU, and {gpu.driver().problem}; "
+                "leave out `layers`, or inspect the ONNX model that it was built from"
+            )
+        note = "this plan has no manifest, so its tensors can be read only on a GPU"
+        return facts | {"note": note, "inputs": [], "outputs": [], "profiles": []}
+    on_layer = (lambda *_: None) if layers else None  # only a profiled engine lists its layers
+    with EngineModel(plan, libraries, allow_host_code, on_layer=on_layer) as model:
+        if not plan.manifest:
+            facts |= {"inputs": _tensors(model.inputs), "outputs": _tensors(model.outputs)}
+            facts["profiles"] = [{n: r._asdict() for n, r in p.items()} for p in model.profiles]
+        if layers:
+            facts["layers"] = list(map(_engine_layer, model.layers))
+    if layers and not any(layer["op_type"] for layer in facts["layers"]):
+        facts["note"] = "for its layers' types and shapes, use `opgraft build --layer-details`"
+    return facts

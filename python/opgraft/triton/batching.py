@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from opgraft.detection.inputs import input_source
 from opgraft.detection.matching import comparator_for
+from opgraft.engine.profiles import Profile
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import ATTEMPTS, make_inputs
@@ -44,17 +45,10 @@ class Batching:
     risk: str  # why rows may depend on each other; empty once a run has shown that they do not
     default: int
 
-    def check(self, wanted: int) -> None:
-        if not 0 <= wanted <= self.limit:
-            raise ArgumentError(
-                f"`max_batch_size` may be at most {self.limit} for this model, because "
-                f"{self.why_limit}"
-            )
-
 
 def _may_be_batch_first(served: ServedModel) -> bool:
     """The inputs share their first axis, and every output's might be that one too."""
-    shapes = [spec.shape or (0,) for spec in (*served.inputs, *served.outputs)]
+    shapes = [spec.shape or (0,) for spec in served.tensors]
     if served.value_inputs or not served.inputs or any(isinstance(s[0], int) for s in shapes):
         return False
     if (batch := shapes[0][0]) is None:
@@ -67,11 +61,21 @@ def _with_rows(shapes: Shapes, rows: int) -> dict[str, Shape]:
     return {name: (rows, *shape[1:]) for name, shape in shapes.items()}
 
 
+def _covered_batches(profiles: Sequence[Profile]) -> int:
+    """The batcher may form any size from 1 up, so the profiles must cover them without a gap."""
+    limit, ranges = 0, [profile.values() for profile in profiles]
+    ends = [(max(r.min[0] for r in each), min(r.max[0] for r in each)) for each in ranges]
+    for low, high in sorted(ends):
+        if low <= limit + 1:
+            limit = max(limit, high)
+    return limit
+
+
 def _limit(served: ServedModel) -> tuple[int, str]:
     limit, why = _LARGEST_BATCH, "Triton counts in 32 bits"
-    if served.batch_limit is not None:
-        limit, why = served.batch_limit, "its profiles end there"
-        why = why if limit else "its profiles do not cover a batch of 1"
+    if served.profiles:
+        limit = _covered_batches(served.profiles)
+        why = "its profiles end there" if limit else "its profiles do not cover a batch of 1"
     names = {spec.name: () for spec in served.inputs}
     for rows in range(1, min(limit, _MOST_SIZES_TRIED) + 1) if served.limits else ():
         if not served.limits.allows(_with_rows(names, rows)):
@@ -153,8 +157,8 @@ def _dependence(graph: ir.Model, model: Model, shapes: Shapes, limit: int, input
 
 def _risk(served: ServedModel, limit: int, inputs: Inputs) -> str:
     try:
-        graph = served.graph()
-        shapes = default_shapes(graph, served.optimal_shapes)
+        graph, profile = served.graph(), served.profiles[0] if served.profiles else {}
+        shapes = default_shapes(graph, {name: span.opt for name, span in profile.items()})
         if not all(shapes.values()):
             return "its ONNX model has a scalar input"
         with OrtModel(graph, "cpu") as model:
@@ -171,7 +175,7 @@ def find_batching(served: ServedModel, inputs: Inputs) -> Batching:
         return Batching(0, _NO_BATCH_AXIS, _NO_BATCH_AXIS, 0)
     limit, why = _limit(served)
     risk = _risk(served, limit, inputs) if limit > 1 else "" if limit else why
-    if risk and len({(spec.shape or (0,))[0] for spec in (*served.inputs, *served.outputs)}) > 1:
+    if risk and len({(spec.shape or (0,))[0] for spec in served.tensors}) > 1:
         return Batching(0, f"{_NO_BATCH_AXIS}: {risk}", risk, 0)
-    usual = min(limit, DEFAULT_MAX_BATCH) if served.batch_limit is None else limit
+    usual = limit if served.profiles else min(limit, DEFAULT_MAX_BATCH)
     return Batching(limit, why, risk, 0 if risk else usual)

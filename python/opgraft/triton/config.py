@@ -1,6 +1,5 @@
 """Writes a model's config.pbtxt, and fits one that has other versions or hand edits to a model."""
 
-import copy
 import hashlib
 import json
 import os
@@ -15,7 +14,7 @@ from google.protobuf import text_format
 from opgraft.errors import ArgumentError, FileError, install_extra, require
 from opgraft.onnx_model.tensors import TensorSpec, describe_shape
 from opgraft.triton.batching import Batching
-from opgraft.triton.served_model import ServedModel, read_version
+from opgraft.triton.served_model import TYPES, ServedModel, read_version
 
 FILE_NAME = "config.pbtxt"
 # A JSON list of the tensors that travel as one element but have no axis in the model.
@@ -23,20 +22,13 @@ SCALARS_PARAMETER = "opgraft.scalars.v1"
 
 _HEADER = "# Written by opgraft, which keeps your edits. Format 1, source {}, content {}\n"
 _HEADER_PATTERN = re.compile(_HEADER.format(r"(\w+)", r"(\w+)").replace("\n", "\r?\n"))
-_TYPE_NAMES = {
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "float32": "FP32",
-    "float64": "FP64",
-    "object": "STRING",
-}
 _TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w.+-]+|\S""", re.DOTALL)
 _NESTING = {"{": 1, "[": 1, "<": 1, "}": -1, "]": -1, ">": -1}
 _PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "tensorrt": "tensorrt_plan"}
-_REMEDY = "serve it under another `name`, or remove the other versions first"
+REMEDY = "serve it under another `name`, or remove the other versions first"
 
 
-def to_text(message: Any) -> str:
+def _to_text(message: Any) -> str:
     return text_format.MessageToString(message, use_short_repeated_primitives=True)
 
 
@@ -64,7 +56,7 @@ def _field_text(message: Any, name: str) -> str:
     for field, _ in message.ListFields():
         if field.name != name:
             alone.ClearField(field.name)
-    return to_text(alone)
+    return _to_text(alone)
 
 
 def rewrite(text: str, before: Any, after: Any) -> str:
@@ -87,7 +79,7 @@ def rewrite(text: str, before: Any, after: Any) -> str:
     return text + "".join(missing.values())
 
 
-def _schema() -> Any:
+def schema() -> Any:
     return require("tritonclient.grpc.model_config_pb2", install_extra("triton"))
 
 
@@ -95,44 +87,18 @@ def short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]
 
 
-def _describe(entry: Any, spec: TensorSpec, batched: bool) -> None:
-    types = _schema().DataType
-    type_name = f"TYPE_{_TYPE_NAMES.get(spec.dtype.name, spec.dtype.name.upper())}"
-    if spec.shape is None or 0 in spec.shape or type_name not in types.keys():  # noqa: SIM118 (not a dict)
-        raise ArgumentError(
-            f"Triton cannot serve {spec.name!r} ({spec.dtype}, {spec.shape_text}); export the "
-            "model with a known rank, a common type and no axis that is always empty"
-        )
-    entry.name, entry.data_type = spec.name, types.Value(type_name)
-    dims = [extent if isinstance(extent, int) else -1 for extent in spec.shape[batched:]]
-    entry.dims.extend(dims or [1])  # Triton has no scalars: clients send one element
-    if batched and not dims:
-        entry.reshape.SetInParent()
-
-
-def generate(name: str, served: ServedModel, max_batch: int, libraries: Sequence[str]) -> Any:
-    """Return the configuration of a model that has none. `libraries` are the server's paths."""
-    config = _schema().ModelConfig(name=name, backend=served.backend, max_batch_size=max_batch)
+def new_config(name: str, served: ServedModel) -> Any:
+    """Return a configuration that only names the model's tensors. `fit` fills in the rest."""
+    config = schema().ModelConfig(name=name)
     for spec in served.inputs:
-        entry = config.input.add(is_shape_tensor=spec.name in served.value_inputs)
-        _describe(entry, spec, max_batch > 0)
+        config.input.add(name=spec.name, is_shape_tensor=spec.name in served.value_inputs)
     for spec in served.outputs:
-        _describe(config.output.add(), spec, max_batch > 0)
-    if scalars := [spec.name for spec in (*served.inputs, *served.outputs) if spec.shape == ()]:
-        config.parameters[SCALARS_PARAMETER].string_value = json.dumps(scalars)
-    if max_batch:
-        config.dynamic_batching.SetInParent()
-    if served.on_cpu:
-        config.instance_group.add(kind="KIND_CPU")
-    if served.profiles > 1:
-        config.instance_group.add(kind="KIND_GPU", profile=map(str, range(served.profiles)))
-    if libraries and served.backend == "onnxruntime":
-        config.model_operations.op_library_filename.extend(libraries)
+        config.output.add(name=spec.name)
     return config
 
 
 def text_with_checksum(config: Any, source_name: str) -> str:
-    body = to_text(config)
+    body = _to_text(config)
     return _HEADER.format(short_hash(source_name), short_hash(body)) + body
 
 
@@ -168,7 +134,7 @@ class ConfigFile:
     def parse(self) -> Any:
         try:
             # A newer server may have fields that this schema lacks.
-            return text_format.Parse(self.text, _schema().ModelConfig(), allow_unknown_field=True)
+            return text_format.Parse(self.text, schema().ModelConfig(), allow_unknown_field=True)
         except (text_format.ParseError, ValueError, RecursionError) as error:
             raise FileError(
                 f"cannot read {self.path} ({str(error)[:200]!r}), so nothing was written; correct "
@@ -188,7 +154,7 @@ def other_versions(folder: Path, version: int) -> list[Path]:
 
 
 def _interface(served: ServedModel) -> dict[str, str]:
-    facts = {"the backend": served.backend, "the number of profiles": str(served.profiles)}
+    facts = {"the backend": served.backend, "the number of profiles": str(len(served.profiles))}
     for role, specs in (("input", served.inputs), ("output", served.outputs)):
         for spec in specs:
             # Triton does not see the names of axes.
@@ -210,7 +176,7 @@ def check_same_tensors(served: ServedModel, others: Sequence[Path]) -> bool:
             if differences:
                 raise ArgumentError(
                     f"all versions of a model share one configuration, and this one differs from "
-                    f"{folder}:{''.join(differences[:10])}\nTo go on, {_REMEDY}"
+                    f"{folder}:{''.join(differences[:10])}\nTo go on, {REMEDY}"
                 )
             return True
     return False
@@ -232,105 +198,75 @@ def batch_size(config: Any, batching: Batching, path: Path) -> int:
     return size
 
 
-def _model_dims(entry: Any) -> list[int]:
-    return list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
-
-
-def _fits(entry: Any, fresh: Any, is_input: bool) -> bool:
-    """Follow the backends: an input may be narrower than the model's, and an output may not."""
-    have, want = _model_dims(entry), _model_dims(fresh)
-    return (
-        entry.data_type == fresh.data_type
-        and len(have) == len(want)
-        and all(h == w or (is_input and w == -1) for h, w in zip(have, want, strict=True))
+def _fit_tensor(entry: Any, spec: TensorSpec, is_input: bool, was: bool, batched: bool) -> bool:
+    """Return whether it had to be corrected. `was` is whether there was a batch axis before."""
+    data_type = schema().DataType.Value(f"TYPE_{TYPES[spec.dtype.name]}")
+    # Triton has no scalars: clients send one element.
+    wanted = [extent if isinstance(extent, int) else -1 for extent in spec.shape or (1,)]
+    dims = [-1] * was + list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
+    # Follow the backends: an input may be narrower than the model's, and an output may not.
+    fits = (entry.data_type, len(dims)) == (data_type, len(wanted)) and all(
+        have == want or (is_input and want == -1) for have, want in zip(dims, wanted, strict=True)
     )
+    if not fits or was != batched:
+        row = (dims if fits else wanted)[batched:]  # the dims leave out the batch axis
+        entry.ClearField("reshape")
+        entry.data_type, entry.dims[:] = data_type, row or [1]
+        if not row:
+            entry.reshape.SetInParent()
+    return not fits
 
 
-def _rebatch(config: Any, fresh: Any) -> None:
-    """Change the largest batch. The dims leave out the batch axis only while there is one."""
-    was, size = config.max_batch_size, fresh.max_batch_size
-    config.max_batch_size = size
-    if bool(was) != bool(size):
-        for entry in (*config.input, *config.output):
-            dims = _model_dims(entry)
-            dims = dims[1:] if size else [-1, *dims]
-            entry.ClearField("reshape")
-            entry.dims[:] = dims or [1]
-            if not dims:
-                entry.reshape.SetInParent()
-        if not size:
-            config.ClearField("dynamic_batching")
-        elif not config.WhichOneof("scheduling_choice"):
-            config.dynamic_batching.SetInParent()
-    if config.HasField("dynamic_batching"):
-        preferred = config.dynamic_batching.preferred_batch_size
-        preferred[:] = [count for count in preferred if count <= size]
-
-
-def _fit_tensors(config: Any, fresh: Any) -> list[str]:
-    """Correct the tensors that do not fit, and return their names."""
-    corrected = []
-    for role in ("input", "output"):
-        entries, wanted = getattr(config, role), {e.name: e for e in getattr(fresh, role)}
+def _fit_tensors(config: Any, served: ServedModel, batched: bool) -> Iterator[str]:
+    was, named = config.max_batch_size > 0, new_config("", served)
+    for role, specs in (("input", served.inputs), ("output", served.outputs)):
+        entries, wanted = getattr(config, role), {spec.name: spec for spec in specs}
         # The user may list no tensors, fewer outputs than the model has, or optional inputs.
         stale = [e for e in entries if e.name not in wanted and not getattr(e, "optional", False)]
         if stale or (role == "input" and entries):
             listed = {entry.name for entry in entries}
-            added = [entry for name, entry in wanted.items() if name not in listed]
-            corrected += [entry.name for entry in (*stale, *added)]
-            for entry in stale:
-                entries.remove(entry)
-            entries.extend(added)
-        for entry in entries:
-            if (new := wanted.get(entry.name)) and not _fits(entry, new, role == "input"):
-                corrected.append(entry.name)
-                entry.ClearField("reshape")
-                entry.data_type, entry.dims[:] = new.data_type, new.dims
-                if new.HasField("reshape"):
-                    entry.reshape.SetInParent()
-    return corrected
+            entries.extend(entry for entry in getattr(named, role) if entry.name not in listed)
+        for entry in stale:
+            yield entry.name
+            entries.remove(entry)
+        for entry in (entry for entry in entries if entry.name in wanted):
+            if _fit_tensor(entry, wanted[entry.name], role == "input", was, batched):
+                yield entry.name
 
 
-def _fit_runtime(config: Any, fresh: Any) -> None:
-    if config.backend != fresh.backend and config.platform != _PLATFORMS[fresh.backend]:
-        config.backend = fresh.backend
-        config.ClearField("platform")
-    if config.name:
-        config.name = fresh.name
-    for library in fresh.model_operations.op_library_filename:
+def _fit_batching(config: Any, size: int) -> None:
+    if config.max_batch_size and not size:
+        config.ClearField("dynamic_batching")
+    elif size and not (config.max_batch_size or config.WhichOneof("scheduling_choice")):
+        config.dynamic_batching.SetInParent()
+    if config.HasField("dynamic_batching"):
+        preferred = config.dynamic_batching.preferred_batch_size
+        preferred[:] = [count for count in preferred if count <= size]
+    config.max_batch_size = size
+
+
+def fit(config: Any, served: ServedModel, size: int, libraries: Sequence[str]) -> list[str]:
+    """Change no more than the model needs, and return the names of the tensors that did not fit.
+
+    `size` is the largest batch, and `libraries` are the server's paths.
+    """
+    corrected = list(_fit_tensors(config, served, size > 0))
+    _fit_batching(config, size)
+    if config.backend != served.backend and config.platform != _PLATFORMS[served.backend]:
+        config.backend, config.platform = served.backend, ""
+    for library in libraries if served.backend == "onnxruntime" else ():
         listed = config.model_operations.op_library_filename
         if Path(library).name not in (Path(other).name for other in listed):
             listed.append(library)
-    profiles = list(fresh.instance_group[0].profile) if fresh.instance_group else []
-    if not config.instance_group:
-        config.instance_group.extend(fresh.instance_group)
-    on_cpu = [group for group in fresh.instance_group if group.kind == group.KIND_CPU]
+    profiles = list(map(str, range(len(served.profiles)))) if served.profiles[1:] else []
+    if not config.instance_group and (served.on_cpu or profiles):
+        config.instance_group.add(kind="KIND_GPU")
     for group in config.instance_group:
-        if on_cpu:
+        if served.on_cpu:
             group.kind, group.gpus[:] = group.KIND_CPU, []
         if not group.profile or not set(group.profile) <= set(profiles or ["0"]):
             group.profile[:] = profiles
-    if SCALARS_PARAMETER in fresh.parameters:
-        config.parameters[SCALARS_PARAMETER].CopyFrom(fresh.parameters[SCALARS_PARAMETER])
-    else:
-        config.parameters.pop(SCALARS_PARAMETER, None)
-
-
-def merge(existing: Any, fresh: Any, path: Path, unread_versions: bool) -> tuple[Any, list[str]]:
-    """Change no more of `existing` than the model needs. Returns it with notes on the changes.
-
-    `unread_versions`: only `existing` says what the other versions are like.
-    """
-    config = copy.deepcopy(existing)
-    _rebatch(config, fresh)
-    corrected = _fit_tensors(config, fresh)
-    _fit_runtime(config, fresh)
-    if unread_versions and (corrected or config.backend != existing.backend):
-        what = ", ".join(map(repr, corrected)) or "its backend"
-        raise ArgumentError(f"the model does not fit {path}, because of {what}; {_REMEDY}")
-    if not corrected:
-        return config, []
-    return config, [
-        f"changed {', '.join(map(repr, corrected))} in {path} to fit the model; check the clients "
-        "and any of your own settings that name them"
-    ]
+    config.parameters.pop(SCALARS_PARAMETER, None)
+    if scalars := [spec.name for spec in served.tensors if spec.shape == ()]:
+        config.parameters[SCALARS_PARAMETER].string_value = json.dumps(scalars)
+    return corrected

@@ -1,16 +1,16 @@
 """`opgraft triton`: writes a model repository for NVIDIA Triton Inference Server."""
 
+import copy
 import re
 import shlex
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from opgraft.api.convert import convert
+from opgraft.engine.plan import Manifest
 from opgraft.errors import ArgumentError
-from opgraft.onnx_model.io.loading import load_model, used_by
+from opgraft.onnx_model.io.loading import used_by
 from opgraft.runtime.loader import engine_path
 from opgraft.support import files
 from opgraft.support.libraries import (
@@ -23,8 +23,8 @@ from opgraft.support.libraries import (
 )
 from opgraft.triton import batching
 from opgraft.triton import config as model_config
-from opgraft.triton.config import ConfigFile
-from opgraft.triton.served_model import MODEL_FILES, ServedModel, read_served_model
+from opgraft.triton.config import REMEDY, ConfigFile
+from opgraft.triton.served_model import MODEL_FILES, ServedModel, read_for_cpu, read_served_model
 
 # Keep this at a Triton release with the TensorRT of docker/pins.env.
 IMAGE = "nvcr.io/nvidia/tritonserver:26.04-py3"
@@ -64,15 +64,28 @@ def _default_name(stem: str, repository: Path, notes: list[str]) -> str:
     return marked
 
 
-def _libraries(served: ServedModel, for_engines: Sequence[Path]) -> list[Path]:
-    """List what the server must load: ours first, if the model has our nodes."""
-    if served.manifest is None:
-        found = [*([Path(ort_library())] if served.needs_library else []), *ort_libraries()]
+def _engine_libraries(served: ServedModel, manifest: Manifest, given: list[Path]) -> list[Path]:
+    if manifest.backend == "rtx" and given:
+        raise ArgumentError("TensorRT-RTX takes no plugin libraries; leave out `plugins`")
+    for library in ort_libraries():
+        note = f"{library.name} is for ONNX Runtime, so the server of an engine is not given it"
+        served.notes.append(note)
+    names = {library.name for library in given}
+    missing = ", ".join(name for name in manifest.plugin_libraries if name not in names)
+    if missing and not manifest.target.version_compatible:
+        served.notes.append(
+            f"add {missing} to the server's plugins= option, or pass it as `plugins`"
+        )
+    major = int(manifest.versions.builder.split(".")[0])
+    return [Path(tensorrt_library(major, autoload=True)), *given] if served.needs_library else given
+
+
+def _libraries(served: ServedModel, for_engines: list[Path]) -> dict[str, Path]:
+    """Return what the server must load, by its name there. Ours comes first."""
+    if served.manifest:
+        found = _engine_libraries(served, served.manifest, for_engines)
     else:
-        found = list(for_engines)
-        if served.needs_library:
-            major = int(served.manifest.versions.builder.split(".")[0])
-            found.insert(0, Path(tensorrt_library(major, autoload=True)))
+        found = [*([Path(ort_library())] if served.needs_library else []), *ort_libraries()]
     by_name: dict[str, Path] = {}
     for library in found:
         other = by_name.setdefault(_safe_name(library.name), library)
@@ -80,24 +93,7 @@ def _libraries(served: ServedModel, for_engines: Sequence[Path]) -> list[Path]:
             raise ArgumentError(
                 f"{other} and {library} would have one name on the server; rename one of them"
             )
-    return list(by_name.values())
-
-
-def _plugin_notes(served: ServedModel, for_engines: Sequence[Path]) -> list[str]:
-    manifest = served.manifest
-    if manifest is None:
-        return []
-    if manifest.backend == "rtx" and for_engines:
-        raise ArgumentError("TensorRT-RTX takes no plugin libraries; leave out `plugins`")
-    notes = [
-        f"{library.name} is for ONNX Runtime, so the server of an engine is not given it"
-        for library in ort_libraries()
-    ]
-    given = {library.name for library in for_engines}
-    missing = ", ".join(name for name in manifest.plugin_libraries if name not in given)
-    if missing and not manifest.target.version_compatible:
-        notes.append(f"add {missing} to the server's plugins= option, or pass it as `plugins`")
-    return notes
+    return by_name
 
 
 def _command(repository: Path, served: ServedModel, libraries: Sequence[str], image: str) -> str:
@@ -133,30 +129,39 @@ def _configure(
     """Return the model's configuration, and its text unless the file can stay as it is."""
     existing, others = ConfigFile.read(folder), model_config.other_versions(folder, version)
     compared = model_config.check_same_tensors(served, others)
-    if existing is None or not (others or existing.edited):
+    before: Any = existing and existing.parse()
+    if not (existing and (others or existing.edited)):
+        config = model_config.new_config(folder.name, served)
         size = wanted if wanted is not None else 0 if others else allowed.default
-        config = model_config.generate(folder.name, served, size, libraries)
-        text = model_config.text_with_checksum(config, source_name)
-        if existing and _tensor_names(existing.parse()) != _tensor_names(config):
+        model_config.fit(config, served, size, libraries)
+        if before and _tensor_names(before) != _tensor_names(config):
             served.notes.append(
                 f"replaced {folder}, a model with other tensors; `name` keeps two models apart"
             )
-        return config, None if existing and existing.text == text else text
-    before = existing.parse()
-    size = model_config.batch_size(before, allowed, existing.path) if wanted is None else wanted
-    fresh = model_config.generate(folder.name, served, size, libraries)
-    config, notes = model_config.merge(before, fresh, existing.path, bool(others) and not compared)
-    served.notes += notes
+        return config, model_config.text_with_checksum(config, source_name)
+    config, path = copy.deepcopy(before), existing.path
+    config.name = config.name and folder.name
+    size = model_config.batch_size(before, allowed, path) if wanted is None else wanted
+    changed = ", ".join(map(repr, model_config.fit(config, served, size, libraries)))
+    # If no other version can be read, only the configuration says what they are like.
+    if others and not compared and (changed or config.backend != before.backend):
+        what = changed or "its backend"
+        raise ArgumentError(f"the model does not fit {path}, because of {what}; {REMEDY}")
+    if changed:
+        served.notes.append(
+            f"changed {changed} in {path} to fit the model; check the clients and any of your own "
+            "settings that name them"
+        )
     if config.default_model_filename not in ("", name := MODEL_FILES[served.backend]):
         raise ArgumentError(
-            f"{existing.path} makes the server load {config.default_model_filename!r}, and this "
-            f"command writes {name}; remove default_model_filename from it, or use another `name`"
+            f"{path} makes the server load {config.default_model_filename!r}, and this command "
+            f"writes {name}; remove default_model_filename from it, or use another `name`"
         )
     if config == before:
         return config, None
-    if not existing.edited:
-        return config, model_config.text_with_checksum(config, source_name)
-    return config, model_config.rewrite(existing.text, before, config)
+    if existing.edited:
+        return config, model_config.rewrite(existing.text, before, config)
+    return config, model_config.text_with_checksum(config, source_name)
 
 
 def _why_no_batching(config: Any, allowed: batching.Batching, wanted: int | None) -> str:
@@ -171,22 +176,6 @@ def _is_in_place(path: Path, content: Path | bytes) -> bool:
     if isinstance(content, Path):
         return files.same_file(path, content)
     return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
-
-
-def _read_for_cpu(path: Path, plugins: Plugins, inputs: Sequence[str]) -> ServedModel:
-    """Serve the checked result of `convert`. Its rows are as independent as the original's."""
-    if engine_path(path):
-        raise ArgumentError("an engine runs only on a GPU; serve its ONNX model on a CPU")
-    with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
-        converted = Path(folder, path.name)
-        convert(path, converted, target="cpu", inputs=inputs or None, plugins=plugins)
-        served = read_served_model(converted, on_cpu=True)
-        served.version_files = {
-            name: content.read_bytes() if isinstance(content, Path) else content
-            for name, content in served.version_files.items()
-        }
-    served.graph = lambda: load_model(path)
-    return served
 
 
 @files.job()
@@ -215,51 +204,49 @@ def write_repository(
     path, repository = files.check_readable(model, "model"), Path(repository)
     if name is not None and (_safe_name(name) != name or not name):
         raise ArgumentError(f"the name {name!r} may hold only letters, digits, '_', '.' and '-'")
+    model_config.schema()  # which may not be installed
     existing = ConfigFile.read(repository / (name or _safe_name(path.stem)))
     on_cpu = target == "cpu" or bool(target is None and existing and existing.is_for_cpu)
     with using_plugins(plugins) if engine_path(path) else using_ort_plugins(plugins) as others:
-        served = _read_for_cpu(path, plugins, inputs) if on_cpu else read_served_model(path)
-        libraries, allowed = (
-            _libraries(served, others or ()),
-            batching.find_batching(served, inputs),
+        served = read_for_cpu(path, inputs) if on_cpu else read_served_model(path)
+        libraries = _libraries(served, others or [])
+        allowed = batching.find_batching(served, inputs)
+    if not 0 <= (max_batch_size or 0) <= allowed.limit:
+        raise ArgumentError(
+            f"`max_batch_size` may be at most {allowed.limit} for this model, because "
+            f"{allowed.why_limit}"
         )
-        served.notes += _plugin_notes(served, others or ())
-    if max_batch_size is not None:
-        allowed.check(max_batch_size)
-        if max_batch_size > 1 and allowed.risk:
-            served.notes.append(
-                f"batching is on as you asked, but {allowed.risk}, so one caller's data may "
-                "change another's answer"
-            )
-    model_config.generate("", served, 0, ())  # refuses a tensor before any folder is made
+    if (max_batch_size or 0) > 1 and allowed.risk:
+        served.notes.append(
+            f"batching is on as you asked, but {allowed.risk}, so one caller's data may change "
+            "another's answer"
+        )
     with files.explaining_write_errors(repository):
         repository.mkdir(parents=True, exist_ok=True)
 
     # The whole repository, because the name depends on what else it holds.
     with files.locked(repository):
         folder = repository / (name or _default_name(path.stem, repository, served.notes))
-        copies = {folder / _safe_name(library.name): library for library in libraries}
-        on_server = [str(MOUNT / folder.name / copy.name) for copy in copies]
+        on_server = [str(MOUNT / folder.name / library) for library in libraries]
         config, text = _configure(
             folder, version, name or path.stem, served, allowed, max_batch_size, on_server
         )
-        contents: dict[Path, Path | bytes] = dict(copies)
+        contents: dict[Path, Path | bytes] = {folder / n: c for n, c in libraries.items()}
         contents |= {folder / str(version) / n: c for n, c in served.version_files.items()}
-        changes = {file: c for file, c in contents.items() if not _is_in_place(file, c)}
         config_path = folder / model_config.FILE_NAME
         if text is not None:
             # Last, so that a server that polls the repository finds the rest in place.
-            changes[config_path] = text.encode(errors="surrogateescape")
+            contents[config_path] = text.encode(errors="surrogateescape")
         onnx_file = folder / str(version) / MODEL_FILES["onnxruntime"]
         old_weights = [data for data in used_by(onnx_file) if data.parent == onnx_file.parent]
-        files.write_together(changes)
+        files.write_together({n: c for n, c in contents.items() if not _is_in_place(n, c)})
         for data in set(old_weights) - {*used_by(onnx_file), *used_by(path)}:
             data.unlink(missing_ok=True)
     return Repository(
         folder.name,
         served.backend,
         config.max_batch_size,
-        list(map(str, [*contents, config_path])),
+        list(map(str, dict.fromkeys([*contents, config_path]))),
         _command(repository, served, on_server, image),
         served.notes,
         _why_no_batching(config, allowed, max_batch_size),

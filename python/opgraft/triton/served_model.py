@@ -2,32 +2,40 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
 
 from opgraft import _native
-from opgraft.engine.file.manifest import Manifest, manifest_path
-from opgraft.engine.file.plan import read_plan
+from opgraft.api.convert import convert
+from opgraft.engine.plan import Manifest, manifest_path, read_plan
+from opgraft.engine.profiles import Profile
 from opgraft.errors import ArgumentError, FileError, OpgraftError
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import make_inputs
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.io.loading import load_model, path_of
-from opgraft.onnx_model.metadata import conversion, size_limits
+from opgraft.onnx_model.metadata import size_limits, versioned
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
-from opgraft.onnx_model.tensors import Shape, TensorSpec
+from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.runtime.loader import engine_path
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import open_session
 from opgraft.support import files
+from opgraft.support.libraries import ort_libraries
 from opgraft.verification import cases
 
+_BITS = 8, 16, 32, 64
 MODEL_FILES = {"onnxruntime": "model.onnx", "tensorrt": "model.plan"}
+# Triton's name for each of NumPy's types that it has.
+TYPES = {f"{sign}int{bits}": f"{sign.upper()}INT{bits}" for sign in ("", "u") for bits in _BITS}
+TYPES |= {f"float{bits}": f"FP{bits}" for bits in _BITS[1:]}
+TYPES |= {"bool": "BOOL", "bfloat16": "BF16", "object": "STRING"}
 
 
 @dataclass
@@ -40,13 +48,30 @@ class ServedModel:
     limits: Limits
     needs_library: bool
     manifest: Manifest | None = None
-    batch_limit: int | None = None  # None: no limit
-    profiles: int = 1
+    profiles: Sequence[Profile] = ()
     value_inputs: Sequence[str] = ()
-    optimal_shapes: dict[str, Shape] = field(default_factory=dict)
     flat: bool = False  # tensors of any rank are served with one axis, which is no batch
     on_cpu: bool = False  # the server is to run it without a GPU
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [*self.inputs, *self.outputs]
+
+
+def _check_tensors(specs: Iterable[TensorSpec]) -> None:
+    for spec in specs:
+        if (
+            not spec.is_plain
+            or spec.dtype.name not in TYPES
+            or spec.shape is None
+            or 0 in spec.shape
+        ):
+            raise ArgumentError(
+                f"Triton cannot serve {spec.name!r} ({spec.type_text}, {spec.shape_text}), which "
+                "is not a tensor of a common type and a known rank, or is always empty; export the "
+                "model with other inputs and outputs"
+            )
 
 
 def _declare_rank(value: ir.Value, rank: int) -> None:
@@ -55,18 +80,17 @@ def _declare_rank(value: ir.Value, rank: int) -> None:
 
 def _inferred_outputs(model: ir.Model) -> list[TensorSpec]:
     """The backend compares output dims exactly with these, which may say more than the file."""
-    specs = []
+    specs = {spec.name: spec for spec in tensors.output_specs(model)}
     for output in open_session(model, "cpu", None, True).get_outputs():
-        if not (element := re.fullmatch(r"tensor\((\w+)\)", output.type)):
-            raise _not_a_tensor(output.name)
-        dtype = ir.DataType[element[1].upper()].numpy()
-        specs.append(TensorSpec(output.name, dtype, tuple(output.shape)))
-    return specs
+        if element := re.fullmatch(r"tensor\((\w+)\)", output.type):
+            dtype = ir.DataType[element[1].upper()].numpy()
+            specs[output.name] = TensorSpec(output.name, dtype, tuple(output.shape))
+    return list(specs.values())
 
 
 def _declare_hidden_ranks(model: ir.Model, outputs: Sequence[TensorSpec]) -> bool:
     """ONNX Runtime reports an unknown rank as a scalar, so a run must tell the two apart."""
-    scalars = {spec.name for spec in outputs if spec.shape == ()}
+    scalars = {spec.name for spec in outputs if spec.is_plain and spec.shape == ()}
     if not (doubtful := [value for value in model.graph.outputs if value.name in scalars]):
         return False
     try:
@@ -84,13 +108,6 @@ def _declare_hidden_ranks(model: ir.Model, outputs: Sequence[TensorSpec]) -> boo
         value.dtype = ir.DataType.from_numpy(array.dtype)
         _declare_rank(value, array.ndim)
     return bool(hidden)
-
-
-def _not_a_tensor(name: str) -> ArgumentError:
-    return ArgumentError(
-        f"Triton cannot serve {name!r}, which is not a tensor; export the model with tensors only "
-        "as its inputs and outputs"
-    )
 
 
 def _data_files(model: ir.Model, path: Path) -> dict[str, Path]:
@@ -113,23 +130,19 @@ def _read_onnx(path: Path, on_cpu: bool) -> ServedModel:
     model = load_model(path)
     notes = custom_nodes.unused_libraries(model, str(path))
     values = [*model.graph.inputs, *model.graph.outputs]
-    for spec in map(tensors.spec_of, values):
-        if spec.kind != "tensor" or spec.optional:
-            raise _not_a_tensor(spec.name)
     data = _data_files(model, path)
     open_ranks = [value for value in values if value.doc_string == nodes.ANY_RANK]
     # The conversion for a CPU has recorded its original's path, which a server should not get.
-    changed = on_cpu and bool(model.metadata_props.pop(conversion.SOURCE_KEY, None))
+    changed = on_cpu and bool(model.metadata_props.pop(versioned.SOURCE_KEY, None))
     if open_ranks:
         changed = True
         notes.append("Triton needs a rank, so tensors of any rank are served flat")
         for value in open_ranks:
             _declare_rank(value, 1)
+    _check_tensors(inputs := tensors.input_specs(model))
     outputs: Sequence[TensorSpec]
     try:
         outputs = _inferred_outputs(model)
-    except ArgumentError:
-        raise
     except OpgraftError as error:
         outputs = tensors.output_specs(model)
         notes.append(f"the outputs' dims are as the file declares them, and unchecked: {error}")
@@ -142,7 +155,7 @@ def _read_onnx(path: Path, on_cpu: bool) -> ServedModel:
         notes.append("this opgraft has no CUDA kernels, so its nodes will run on the server's CPU")
     return ServedModel(
         "onnxruntime",
-        tensors.input_specs(model),
+        inputs,
         outputs,
         {**data, MODEL_FILES["onnxruntime"]: content},
         lambda: model,
@@ -152,18 +165,6 @@ def _read_onnx(path: Path, on_cpu: bool) -> ServedModel:
         on_cpu=on_cpu,
         notes=notes,
     )
-
-
-def _covered_batches(manifest: Manifest) -> int:
-    """The batcher may form any size from 1 up, so the profiles must cover them without a gap."""
-    limit = 0
-    ranges = [[r for r in profile.values() if r.min] for profile in manifest.shape_profiles()]
-    for low, high in sorted(
-        (max(r.min[0] for r in rs), min(r.max[0] for r in rs)) for rs in ranges if rs
-    ):
-        if low <= limit + 1:
-            limit = max(limit, high)
-    return limit
 
 
 def _read_engine(path: Path) -> ServedModel:
@@ -184,12 +185,10 @@ def _read_engine(path: Path) -> ServedModel:
         manifest.limits(),
         manifest.uses_plugins and not manifest.target.version_compatible,
         manifest,
-        _covered_batches(manifest),
-        len(manifest.profiles),
+        manifest.shape_profiles(),
         [tensor.name for tensor in manifest.inputs if tensor.decides_shapes],
-        {name: limits.opt for name, limits in manifest.shape_profiles()[0].items()},
     )
-    if scalars := [spec.name for spec in (*served.inputs, *served.outputs) if spec.shape == ()]:
+    if scalars := [spec.name for spec in served.tensors if spec.shape == ()]:
         problem = (
             f"Triton's tensorrt backend cannot serve the scalar {scalars[0]!r}; serve the ONNX "
             "model, or give that tensor the shape (1,) and build again"
@@ -212,12 +211,29 @@ def _read_engine(path: Path) -> ServedModel:
 
 def read_served_model(path: Path, on_cpu: bool = False) -> ServedModel:
     served = _read_engine(path) if engine_path(path) else _read_onnx(path, on_cpu)
+    _check_tensors(served.tensors)
     # An empty input gives no result that could be wrong.
     if any(rule != (">=", *size_limits.names(rule), 1) for rule in served.limits.rules):
         served.notes.append(
             "Triton does not enforce the model's size limits, and results outside them are wrong; "
             f"clients must keep to {', '.join(served.limits.describe())}"
         )
+    return served
+
+
+def read_for_cpu(path: Path, inputs: Sequence[str]) -> ServedModel:
+    """Serve the checked result of `convert`. Its rows are as independent as the original's."""
+    if engine_path(path):
+        raise ArgumentError("an engine runs only on a GPU; serve its ONNX model on a CPU")
+    with tempfile.TemporaryDirectory(prefix="opgraft-") as folder:
+        converted = Path(folder, path.name)
+        convert(path, converted, target="cpu", inputs=inputs or None, plugins=ort_libraries())
+        served = read_served_model(converted, on_cpu=True)
+        served.version_files = {
+            name: content.read_bytes() if isinstance(content, Path) else content
+            for name, content in served.version_files.items()
+        }
+    served.graph = lambda: load_model(path)
     return served
 
 

@@ -2,22 +2,30 @@
 
 import functools
 import itertools
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from opgraft.benchmark.layers.steps import Origin, Profile, Step, origin_of, principal, whole_run
-from opgraft.benchmark.models import ModelInfo, ModelLoader
+from opgraft.benchmark.latency import compute_ms
+from opgraft.benchmark.layers.steps import (
+    Drive,
+    Origin,
+    Profile,
+    Step,
+    enclosing,
+    origin_of,
+    principal,
+    whole_run,
+)
+from opgraft.benchmark.models import ModelInfo
 from opgraft.engine.backend import TITLES
-from opgraft.engine.file.plan import read_plan
+from opgraft.engine.plan import read_plan
 from opgraft.inputs.samples import Feed
 from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.analysis.contents import module_of
 from opgraft.operators.base import nodes
-from opgraft.runtime.model import Model
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support.libraries import tensorrt_plugins
 
@@ -64,8 +72,8 @@ class _Origins:
         if region := _REGION.fullmatch(name):
             # Only its first and last node are named, and neither stands for the whole region.
             self.lack_details |= not layer.get("Metadata")
-            ends = [(module_of(node) or "").split(".") for node in self._known(region.groups())]
-            shared = ".".join(os.path.commonprefix(ends)) if len(ends) == 2 else ""
+            ends = [set(enclosing(module_of(node))) for node in self._known(region.groups())]
+            shared = max(ends[0] & ends[1], key=len, default="") if len(ends) == 2 else ""
             return Origin(name, "ForeignNode", shared or None, tuple(map(nodes.label, listed)))
         parts = [name] if name in self._nodes else _JOINTS.split(name)
         if group := listed or self._known(parts):
@@ -74,24 +82,20 @@ class _Origins:
         return Origin(name, kind)
 
 
-def profile(
-    info: ModelInfo, loader: ModelLoader, drive: Callable[[Model, Callable[[Feed], Feed]], None]
-) -> Profile:
-    """`drive` makes the runs, and passes each run's inputs through the function that it gets."""
+def profile(info: ModelInfo, drive: Drive) -> Profile:
     reported: list[list[tuple[str, float]]] = []
 
-    def begin_run(feed: Feed) -> Feed:
-        reported.append([])
-        return feed
+    def on_layer(name: str, ms: float) -> None:
+        reported[-1].append((_PROFILE_SUFFIX.sub("", name), ms))
 
-    plan = read_plan(info.path)
-    with EngineModel(
-        plan,
-        tensorrt_plugins(loader.libraries(is_engine=True)),
-        loader.allow_host_code,
-        on_layer=lambda name, ms: reported[-1].append((_PROFILE_SUFFIX.sub("", name), ms)),
-    ) as model:
-        drive(model, begin_run)
+    def run(feed: Feed) -> float:
+        reported.append([])
+        return compute_ms(model, feed)
+
+    plan, plugins = read_plan(info.path), tensorrt_plugins(info.options["plugins"])
+    trusted = info.options.get("allow_host_code", False)
+    with EngineModel(plan, plugins, trusted, on_layer=on_layer) as model:
+        drive(run)
     origins, runs, clock = _Origins(info.graph, model.layers), [], 0.0
     # TensorRT gives no start times, so the layers are laid end to end.
     for layers in filter(None, reported):

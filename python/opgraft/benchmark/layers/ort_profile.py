@@ -10,14 +10,16 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from opgraft.benchmark.latency import compute_ms
 from opgraft.benchmark.layers.steps import (
+    Drive,
     Origin,
     Profile,
     Step,
@@ -26,16 +28,14 @@ from opgraft.benchmark.layers.steps import (
     principal,
     whole_run,
 )
-from opgraft.benchmark.models import ModelLoader
-from opgraft.engine.building.parsing import name_nodes
+from opgraft.benchmark.models import ModelInfo
 from opgraft.errors import OpgraftError
-from opgraft.inputs.samples import Feed
 from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
+from opgraft.onnx_model.editing import name_nodes
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import load_model, parse_model
 from opgraft.onnx_model.metadata import size_limits
-from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS, choose_device
 
@@ -296,11 +296,8 @@ def read_events(folder: Path) -> list[Event]:
         ) from error
 
 
-def profile(
-    path: Path, loader: ModelLoader, drive: Callable[[Model, Callable[[Feed], Feed]], None]
-) -> Profile:
-    """`drive` makes the runs. It gets the model, and a function that renames inputs for it."""
-    original, device = load_model(path), choose_device(loader.device)
+def profile(info: ModelInfo, drive: Drive) -> Profile:
+    original, device = load_model(info.path), choose_device(info.options.get("device", "auto"))
     name_nodes(original)
     tags, implementations = _Tags(original), custom_nodes.implementations(original, kernels=True)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as name:
@@ -313,8 +310,10 @@ def profile(
                 key = "session.optimized_model_external_initializers_file_name"
                 options.add_session_config_entry(key, "weights")
 
-        with OrtModel(tags.tagged, device, loader.threads, configure=configure) as model:
-            drive(model, lambda feed: {tags.input_tags[key]: value for key, value in feed.items()})
+        with OrtModel(
+            tags.tagged, device, info.options.get("threads"), configure=configure
+        ) as model:
+            drive(lambda feed: compute_ms(model, {tags.input_tags[n]: v for n, v in feed.items()}))
         events = read_events(Path(name))
         scope = _Scope([], {})
         if optimised.exists():

@@ -13,13 +13,11 @@ from opgraft.benchmark import latency
 from opgraft.benchmark.latency import Result
 from opgraft.benchmark.layers import engine_profile, findings, ort_profile, steps
 from opgraft.benchmark.layers.steps import Breakdown, Step
-from opgraft.benchmark.models import ModelInfo, ModelLoader
-from opgraft.engine.building.parsing import name_nodes
+from opgraft.benchmark.models import ModelInfo
 from opgraft.errors import OpgraftError
 from opgraft.inputs.samples import Feed
-from opgraft.runtime.model import Model
+from opgraft.onnx_model.editing import name_nodes
 from opgraft.support import files
-from opgraft.support.libraries import using_plugins
 
 _WARM_UP = 2
 # A run writes about 600 bytes for each call of each node, and all of it is read back.
@@ -29,15 +27,12 @@ _CLOSE_ENOUGH = 0.15
 
 
 def profile(
-    info: ModelInfo, loader: ModelLoader, feeds: Sequence[Feed], plain: Result, seconds: float
+    info: ModelInfo, feeds: Sequence[Feed], plain: Result, seconds: float
 ) -> tuple[Breakdown, list[Step]]:
     """Return where the time goes, and the profiled runs."""
     chosen, spans = feeds[:: -(-len(feeds) // _MOST_RUNS)], list[float]()
 
-    def drive(model: Model, prepare: Callable[[Feed], Feed]) -> None:
-        def run(feed: Feed) -> float:
-            return model.time(latency.converted(model, prepare(feed))).compute * 1e3
-
+    def drive(run: Callable[[Feed], float]) -> None:
         for feed in itertools.islice(itertools.cycle(chosen), _WARM_UP):
             run(feed)
         deadline = time.perf_counter() + min(seconds, _MOST_SECONDS)
@@ -49,11 +44,7 @@ def profile(
 
     if info.graph:
         name_nodes(info.graph)
-    if info.engine:
-        found = engine_profile.profile(info, loader, drive)
-    else:
-        with using_plugins(loader.plugins):
-            found = ort_profile.profile(info.path, loader, drive)
+    found = (engine_profile if info.engine else ort_profile).profile(info, drive)
     # ONNX Runtime stops recording at a million events.
     if not (runs := found.runs[_WARM_UP:] or found.runs[-1:]):
         raise OpgraftError(
@@ -63,7 +54,7 @@ def profile(
     notes = list(found.notes)
     if len(chosen) < len(feeds):
         notes.append(f"{len(chosen)} of the {len(feeds)} samples were profiled, at even steps")
-    if loader.cuda_graph:
+    if info.options.get("cuda_graph"):
         notes.append("the profiled runs use no CUDA graph, whose replay hides its layers")
     plain_ms, profiled_ms = plain.compute_ms, statistics.median(spans)
     if len(feeds) > 1:  # samples differ, and a median would leave some out

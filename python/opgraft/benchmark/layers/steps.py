@@ -3,11 +3,12 @@
 import collections
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from opgraft.inputs.samples import Feed
 from opgraft.onnx_model.analysis.contents import module_of
 from opgraft.operators.base.nodes import label
 
@@ -16,6 +17,9 @@ _HEAVY = "Attention", "Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"
 
 QUANTISERS = "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"
 CONVERSIONS = "Cast", "Reformat", *QUANTISERS
+
+# Makes the runs of a profile, with a function that does one run and returns its time.
+Drive = Callable[[Callable[[Feed], float]], None]
 
 
 @dataclass(frozen=True)
@@ -211,15 +215,15 @@ def group_times(pairs: Iterable[tuple[str, Step]]) -> list[GroupTime]:
     return sorted(groups, key=lambda group: -group.ms)
 
 
-def _enclosing(module: str | None) -> list[str]:
+def enclosing(module: str | None) -> list[str]:
     """For a.b.c, return a, a.b and a.b.c."""
     return list(itertools.accumulate((module or "").split("."), "{}.{}".format))
 
 
 def block_times(steps: Sequence[Step]) -> list[GroupTime]:
-    holders = {name for step in steps for name in _enclosing(step.origin.module)[:-1]}
+    holders = {name for step in steps for name in enclosing(step.origin.module)[:-1]}
     groups = group_times(
-        (name, step) for step in steps for name in _enclosing(step.origin.module) if name in holders
+        (name, step) for step in steps for name in enclosing(step.origin.module) if name in holders
     )
     # A block that holds nothing but one other would only repeat it.
     repeats = {(group.name.rpartition(".")[0], group.nodes) for group in groups}

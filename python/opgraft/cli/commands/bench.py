@@ -9,10 +9,10 @@ import typer
 
 from opgraft.cli import options
 from opgraft.cli.output.display import note, progress_bar, with_flags
-from opgraft.inputs.images import options as image_options
 
 
 def bench(
+    context: typer.Context,
     models: Annotated[
         list[Path], typer.Argument(metavar="MODEL...", help="ONNX models or engines to compare.")
     ],
@@ -54,17 +54,13 @@ def bench(
         raise typer.BadParameter("give a number", param_hint="--seconds")
     from opgraft.benchmark.job import Benchmark
     from opgraft.benchmark.layers.profiling import write_trace
-    from opgraft.benchmark.models import ModelLoader
     from opgraft.cli.output import timings
-    from opgraft.verification import cases
+    from opgraft.runtime.loader import load
 
-    cases.refuse_both(inputs or None, sizes, ends)
-    if not inputs:
-        image_options.refuse_without_images(normalize, resize)
-    loader = ModelLoader(models, device, threads, plugins or (), allow_host_code, cuda_graph)
     with progress_bar() as progress:
         job = Benchmark(
-            loader,
+            models,
+            options.passed_to(load, context),
             seconds=seconds,
             runs=runs,
             layers=layers or trace is not None,
@@ -72,10 +68,7 @@ def bench(
             progress=progress,
             outputs=[path for path in (plot, trace) if path],
         )
-        if inputs:
-            results = job.on_given_inputs(inputs, normalize, resize)
-        else:
-            results = job.on_generated_inputs(sizes, ends)
+        results = job.run(inputs, normalize, resize, sizes, ends)
     if trace:
         write_trace(trace, job.tracks)
     if plot:

@@ -49,14 +49,14 @@ def build(
     ] = False,
 ) -> object:
     """Build a TensorRT engine, with a manifest beside it, unless it is up to date."""
-    profiles = options.read_shapes(shapes)
     from opgraft.engine.backend import TITLES
     from opgraft.engine.building import builder
     from opgraft.engine.building.settings import read_workspace
-    from opgraft.engine.file.manifest import manifest_path
+    from opgraft.engine.plan import manifest_path
 
-    limit = options.checked(read_workspace, workspace, "--workspace")
-    arguments, skips = options.given(context, shapes=profiles, workspace=limit), list[bool]()
+    arguments, skips = options.passed_to(builder.build, context), list[bool]()
+    arguments["shapes"] = options.read_shapes(shapes)
+    arguments["workspace"] = options.checked(read_workspace, workspace, "--workspace")
     with progress_bar() as progress:
         manifest = builder.build(**arguments, progress=progress, on_skip=lambda: skips.append(True))
     reason = " (TensorRT-RTX takes no plugins)" if manifest.backend == "rtx" else ""
@@ -66,10 +66,8 @@ def build(
     maker = f"{TITLES[manifest.backend]} {manifest.versions.builder}"
     facts = f"{maker}, {manifest.precision}, {manifest.plan.bytes / 1e6:.1f} MB"
     if skips:
-        say(
-            f"{engine_path} is up to date ({facts}), so the build was skipped: its model, options and "
-            "versions are unchanged. --force builds it anyway"
-        )
+        reason = "its model, options and versions are unchanged. --force builds it anyway"
+        say(f"{engine_path} is up to date ({facts}), so the build was skipped: {reason}")
     else:
         say(f"wrote {engine_path} ({facts}) and {manifest_path(engine_path)}")
     return manifest.model_dump() | {"skipped": bool(skips)}

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from opgraft.cli import options
 from opgraft.cli.output.display import note, table
 from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import MismatchError
@@ -13,16 +12,11 @@ from opgraft.errors import MismatchError
 def demo(
     inputs: Annotated[
         Path | None,
-        typer.Option(
-            "--inputs",
-            "-i",
-            metavar="FILE",
-            help="An .npz file of MaskTarget's four inputs, to try only the operators on.",
+        options.inputs(
+            "FILE", "An .npz file of MaskTarget's four inputs, to try only the operators on."
         ),
     ] = None,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write into.")
-    ] = Path("out"),
+    output: Annotated[Path, options.output("FOLDER", "The folder to write into.")] = Path("out"),
 ) -> object:
     """Try our operators and a small trained detector, with no PyTorch and no download."""
     from opgraft.demo.steps import run_demo

@@ -10,6 +10,7 @@ from opgraft.cli.output.display import check_summary, progress_bar, say, table
 
 
 def export(
+    context: typer.Context,
     factory: Annotated[
         str,
         typer.Argument(
@@ -27,11 +28,9 @@ def export(
     classes: options.Classes = None,
     inputs: Annotated[
         list[Path] | None,
-        typer.Option(
-            "--inputs",
-            "-i",
-            metavar="PHOTOS",
-            help="A photograph or a folder to check a detector on. Default: sample photographs.",
+        options.inputs(
+            "PHOTOS",
+            "A photograph or a folder to check a detector on. Default: sample photographs.",
         ),
     ] = None,
     arguments: Annotated[
@@ -90,24 +89,13 @@ def export(
         if inputs and not is_detector(made["module"]):
             raise typer.BadParameter("it is only for a detector", param_hint="--inputs")
     made["example_inputs"] = inputs or made.get("example_inputs")
-    if opset is not None:
-        made["opset"] = opset
+    made |= options.passed_to(exporter.export, context)
     if assumed := made["module"].assumed if isinstance(made["module"], Detector) else {}:
         say("assumed, since a checkpoint does not hold them; change any with --arg NAME=VALUE:")
         for key, value in assumed.items():
             say(f"  {key}={str(value).replace(' ', '')}")
     with progress_bar() as progress:
-        result = exporter.export(
-            **made,
-            path=output,
-            precision=precision,
-            verify=verify,
-            tolerance=tolerance,
-            keep_fp32=keep_fp32 or (),
-            progress=progress,
-            plugins=plugins,
-            store_images=store_images,
-        )
+        result = exporter.export(**made, path=output, progress=progress)
     rows = [
         (role, s.name, s.dtype, s.shape_text)
         for role, specs in (("input", result.inputs), ("output", result.outputs))

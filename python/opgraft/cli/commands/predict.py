@@ -19,10 +19,7 @@ def predict(
         list[Path], typer.Argument(metavar="SOURCE...", help="Images, videos or folders of them.")
     ],
     output: Annotated[
-        Path,
-        typer.Option(
-            "--output", "-o", metavar="FOLDER", help="Where to write results.jsonl and the copies."
-        ),
+        Path, options.output("FOLDER", "Where to write results.jsonl and the copies.")
     ],
     min_score: Annotated[float, typer.Option(min=0, max=1, help="The lowest score to keep.")] = 0.5,
     device: options.Device = "auto",

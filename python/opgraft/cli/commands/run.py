@@ -12,16 +12,11 @@ from opgraft.errors import about
 
 
 def run(
+    context: typer.Context,
     model: options.Model,
     inputs: options.RequiredInputs,
     output: Annotated[
-        Path,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="PATH",
-            help="Where to save: an .npz file, or a folder for many runs.",
-        ),
+        Path, options.output("PATH", "Where to save: an .npz file, or a folder for many runs.")
     ],
     device: options.Device = "auto",
     threads: options.Threads = None,
@@ -36,9 +31,7 @@ def run(
     from opgraft.runtime.loader import load
 
     outcomes = []
-    with load(
-        model, device=device, threads=threads, plugins=plugins, allow_host_code=allow_host_code
-    ) as loaded:
+    with load(model, **options.passed_to(load, context)) as loaded:
         samples = Samples(
             inputs, loaded, normalize=normalize, resize=resize, outputs=loaded.outputs
         )

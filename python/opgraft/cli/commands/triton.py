@@ -12,9 +12,7 @@ from opgraft.cli.output.display import note, say
 def triton(
     context: typer.Context,
     model: options.Model,
-    repository: Annotated[
-        Path, typer.Option("--output", "-o", metavar="REPOSITORY", help="The model repository.")
-    ],
+    repository: Annotated[Path, options.output("REPOSITORY", "The model repository.")],
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
     model_version: Annotated[int, typer.Option(min=1, help="The version folder to write.")] = 1,
     max_batch_size: Annotated[
@@ -31,13 +29,13 @@ def triton(
     ] = None,
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--inputs", "-i", help="Photographs on which to test a detector's batches."),
+        options.inputs("PHOTOS", "Photographs on which to test a detector's batches."),
     ] = None,
 ) -> object:
     """Write a model repository for Triton Inference Server."""
     from opgraft.triton.repository import write_repository
 
-    result = write_repository(**options.given(context, version=model_version, model_version=None))
+    result = write_repository(**options.passed_to(write_repository, context), version=model_version)
     for remark in result.notes:
         note(f"warning: {remark}")
     batching = (

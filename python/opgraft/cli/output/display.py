@@ -13,13 +13,11 @@ _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]")
 _ARGUMENT = re.compile(r"`(\w+)(?:=([^`]+))?`")
 
 _options: dict[str, Any] = {}  # those of the running command, by their names in Python
-_quiet = False
+quiet = False  # whether only notes are shown
 
 
-def start(parameters: Iterable[Any], quiet: bool) -> None:
-    """Begin a command with these parameters. If `quiet`, only its notes are shown."""
-    global _quiet
-    _quiet = quiet
+def use_flags(parameters: Iterable[Any]) -> None:
+    """Take the flags from these parameters of a command."""
     _options.clear()
     for option in parameters:
         if option.param_type_name == "option":
@@ -54,7 +52,7 @@ def plain(value: object) -> str:
 
 
 def say(text: object) -> None:
-    if not _quiet:
+    if not quiet:
         print(with_flags(plain(text)))
 
 
@@ -64,7 +62,7 @@ def note(text: object) -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    if _quiet:
+    if quiet:
         return
     from rich import box
     from rich.console import Console
