@@ -55,6 +55,7 @@ def with_libraries(monkeypatch, parser):
     versions = {"libnvinfer": "10.16.1", "libnvonnxparser": parser}
     monkeypatch.setattr(doctor, "loaded_library", lambda s: Path(f"/lib/{s}.so.{versions[s]}"))
     monkeypatch.setattr(_native, "TENSORRT_HEADERS_VERSION", "10.16.1.11")
+    monkeypatch.setattr(doctor, "tensorrt_library", lambda **_: opgraft.ort_library())
 
 
 def test_a_machine_that_can_do_everything(machine, monkeypatch):

@@ -1,12 +1,13 @@
 """`opgraft doctor`: what is installed, what it can do, and the fix for each mismatch."""
 
-import contextlib
 import ctypes
+import itertools
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 
@@ -25,7 +26,7 @@ from opgraft.doctor.versions import (
     same_release,
 )
 from opgraft.engine import backend as backends
-from opgraft.errors import DependencyError, FileError, OpgraftError, install_extra
+from opgraft.errors import FileError, OpgraftError, install_extra
 from opgraft.operators.base.protobuf import make_model, tensor
 from opgraft.operators.thresholded_relu.record import thresholded_relu_model
 from opgraft.runtime.loader import load
@@ -51,6 +52,12 @@ _FOR_CUDA_12 = {
     "tensorrt-cu13": _REPLACE_TENSORRT.format("tensorrt"),
     "tensorrt-rtx-cu13": _REPLACE_TENSORRT.format("tensorrt-rtx"),
     "torch": "reinstall torch and torchvision from PyTorch's own cu126 index",
+}
+# The packages of each further part, and how to install them.
+_OPTIONAL = {
+    "cuda-bindings": ({"cuda-bindings": "cuda.bindings.driver"}, "pip install cuda-bindings"),
+    "PyTorch": ({"torch": "torch", "onnxscript": "onnxscript"}, install_extra("torch")),
+    "Triton client": ({"tritonclient": "tritonclient.grpc"}, install_extra("triton")),
 }
 _FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 _RTX_HERE = "TensorRT-RTX on this card"
@@ -148,16 +155,17 @@ def _run_failure(model: onnx.ModelProto, device: str) -> str | None:
     return None if answer == [0.0, 2.0] else f"ThresholdedRelu gave {answer}"
 
 
-def _library_failure() -> str | None:
+def _damage(find: Callable[..., str], **which: Any) -> str | None:
+    """Say why one of the libraries that were built with opgraft cannot be opened."""
     try:
-        return load_failure(ort_library())
+        return load_failure(find(**which))
     except OpgraftError as error:
         return str(error)
 
 
 def _provider(device: str, runtime_fix: str, library_fix: str) -> Check:
     name = f"ORT {device} provider"
-    if failure := _library_failure():
+    if failure := _damage(ort_library):
         return Check(name, "problem", detail=failure, fix=library_fix)
     # With a rank, because TensorRT's parser takes an input with no shape for a scalar.
     if not (failure := _run_failure(thresholded_relu_model(rank=1), device)):
@@ -229,26 +237,13 @@ def _parser(tensorrt: str) -> Check:
     return Check("ONNX parser", "ok", version, str(path or ""))
 
 
-def _plugin_damage(major: int, with_tensorrt: bool) -> str | None:
-    """Say what is wrong with the two libraries that were built."""
-    found = []
-    for autoload in (False, True):
-        with contextlib.suppress(DependencyError):
-            found.append(tensorrt_library(major, autoload=autoload))
-    if with_tensorrt and not found:
-        return None  # loading them says which version is needed
-    if len(found) < 2:
-        return f"a plugin library that was built for TensorRT {major} has been removed"
-    return next(filter(None, map(load_failure, found)), None)
-
-
 def _plugins(tensorrt: Check) -> Check:
     name, versions = "TensorRT plugins", plugin_versions()
     # Of several builds, the one for the installed TensorRT counts.
     built = versions.get((tensorrt.version or "").split(".")[0]) or ", ".join(versions.values())
-    damages = (_plugin_damage(int(major), tensorrt.status == "ok") for major in versions)
-    if damage := next(filter(None, damages), None):
-        return Check(name, "problem", built, damage, REBUILD)
+    for major, autoload in itertools.product(versions, (False, True)):
+        if damage := _damage(tensorrt_library, major=int(major), autoload=autoload):
+            return Check(name, "problem", built, damage, REBUILD)
     if tensorrt.status != "ok":
         if built:
             return Check(name, "ok", built, "the libraries open; no TensorRT has tried them")
@@ -259,12 +254,7 @@ def _plugins(tensorrt: Check) -> Check:
         return Check(name, "problem", built or None, str(error), reinstall_advice(plugins=True))
 
 
-def _rtx_on_this_card(rtx: Check) -> Iterator[Check]:
-    if rtx.status == "ok" and (reason := backends.get_backend("rtx").unsupported_card()):
-        yield Check(_RTX_HERE, "absent", detail=reason, fix=backends.REMEDIES["tensorrt"])
-
-
-def _packages(name: str, install: str, modules: dict[str, str]) -> Check:
+def _packages(name: str, modules: dict[str, str], install: str) -> Check:
     """`modules` maps each package to the module of it that opgraft imports."""
     versions = {package: package_version(package) for package in modules}
     version = next(iter(versions.values()))
@@ -305,16 +295,10 @@ def diagnose(pins: files.PathLike | None = None) -> Diagnosis:
     if tensorrt.version:
         checks.append(_parser(tensorrt.version))
     rtx = _builder("rtx")
-    checks += [_plugins(tensorrt), rtx, *_rtx_on_this_card(rtx)]
-    checks += [
-        _packages(
-            "cuda-bindings", "pip install cuda-bindings", {"cuda-bindings": "cuda.bindings.driver"}
-        ),
-        _packages(
-            "PyTorch", install_extra("torch"), {"torch": "torch", "onnxscript": "onnxscript"}
-        ),
-        _packages("Triton client", install_extra("triton"), {"tritonclient": "tritonclient.grpc"}),
-    ]
+    checks += [_plugins(tensorrt), rtx]
+    if rtx.status == "ok" and (reason := backends.get_backend("rtx").unsupported_card()):
+        checks.append(Check(_RTX_HERE, "absent", detail=reason, fix=backends.REMEDIES["tensorrt"]))
+    checks += [_packages(name, *parts) for name, parts in _OPTIONAL.items()]
     found = {check.name: check for check in checks}
     if pins := pins or os.environ.get("OPGRAFT_PINS"):
         checks += _pins(pins, found)

@@ -99,9 +99,9 @@ def convert(
     model, outputs = _sort_out(model, outputs or [], further or [])
     from opgraft.api import convert as converter
 
-    arguments = options.passed_to(converter.convert, context) | {"model": model, "outputs": outputs}
-    arguments["classes"] = options.read_classes(classes)
-    arguments["settings"] = options.read_arguments(settings)
+    arguments = options.passed_to(converter.convert, context)
+    arguments.update(model=model, outputs=outputs, classes=options.read_classes(classes))
+    arguments.update(settings=options.read_arguments(settings))
     with progress_bar() as progress:
         result = converter.convert(**arguments, progress=progress)
     for line in result.preparation:

@@ -99,7 +99,7 @@ def verify(
     this one was converted or built from, or else the model's own graph in float32. The report says
     which. Without --inputs, the inputs are generated.
     """
-    generated = {"shapes": options.read_shapes(shapes), "ranges": options.read_ranges(ranges)}
+    profiles, ends = options.read_shapes(shapes), options.read_ranges(ranges)
     options.check_plot(plot)
     if expect and (against or not inputs):
         remedy = "give either it or --against" if against else "add the --inputs that gave them"
@@ -107,10 +107,10 @@ def verify(
     from opgraft.api import verify as verification
     from opgraft.support import files
 
-    arguments = options.passed_to(verification.verify, context) | generated
+    arguments = options.passed_to(verification.verify, context)
+    arguments.update(shapes=profiles, ranges=ends, layers=layers or plot is not None)
     if plot:
         files.check_writable(plot, model)
-        arguments["layers"] = True
     with progress_bar() as progress:
         report = verification.verify(**arguments, on_conversion=note, progress=progress)
     if plot:
