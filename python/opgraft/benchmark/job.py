@@ -88,9 +88,8 @@ class Benchmark:
         with using_plugins(plugins) as for_engines:
             for_onnx = [library for library in plugins if library.resolve() in ort_libraries()]
             own = [for_engines if is_engine else for_onnx for is_engine in engines]
-            self._warn_of_unused_options(
-                engines, [p for p in plugins if p not in itertools.chain(*own)]
-            )
+            unused = [path for path in plugins if not any(path in each for each in own)]
+            self._warn_of_unused_options(engines, unused)
             # With one kind of model, `load` refuses libraries that are all for the other kind.
             given = own if len(set(engines)) > 1 else [plugins] * len(own)
             pairs = zip(self.paths, given, strict=True)

@@ -23,7 +23,7 @@ from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base import nodes
 from opgraft.runtime.loader import engine_path, load
-from opgraft.runtime.model import InputNames, Model, names_of
+from opgraft.runtime.model import Model
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.verification import cases
 
@@ -55,10 +55,6 @@ class ModelInfo:
         self.graph = model  # an engine's ONNX model may be gone
         if model:
             external_data.replace_tensors(model, _blank)
-
-    @property
-    def input_names(self) -> InputNames:
-        return names_of(self.inputs, self.defaults)
 
     def load(self) -> Model:
         return load(self.path, **self.options)
