@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
-from opgraft.inputs.batch import Origin
+from opgraft.inputs.results import Origin
 from opgraft.runtime.model import shape_of
 from opgraft.verification.compare.comparator import Comparator
 from opgraft.verification.compare.comparator import Trial as Trial

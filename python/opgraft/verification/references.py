@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import ArgumentError, MismatchError, MissingFileError, OpgraftError
-from opgraft.inputs.batch import Origin, origin_of, read_origin
 from opgraft.inputs.files.arrays import assemble, owner, read_arrays
+from opgraft.inputs.results import Origin, origin_of, read_origin
 from opgraft.inputs.samples import Run, Samples
 from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis import precisions

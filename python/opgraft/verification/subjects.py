@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from opgraft.engine.building.builder import build
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.inputs.batch import Origin, origin_of
+from opgraft.inputs.results import Origin, origin_of
 from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.analysis.dataflow import Flow

@@ -147,6 +147,7 @@ class Between:
 ANYTHING = Between()
 _POSITIVE = Between(0.1)
 _SHARE = Between(0.1, 0.6)
+_QUANTISED_LAYERS = "QLinearConv", "QLinearMatMul"
 # By operator and input.
 _RANGES = {
     **{(name, 0): _POSITIVE for name in ("Log", "Reciprocal", "ReduceLogSum", "Sqrt")},
@@ -154,6 +155,8 @@ _RANGES = {
     **{(name, 1): Between(0.01, 0.1) for name in ("DequantizeLinear", "QuantizeLinear")},
     **{(name, 1): Between(0.25) for name in ("Div", "Mod")},
     **{(name, 2): _POSITIVE for name in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")},
+    **{(name, slot): Between(0.01, 0.1) for name in _QUANTISED_LAYERS for slot in (1, 4)},
+    **{(name, 6): Between(0.5, 1) for name in _QUANTISED_LAYERS},
     ("Acosh", 0): Between(1.1),
     ("BatchNormalization", 4): _POSITIVE,
     ("Bernoulli", 0): Between(0, 1),
@@ -170,6 +173,7 @@ _RANGES = {
 # Operands that are valid with this value throughout.
 _SETTINGS = {
     **{(name, 1): 0 for name in ("SequenceAt", "SequenceErase", "Slice")},
+    **{("MelWeightMatrix", slot): n for slot, n in enumerate((8, 16, 16_000, 0, 7_600))},
     ("DFT", 2): -2,
     ("Dropout", 2): False,
     ("Loop", 0): 3,
@@ -310,6 +314,10 @@ def _operand(use: Use, length: int) -> Sequence[float]:
             return [(use.result and use.result[axis]) or min(use.extent(0, axis) or 1, 3)]
         case ("Range", 1) | ("BlackmanWindow" | "HammingWindow" | "HannWindow", 0):
             return [(use.result and use.result[0]) or 8]
+        case "DFT", 1:
+            return [(use.result and use.result[-2]) or 16]
+        case "STFT", 3:
+            return [use.extent(2, 0) or 16]
         case "OneHot", 1:
             return [(use.result and use.result[use.attribute("axis", -1)]) or 4]
         case ("OneHot", 2) | ("Pad" | "Slice", 3):

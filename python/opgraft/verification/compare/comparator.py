@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from opgraft.inputs.batch import Origin
+from opgraft.inputs.results import Origin
 from opgraft.verification.compare.tolerances import Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 

@@ -1,2 +1,0 @@
-from opgraft.verification.coverage import CheckInputs as CheckInputs
-from opgraft.verification.coverage import Feeds as Feeds
