@@ -64,6 +64,11 @@ def test_out_is_filled_and_returned(rig, cuda_graph, x):
             cases.assert_same(rig.download(out), relu(x))
 
 
+def test_a_model_knows_its_precision(double):
+    with double.load(models.relu(dtype="float16"), SHAPES) as model:
+        assert model.precision == "fp16"
+
+
 def test_inputs_are_staged_while_the_model_runs(rig):
     frames = [LARGE + step for step in range(8)]
     with load(rig) as model, ThreadPoolExecutor(1) as pool:

@@ -97,6 +97,15 @@ def test_out_is_filled_in_any_layout():
         opgraft.mask_target(*inputs, **OPTIONS, out=[array[None] for array in out])
 
 
+def test_out_may_hold_a_later_images_input():
+    inputs = lists(image(2, 1, 9, 9), image(3, 2, 8, 8))
+    expected = opgraft.mask_target(*inputs, **OPTIONS)
+    out = [np.empty_like(array) for array in expected]
+    rois = out[0].ravel()[:12].reshape(3, 4)
+    rois[...], inputs[0][1] = inputs[0][1], rois
+    np.testing.assert_equal(opgraft.mask_target(*inputs, **OPTIONS, out=out), expected)
+
+
 def test_lists_that_only_spell_out_a_batch_stay_a_batch():
     batch = list(cases.make_inputs().values())
     expected = opgraft.mask_target(*batch, **OPTIONS)

@@ -9,7 +9,6 @@ from typing import Any
 from opgraft.engine.backend import REMEDIES, TURING, Backend, get_backend, quote, version_tuple
 from opgraft.engine.plan import Manifest, PlanFile
 from opgraft.errors import ArgumentError, DependencyError, FileError, OpgraftError
-from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.runtime.cuda.driver import Device, Stream
 from opgraft.runtime.cuda.runner import GpuRunner
 from opgraft.runtime.model import Model
@@ -125,7 +124,8 @@ class EngineModel(Model):
         backend, manifest = _backend_for(plan), plan.manifest
         if manifest:
             _check_target(plan, manifest, backend, allow_host_code)
-        self.limits = manifest.limits() if manifest else Limits()
+            self.limits, self.detections = manifest.limits(), manifest.detections
+            self.precision = manifest.precision
         device = Device()
         _load_plugins(plan, backend, libraries)
         with device.current(), backend.showing_warnings():
@@ -145,7 +145,6 @@ class EngineModel(Model):
 
         self.manifest = manifest
         self.device, self.runtime = "tensorrt", f"{backend.title} {backend.version}"
-        self.detections = manifest.detections if manifest else None
         self.profiles, self.value_inputs = session.profiles, session.value_inputs
         self.implementations = {
             n.name: _IMPLEMENTATIONS[n.implementation] for n in (manifest.nodes if manifest else ())
