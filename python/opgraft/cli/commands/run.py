@@ -26,7 +26,7 @@ def run(
     resize: options.Resize = None,
 ) -> object:
     """Run a model on NumPy files or images, and save its results."""
-    from opgraft.inputs import batch
+    from opgraft.inputs.results import result_paths, run_samples
     from opgraft.inputs.samples import Samples
     from opgraft.runtime.loader import load
 
@@ -35,9 +35,9 @@ def run(
         samples = Samples(
             inputs, loaded, normalize=normalize, resize=resize, outputs=loaded.outputs
         )
-        paths = batch.result_paths(samples, output)
+        paths = result_paths(samples, output)
         with progress_bar() as progress:
-            for outcome in batch.run_samples(loaded, samples, paths):
+            for outcome in run_samples(loaded, samples, paths):
                 outcomes.append(outcome)
                 progress("running", len(outcomes), len(paths))
                 for conversion in outcome.conversions:
