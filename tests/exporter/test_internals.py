@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import opgraft
-from opgraft.exporter.module.isolation import Snapshot
+from opgraft.exporter.module.reference import Snapshot
 from opgraft.exporter.size_check import LimitSearch, Outcome
 from opgraft.onnx_model.io import loading, serde
 from opgraft.onnx_model.io.loading import load_model

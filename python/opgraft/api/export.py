@@ -1,53 +1,79 @@
 """`opgraft.export`: from a PyTorch module to a checked ONNX file."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
-import torch
 from torch import nn
 
+from opgraft.conversion.half.converter import to_half
+from opgraft.conversion.kept_fp32 import KeptNode, read_patterns
+from opgraft.conversion.pipeline import Pipeline
 from opgraft.detection.export import recipe as detectors
 from opgraft.detection.matching import comparator_for
-from opgraft.errors import ArgumentError, FileError, MissingKernelError, OpgraftError, choices
+from opgraft.errors import (
+    ArgumentError,
+    FileError,
+    MissingKernelError,
+    OpgraftError,
+    OpgraftWarning,
+    choices,
+)
 from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
-from opgraft.exporter.module.example import Example, unwrapped
-from opgraft.exporter.module.isolation import evaluating, exclusive
-from opgraft.exporter.module.reference import Reference, shape_lazy_layers
-from opgraft.exporter.pipeline import Export, ExportRecipe, ModuleRecipe, finish_export
+from opgraft.exporter.module.example import unwrapped
+from opgraft.exporter.module.reference import Reference, evaluating, exclusive
+from opgraft.exporter.pipeline import ExportRecipe, ModuleRecipe, check_against_module
 from opgraft.exporter.tracing.trace import Tracer
 from opgraft.exporter.translation import check_opset
 from opgraft.onnx_model import editing, tensors
+from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.metadata.size_limits import record_limits
+from opgraft.operators.base import nodes
+from opgraft.runtime.interruption import interruptible
 from opgraft.support import files
 from opgraft.support.libraries import Plugins, using_ort_plugins
 from opgraft.verification.compare.tolerances import check_tolerance
 from opgraft.verification.judge import Judge
-from opgraft.verification.reports import Progress
+from opgraft.verification.reports import Case, Progress, Rounding
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export` did. `--json` prints it field by field."""
+
+    path: str  # the ONNX file
+    precision: str  # of the written model, such as "fp16"
+    inputs: tuple[tensors.TensorSpec, ...]  # the file's inputs
+    outputs: tuple[tensors.TensorSpec, ...]  # the file's outputs
+    custom_nodes: int  # how many nodes are opgraft's operators
+    cases: list[Case]  # the comparisons with the module
+    rounding: Rounding | None = None  # how half precision was rounded for the check
+    kept_fp32: list[KeptNode] = field(default_factory=list)  # the nodes left in float32
+    warnings: list[str] = field(default_factory=list)  # such as what the check left out
+    limits: list[str] = field(default_factory=list)  # on the sizes, as stored in the file
+    stored_images: int = 0  # copies of the example images that a detector's file holds
+    replaced: list[str] = field(default_factory=list)  # torchvision's operators that became ours
 
 
 @contextlib.contextmanager
-def _naming_unusual_types(example: Example, traced: set[str]) -> Iterator[None]:
+def _naming_unusual_types(traced: set[ir.DataType | None]) -> Iterator[None]:
     """ONNX Runtime lacks many operators in these types, and says so in its own terms."""
     try:
         yield
     except (ArgumentError, FileError):
         raise
     except OpgraftError as error:
-        held = {tensor.dtype for tensor in (*example.tensors, *example.module.parameters())}
-        if torch.bfloat16 in held or torch.float64 in held:
-            name = "bfloat16" if torch.bfloat16 in held else "float64"
-            remedy = "export module.float() on float32 inputs"
-        elif "BFLOAT16" in traced or torch.is_autocast_enabled("cpu"):
-            name, remedy = "bfloat16", "export it with torch.autocast off and no casts to that type"
-        elif "DOUBLE" in traced and MissingKernelError in map(type, (error, error.__cause__)):
-            name, remedy = "float64", "remove its casts to that type"
-        else:
+        lacks_kernel = MissingKernelError in map(type, (error, error.__cause__))
+        name = "bfloat16" if ir.DataType.BFLOAT16 in traced else "float64"
+        if name == "float64" and not (lacks_kernel and ir.DataType.DOUBLE in traced):
             raise
         raise type(error)(
-            f"{error}\nThe module computes in {name}, which runtimes support only in part; "
-            f'{remedy}. precision="fp16" then gives half precision'
+            f"{error}\nThe module computes in {name}, which runtimes support only in part; export "
+            "module.float() on float32 inputs, with no torch.autocast and no casts to that type. "
+            'precision="fp16" then gives half precision'
         ) from error
 
 
@@ -127,6 +153,7 @@ def export(
     _check_precision(precision)
     check_tolerance(tolerance)
     files.check_writable(path)
+    patterns, progress = read_patterns(keep_fp32, precision), progress or (lambda *_: None)
     opset, operators = check_opset(opset, precision), UserOperators(translations, standard_forms)
     recipe = _pick_recipe(module, example_inputs, dynamic_shapes, check_inputs, store_images)
     example = recipe.example
@@ -141,23 +168,45 @@ def export(
         return judge_of(implemented(model)) if verify else None
 
     with using_ort_plugins(plugins), contextlib.ExitStack() as stack:
-        with exclusive(), detectors.refusing_unwrapped(example.module):
-            shape_lazy_layers(example)
-            with evaluating(example.module) as state:
-                is_plain = recipe.original is not None
-                reference = Reference(
-                    recipe.original or example, state, operators.symbolic, is_plain
-                )
-                tracer = Tracer(example, recipe.dimensions, reference, opset, operators)
-                stack.enter_context(_naming_unusual_types(example, tracer.types))
-                draft = recipe.draft(tracer, make_judge, progress)
-        if verify:
-            operators.check(draft.model, draft.trials, make_judge)
-        draft.notes = [*reference.notes, *sorted(operators.notes), *draft.notes]
-        draft.replaced, evaluate = tracer.replaced, reference.detached() if verify else None
+        with (
+            exclusive(),
+            detectors.refusing_unwrapped(example.module),
+            evaluating(example) as state,
+        ):
+            original = recipe.original or example
+            reference = Reference(original, state, operators.symbolic, original is not example)
+            tracer = Tracer(example, recipe.dimensions, reference, opset, operators)
+            stack.enter_context(_naming_unusual_types(tracer.types))
+            draft = recipe.draft(tracer, make_judge, progress)
+        notes = [*reference.notes, *sorted(operators.notes), *draft.notes]
+        replaced, evaluate = tracer.replaced, reference.detached()
         del state, reference, tracer  # which hold a copy of the weights
+        if verify:
+            operators.check(draft.model, draft.trials, judge_of)
         shapes = {name: array.shape for name, array in draft.trials[0].inputs.items()}
         tensors.record_example_shapes(draft.model, shapes)
         record_limits(draft.model, draft.limits)
-        judge = judge_of(draft.model)
-        return finish_export(draft, judge, path, precision, keep_fp32, evaluate, progress)
+        judge, baseline, cases = judge_of(draft.model), None, list[Case]()
+        with interruptible():
+            if verify:
+                baseline, cases = check_against_module(judge, draft.trials, evaluate, progress)
+            pipeline = Pipeline(judge.model, draft.model, baseline, progress, cases)
+            if precision != "fp32":
+                to_half(pipeline, precisions.BY_PRECISION[precision], patterns)
+            pipeline.save(path)
+    for note in (notes := [*pipeline.notes(), *notes]):
+        warnings.warn(note, OpgraftWarning, stacklevel=3)
+    return Export(
+        str(path),
+        precisions.precision(pipeline.stored),
+        tensors.input_specs(pipeline.stored),
+        tensors.output_specs(pipeline.stored),
+        len(nodes.custom_nodes(pipeline.stored)),
+        pipeline.cases,
+        pipeline.rounding,
+        pipeline.kept,
+        notes,
+        draft.limits.describe(),
+        draft.stored_images,
+        replaced,
+    )

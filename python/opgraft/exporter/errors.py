@@ -1,11 +1,17 @@
-"""Turns torch's errors, which can be many pages long, into a cause, a place and a remedy."""
+"""Hides what torch prints, and turns its long errors into a cause, a place and a remedy."""
 
+import contextlib
+import logging
 import os
 import re
+import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, TextIO
 
 import torch
 
@@ -13,14 +19,15 @@ from opgraft.errors import OpgraftError
 
 Frame = tuple[str, int | None]  # a file and a line
 
-_TOOLS = ("torch", "sympy", "numpy", "onnxscript", "onnx_ir")
+_NOISY = ("torch", "onnxscript", "onnx_ir")
+_TOOLS = (*_NOISY, "sympy", "numpy")
 _NOT_THE_MODEL = (
     *(f"{Path(torch.__file__).parents[1] / tool}{os.sep}" for tool in _TOOLS),
     f"{Path(__file__).parents[1]}{os.sep}",
     "<",
 )
-_PRINTED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
+_USUAL_REMEDY = "rewrite that with plain tensor operations. `opgraft --debug` shows the traceback"
 _REMEDIES = {
     r"data-dependent|DataDependent|Data-dependent": (
         "Python code there depends on a tensor's values; use torch.where or torch.cond for a "
@@ -36,6 +43,41 @@ _REMEDIES = {
     ),
     r"SymInt|SymFloat": "a dynamic size is not a Python number; compute with it, or make it fixed",
 }
+
+
+class _Muted:
+    """A stream that drops what one thread writes, and passes on the rest."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.thread: int | None = threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self.thread else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the graphs and the advice that torch prints. Our errors summarise them."""
+    if logging.getLogger("opgraft").isEnabledFor(logging.DEBUG):
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        for name in {*_NOISY, *logging.root.manager.loggerDict}:
+            if name.partition(".")[0] in _NOISY:
+                logger = logging.getLogger(name)
+                if logger.level or name in _NOISY:
+                    stack.callback(logger.setLevel, logger.level)
+                    logger.setLevel(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        # A log handler that is made meanwhile keeps this stream, so it must be unmuted later.
+        muted = _Muted(sys.stderr)
+        stack.callback(setattr, muted, "thread", None)
+        stack.enter_context(contextlib.redirect_stderr(muted))
+        yield
 
 
 def _chain(error: BaseException) -> list[BaseException]:
@@ -54,20 +96,16 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {line[:300].rstrip('. ')}"
 
 
-def printed_frames(text: str) -> list[Frame]:
-    return [(file, int(line)) for file, line in _PRINTED_FRAME.findall(text)]
+def _printed(text: str) -> list[Frame]:
+    return [(file, int(line)) for file, line in re.findall(r'File "([^"]+)", line (\d+)', text)]
 
 
 def place(frames: Iterable[Frame]) -> str:
     """Name the innermost line of the user's own code, or else of the model's library."""
-    standard, packages = sysconfig.get_path("stdlib"), ("site-packages", "dist-packages")
-    installed, own = [], []
-    for file, line in frames:
-        if not file.startswith(_NOT_THE_MODEL):
-            if any(folder in file for folder in packages):
-                installed.append(f" at {file}:{line}")
-            elif not file.startswith(standard):
-                own.append(f" at {file}:{line}")
+    standard = sysconfig.get_path("stdlib")
+    places = [f" at {file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_MODEL)]
+    installed = [found for found in places if re.search("(site|dist)-packages", found)]
+    own = [found for found in places if found not in installed and standard not in found]
     return (own or installed or [""])[-1]
 
 
@@ -75,7 +113,7 @@ def place_of(error: BaseException) -> str:
     """Look only below our own frames, since above them is the code that called `export`."""
     for link in reversed(_chain(error)):
         frames = [(f.filename, f.lineno) for f in traceback.extract_tb(link.__traceback__)]
-        if found := place([*frames, *printed_frames(str(link))]):
+        if found := place([*frames, *_printed(str(link))]):
             return found
     return ""
 
@@ -85,42 +123,32 @@ def summary(error: BaseException) -> str:
     return f"{place_of(error)} ({first_line(error)})"
 
 
-def _remedy(cause: str, otherwise: str) -> str:
-    known = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause))
-    return next(known, f"{otherwise}. `opgraft --debug` shows the traceback")
+def _place_in(program: torch.export.ExportedProgram | None, operator: str) -> str:
+    """The operator that failed may be the inner form of the one that the user called."""
+    wanted = operator.partition(".")[2].strip("_")[:10]
+    for node in program.graph.nodes if program else ():
+        called = getattr(node.target, "__name__", "").partition(".")[0].strip("_")[:10]
+        if called == wanted and (found := place(_printed(node.meta.get("stack_trace") or ""))):
+            return found
+    return ""
 
 
-def tracing_error(error: BaseException) -> OpgraftError:
+def export_error(error: Exception, program: torch.export.ExportedProgram | None) -> OpgraftError:
+    """Explain why PyTorch's exporter failed. `program` is the module's trace, if it has one."""
     if ours := [link for link in _chain(error) if isinstance(link, OpgraftError)]:
         return type(ours[0])(str(ours[0]))
-    remedy = _remedy(first_line(error), "rewrite that code with plain tensor operations")
-    cause = re.sub(r" \(unhinted.*", ")", summary(error))
-    return OpgraftError(f"torch.export cannot trace the module{cause}; {remedy}")
-
-
-def translation_error(
-    error: BaseException, program: torch.export.ExportedProgram | None
-) -> OpgraftError:
-    if any(isinstance(link, OpgraftError) for link in _chain(error)):
-        return tracing_error(error)  # it returns our own error unchanged
-    cause = first_line(error)
-    missing = re.search(r"No ONNX function found for <OpOverload\(op='([^']+)'", cause)
-    named = missing or re.search(
-        r"target=torch\.ops\.(\w+\.\w+)", " ".join(map(str, _chain(error)))
-    )
-    where = ""
-    if named and program:
-        # The operator that failed may be the inner form of the one that the user called.
-        wanted = named[1].partition(".")[2].strip("_")
-        for node in program.graph.nodes:
-            called = getattr(node.target, "__name__", "").partition(".")[0].strip("_")
-            if not where and called and called[:10] == wanted[:10]:
-                where = place(printed_frames(node.meta.get("stack_trace") or ""))
-    if missing:
+    cause = re.sub(r" \(unhinted.*", "", first_line(error))
+    if missing := re.search(r"No ONNX function found for <OpOverload\(op='([^']+)'", cause):
         return OpgraftError(
-            f"the module uses {missing[1]}{where}, an operator that ONNX lacks; compute it with "
-            "other operators or outside the model, or give it a node with `translations` and "
-            "`standard_forms`"
+            f"the module uses {missing[1]}{_place_in(program, missing[1])}, an operator that ONNX "
+            "lacks; compute it with other operators or outside the model, or give it a node with "
+            "`translations` and `standard_forms`"
         )
-    remedy = _remedy(cause, "compute that step with other operators")
-    return OpgraftError(f"the module cannot be translated to ONNX{where} ({cause}); {remedy}")
+    if type(error).__name__ == "TorchExportError":
+        what = f"torch.export cannot trace the module{place_of(error)}"
+    else:
+        named = re.search(r"target=torch\.ops\.(\w+\.\w+)", " ".join(map(str, _chain(error))))
+        what = "the module cannot be translated to ONNX"
+        what += _place_in(program, named[1]) if named else ""
+    known = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, first_line(error)))
+    return OpgraftError(f"{what} ({cause}); {next(known, _USUAL_REMEDY)}")

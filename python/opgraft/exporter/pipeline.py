@@ -1,8 +1,7 @@
-"""The steps of an export: trace a module, find the sizes that hold, compare, and save."""
+"""The steps of an export: trace a module, find the sizes that hold, and compare."""
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -10,25 +9,19 @@ from typing import Any, Protocol
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from opgraft.conversion.half.converter import to_half
-from opgraft.conversion.kept_fp32 import KeptNode, read_patterns
-from opgraft.conversion.pipeline import Baseline, Pipeline
-from opgraft.errors import ArgumentError, MismatchError, OpgraftError, OpgraftWarning
+from opgraft.conversion.pipeline import Baseline
+from opgraft.errors import ArgumentError, MismatchError, OpgraftError
 from opgraft.exporter import errors
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes
 from opgraft.exporter.module.example import Example, resized
 from opgraft.exporter.size_check import SizeCheck, is_relation
 from opgraft.exporter.tracing.trace import Traced, Tracer
-from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.operators.base import nodes
-from opgraft.runtime.interruption import interruptible
-from opgraft.support import files
 from opgraft.verification.coverage import CheckInputs, GraphCoverage
 from opgraft.verification.judge import Judge, Trial, make_case
-from opgraft.verification.reports import Case, Feed, Outputs, Progress, Rounding
+from opgraft.verification.reports import Case, Feed, Outputs, Progress
 
 
 @dataclass
@@ -40,7 +33,6 @@ class Draft:
     limits: Limits = field(default_factory=Limits)
     notes: list[str] = field(default_factory=list)
     stored_images: int = 0
-    replaced: list[str] = field(default_factory=list)
 
 
 MakeJudge = Callable[[ir.Model], Judge | None]  # None if the export is not to be checked
@@ -132,30 +124,11 @@ class ModuleRecipe:
             traced, judge, right = attempt(example.tensors)
         if not (judge and right):
             known = [*dimensions.declared, *filter(is_relation, traced.conditions)]
-            return Draft(
-                traced.model, trials, Limits(dimensions.axes(), tuple(dict.fromkeys(known)))
-            )
+            limits = Limits(dimensions.axes(), tuple(dict.fromkeys(known)))
+            return Draft(traced.model, trials, limits)
         check = SizeCheck(tracer, traced, judge, progress)
         limits = check.run(checks)
         return Draft(traced.model, [trials[0], *check.trials, *trials[1:]], limits, check.notes)
-
-
-@dataclass(frozen=True)
-class Export:
-    """What `export` did. `--json` prints it field by field."""
-
-    path: str  # the ONNX file
-    precision: str  # of the written model, such as "fp16"
-    inputs: tuple[tensors.TensorSpec, ...]  # the file's inputs
-    outputs: tuple[tensors.TensorSpec, ...]  # the file's outputs
-    custom_nodes: int  # how many nodes are opgraft's operators
-    cases: list[Case]  # the comparisons with the module
-    rounding: Rounding | None = None  # how half precision was rounded for the check
-    kept_fp32: list[KeptNode] = field(default_factory=list)  # the nodes left in float32
-    warnings: list[str] = field(default_factory=list)  # such as what the check left out
-    limits: list[str] = field(default_factory=list)  # on the sizes, as stored in the file
-    stored_images: int = 0  # copies of the example images that a detector's file holds
-    replaced: list[str] = field(default_factory=list)  # torchvision's operators that became ours
 
 
 def _compare(
@@ -188,67 +161,20 @@ def _compare(
     )
 
 
-def _check_against_module(
-    judge: Judge,
-    trials: Sequence[Trial],
-    evaluate: Callable[[Feed], Outputs],
-    progress: Progress | None,
-) -> Pipeline:
-    """Once the graph gives the module's results, it is the reference for any change."""
+def check_against_module(
+    judge: Judge, trials: Sequence[Trial], evaluate: Callable[[Feed], Outputs], progress: Progress
+) -> tuple[Baseline, list[Case]]:
+    """Once the graph gives the module's results, it is the reference for any change.
+
+    `evaluate` runs the module on other inputs.
+    """
     coverage = GraphCoverage(judge.runnable, judge.comparator)
     inputs = CheckInputs(judge.runnable, judge.model, is_given=True)
     inputs.note(trials[0].label, trials[0].inputs)
     further = coverage.further_trials(inputs, fruitless_too=True, evaluate=evaluate)
     checked = []
     for number, trial in enumerate(itertools.chain(trials, further)):
-        if progress:
-            progress(f"checking {trial.label}", number, max(len(trials), number + 1))
+        progress(f"checking {trial.label}", number, max(len(trials), number + 1))
         checked.append(_compare(judge, coverage, trial, number == 0))
     baseline = Baseline(judge, inputs, coverage, known=[trial for _, trial in checked])
-    return Pipeline(
-        judge.model,
-        judge.model,
-        baseline,
-        progress or (lambda *_: None),
-        cases=[case for case, _ in checked],
-    )
-
-
-def finish_export(
-    draft: Draft,
-    judge: Judge,
-    path: files.PathLike,
-    precision: str,
-    keep_fp32: Sequence[str],
-    evaluate: Callable[[Feed], Outputs] | None,
-    progress: Progress | None,
-) -> Export:
-    """`evaluate` runs the module on other inputs. Without it, nothing is checked."""
-    patterns, pipeline = (
-        read_patterns(keep_fp32, precision),
-        Pipeline(judge.model, judge.model, None, lambda *_: None),
-    )
-    with interruptible():
-        if evaluate:
-            pipeline = _check_against_module(judge, draft.trials, evaluate, progress)
-        pipeline.stored = draft.model
-        if precision in precisions.BY_PRECISION:
-            to_half(pipeline, precisions.BY_PRECISION[precision], patterns)
-        pipeline.save(path)
-    for note in (notes := [*pipeline.notes(), *draft.notes]):
-        warnings.warn(note, OpgraftWarning, stacklevel=4)
-    model = pipeline.stored
-    return Export(
-        str(path),
-        precisions.precision(model),
-        tensors.input_specs(model),
-        tensors.output_specs(model),
-        len(nodes.custom_nodes(model)),
-        pipeline.cases,
-        pipeline.rounding,
-        pipeline.kept,
-        notes,
-        draft.limits.describe(),
-        draft.stored_images,
-        draft.replaced,
-    )
+    return baseline, [case for case, _ in checked]

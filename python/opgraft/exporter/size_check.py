@@ -342,19 +342,15 @@ class SizeCheck:
         own = self._dimensions.sizes(self._tracer.example.tensors)
         # Growing comes first, because it keeps indices and lengths valid.
         moves = [
-            {name: max(step(size, index), 1) for index, (name, size) in enumerate(base.items())}
-            for step in (
-                lambda n, i: n + 1 + i,
-                lambda n, i: 2 * n,
-                lambda n, i: n - 1,
-                lambda n, i: n // 2,
-            )
+            {name: size + step for step, (name, size) in enumerate(base.items(), 1)},
+            {name: max(2 * size, 1) for name, size in base.items()},
+            {name: max(size - 1, 1) for name, size in base.items()},
+            {name: max(size // 2, 1) for name, size in base.items()},
         ]
         moves += [{**base, name: size + 1} for name, size in base.items()]
-        for move in moves:
-            sizes = limits.nearest_sizes(move)
-            usable = sizes and sizes != own and self._affordable(sizes)
-            if sizes and usable and (trial := self._trial("second shape", sizes)):
+        for sizes in filter(None, map(limits.nearest_sizes, moves)):
+            usable = sizes != own and self._affordable(sizes)
+            if usable and (trial := self._trial("second shape", sizes)):
                 self.trials.append(trial)
                 return
         if Outcome.RIGHT not in self._outcomes.values():

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import onnxscript
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript.function_libs.torch_lib.ops.common import merge_dims
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _core
@@ -48,22 +49,10 @@ def node_attributes(op_type: str, use: Use) -> dict[str, Any]:
     return records()[op_type].attributes(use) | nodes.plugin_attributes(op_type)
 
 
-def _as_tensor(sizes: Sequence[Any]) -> Any:
-    """Join a list of sizes, each a number or a traced scalar."""
-    op: Any = onnxscript.opset18
-    parts = [
-        op.Constant(value_ints=[size])
-        if isinstance(size, int)
-        else op.Reshape(size, op.Constant(value_ints=[1]))
-        for size in sizes
-    ]
-    return op.Concat(*parts, axis=0)
-
-
 def emit_node(op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     description = records()[op_type].description
     inputs = [
-        _as_tensor(v) if rule.sizes and isinstance(v, Sequence) else v
+        merge_dims(v) if rule.sizes and isinstance(v, Sequence) else v
         for v, rule in zip(inputs, description.inputs, strict=True)
     ]
     use = Use(options, lambda: inputs[description.typed_by or 0].dtype.numpy())
@@ -94,7 +83,7 @@ _PORTABLE_FORMS: dict[str, Function] = {
 
 def _adaptive_pool(op_type: str, outputs: int) -> Function:
     return lambda x, sizes: record_node(
-        _PLACEHOLDER, op_type, [x, _as_tensor(sizes)], {"axes": len(sizes)}, outputs
+        _PLACEHOLDER, op_type, [x, merge_dims(sizes)], {"axes": len(sizes)}, outputs
     )
 
 
@@ -114,7 +103,7 @@ def _antialiased_resize(mode: str) -> Function:
         if down and across and not corners:
             target = [op.Constant(value_floats=[1.0, 1.0, down, across])]
         else:
-            target = [None, op.Concat(op.Shape(x, end=2), _as_tensor(sizes), axis=0)]
+            target = [None, op.Concat(op.Shape(x, end=2), merge_dims(sizes), axis=0)]
         places = {"coordinate_transformation_mode": "align_corners" if corners else "half_pixel"}
         kernel = {"mode": mode, "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1}
         return op.Resize(x, None, *target, **kernel, **places)

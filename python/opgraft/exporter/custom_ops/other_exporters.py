@@ -17,7 +17,8 @@ from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_s
 from opgraft.errors import OpgraftWarning
 from opgraft.exporter.custom_ops.standard_forms import attribute_value
 from opgraft.exporter.custom_ops.user_operators import UserOperators
-from opgraft.exporter.module.isolation import exclusive, quiet
+from opgraft.exporter.errors import quiet
+from opgraft.exporter.module.reference import exclusive
 from opgraft.exporter.translation import node_attributes
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.loading import parse_model
@@ -45,31 +46,25 @@ def _declare_types(
     op_type: str, options: Any, inputs: Sequence[Any], outputs: Sequence[Any]
 ) -> None:
     """Without them, the exporter cannot translate most of what reads the outputs."""
-    description, kinds = records()[op_type].description, [value.type() for value in inputs]
-    shapes = [
-        [rule.sizes] if rule.sizes else kind.varyingSizes()
-        for kind, rule in zip(kinds, description.inputs, strict=True)
-    ]
-    dtypes = [
-        torch.int64 if rule.sizes else kind.dtype()
-        for kind, rule in zip(kinds, description.inputs, strict=True)
-    ]
-    if None in (*shapes, *dtypes):
-        return
-    layouts = [
-        (int(from_torch_dtype(dtype)), [-1 if size is None else size for size in shape], 0)
-        for dtype, shape in zip(dtypes, shapes, strict=True)
-    ]
+    description, layouts = records()[op_type].description, []
+    for value, rule in zip(inputs, description.inputs, strict=True):
+        kind = value.type()
+        shape = [rule.sizes] if rule.sizes else kind.varyingSizes()
+        dtype = torch.int64 if rule.sizes else kind.dtype()
+        if shape is None or dtype is None:
+            return
+        layouts.append((int(from_torch_dtype(dtype)), [-1 if n is None else n for n in shape], 0))
 
     def extent(source: int | None, number: int) -> int | None:
         if source is None:
             return number
-        return None if source in description.size_inputs else shapes[source][number]
+        size = -1 if source in description.size_inputs else layouts[source][1][number]
+        return None if size < 0 else size
 
     rules = description.node(options).shape_rules(layouts)
-    for value, (code, rule) in zip(outputs, rules, strict=True):
-        typed = kinds[0].with_dtype(to_torch_dtype(ir.DataType(code)))
-        value.setType(typed.with_sizes([extent(*part) for part in rule]))
+    for value, (code, axes) in zip(outputs, rules, strict=True):
+        typed = inputs[0].type().with_dtype(to_torch_dtype(ir.DataType(code)))
+        value.setType(typed.with_sizes([extent(*part) for part in axes]))
 
 
 def _emit(g: Any, op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -95,13 +90,8 @@ def _read(g: Any, formal: Any, value: Any) -> Any:
     return symbolic_helper.parse_args(letter)(lambda _, parsed: parsed)(g, value)  # type: ignore[arg-type]
 
 
-def _symbolic(operator: Any, export: Function) -> Function:
-    def symbolic(g: Any, *values: Any) -> Any:
-        return export(
-            partial(_emit, g), *map(partial(_read, g), operator._schema.arguments, values)
-        )
-
-    return symbolic
+def _symbolic(operator: Any, export: Function, g: Any, *values: Any) -> Any:
+    return export(partial(_emit, g), *map(partial(_read, g), operator._schema.arguments, values))
 
 
 @contextlib.contextmanager
@@ -115,7 +105,7 @@ def legacy_translations() -> Iterator[None]:
         if not torch_dispatch.LEGACY_EXPORTS:  # else this is inside another such block
             for operator, export in torch_dispatch.EXPORTS.items():
                 name = operator._schema.name
-                register_custom_op_symbolic(name, _symbolic(operator, export), _FROM_OPSET)
+                register_custom_op_symbolic(name, partial(_symbolic, operator, export), _FROM_OPSET)
                 stack.callback(unregister_custom_op_symbolic, name, _FROM_OPSET)
             torch_dispatch.LEGACY_EXPORTS.update(torch_dispatch.EXPORTS)
             stack.callback(torch_dispatch.LEGACY_EXPORTS.clear)

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.exporter import errors, translation
+from opgraft.exporter.dynamic_shapes.dimensions import Sizes
 from opgraft.exporter.dynamic_shapes.guards import LARGEST_SIZE
 from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.passes import rewrites
@@ -29,13 +30,13 @@ def attribute_value(attribute: ir.Attr) -> Any:
 def call_form(form: Function, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
     """Attributes go to the parameters of their names, and the inputs to the others in order."""
     parameters = inspect.signature(getattr(form, "forward", form)).parameters.values()
-    rest, named, positional = list(inputs), dict(attributes), []
+    rest, positional = list(inputs), []
+    named = {n: value for n, value in attributes.items() if n not in custom_nodes.PLUGIN_ATTRIBUTES}
     for parameter in parameters:
-        if parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
+        is_named = parameter.name in named
+        if parameter.kind > parameter.POSITIONAL_OR_KEYWORD or not (is_named or rest):
             break
-        if parameter.name not in named and not rest:
-            break
-        positional.append(named.pop(parameter.name) if parameter.name in named else rest.pop(0))
+        positional.append(named.pop(parameter.name) if is_named else rest.pop(0))
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
         named = {p.name: named[p.name] for p in parameters if p.name in named}
     return form(*positional, *rest, **named)
@@ -48,11 +49,7 @@ class _Call(nn.Module):
         super().__init__()
         self.form, self.training = form, False
         self._given, self._traced = [value is not None for value in node.inputs], traced
-        self._attributes = {
-            name: attribute_value(attribute)
-            for name, attribute in node.attributes.items()
-            if name not in custom_nodes.PLUGIN_ATTRIBUTES
-        }
+        self._attributes = {name: attribute_value(a) for name, a in node.attributes.items()}
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         rest = iter(tensors)
@@ -62,7 +59,7 @@ class _Call(nn.Module):
         return tuple(result) if isinstance(result, list | tuple) else (result,)
 
 
-def _example(value: ir.Value, sizes: Mapping[str, int]) -> Tensor:
+def _example(value: ir.Value, sizes: Sizes) -> Tensor:
     def size_of(axis: int | ir.SymbolicDim) -> int:
         if isinstance(axis, int):
             return axis
@@ -88,11 +85,7 @@ def _largest(formal: ir.Value, axis: int, program: ExportedProgram | None) -> in
 
 
 def _trace(
-    form: Function,
-    node: ir.Node,
-    sizes: Mapping[str, int],
-    table: Mapping[Any, Function],
-    opset: int,
+    form: Function, node: ir.Node, sizes: Sizes, table: Mapping[Any, Function], opset: int
 ) -> tuple[ir.Model, list[str]]:
     """Return the most general body that can be had, and the attributes that are its last inputs."""
     given = [value for value in node.inputs if value is not None]
@@ -100,14 +93,10 @@ def _trace(
     varying = [[a for a, n in enumerate(v.shape or ()) if not isinstance(n, int)] for v in given]
 
     def attempt(traced: list[str], axes: Sequence[Sequence[int]]) -> tuple[ir.Model, list[str]]:
-        numbers = [torch.tensor(node.attributes[name].value) for name in traced]
-        shapes = [
-            dict.fromkeys(free, torch.export.Dim.AUTO) for free in (*axes, *[()] * len(traced))
-        ]
+        inputs = [*examples, *(torch.tensor(node.attributes[name].value) for name in traced)]
+        shapes = [dict.fromkeys(free, torch.export.Dim.AUTO) for free in axes] + [{}] * len(traced)
         call = _Call(form, node, traced)
-        body, program = translation.to_onnx(
-            call, [*examples, *numbers], (tuple(shapes),), table, opset
-        )
+        body, program = translation.to_onnx(call, inputs, (tuple(shapes),), table, opset)
         for value, formal, free in zip(given, body.graph.inputs, varying, strict=False):
             for axis in free:
                 if (largest := _largest(formal, axis, program)) is not None:
@@ -185,11 +174,7 @@ def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> ir.Fun
 
 
 def export_form(
-    form: Function,
-    node: ir.Node,
-    sizes: Mapping[str, int],
-    table: Mapping[Any, Function],
-    opset: int,
+    form: Function, node: ir.Node, sizes: Sizes, table: Mapping[Any, Function], opset: int
 ) -> ir.Function:
     """Return the form as this node calls it. `sizes` has those of the named dimensions."""
     what = f"the standard form of {node.domain}::{node.op_type}"

@@ -7,7 +7,9 @@ import contextlib
 import contextvars
 import types
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -27,18 +29,16 @@ _FLOAT32 = np.finfo(np.float32)
 _FEATURE_TYPES = (torch.float32, torch.float16)
 _OUTSIDE = -1e6  # a box at this point gives zeros
 
-# The replacements of the thread that is tracing. Every other thread sees None.
-_active: contextvars.ContextVar["Replacements | None"] = contextvars.ContextVar("", default=None)
+# The report of the thread that is tracing. Every other thread sees None.
+_report: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("", default=None)
 
 
 @torch.library.custom_op("opgraft::torchvision_batched_nms", mutates_args=())
-def _batched_nms(
-    boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float, shift_up_to: int
-) -> Tensor:
+def _marker(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, shift_up_to: int) -> Tensor:
     raise NotImplementedError("this operator only marks a call in a traced graph")
 
 
-@_batched_nms.register_fake
+@_marker.register_fake
 def _(boxes: Tensor, *_: Any) -> Tensor:
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
@@ -66,17 +66,18 @@ def _fixed_nms(boxes: Any, scores: Any, groups: Any, iou_threshold: float, is_do
     scores = op.Max(scores, _constant(_FLOAT32.min, "f4"))
     is_finite = op.Equal(op.ReduceSum(op.Sub(boxes, boxes), [1]), _constant(0, "f4"))
     boxes = op.Where(is_finite, boxes, _constant(0, "f4"))
-    options = {
-        "iou_threshold": float(threshold),
-        "max_outputs": ALL_BOXES,
-        "score_threshold": -np.inf,
-    }
+    options = {"max_outputs": ALL_BOXES, "score_threshold": -np.inf}
     inputs = [op.Unsqueeze(values, [0]) for values in (boxes, scores, groups)]
-    indices, counts = emit_node("FixedNms", inputs, options)
+    indices, counts = emit_node("FixedNms", inputs, options | {"iou_threshold": float(threshold)})
     return op.Slice(op.Squeeze(indices, [0]), [0], counts)
 
 
 def _write_nms(boxes: Any, scores: Any, iou_threshold: Any) -> Any:
+    from onnxscript.function_libs.torch_lib.ops.vision import torchvision_nms
+
+    if isinstance(iou_threshold, ir.Value):  # an attribute cannot depend on the inputs
+        return torchvision_nms(boxes, scores, iou_threshold)
+    _note("nms", "FixedNms")
     groups = op.Expand(_constant(0, "i8"), op.Shape(scores))
     return _fixed_nms(boxes, scores, groups, iou_threshold, boxes.dtype == ir.DataType.DOUBLE)
 
@@ -113,117 +114,90 @@ def _per_image(pool: Function, levels: Sequence[Tensor], boxes: Sequence[Tensor]
     )
 
 
-class Replacements:
-    """Adds a line to `report` for each kind of call that it replaces.
+def _note(theirs: str, ours: str) -> None:
+    report, line = _report.get(), f"torchvision.ops.{theirs} -> {ours}"
+    if report is not None and line not in report:
+        report.append(line)
 
-    A method that is named after a function of torchvision's runs in its place. It returns None
-    where our operator does not fit, and the original runs then.
-    """
 
-    def __init__(self, report: list[str]) -> None:
-        self._report = report
+def translations() -> dict[Any, Function]:
+    return {torch.ops.torchvision.nms.default: _write_nms, _marker._opoverload: _write_batched_nms}
 
-    def _note(self, theirs: str, ours: str) -> None:
-        if (line := f"torchvision.ops.{theirs} -> {ours}") not in self._report:
-            self._report.append(line)
 
-    def table(self) -> dict[Any, Function]:
-        """Return the translations for PyTorch's exporter."""
-        from onnxscript.function_libs.torch_lib.ops.vision import torchvision_nms
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: Any) -> Tensor | None:
+    if isinstance(iou_threshold, Tensor | torch.SymFloat):
+        return None
+    _note("batched_nms", "FixedNms")
+    shift_up_to = 4000 if boxes.device.type == "cpu" else 100_000  # torchvision's limits
+    kept: Tensor = _marker(boxes, scores, idxs, float(iou_threshold), shift_up_to)
+    return kept
 
-        def nms(boxes: Any, scores: Any, iou_threshold: Any) -> Any:
-            if isinstance(iou_threshold, ir.Value):  # an attribute cannot depend on the inputs
-                return torchvision_nms(boxes, scores, iou_threshold)
-            self._note("nms", "FixedNms")
-            return _write_nms(boxes, scores, iou_threshold)
 
-        return {
-            torch.ops.torchvision.nms.default: nms,
-            _batched_nms._opoverload: _write_batched_nms,
-        }
-
-    def batched_nms(
-        self, boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: Any
-    ) -> Tensor | None:
-        if isinstance(iou_threshold, Tensor | torch.SymFloat):
+def _roi_align(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor | None:
+    if isinstance(boxes, Tensor):
+        # Each row names its image, whereas our operator takes the boxes sorted by image.
+        if not statically_known_true(input.shape[0] == 1):
             return None
-        self._note("batched_nms", "FixedNms")
-        shift_up_to = 4000 if boxes.device.type == "cpu" else 100_000  # torchvision's limits
-        kept: Tensor = _batched_nms(boxes, scores, idxs, float(iou_threshold), shift_up_to)
-        return kept
+        boxes = [boxes[:, 1:]]
+    if input.dtype not in _FEATURE_TYPES:
+        return None
 
-    def roi_align(
-        self,
-        input: Tensor,
-        boxes: Tensor | Sequence[Tensor],
-        output_size: int | Sequence[int],
-        spatial_scale: float = 1.0,
-        sampling_ratio: int = -1,
-        aligned: bool = False,
-    ) -> Tensor | None:
-        if isinstance(boxes, Tensor):
-            # Each row names its image, whereas our operator takes the boxes sorted by image.
-            if not statically_known_true(input.shape[0] == 1):
-                return None
-            boxes = [boxes[:, 1:]]
-        if input.dtype not in _FEATURE_TYPES:
-            return None
+    def pool(levels: Sequence[Tensor], rois: Tensor) -> Tensor:
+        return pyramid_roi_align(
+            levels,
+            rois.float() * spatial_scale,
+            scales=[1.0],
+            output_size=output_size,
+            sample_ratio=sampling_ratio,
+            aligned=aligned,
+        ).flatten(0, 1)
 
-        def pool(levels: Sequence[Tensor], rois: Tensor) -> Tensor:
-            return pyramid_roi_align(
-                levels,
-                rois.float() * spatial_scale,
-                scales=[1.0],
-                output_size=output_size,
-                sample_ratio=sampling_ratio,
-                aligned=aligned,
-            ).flatten(0, 1)
-
-        self._note("roi_align", "PyramidRoiAlign")
-        return _per_image(pool, [input], boxes)
-
-    def _multiscale_roi_align(
-        self,
-        x_filtered: Sequence[Tensor],
-        boxes: Sequence[Tensor],
-        output_size: Sequence[int],
-        sampling_ratio: int,
-        scales: Sequence[float],
-        mapper: Any,
-    ) -> Tensor | None:
-        if x_filtered[0].dtype not in _FEATURE_TYPES or max(scales) > 1:
-            return None
-
-        def pool(levels: Sequence[Tensor], rois: Tensor) -> Tensor:
-            rois = rois.float()
-            if len(levels) > 1:  # torchvision finds no level for a negative area, and gives zeros
-                sides = rois[..., 2:] - rois[..., :2]
-                rois = rois.masked_fill(sides[..., :1] * sides[..., 1:] < 0, _OUTSIDE)
-            return multiscale_roi_align(
-                levels, rois, scales, output_size, sampling_ratio, mapper.s0, mapper.lvl0
-            )
-
-        self._note("MultiScaleRoIAlign", "PyramidRoiAlign")
-        return _per_image(pool, x_filtered, boxes)
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """Make this thread's calls of torchvision's functions come here."""
-        from torchvision.ops import batched_nms, poolers, roi_align
-
-        with contextlib.ExitStack() as stack:
-            stack.callback(_active.reset, _active.set(self))
-            for function in (batched_nms, roi_align, poolers._multiscale_roi_align):
-                stack.enter_context(_redirected(function))
-            yield
+    _note("roi_align", "PyramidRoiAlign")
+    return _per_image(pool, [input], boxes)
 
 
+def _multiscale_roi_align(
+    x_filtered: Sequence[Tensor],
+    boxes: Sequence[Tensor],
+    output_size: Sequence[int],
+    sampling_ratio: int,
+    scales: Sequence[float],
+    mapper: Any,
+) -> Tensor | None:
+    if x_filtered[0].dtype not in _FEATURE_TYPES or max(scales) > 1:
+        return None
+
+    def pool(levels: Sequence[Tensor], rois: Tensor) -> Tensor:
+        rois = rois.float()
+        if len(levels) > 1:  # torchvision finds no level for a negative area, and gives zeros
+            sides = rois[..., 2:] - rois[..., :2]
+            rois = rois.masked_fill(sides[..., :1] * sides[..., 1:] < 0, _OUTSIDE)
+        return multiscale_roi_align(
+            levels, rois, scales, output_size, sampling_ratio, mapper.s0, mapper.lvl0
+        )
+
+    _note("MultiScaleRoIAlign", "PyramidRoiAlign")
+    return _per_image(pool, x_filtered, boxes)
+
+
+# By the name of torchvision's function. It still runs where one of these returns None.
+_REPLACEMENTS: dict[str, Function] = {
+    "batched_nms": _batched_nms,
+    "roi_align": _roi_align,
+    "_multiscale_roi_align": _multiscale_roi_align,
+}
 _originals: dict[str, Function] = {}
 
 
 def _dispatch(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    replacements = _active.get()
-    result = getattr(replacements, name)(*args, **kwargs) if replacements else None
+    result = None if _report.get() is None else _REPLACEMENTS[name](*args, **kwargs)
     return _originals[name](*args, **kwargs) if result is None else result
 
 
@@ -237,17 +211,22 @@ def _redirection(*args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _redirected(function: Any) -> Iterator[None]:
-    """Swap the function's code, which reaches it under every name by which it was imported."""
-    code, name = function.__code__, function.__name__
-    original = types.FunctionType(code, function.__globals__, name, function.__defaults__)
-    original.__annotations__ = function.__annotations__
-    _originals[name] = original
-    # Meanwhile, `inspect` and TorchScript read the original.
-    function.__wrapped__, function.__prepare_scriptable__ = original, lambda: original
-    function.__code__ = _redirection.__code__.replace(co_name=name)
-    try:
+def replacing(report: list[str]) -> Iterator[None]:
+    """Replace this thread's calls, and add a line to `report` for each kind.
+
+    Swapping a function's code reaches it under every name by which it was imported.
+    """
+    from torchvision.ops import batched_nms, poolers, roi_align
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(_report.reset, _report.set(report))
+        for function in (batched_nms, roi_align, poolers._multiscale_roi_align):
+            code, name = function.__code__, function.__name__
+            original = types.FunctionType(code, function.__globals__, name, function.__defaults__)
+            original.__annotations__, _originals[name] = function.__annotations__, original
+            # Meanwhile, `inspect` and TorchScript read the original.
+            stack.enter_context(mock.patch.dict(vars(function), __wrapped__=original))
+            function.__prepare_scriptable__ = partial(_originals.get, name)
+            stack.callback(setattr, function, "__code__", code)
+            function.__code__ = _redirection.__code__.replace(co_name=name)
         yield
-    finally:
-        function.__code__ = code
-        del function.__wrapped__, function.__prepare_scriptable__

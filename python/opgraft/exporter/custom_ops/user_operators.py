@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -15,7 +15,7 @@ from torch.onnx.ops._symbolic_impl import EncodedAttrs
 from opgraft.errors import ArgumentError, MismatchError
 from opgraft.exporter import errors
 from opgraft.exporter.custom_ops.standard_forms import call_form, export_form
-from opgraft.exporter.module.reference import Mode
+from opgraft.exporter.dynamic_shapes.dimensions import Sizes
 from opgraft.exporter.translation import OPSET, record_node
 from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io.loading import inline_functions
@@ -31,22 +31,14 @@ _EXAMPLES = {
 }
 
 
-class NodeType(NamedTuple):
-    domain: str
-    op_type: str
-
-    def __str__(self) -> str:
-        return f"{self.domain}::{self.op_type}"
-
-
-def _node_type(name: str, argument: str) -> NodeType:
+def _node_type(name: str, argument: str) -> str:
     found = _NODE_NAME.fullmatch(name)
     if not found or found[1] in ("ai.onnx", nodes.DOMAIN):
         raise ArgumentError(
             f"{name!r} in {argument} must be DOMAIN::TYPE with a domain of your own, as in "
             f"{argument}={_EXAMPLES[argument]}"
         )
-    return NodeType(found[1], found[2])
+    return name
 
 
 def _overloads(key: Any, argument: str) -> list[Any]:
@@ -74,16 +66,14 @@ def _entries(table: Any, argument: str) -> Iterable[tuple[Any, Any]]:
     return (table or {}).items()
 
 
-def _as_node(operator: OpOverload, kind: NodeType) -> Function:
+def _as_node(operator: OpOverload, kind: str) -> Function:
     """The operator's tensors become the node's inputs, and its other arguments attributes."""
-    schema = operator._schema
+    schema, (domain, op_type) = operator._schema, kind.split("::")
+    names = [formal.name for formal in schema.arguments]
 
     def translate(*arguments: Any, **named: Any) -> Any:
-        inputs: list[Any] = []
-        attributes = {}
-        given = (
-            dict(zip((formal.name for formal in schema.arguments), arguments, strict=False)) | named
-        )
+        inputs, attributes = list[Any](), {}
+        given = dict(zip(names, arguments, strict=False)) | named
         for formal in schema.arguments:
             value: Any = given.get(formal.name, formal.default_value)
             is_list = isinstance(value, list | tuple)
@@ -99,7 +89,7 @@ def _as_node(operator: OpOverload, kind: NodeType) -> Function:
                 # A kernel asks for an attribute by its type, so 2 must not stand for 2.0.
                 typed = [float(i) for i in items] if "float" in str(formal.type) else items
                 attributes[formal.name] = typed if is_list else typed[0]
-        return record_node(kind.domain, kind.op_type, inputs, attributes, len(schema.returns))
+        return record_node(domain, op_type, inputs, attributes, len(schema.returns))
 
     if any(str(result.type) != "Tensor" for result in schema.returns):
         raise ArgumentError(
@@ -123,32 +113,6 @@ def _explaining(operator: OpOverload, translation: Function) -> Function:
     return translate
 
 
-class _SymbolicNodes(Mode):
-    """Computes `torch.onnx.ops.symbolic`, for which PyTorch returns zeros, with its standard form.
-
-    `zeroed` has the types of node that were called and have no form.
-    """
-
-    def __init__(self, forms: Mapping[NodeType, Function]) -> None:
-        super().__init__()
-        self._forms = forms
-        self.zeroed: list[NodeType] = []
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(function, "namespace", None) != "onnx_symbolic":
-            return function(*args, **kwargs)
-        if (kind := NodeType(kwargs["domain"], args[1])) not in self._forms:
-            self.zeroed.append(kind)
-            return function(*args, **kwargs)
-        encoded = EncodedAttrs(**{k: v for k, v in kwargs.items() if k.startswith("attr_")})
-        attributes = {
-            name: value
-            for name, value in encoded.to_dict().items()
-            if name not in custom_nodes.PLUGIN_ATTRIBUTES
-        }
-        return call_form(self._forms[kind], args[0], attributes)
-
-
 def implemented(model: ir.Model) -> ir.Model:
     """Return the model, if ONNX Runtime has something to run for each of its nodes."""
     if error := custom_nodes.unimplemented(model, _UNCHECKED):
@@ -164,11 +128,11 @@ class UserOperators:
 
     def __init__(self, translations: Any = None, standard_forms: Any = None) -> None:
         self.table: dict[Any, Function] = {}
-        self.forms: dict[NodeType, Function] = {}
+        self.forms: dict[str, Function] = {}
         self.notes: set[str] = set()
-        self._node_types: dict[Any, NodeType] = {}
+        self._node_types: dict[Any, str] = {}
         self._functions: dict[tuple[str, ...], ir.Function] = {}
-        self.symbolic = _SymbolicNodes(self.forms)
+        self._zeroed: list[str] = []  # the symbolic nodes that were called and have no form
         for key, value in _entries(translations, "translations"):
             for operator in _overloads(key, "translations"):
                 if isinstance(value, str):
@@ -187,16 +151,16 @@ class UserOperators:
                 )
             self.forms |= dict.fromkeys(self._nodes_meant_by(key), form)
 
-    def _translate_to(self, operator: OpOverload, kind: NodeType) -> None:
+    def _translate_to(self, operator: OpOverload, kind: str) -> None:
         self.table[operator], self._node_types[operator] = _as_node(operator, kind), kind
 
-    def _nodes_meant_by(self, key: Any) -> Iterator[NodeType]:
+    def _nodes_meant_by(self, key: Any) -> Iterator[str]:
         if isinstance(key, str):
             yield _node_type(key, "standard_forms")
             return
         for operator in _overloads(key, "standard_forms"):
             if operator not in self.table:
-                self._translate_to(operator, NodeType(*operator._schema.name.split("::")))
+                self._translate_to(operator, operator._schema.name)
             if operator not in self._node_types:
                 raise ArgumentError(
                     f"a function translates {operator}, so its node is not known; name the node, "
@@ -204,16 +168,25 @@ class UserOperators:
                 )
             yield self._node_types[operator]
 
-    def add_standard_forms(self, model: ir.Model, sizes: Mapping[str, int]) -> None:
+    def symbolic(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Compute `torch.onnx.ops.symbolic`, for which PyTorch returns zeros, with its form."""
+        if getattr(function, "namespace", None) == "onnx_symbolic":
+            if (kind := f"{kwargs['domain']}::{args[1]}") in self.forms:
+                encoded = EncodedAttrs(**{k: v for k, v in kwargs.items() if k.startswith("attr_")})
+                return call_form(self.forms[kind], args[0], encoded.to_dict())
+            self._zeroed.append(kind)
+        return function(*args, **kwargs)
+
+    def add_standard_forms(self, model: ir.Model, sizes: Sizes) -> None:
         opset = model.opset_imports.setdefault("", OPSET)
-        calls: dict[NodeType, list[tuple[ir.Node, ir.Function]]] = {}
+        calls: dict[str, list[tuple[ir.Node, ir.Function]]] = {}
         others = set()
         for node in model.graph.all_nodes():
-            if (kind := NodeType(node.domain, node.op_type)) in self.forms:
+            if (kind := f"{node.domain}::{node.op_type}") in self.forms:
                 calls.setdefault(kind, []).append((node, self._function(kind, node, sizes, opset)))
             elif custom_nodes.is_foreign(node.domain):
-                others.add(str(kind))
-        if unused := [str(kind) for kind in self.forms if kind not in calls]:
+                others.add(kind)
+        if unused := [kind for kind in self.forms if kind not in calls]:
             instead = f"; it has {', '.join(sorted(others))}" if others else ""
             self.notes.add(
                 f"the model has no {unused[0]} node, so that standard form is unused{instead}"
@@ -226,27 +199,22 @@ class UserOperators:
                     "all; build with `opgraft build`, or give each kind of node its own name"
                 )
 
-    def _function(
-        self, kind: NodeType, node: ir.Node, sizes: Mapping[str, int], opset: int
-    ) -> ir.Function:
+    def _function(self, kind: str, node: ir.Node, sizes: Sizes, opset: int) -> ir.Function:
         inputs = (f"{value and (value.dtype, value.shape)}" for value in node.inputs)
         attributes = (str(ir.to_proto(attribute)) for attribute in node.attributes.values())
-        if (key := (str(kind), *inputs, *attributes)) not in self._functions:
+        if (key := (kind, *inputs, *attributes)) not in self._functions:
             self._functions[key] = export_form(self.forms[kind], node, sizes, self.table, opset)
         return self._functions[key]
 
     def check(
-        self,
-        model: ir.Model,
-        trials: Sequence[Trial],
-        make_judge: Callable[[ir.Model], Judge | None],
+        self, model: ir.Model, trials: Sequence[Trial], make_judge: Callable[[ir.Model], Judge]
     ) -> None:
         """Say which of a form and a kernel is at fault. The export's own check runs only one."""
         own = custom_nodes.own_operators(implemented(model))
-        if self.symbolic.zeroed and (judge := make_judge(model)) and judge.fault(trials[0]):
+        if self._zeroed and make_judge(model).fault(trials[0]):
             raise ArgumentError(
                 "torch.onnx.ops.symbolic returns zeros, so the module has no results for "
-                f"{self.symbolic.zeroed[0]} to compare with; give it a standard form, or call it "
+                f"{self._zeroed[0]} to compare with; give it a standard form, or call it "
                 f"only if torch.onnx.is_in_onnx_export() and compute the result otherwise"
                 f"{_UNCHECKED}"
             )
@@ -260,7 +228,7 @@ class UserOperators:
         for suspect, running in suspects.items():
             judge = make_judge(running)
             for trial in trials:
-                if judge and (fault := judge.fault(trial)):
+                if fault := judge.fault(trial):
                     raise MismatchError(
                         f"with {suspect}, the exported model differs from the module "
                         f"({trial.label}), so it was not written:\n  {fault}\nMake it compute what "

@@ -1,7 +1,7 @@
 """The dimensions that the user asks to be dynamic."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +19,7 @@ Sizes = Mapping[str, int]
 _ENDLESS = 2**62
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class DynamicAxis:
     """One axis that the user asked to be dynamic."""
 
@@ -51,7 +51,7 @@ def _entries(label: str, spec: Any) -> dict[Any, Any]:
 class Dimensions:
     def __init__(self, example: Example, dynamic_shapes: Any) -> None:
         self._example = example
-        self._axes: dict[tuple[int, int], DynamicAxis] = {}
+        self.dynamic_axes: list[DynamicAxis] = []
         self._derived: dict[str, Any] = {}
         self._declared: list[Term] = []
         arguments = example.by_name
@@ -83,10 +83,6 @@ class Dimensions:
                     f"{describe({n: sizes[n] for n in size_limits.names(rule)})}; change "
                     "one of them"
                 )
-
-    @property
-    def dynamic_axes(self) -> list[DynamicAxis]:
-        return [self._axes[place] for place in sorted(self._axes)]
 
     @property
     def declared(self) -> list[Term]:
@@ -125,17 +121,15 @@ class Dimensions:
             given = dim if isinstance(dim, str) else getattr(dim, "__name__", None)
             label = given or f"{name}_{axis}"
             optional = _is_hint(dim, Dim.AUTO)
-            self._axes[tensor, axis] = DynamicAxis(tensor, axis, label, bool(given), optional)
+            others = (d for d in self.dynamic_axes if (d.tensor, d.axis) != (tensor, axis))
+            own = DynamicAxis(tensor, axis, label, bool(given), optional)
+            self.dynamic_axes = sorted([*others, own])
             if hasattr(dim, "root"):
                 self._derived[label] = dim
-            self._declare_range(label, dim)
-
-    def _declare_range(self, name: str, dim: Any) -> None:
-        least, most = getattr(dim, "min", None), getattr(dim, "max", None)
-        if least:
-            self._declared.append((">=", name, int(least)))
-        if most is not None and most < _ENDLESS:
-            self._declared.append(("<=", name, int(most)))
+            if least := getattr(dim, "min", None):
+                self._declared.append((">=", label, int(least)))
+            if (most := getattr(dim, "max", None)) is not None and most < _ENDLESS:
+                self._declared.append(("<=", label, int(most)))
 
     def _relate_derived(self) -> None:
         """A derived dimension, such as `2 * Dim("n") + 1`, is linear in its root."""
@@ -149,12 +143,6 @@ class Dimensions:
             else:
                 roots[dim.root.__name__] = ("//", rest, step)
                 self._declared += [("==", ("%", rest, step), 0)] * (step != 1)
-
-    def drop(self, dynamic: DynamicAxis) -> None:
-        del self._axes[dynamic.tensor, dynamic.axis]
-
-    def rename(self, dynamic: DynamicAxis, name: str) -> None:
-        self._axes[dynamic.tensor, dynamic.axis] = replace(dynamic, name=name)
 
     def axes(self) -> dict[str, tuple[Axis, ...]]:
         found: dict[str, tuple[Axis, ...]] = {}
@@ -184,7 +172,7 @@ class Dimensions:
         axes: list[dict[int, Any]] = [{} for _ in self._example.tensors]
         for r in self.dynamic_axes:
             axes[r.tensor][r.axis] = Dim.AUTO if optional or r.optional else Dim.DYNAMIC
-        return (tuple(entry or None for entry in axes),) if self._axes else None
+        return (tuple(entry or None for entry in axes),) if self.dynamic_axes else None
 
 
 def describe(sizes: Sizes) -> str:

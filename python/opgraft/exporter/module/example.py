@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import Iterator, Mapping, Sequence
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -23,10 +25,6 @@ _OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.
 
 # torch's pytrees know only registered types, which leaves out caches and most dataclasses. So these
 # functions find and replace tensors themselves. Dynamo traces them too, so they are plain Python.
-def is_container(value: Any) -> bool:
-    return isinstance(value, (Mapping, list, tuple)) or dataclasses.is_dataclass(type(value))
-
-
 def children(value: Any) -> list[tuple[Key, Any]]:
     if isinstance(value, _OPAQUE + _NUMBERS):
         return []
@@ -47,7 +45,7 @@ def leaves(
     if isinstance(value, (Tensor, np.ndarray)) or (numbers and isinstance(value, _NUMBERS)):
         return [(path, value)]
     found = []
-    if not is_container(value):
+    if not (isinstance(value, (Mapping, list, tuple)) or dataclasses.is_dataclass(type(value))):
         if any(value is outer for outer in above):
             return []
         numbers, above = False, (*above, value)
@@ -93,21 +91,17 @@ def as_tensor(leaf: Any) -> Tensor:
 
 def tensor_names(paths: list[Path], taken: tuple[str, ...] = ()) -> list[str]:
     """Name tensors by their paths. If two names are equal, the shorter path keeps it."""
-    wanted = [
-        "_".join(
-            map(str, path if path and path[0] and isinstance(path[0], str) else ("output", *path))
-        )
-        for path in paths
-    ]
-    given: dict[int, str] = {}
-    used = set(taken)
+    wanted = []
+    for path in paths:
+        is_named = path and isinstance(path[0], str) and path[0]
+        wanted.append("_".join(map(str, path if is_named else ("output", *path))))
+    names = [""] * len(paths)
     for index in sorted(range(len(paths)), key=lambda i: (wanted[i] in taken, len(paths[i]))):
         name = wanted[index]
-        while name in used:
+        while name in taken or name in names:
             name += "_out" if taken else "_"
-        used.add(name)
-        given[index] = name
-    return [given[index] for index in range(len(paths))]
+        names[index] = name
+    return names
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -154,12 +148,8 @@ def resized(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Itera
     made = [_resize(tensor, shape, generator) for tensor, shape in pairs]
     # An example of zeros or ones gives the same result on most branches.
     if all(map(_is_blank, tensors)):
-        yield [
-            torch.rand(t.shape, generator=generator, device="cpu").to(t)
-            if t.is_floating_point()
-            else t
-            for t in made
-        ]
+        noise = functools.partial(torch.rand, generator=generator, device="cpu")
+        yield [noise(t.shape).to(t) if t.is_floating_point() else t for t in made]
     yield made
     # Lengths and indices have to shrink with what they point into.
     shrunk = [
@@ -179,8 +169,7 @@ def unwrapped(module: Any) -> nn.Module:
         return unwrapped(module.module)
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"`module` must be a torch.nn.Module, got {type(module).__name__}")
-    compiled = module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None
-    return module if compiled is None else unwrapped(compiled)
+    return unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
 
 
 def _signature(module: nn.Module) -> inspect.Signature:
@@ -188,18 +177,12 @@ def _signature(module: nn.Module) -> inspect.Signature:
         raise ArgumentError("the module has no forward method; wrap it in a module that has one")
     if not isinstance(module.forward, torch.ScriptMethod):
         return inspect.signature(module.forward)
-    parameter = inspect.Parameter
-    return inspect.Signature(
-        [
-            parameter(
-                # A trace numbers the names that its graph uses twice.
-                argument.name.partition(".")[0],
-                parameter.POSITIONAL_OR_KEYWORD,
-                default=argument.default_value if argument.has_default_value() else parameter.empty,
-            )
-            for argument in module.forward.schema.arguments[1:]
-        ]
-    )
+    parameters = []
+    for formal in module.forward.schema.arguments[1:]:
+        name = formal.name.partition(".")[0]  # a trace numbers the names that its graph uses twice
+        default = formal.default_value if formal.has_default_value() else Parameter.empty
+        parameters.append(Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default))
+    return inspect.Signature(parameters)
 
 
 class Example:
@@ -216,30 +199,22 @@ class Example:
             raise ArgumentError(
                 f"{what} do not fit forward({', '.join(signature.parameters)}): {error}"
             ) from None
-        self._keywords = list(bound.kwargs)
-        kinds = {name: signature.parameters[name].kind for name in bound.arguments}
-        self._variadic = [
-            n for n, kind in kinds.items() if kind is inspect.Parameter.VAR_POSITIONAL
-        ]
-        self.by_name = {
+        named = {
             name: value
             for name, value in bound.arguments.items()
-            if kinds[name] is not inspect.Parameter.VAR_KEYWORD
-        } | bound.kwargs
-        found = leaves(self.by_name)
-        self.paths = [path for path, _ in found]
+            if signature.parameters[name].kind is not Parameter.VAR_KEYWORD
+        }
+        self.by_name, self._arguments = named | bound.kwargs, [list(bound.args), bound.kwargs]
+        # Both hold the same tensors in the same order.
+        self.paths = [path for path, _ in leaves(self.by_name)]
+        self._places = [path for path, _ in leaves(self._arguments)]
         self.names = tensor_names(self.paths)
-        self.tensors = [fresh_copy(leaf) for _, leaf in found]
+        self.tensors = [fresh_copy(leaf) for _, leaf in leaves(self._arguments)]
 
     def invoke(self, tensors: Sequence[Tensor]) -> list[tuple[Path, Tensor]]:
         """Run the module on these tensors in place of the example's."""
-        arguments = with_tensors(self.by_name, self.paths, iter(tensors))
-        args = []
-        for name, value in arguments.items():
-            if name not in self._keywords:
-                args += list(value) if name in self._variadic else [value]
-        result = self.module(*args, **{name: arguments[name] for name in self._keywords})
-        found = leaves(result, numbers=True)
+        args, kwargs = with_tensors(self._arguments, self._places, iter(tensors))
+        found = leaves(self.module(*args, **kwargs), numbers=True)
         return [(path, as_tensor(leaf)) for path, leaf in found]
 
     def call(self, tensors: Sequence[Tensor]) -> dict[str, Array]:
@@ -258,9 +233,8 @@ class Example:
         for name, like in zip(self.names, self.tensors, strict=True):
             array = feed[name]
             tensor = as_tensor(array.astype("f4") if array.dtype == BFLOAT16 else array)
-            tensors.append(
-                (torch.view_as_complex(tensor) if like.is_complex() else tensor).to(like)
-            )
+            tensor = torch.view_as_complex(tensor) if like.is_complex() else tensor
+            tensors.append(tensor.to(like))
         return tensors
 
     def tensors_of(self, inputs: Any, label: str) -> list[Tensor]:

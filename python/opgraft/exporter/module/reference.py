@@ -1,7 +1,11 @@
-"""The module's own results, with which the file is compared."""
+"""The module's own results, from calls that leave it and the rest of the process unchanged."""
 
+import collections
 import contextlib
 import copy
+import sys
+import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,12 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
-from torch.overrides import TorchFunctionMode
 
 from opgraft.errors import ArgumentError, OpgraftError
-from opgraft.exporter import errors
+from opgraft.exporter.errors import quiet, summary
 from opgraft.exporter.module.example import Example
-from opgraft.exporter.module.isolation import Snapshot, as_when_exported, quiet, same_random_numbers
+from opgraft.exporter.module.interception import Handler, Intercept, sort_stably
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare.tolerances import TOLERANCES
 from opgraft.verification.judge import Trial
@@ -25,128 +28,229 @@ Call = Callable[[Sequence[Tensor]], Outputs]
 
 _MOST_NAMED = 4
 _SYMBOLIC = "_symbolic"  # how the names of torch.onnx.ops.symbolic's calls begin
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+# Objects further from any layer than this belong to the program, not to the model.
+_DEEPEST = 5
+# torch's tracer keeps its state in globals.
+_ONE_AT_A_TIME = threading.RLock()
 
 
-class Mode(TorchFunctionMode):
-    """Intercepts the torch functions that this thread calls. Subclasses override `call`."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        return self.call(func, *args, **(kwargs or {}))
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    def around(self, call: Call) -> Call:
-        def intercepted(tensors: Sequence[Tensor]) -> Outputs:
-            with self:
-                return call(tensors)
-
-        return intercepted
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
-def function_name(function: Any) -> str:
-    name = str(getattr(function, "__name__", ""))
-    return f"{function.__self__.__name__}.{name}" if name in ("__get__", "__set__") else name
+def _is_plain(tensor: Tensor) -> bool:
+    unusual = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not unusual
 
 
-class CallRecorder(Mode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.names.append(function_name(function))
-        return function(*args, **kwargs)
-
-
-class _StableSorting(Mode):
-    """PyTorch may put equal values in any order. This chooses the order that ONNX defines."""
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if function in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
-            kwargs |= dict(zip(("dim", "descending"), args[1:], strict=False), stable=True)
-            args = args[:1]
-        return function(*args, **kwargs)
+def _same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and _is_plain(old) and _is_plain(new):
+        alike = (old.shape, old.dtype) == (new.shape, new.dtype)
+        return alike and torch.equal(_bytes(old), _bytes(new))
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return old.tobytes() == new.tobytes()
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, int | float | str):
+        return type(old) is type(new) and old == new
+    # Two objects of one kind, such as a helper made anew in each call, hold no state by that alone.
+    return type(old) is type(new)
 
 
-def differs_by_rounding(value: Array, other: Array, share: float) -> bool:
+def _is_users_object(value: Any) -> bool:
+    package = (type(value).__module__ or "").partition(".")[0]
+    theirs = package not in sys.stdlib_module_names or isinstance(value, types.SimpleNamespace)
+    return theirs and not isinstance(value, type) and hasattr(value, "__dict__")
+
+
+def _entries(collection: Any) -> dict[Any, Any]:
+    return dict(collection) if isinstance(collection, dict) else dict(enumerate(collection))
+
+
+def _inside(owner: str, key: Any) -> str:
+    return owner if str(key) in _REGISTRIES else f"{owner}.{key}".lstrip(".")
+
+
+class Snapshot:
+    """A module's weights, buffers and attributes, as they are now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._collections: list[tuple[str, Any, dict[Any, Any]]] = []
+        self._tensors: list[tuple[str, Tensor, Tensor, Tensor]] = []
+        self._arrays: list[tuple[str, Any, Any]] = []
+        self._seen: set[int] = set()
+        self._visit("", module, 0)
+
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        if id(value) in self._seen or (depth > _DEEPEST and not isinstance(value, nn.Module)):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            if _is_plain(value):
+                # The view keeps the memory that `tensor.data = ...` would let go of.
+                view = value.detach()
+                self._tensors.append((name, value, view, view.to("cpu", copy=True)))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable:
+                self._arrays.append((name, value, value.copy()))
+        elif isinstance(value, dict | list | set | tuple | collections.deque):
+            entries = _entries(value)
+            if not isinstance(value, tuple):
+                self._collections.append((name, value, entries))
+            for key, entry in entries.items():
+                if not isinstance(entry, int | float | str | None):
+                    self._visit(_inside(name, key), entry, depth + 1)
+        elif isinstance(value, torch.jit.ScriptModule):
+            # Its tensors live in C++, where its Python attributes do not lead.
+            for key, tensor in (*value.named_parameters(), *value.named_buffers()):
+                self._visit(_inside(name, key), tensor, 0)
+        elif _is_users_object(value):
+            self._visit(name, vars(value), 0 if isinstance(value, nn.Module) else depth)
+
+    def accept_attributes(self) -> None:
+        self._collections = [(name, kept, _entries(kept)) for name, kept, _ in self._collections]
+
+    def changes(self) -> list[str]:
+        """Name what has another value now."""
+        found = [name for name, tensor, _, old in self._tensors if not _same(old, tensor)]
+        found += [name for name, array, old in self._arrays if not _same(old, array)]
+        for name, collection, old in self._collections:
+            new = _entries(collection)
+            keys = (key for key in old | new if not _same(old.get(key), new.get(key)))
+            found += [_inside(name, key) if isinstance(collection, dict) else name for key in keys]
+        return list(dict.fromkeys(found))
+
+    def restore(self) -> None:
+        for _, collection, old in self._collections:
+            new = _entries(collection)
+            if old.keys() == new.keys() and all(old[key] is new[key] for key in old):
+                continue
+            if isinstance(collection, dict):
+                for key in new.keys() - old.keys():
+                    del collection[key]
+                for key, value in old.items():
+                    collection[key] = value
+            else:
+                collection.clear()
+                refill = collection.update if isinstance(collection, set) else collection.extend
+                refill(old.values())
+        for _, tensor, view, values in self._tensors:
+            if not _same(values, tensor):
+                with torch.inference_mode(view.is_inference()):
+                    tensor.data = view.copy_(values)
+        for _, array, old in self._arrays:
+            if not _same(old, array):
+                array[...] = old
+
+
+def _same_random_numbers(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=sorted({t.get_device() for t in tensors if t.is_cuda}))
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    with _ONE_AT_A_TIME:
+        fast = torch.backends.mha.get_fastpath_enabled()
+        # The fused attention layers have no ONNX form, and they alone zero padded positions.
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
+
+
+@contextlib.contextmanager
+def evaluating(example: Example) -> Iterator[Snapshot]:
+    """Put the module in eval mode, and then back as it was. Yields its state in eval mode."""
+    module = example.module
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for layer in module.modules():
+            if hasattr(layer, "training"):  # a frozen script has no mode
+                stack.callback(setattr, layer, "training", layer.training)
+        # A lazy layer has no weights to keep until its first call.
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            with contextlib.suppress(Exception):  # the next call reports what is wrong
+                module.eval()
+                example.call(example.tensors)
+        stack.callback((state := Snapshot(module)).restore)
+        # The module of an exported program has its mode built in, and says so in this way.
+        with contextlib.suppress(NotImplementedError):
+            module.eval()
+        # A layer may do more than set its flag, as LoRA does when it merges its weights.
+        if any(name.rpartition(".")[2] != "training" for name in state.changes()):
+            state = Snapshot(module)
+        state.accept_attributes()
+        yield state
+
+
+def _call_later(example: Example, call: Call, feed: Mapping[str, Array]) -> Outputs:
+    with exclusive(), evaluating(example), _same_random_numbers(example.tensors), quiet():
+        return call(example.tensors_from(feed))
+
+
+def _is_rounding(value: Array, other: Array, share: float) -> bool:
     """Say whether `other` is off by no more than that share of the largest element of `value`."""
     value, other = value.astype(np.float64), other.astype(np.float64)
     allowed = share * np.abs(value[np.isfinite(value)]).max(initial=0)
     return value.shape == other.shape and np.allclose(value, other, 0, allowed, equal_nan=True)
 
 
-def exact_results(
-    example: Example, feed: Mapping[str, Array], rounded: Mapping[str, Array]
+def _exact_results(
+    example: Example, feed: Mapping[str, Array], rounded: Outputs
 ) -> dict[str, Array]:
     """Compute the float32 outputs of `rounded` again, on a copy of the module in float64.
 
     An output is left out if the module cannot run in float64, or computes something else there.
     """
-    tensors = [t.double() if t.dtype == torch.float32 else t for t in example.tensors_from(feed)]
-    with as_when_exported(example.module, tensors):
-        found, twin = {}, copy.copy(example)
-        with contextlib.suppress(Exception):
-            twin.module = copy.deepcopy(example.module).double()
-            found = twin.call(tensors)
-    return {
-        name: found[name].astype(np.float32)
-        for name, value in rounded.items()
-        if name in found
-        and value.dtype == np.float32
-        and differs_by_rounding(value, found[name], TOLERANCES["fp32"])
-    }
 
+    def in_float64(tensors: Sequence[Tensor]) -> Outputs:
+        twin = copy.copy(example)
+        twin.module = copy.deepcopy(example.module).double()
+        return twin.call([t.double() if t.dtype == torch.float32 else t for t in tensors])
 
-def shape_lazy_layers(example: Example) -> None:
-    """A lazy layer has no weights to keep until its first call."""
-    if any(map(nn.parameter.is_lazy, (*example.module.parameters(), *example.module.buffers()))):
-        modes = {layer: layer.training for layer in example.module.modules()}
-        example.module.eval()
-        # The next call reports what is wrong with the example.
-        with contextlib.suppress(Exception), torch.no_grad():
-            example.call(example.tensors)
-        for layer, training in modes.items():
-            layer.training = training
+    try:
+        found = _call_later(example, in_float64, feed)
+    except Exception:
+        return {}
+    floats = (name for name in rounded if name in found and rounded[name].dtype == np.float32)
+    close = (n for n in floats if _is_rounding(rounded[n], found[n], TOLERANCES["fp32"]))
+    return {name: found[name].astype(np.float32) for name in close}
 
 
 def _nearly_equal(first: Outputs, second: Outputs) -> bool:
     """Say whether two results differ by no more than another order of operations would."""
     return first.keys() == second.keys() and all(
-        differs_by_rounding(first[name], second[name], 1e-5) for name in first
+        _is_rounding(first[name], second[name], 1e-5) for name in first
     )
 
 
 class Reference:
     """Calls the module, always from the same state. `notes` are for the user."""
 
-    def __init__(self, example: Example, state: Snapshot, symbolic: Mode, is_plain: bool) -> None:
+    def __init__(
+        self, example: Example, state: Snapshot, symbolic: Handler, is_plain: bool
+    ) -> None:
         """`symbolic` computes the results of `torch.onnx.ops.symbolic`.
 
         `is_plain`: the module has no state and no branch for ONNX, so one run is enough.
         """
         self._example, self._state = example, state
-        self._call: Call = example.call if is_plain else set_onnx_exporting_flag(example.call)
+        self._call: Call = example.call
         self.notes: list[str] = []
-        self.example_calls: list[str] = []
         self._inferred: dict[nn.Module, dict[str, Any]] = {}
         self.example = self._first_trial(is_plain)
         if not self.example.expected:
             raise ArgumentError(
                 "the module returns no tensors; return a tensor, or a tuple or dict of them"
             )
-        if not is_plain:
-            self.example_calls = self._look_for_state()
+        self.example_calls = [] if is_plain else self._look_for_state()
         # torchvision's batched_nms sorts too, once there are many boxes.
-        for mode, names in ((_StableSorting(), ("sort", "argsort", "nms")), (symbolic, _SYMBOLIC)):
+        for handler, names in ((sort_stably, ("sort", "argsort", "nms")), (symbolic, _SYMBOLIC)):
             if any(step.startswith(names) for step in self.example_calls):
-                self._call = mode.around(self._call)
+                self._call = Intercept(handler)(self._call)
                 self.example = self.trial("example", example.tensors)
 
     @contextlib.contextmanager
@@ -154,7 +258,7 @@ class Reference:
         try:
             for layer, attributes in self._inferred.items():
                 vars(layer).update(attributes)
-            with same_random_numbers(self._example.tensors):
+            with _same_random_numbers(self._example.tensors):
                 yield
         finally:
             self._state.restore()
@@ -166,56 +270,48 @@ class Reference:
 
     def _run(self, label: str, tensors: Sequence[Tensor]) -> Trial:
         feed, outputs = self._example.feed(tensors), self._call(tensors)
-        exact = partial(exact_results, self._example, feed, outputs)
+        exact = partial(_exact_results, self._example, feed, outputs)
         return Trial(label, feed, outputs, exact=exact)
 
     def steps(self, tensors: Sequence[Tensor]) -> list[str] | None:
         """List the torch functions that the module calls, if it runs."""
-        steps = CallRecorder()
-        with contextlib.suppress(Exception), self.restoring(), quiet(), steps:
+        with contextlib.suppress(Exception), self.restoring(), quiet(), Intercept() as steps:
             self._call(tensors)
-            return steps.names
+            return list(steps.names)
         return None
 
     def detached(self) -> Callable[[Mapping[str, Array]], Outputs]:
         """Return a function that runs the module later, and holds no copy of it meanwhile."""
-        example, call = self._example, self._call
-
-        def evaluate(feed: Mapping[str, Array]) -> Outputs:
-            tensors = example.tensors_from(feed)
-            with as_when_exported(example.module, tensors):
-                return call(tensors)
-
-        return evaluate
+        return partial(_call_later, self._example, self._call)
 
     def _first_trial(self, is_plain: bool) -> Trial:
         """Follow the branch that the module takes for ONNX, where that gives other results."""
-        tensors, for_onnx = self._example.tensors, None
+        tensors, for_onnx, other = self._example.tensors, None, copy.copy(self)
+        other._call = set_onnx_exporting_flag(self._call)
         with contextlib.suppress(Exception):
-            for_onnx = None if is_plain else self.trial("example", tensors)
-        onnx_call, self._call = self._call, self._example.call
+            for_onnx = None if is_plain else other.trial("example", tensors)
         try:
             with self.restoring():
                 ordinary = self._run("example", tensors)
         except Exception as error:
             if for_onnx:
-                self._call = onnx_call
+                self._call = other._call
                 return for_onnx
             if isinstance(error, OpgraftError):
                 raise
             raise ArgumentError(
-                f"the module fails on the example inputs{errors.summary(error)}; correct them"
+                f"the module fails on the example inputs{summary(error)}; correct them"
             ) from error
-        if not for_onnx or _nearly_equal(for_onnx.expected, ordinary.expected):
+        if (
+            not for_onnx
+            or _nearly_equal(for_onnx.expected, ordinary.expected)
+            # Results that differ between any two calls say nothing about that branch.
+            or not _nearly_equal(self.trial("example", tensors).expected, ordinary.expected)
+            # torch.onnx.ops.symbolic describes a node, and returns zeros in place of its result.
+            or any(step.startswith(_SYMBOLIC) for step in other.steps(tensors) or ())
+        ):
             return ordinary
-        # Results that differ between any two calls say nothing about that branch.
-        if not _nearly_equal(self.trial("example", tensors).expected, ordinary.expected):
-            return ordinary
-        self._call = onnx_call
-        # torch.onnx.ops.symbolic describes a node, and returns zeros in place of its result.
-        if any(step.startswith(_SYMBOLIC) for step in self.steps(tensors) or ()):
-            self._call = self._example.call
-            return ordinary
+        self._call = other._call
         self.notes.append(
             "the module returns other results while torch.onnx.is_in_onnx_export() is true; the "
             "file computes those, and not those of an ordinary call"
@@ -225,7 +321,7 @@ class Reference:
     def _look_for_state(self) -> list[str]:
         tensors = self._example.tensors
         with self.restoring(), quiet():
-            with (steps := CallRecorder()):
+            with Intercept() as steps:
                 self._call(tensors)
             changed = self._state.changes()
             # torchvision's MultiScaleRoIAlign infers these in its first call, and then keeps them.
@@ -242,7 +338,7 @@ class Reference:
                 "every run of it is like the module's first call. To keep state, pass it in as "
                 "an input and return its new value"
             )
-        return steps.names
+        return list(steps.names)
 
     def _affects_results(self, changed: Sequence[str]) -> bool:
         """Whether the changes affect later results, which a cache or a log does not."""
@@ -254,11 +350,10 @@ class Reference:
             with contextlib.suppress(Exception):
                 fresh = self.trial("example", second).expected
                 with self.restoring(), quiet():
-                    with same_random_numbers(tensors):
+                    with _same_random_numbers(tensors):
                         self._call(first)
                     after_one = Snapshot(module) if first is second else None
-                    if not _nearly_equal(fresh, self._call(second)) or (
-                        after_one and after_one.changes()
-                    ):
+                    later = self._call(second)
+                    if not _nearly_equal(fresh, later) or (after_one and after_one.changes()):
                         return True
         return False

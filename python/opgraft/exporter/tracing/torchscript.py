@@ -3,7 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import onnx
@@ -13,12 +13,14 @@ from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor, nn
 
 from opgraft.errors import OpgraftError
+from opgraft.exporter import errors
+from opgraft.exporter.custom_ops.other_exporters import legacy_translations
 from opgraft.exporter.dynamic_shapes.dimensions import DynamicAxis
-from opgraft.exporter.translation import LATER_OPSET
+from opgraft.exporter.translation import LATER_OPSET, OPSET
 from opgraft.onnx_model.io import serde
 
 
-def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
+def _as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
     """Trace the Python around the scripts. Their own branches and loops stay in the result."""
     # A frozen script has no `training`, and cannot become part of another.
     if isinstance(flat.module, torch.jit.ScriptModule) and not flat.module._c.hasattr("training"):
@@ -37,30 +39,44 @@ def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptMod
     return script
 
 
+def _export(
+    script: nn.Module, tensors: Sequence[Tensor], opset: int | None, **names: Any
+) -> ir.Model:
+    # On a failure, torch's C++ code would print the graph to standard output.
+    silence = mock.patch.object(torch._C, "_jit_onnx_log")
+    with tempfile.TemporaryDirectory() as folder, silence, legacy_translations():
+        path, version = f"{folder}/script.onnx", min(opset or OPSET, LATER_OPSET)
+        try:
+            torch.onnx.export(
+                script, tuple(tensors), path, dynamo=False, opset_version=version, **names
+            )
+        except Exception:
+            if opset:
+                raise
+            return _export(script, tensors, LATER_OPSET, **names)
+        return serde.from_proto(onnx.load(path))
+
+
 def script_to_onnx(
-    script: torch.jit.ScriptModule,
+    flat: nn.Module,
     tensors: Sequence[Tensor],
     dynamic_axes: Sequence[DynamicAxis],
-    opset: int,
+    opset: int | None,
 ) -> ir.Model:
     names = [f"opgraft_input_{index}" for index in range(len(tensors))]
     axes: dict[str, dict[int, str]] = {}
     for dynamic in dynamic_axes:
         axes.setdefault(names[dynamic.tensor], {})[dynamic.axis] = dynamic.name
-    # On a failure, torch's C++ code would print the graph to standard output.
-    silence = mock.patch.object(torch._C, "_jit_onnx_log")
-    with tempfile.TemporaryDirectory() as folder, silence:
-        path = Path(folder, "script.onnx")
-        torch.onnx.export(
-            script,
-            tuple(tensors),
-            str(path),
-            dynamo=False,
-            opset_version=min(opset, LATER_OPSET),
-            input_names=names,
-            dynamic_axes=axes,
-        )
-        model = serde.from_proto(onnx.load(path))
+    try:
+        script = _as_script(flat, tensors)
+        model = _export(script, tensors, opset, input_names=names, dynamic_axes=axes)
+    except OpgraftError:
+        raise
+    except Exception as error:
+        raise OpgraftError(
+            f"the TorchScript module cannot be translated to ONNX{errors.summary(error)}; "
+            "export the module that it was made from"
+        ) from error
     # That exporter drops the inputs that nothing reads.
     kept = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()

@@ -1,15 +1,18 @@
-"""Substitutes for the torch functions that torch.export traces wrongly."""
+"""Intercepts the torch functions that a module calls, to list them or to replace some."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp.decompositions import lstm_impl
+from torch.overrides import TorchFunctionMode
 
-from opgraft.exporter.module.reference import Mode, function_name
+Handler = Callable[..., Any]  # runs in place of a function, and takes that before its arguments
 
-DATA_ACCESS = ("data.__get__", "data.__set__")
+# How the names of the calls begin that `traceable` replaces.
+TRACED_WRONGLY = ("lstm", "gru", "rnn_", "data.")
 
 # ONNX's operator, where each of its gates lies in torch's weights, and its activation.
 _KINDS: dict[Any, tuple[str, tuple[int, ...], str | None]] = {
@@ -18,6 +21,33 @@ _KINDS: dict[Any, tuple[str, tuple[int, ...], str | None]] = {
     torch.rnn_tanh: ("RNN", (0,), "Tanh"),
     torch.rnn_relu: ("RNN", (0,), "Relu"),
 }
+
+
+def _name(function: Any) -> str:
+    name = str(getattr(function, "__name__", ""))
+    return f"{function.__self__.__name__}.{name}" if name in ("__get__", "__set__") else name
+
+
+class Intercept(TorchFunctionMode, contextlib.ContextDecorator):
+    """Gives this thread's calls to `handler`. Without one, it lists them in `names`."""
+
+    def __init__(self, handler: Handler | None = None) -> None:
+        super().__init__()
+        self._handler, self.names = handler, list[str]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._handler:
+            return self._handler(func, *args, **(kwargs or {}))
+        self.names.append(_name(func))
+        return func(*args, **(kwargs or {}))
+
+
+def sort_stably(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch may put equal values in any order. This chooses the order that ONNX defines."""
+    if function in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
+        kwargs |= dict(zip(("dim", "descending"), args[1:], strict=False), stable=True)
+        args = args[:1]
+    return function(*args, **kwargs)
 
 
 def _stacked(weights: Sequence[Tensor], gates: Sequence[int]) -> Tensor:
@@ -38,6 +68,7 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
+    """Write recurrent layers as ONNX's own. torch would unroll them, which fixes the steps."""
     op_type, gates, activation = _KINDS[function]
     states = [start] if isinstance(start, Tensor) else list(start)
     ways, each, width = 1 + bidirectional, 4 if biased else 2, int(weights[1].shape[1])
@@ -68,28 +99,17 @@ def _layers(
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
 
 
-class AsOnnxLayers(Mode):
-    """Writes recurrent layers as ONNX's own. Only for tracing: the nodes compute nothing here.
-
-    torch would unroll these layers to learn their shapes, which fixes the number of time steps.
-    """
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # A packed sequence has other arguments.
-        if function in _KINDS and not kwargs and isinstance(args[3], bool):
-            # ONNX's LSTM has no projection, so such a layer is written out step by step.
-            projected = function is torch.lstm and args[1][0].shape[2] != args[1][1].shape[2]
-            return lstm_impl(*args) if projected else _layers(function, *args)
-        return function(*args, **kwargs)
-
-
-class WithoutData(Mode):
-    """Reads `x.data` as `x`. torch cannot trace a write to it, and may even crash on one."""
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if function_name(function) not in DATA_ACCESS:
-            return function(*args, **kwargs)
-        if args[1:]:
-            args[0].copy_(args[1])
-            return None
+def traceable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Replace what torch.export traces wrongly. Only for tracing: ONNX's nodes compute nothing."""
+    # A packed sequence has other arguments.
+    if function in _KINDS and not kwargs and isinstance(args[3], bool):
+        # ONNX's LSTM has no projection, so such a layer is written out step by step.
+        projected = function is torch.lstm and args[1][0].shape[2] != args[1][1].shape[2]
+        return lstm_impl(*args) if projected else _layers(function, *args)
+    # torch cannot trace a write to `x.data`, and may even crash on one. So that stands for `x`.
+    if _name(function) == "data.__get__":
         return args[0]
+    if _name(function) == "data.__set__":
+        args[0].copy_(args[1])
+        return None
+    return function(*args, **kwargs)
