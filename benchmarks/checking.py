@@ -21,7 +21,8 @@ from benchmarks.measuring import (
     race,
     timed,
 )
-from opgraft.verification.cases import typical_inputs
+from opgraft.onnx_model.io.loading import load_model
+from opgraft.verification import cases
 
 # Each pair of steps leaves a value as it was, in float32.
 _DETOURS = {"an overflow": ("Mul", "Div", 6e4), "a cancellation": ("Add", "Sub", 2e3)}
@@ -52,7 +53,7 @@ def _costs(name: str, source: Path, work: Workload) -> Iterator[Result]:
         assert any("detour" in node.node for node in kept)
     unchecked, checked = (timed(partial(convert, source, verify=on)) for on in (False, True))
     with opgraft.load(source, device="cpu", threads=work.threads) as model:
-        inputs = typical_inputs(model, source, None)
+        _, inputs = next(cases.generate(model, load_model(source), None))
         (plain,) = race(partial(model.run, inputs), rounds=5)
     cost = checked - unchecked
     yield Result(

@@ -8,14 +8,13 @@ from pathlib import Path
 from benchmarks import networks
 from benchmarks.measuring import Result, Workload, duration
 from opgraft.benchmark.job import Benchmark
-from opgraft.benchmark.models import ModelLoader
 
 _ROUNDS = 3
 
 
 def agreement(name: str, model: Path, work: Workload) -> Result:
-    job = Benchmark(ModelLoader([model], "cpu", work.threads), layers=True)
-    rounds = [job.on_generated_inputs([], {})[0].layers for _ in range(_ROUNDS)]
+    job = Benchmark([model], {"device": "cpu", "threads": work.threads}, layers=True)
+    rounds = [job.run()[0].layers for _ in range(_ROUNDS)]
     ratio, nodes, plain = statistics.median_low(
         (found.nodes_ms / found.plain_ms, found.nodes_ms, found.plain_ms)
         for found in rounds

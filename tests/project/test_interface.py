@@ -103,7 +103,7 @@ def test_no_shared_file_names_an_operator():
     users += ("python/opgraft/operators/yolo_head", "python/opgraft/onnx_model/passes/cpu/yolo")
     # These know what NMS or RoIAlign means, and old pickles' names.
     knowing = "exporter/custom_ops/torchvision_ops", "engine/building/failures", "migration"
-    users += tuple(f"python/opgraft/{path}" for path in (*knowing, "verification/witnesses/"))
+    users += tuple(f"python/opgraft/{path}" for path in (*knowing, "verification/witnesses"))
     assert {path for path in naming if not path.startswith(own + users)} == lists
 
 
