@@ -66,9 +66,7 @@ def test_asymmetric_quantisation_gets_its_remedy():
 
 
 def test_a_broken_graph_is_called_so():
-    assert "reads 'z', which nothing makes" in refusal(
-        "(float[2] x) => (float[2] y) { y = Add(x, z) }"
-    )
+    assert "no node computes 'z'" in refusal("(float[2] x) => (float[2] y) { y = Add(x, z) }")
 
 
 def test_a_layer_that_would_round_uint8_its_own_way_is_named():

@@ -122,3 +122,11 @@ def test_a_wrong_fold_is_not_written(workdir, monkeypatch):
     with pytest.raises(MismatchError, match="relu1"):
         convert(q.stack(), "c.onnx", fold=True)
     assert not Path("c.onnx").exists()
+
+
+def test_an_input_of_any_rank_is_not_folded_as_a_scalar(workdir):
+    model = models.parse("(float x) => (int64[n] y) { y = Shape(x) }")
+    model.graph.input[0].doc_string = "any rank"
+    convert(model, "c.onnx", fold=True, verify=False)
+    assert op_types() == ["Shape"]
+    assert opgraft.load("c.onnx").run({"x": np.ones((2, 3), "f4")})["y"].tolist() == [2, 3]

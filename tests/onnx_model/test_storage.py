@@ -252,3 +252,11 @@ def test_a_weight_in_a_function_may_be_external():
     assert opgraft.load("flat.onnx").run({"x": [0, 1]})["y"].tolist() == [3, 5]
     with pytest.raises(opgraft.MissingFileError, match="w.bin"):
         opgraft.load("m.onnx")
+
+
+def test_the_weights_of_an_old_file_do_not_become_inputs():
+    text = "(float[2] x, float[2] w) => (float[2] y) { a = Mul(x, w) y = ThresholdedRelu(a) }"
+    model = models.parse(text, w=np.float32([2, 3]))
+    model.ir_version = 3
+    graph.convert(model, "c.onnx", ops="custom")
+    assert [value.name for value in onnx.load("c.onnx").graph.input] == ["x"]

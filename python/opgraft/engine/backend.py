@@ -36,24 +36,17 @@ from opgraft.support.libraries import tensorrt_library
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
-REMEDIES = {
-    "tensorrt": install_extra("tensorrt"),
-    "rtx": install_extra("rtx"),
-}
+REMEDIES = {name: install_extra(name) for name in MODULES}
 OLDEST_TENSORRT = (10, 16)
 TURING = "7.5"  # the compute capability
 
 # By name, because the enum's values differ between versions.
-_DTYPES: dict[str, Any] = {
-    "FLOAT": np.float32,
-    "HALF": np.float16,
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "FLOAT": np.dtype("f4"),
+    "HALF": np.dtype("f2"),
     "BF16": BFLOAT16,
-    "INT8": np.int8,
-    "UINT8": np.uint8,
-    "INT32": np.int32,
-    "INT64": np.int64,
-    "BOOL": np.bool_,
 }
+_DTYPES |= {name.upper(): np.dtype(name) for name in ("int8", "uint8", "int32", "int64", "bool")}
 LOG = logging.getLogger("opgraft.tensorrt")
 
 # With no driver, TensorRT-RTX adds this to every error, though it needs none to build.
@@ -86,8 +79,7 @@ def numpy_dtype(name: str, dtype: Any) -> np.dtype[Any]:
         raise OpgraftError(
             f"{name!r} is of type {dtype.name}, which NumPy lacks; cast it in the model"
         )
-    result: np.dtype[Any] = np.dtype(_DTYPES[dtype.name])
-    return result
+    return _DTYPES[dtype.name]
 
 
 class Backend:
@@ -99,23 +91,20 @@ class Backend:
         self._listeners: dict[object, tuple[str, collections.deque[str]]] = {}
         self._libraries: set[Path] = set()
         self._lock = threading.Lock()
-        self.logger = self._make_logger()
 
-    def _make_logger(self) -> Any:
-        trt, listeners = self.trt, self._listeners
+        class Logger(trt.ILogger):  # type: ignore[misc]
+            log = self._log
 
-        class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
-            def log(self, severity: Any, message: str) -> None:
-                LOG.debug("%s: %s", severity.name, message)
-                if _about_no_driver(message):
-                    return
-                if severity.name == "WARNING" and _HARMLESS.search(message):
-                    return
-                for level, messages in list(listeners.values()):
-                    if severity.name.endswith(level):
-                        messages.append(message.strip())
+        self.logger = Logger()
 
-        return Logger()
+    def _log(self, severity: Any, message: str) -> None:
+        LOG.debug("%s: %s", severity.name, message)
+        is_harmless = severity.name == "WARNING" and _HARMLESS.search(message)
+        if is_harmless or (_NO_DRIVER.match(message) and not gpu.driver().gpus):
+            return
+        for level, messages in list(self._listeners.values()):
+            if severity.name.endswith(level):
+                messages.append(message.strip())
 
     @contextlib.contextmanager
     def errors(self, level: str = "ERROR") -> Iterator[collections.deque[str]]:
@@ -193,10 +182,6 @@ class Backend:
         return path
 
 
-def _about_no_driver(message: str) -> bool:
-    return not gpu.driver().gpus and bool(_NO_DRIVER.match(message))
-
-
 def plain_words(message: str) -> str:
     """Keep the part of TensorRT's message that is about the model."""
     if not gpu.driver().gpus:
@@ -244,8 +229,8 @@ def _can_build(name: str) -> bool:
     return False
 
 
-def choose_builder(name: str, needs_plugins: bool = False, fits_rtx: bool = True) -> Backend:
-    """`auto` prefers full TensorRT, unless it would refuse a model that TensorRT-RTX can build."""
+def choose_builder(name: str, prefers_rtx: bool = False) -> Backend:
+    """`auto` takes the preferred builder, by default full TensorRT, if it can work here."""
     if name not in ("auto", *MODULES):
         raise ArgumentError(f"unknown backend {name!r}; {choices(name, ['auto', *MODULES])}")
     if name == "auto":
@@ -257,12 +242,10 @@ def choose_builder(name: str, needs_plugins: bool = False, fits_rtx: bool = True
             )
         if len(installed) == 1:
             (name,) = installed
-        elif not (gpu.driver().gpus and _can_build("tensorrt")):
+        elif prefers_rtx and _can_build("rtx"):
             name = "rtx"
-        elif needs_plugins and not has_plugins():
-            name = "rtx" if fits_rtx and _can_build("rtx") else "tensorrt"
         else:
-            name = "tensorrt"
+            name = "tensorrt" if gpu.driver().gpus and _can_build("tensorrt") else "rtx"
     backend = get_backend(name)
     if name == "tensorrt" and not gpu.driver().gpus:
         raise OpgraftError(

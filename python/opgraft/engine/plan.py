@@ -2,26 +2,16 @@
 
 import hashlib
 import json
-import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_serializer, model_validator
 
-from opgraft.engine.profiles import Profile, Range, make_range
+from opgraft.engine.profiles import Profile, make_range
 from opgraft.errors import FileError
 from opgraft.onnx_model.analysis.precisions import Precision
 from opgraft.onnx_model.io import loading
@@ -32,18 +22,17 @@ from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base.arrays import TYPE_CODES
 from opgraft.support import files
 
-FORMAT_VERSION: Literal[2] = 2
-MAX_BYTES = 16 << 20
+_REBUILD = "rebuild the engine, or delete the manifest to run the plan without it"
+_SUFFIXES = (".engine", ".plan", ".trt")
+
+# The magic, the size and the builder's version. NVIDIA does not document this header, so nothing
+# that TensorRT could load is refused on its word alone.
+_HEADER = struct.Struct("<4s12xQ4B")
+_FIRST_TENSORRT_MAJOR = 8  # TensorRT-RTX counts from 1
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 BackendName = Literal["tensorrt", "rtx"]
-Implementation = Literal["plugin", "standard"]
-
-
-def _known_dtype(name: str) -> str:
-    if name not in (*TYPE_CODES, "int8"):
-        raise ValueError("not a tensor type")
-    return name
+Float = Annotated[float, Field(strict=False)]  # which may be the text "inf"
 
 
 def _file_name(name: object) -> str:
@@ -56,21 +45,6 @@ def _file_name(name: object) -> str:
 FileName = Annotated[str, PlainValidator(_file_name)]
 
 
-def _parse_infinities(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_parse_infinities, value))
-    return float(value) if value in ("inf", "-inf", "nan") else value
-
-
-def _spell_infinities(value: Any) -> Any:
-    """JSON has no infinity, and other programs read manifests too."""
-    if isinstance(value, dict):
-        return {key: _spell_infinities(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_spell_infinities, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
 class _Record(BaseModel):
     # Unknown keys are ignored, so that adding one needs no new format version.
     model_config = ConfigDict(strict=True, frozen=True, ser_json_inf_nan="constants")
@@ -78,7 +52,7 @@ class _Record(BaseModel):
 
 class Tensor(_Record):
     name: str
-    dtype: Annotated[str, AfterValidator(_known_dtype)]
+    dtype: Annotated[str, Field(pattern=f"^(int8|{'|'.join(TYPE_CODES)})$")]
     shape: list[Annotated[int, Field(ge=0)] | str | None]
     decides_shapes: bool = False  # its profile holds values, not shapes
 
@@ -91,18 +65,12 @@ class ShapeRange(_Record):
     opt: list[int]
     max: list[int]
 
-    @classmethod
-    def of(cls, shapes: Range) -> "ShapeRange":
-        return cls(min=list(shapes.min), opt=list(shapes.opt), max=list(shapes.max))
-
 
 class Node(_Record):
     name: str
     op_type: str
-    implementation: Implementation
-    options: dict[
-        str, Annotated[int | float | list[int] | list[float], BeforeValidator(_parse_infinities)]
-    ]
+    implementation: Literal["plugin", "standard"]
+    options: dict[str, int | Float | list[int] | list[Float]]
 
 
 class PlanDigest(_Record):
@@ -160,7 +128,7 @@ class Manifest(_Record):
         return self
 
     @model_serializer(mode="wrap")
-    def _drop_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _drop_unused_keys(self, serialize: Callable[[Any], Any]) -> Any:
         document = serialize(self)
         if self.format_version == 1:
             document.pop("size_limits", None)
@@ -171,7 +139,9 @@ class Manifest(_Record):
 
     def encode(self) -> bytes:
         """Return the file's content. json, unlike pydantic, can write any file name."""
-        return json.dumps(_spell_infinities(self.model_dump()), indent=2).encode() + b"\n"
+        # JSON has no infinity, and other programs read manifests too.
+        document = json.loads(json.dumps(self.model_dump()), parse_constant=lambda c: str(float(c)))
+        return json.dumps(document, indent=2).encode() + b"\n"
 
     def limits(self, name: str = "the manifest") -> Limits:
         return Limits.from_json(self.size_limits, name)
@@ -192,27 +162,9 @@ def manifest_path(engine: files.PathLike) -> Path:
 
 
 def parse_manifest(data: bytes, name: str) -> Manifest:
-    remedy = "rebuild the engine, or delete the manifest to run the plan without it"
-    manifest = versioned.parse(Manifest, data, f"the manifest {name}", remedy)
+    manifest = versioned.parse(Manifest, data, f"the manifest {name}", _REBUILD)
     manifest.limits(f"the manifest {name}")
     return manifest
-
-
-def read_manifest(engine: files.PathLike) -> Manifest | None:
-    path = manifest_path(engine)
-    if not path.exists():
-        return None
-    if files.check_readable(path, "manifest").stat().st_size > MAX_BYTES:
-        raise FileError(f"{path} is too large to be a manifest; move it away")
-    return parse_manifest(path.read_bytes(), str(path))
-
-
-SUFFIXES = (".engine", ".plan", ".trt")
-
-# The magic, the size and the builder's version. NVIDIA does not document this header, so nothing
-# that TensorRT could load is refused on its word alone.
-_HEADER = struct.Struct("<4s12xQ4B")
-_FIRST_TENSORRT_MAJOR = 8  # TensorRT-RTX counts from 1
 
 
 @dataclass(frozen=True)
@@ -237,7 +189,7 @@ def is_engine(path: Path) -> bool:
     """Go by content where it is clear, and by name otherwise."""
     with path.open("rb") as file:
         start = file.read(4)
-    return start[1:] == b"trt" or (path.suffix.lower() in SUFFIXES and start[:1] != b"\x08")
+    return start[1:] == b"trt" or (path.suffix.lower() in _SUFFIXES and start[:1] != b"\x08")
 
 
 def read_plan(path: files.PathLike) -> PlanFile:
@@ -255,9 +207,9 @@ def read_plan(path: files.PathLike) -> PlanFile:
 
 
 def _read_plan(path: Path) -> PlanFile:
-    data, manifest = path.read_bytes(), read_manifest(path)
+    data, beside = path.read_bytes(), manifest_path(path)
     magic, size, *numbers = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
-    if manifest is None:
+    if not beside.exists():
         if magic[1:] != b"trt":
             raise FileError(f"{path} is not a TensorRT engine; `opgraft build` makes one from ONNX")
         if len(data) < _HEADER.size:
@@ -268,17 +220,16 @@ def _read_plan(path: Path) -> PlanFile:
             raise error
         return plan
 
-    plan = PlanFile(
-        path, data, manifest, manifest.versions.builder, manifest.backend, manifest.plan.bytes
-    )
-    if hashlib.sha256(data).hexdigest() == manifest.plan.sha256:
+    found = parse_manifest(files.check_readable(beside, "manifest").read_bytes(), str(beside))
+    plan = PlanFile(path, data, found, found.versions.builder, found.backend, found.plan.bytes)
+    if hashlib.sha256(data).hexdigest() == found.plan.sha256:
         return plan
     # A whole plan that is merely shorter than the manifest's states its own size.
     if size != len(data) and (error := plan.truncation()):
         raise error
     raise FileError(
-        f"the manifest {manifest_path(path)} belongs to another plan than {path}, or the plan is "
-        "damaged; rebuild the engine, or delete the manifest to run the plan without it"
+        f"the manifest {beside} belongs to another plan than {path}, or the plan is damaged; "
+        f"{_REBUILD}"
     )
 
 

@@ -2,21 +2,27 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import onnx_ir as ir
 
 from opgraft.errors import ArgumentError, choices
+from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.onnx_model.tensors import Shape, TensorSpec, guess_shapes
+from opgraft.onnx_model.tensors import Shape, TensorSpec, guess_shapes, input_specs
+from opgraft.operators.base import nodes
 from opgraft.support.numbers import whole_number
 
 MAX_RANK = 8
 MAX_EXTENT = 2**31 - 1
 MAX_PROFILES = 64
 MAX_IMAGE_SIDE = 4096  # in a detector's default profile
+
+_POINTS = ("minimum", "optimum", "maximum")
+_ORDER = "the order is min:opt:max"
 
 Value = TypeVar("Value")
 
@@ -61,20 +67,16 @@ def _extents(text: str) -> list[float] | None:
 
 def _split_at_colon(entry: str) -> tuple[str, str] | None:
     """TensorFlow's names end in a colon and a number, which could be taken for a shape."""
-    parts = entry.split(":")
-    if len(parts) > 1 and parts[0] and not parts[-1]:
+    if len(entry) > 1 and entry.endswith(":"):
         return entry[:-1], ""  # a scalar
-    shapes = [_extents(part) if part.strip() else None for part in parts[1:][-3:]]
-    if not shapes or shapes[-1] is None:
-        return None
-    count = 1
-    while count < len(shapes) and shapes[-count - 1] is not None:
-        count += 1
-    if count < 3 or len({len(shape or ()) for shape in shapes}) > 1:
-        while count > 1 and parts[-count].isdigit():
-            count -= 1
-    name = ":".join(parts[:-count])
-    return (name, ":".join(parts[-count:])) if name else None
+    for count in (3, 2, 1):
+        name, *texts = entry.rsplit(":", count)
+        shapes = [_extents(text) for text in texts if text.strip()]
+        if name and len(shapes) == count and None not in shapes:
+            is_range = count == 3 and len({len(shape or ()) for shape in shapes}) == 1
+            if count == 1 or is_range or not texts[0].isdigit():
+                return name, ":".join(texts)
+    return None
 
 
 def shape_entry(entry: str) -> tuple[str, list[list[float]]] | None:
@@ -143,25 +145,12 @@ def make_range(name: str, value: Any) -> Range:
     if len({len(shape) for shape in result}) > 1:
         raise ArgumentError(f"the min, opt and max of {name!r} must have one rank, got {result}")
     for axis, (low, best, high) in enumerate(zip(*result, strict=True)):
+        where = f"in dimension {axis} of {name!r}"
+        if low > high:
+            raise ArgumentError(f"{where}, the minimum {low} is above the maximum {high}; {_ORDER}")
         if not low <= best <= high:
-            fault = (
-                f"the minimum {low} is above the maximum {high}"
-                if low > high
-                else f"the optimum {best} is outside {low} to {high}"
-            )
-            raise ArgumentError(
-                f"in dimension {axis} of {name!r}, {fault}; the order is min:opt:max"
-            )
+            raise ArgumentError(f"{where}, the optimum {best} is outside {low} to {high}; {_ORDER}")
     return result
-
-
-def _parse_flag(text: str) -> list[tuple[str, Range]]:
-    if (entries := read_entries(text, shape_entry)) is None:
-        raise ArgumentError(
-            f"cannot read the shape {text!r:.120}; write NAME=1x3x224x224, or NAME=MIN:OPT:MAX "
-            "with three such shapes. Join several inputs with commas"
-        )
-    return [(name, make_range(name, shapes)) for name, shapes in entries]
 
 
 def parse_flags(texts: Iterable[str]) -> list[Profile]:
@@ -170,8 +159,14 @@ def parse_flags(texts: Iterable[str]) -> list[Profile]:
     An input that is named only once has that range in every profile.
     """
     ranges: dict[str, list[Range]] = {}
-    for name, shapes in (entry for text in texts for entry in _parse_flag(text)):
-        ranges.setdefault(name, []).append(shapes)
+    for text in texts:
+        if (entries := read_entries(text, shape_entry)) is None:
+            raise ArgumentError(
+                f"cannot read the shape {text!r:.120}; write NAME=1x3x224x224, or NAME=MIN:OPT:MAX "
+                "with three such shapes. Join several inputs with commas"
+            )
+        for name, shapes in entries:
+            ranges.setdefault(name, []).append(make_range(name, shapes))
     count = max(map(len, ranges.values()), default=0)
     for name, listed in ranges.items():
         if len(listed) not in (1, count):
@@ -243,35 +238,24 @@ def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> 
     )
 
 
-def _suggestion(
-    missing: Sequence[TensorSpec],
-    profile: Profile,
-    specs: Sequence[TensorSpec],
-    examples: Mapping[str, Shape],
-    limits: Limits,
-) -> str:
+def _clipped(shape: Shape, low: Shape, high: Shape) -> Shape:
+    return tuple(np.clip(shape, low, high).tolist())
+
+
+def _suggested(
+    profile: Profile, specs: Sequence[TensorSpec], examples: Mapping[str, Shape], limits: Limits
+) -> Profile:
+    """Make up ranges that agree with the profile, from a batch of one to the examples' sizes."""
+
+    def shapes_at(point: int, *sources: Mapping[str, Shape]) -> dict[str, Shape]:
+        given = {name: shapes[point] for name, shapes in profile.items()}
+        return limits.nearest(guess_shapes(specs, given, *sources, typical), keep=profile)
+
     typical = guess_shapes(specs, examples)
-    batch_of_one = {
-        spec.name: (1, *typical[spec.name][1:])
-        for spec in specs
-        if spec.shape and not isinstance(spec.shape[0], int)
-    }
-    low, best, high = (
-        limits.nearest(
-            guess_shapes(specs, {name: shapes[i] for name, shapes in profile.items()}, *defaults),
-            keep=profile,
-        )
-        for i, defaults in enumerate([(batch_of_one, typical), (typical,), (typical,)])
-    )
-    ranges = {
-        s.name: Range(
-            low[s.name],
-            tuple(np.clip(best[s.name], low[s.name], high[s.name]).tolist()),
-            high[s.name],
-        )
-        for s in missing
-    }
-    return ",".join(write_entry(name, shapes) for name, shapes in ranges.items())
+    batched = (spec.name for spec in specs if spec.shape and not isinstance(spec.shape[0], int))
+    low = shapes_at(0, {name: (1, *typical[name][1:]) for name in batched})
+    best, high = shapes_at(1), shapes_at(2)
+    return {n: Range(low[n], _clipped(best[n], low[n], high[n]), high[n]) for n in low}
 
 
 def default_profile(
@@ -295,7 +279,7 @@ def default_profile(
 
     low, high = shapes_with(1), shapes_with(MAX_IMAGE_SIDE)
     typical = guess_shapes(images, examples, shapes_with(640))
-    best = limits.nearest({n: tuple(np.clip(typical[n], low[n], high[n]).tolist()) for n in low})
+    best = limits.nearest({n: _clipped(typical[n], low[n], high[n]) for n in low})
     return {name: Range(low[name], best[name], high[name]) for name in low}
 
 
@@ -326,7 +310,8 @@ def complete_profile(
             )
     if missing := [spec for spec in shaped if spec.is_dynamic and spec.name not in profile]:
         listed = ", ".join(f"{spec.name!r} {spec.shape_text}" for spec in missing)
-        example = _suggestion(missing, profile, shaped, examples, limits or Limits())
+        ranges = _suggested(profile, shaped, examples, limits or Limits())
+        example = ",".join(write_entry(spec.name, ranges[spec.name]) for spec in missing)
         raise ArgumentError(
             f"the dynamic input {listed} has no shape profile; add this, with your own "
             f"min:opt:max:\n  `shapes={example!r}`"
@@ -336,3 +321,46 @@ def complete_profile(
     spans = {name: list(map("{}:{}:{}".format, *shapes)) for name, shapes in full.items()}
     check_shared_dimensions(shaped, spans)
     return full
+
+
+def profile_points(
+    profiles: Sequence[Profile], specs: Sequence[TensorSpec]
+) -> Iterator[tuple[str, dict[str, Shape]]]:
+    """Yield each different set of the dynamic inputs' shapes, with its name."""
+    seen: list[dict[str, Shape]] = [{}]
+    for number, profile in enumerate(profiles, 1):
+        owner = f"profile {number}'s" if len(profiles) > 1 else "the profile's"
+        given = [spec for spec in specs if spec.is_dynamic and spec.name in profile]
+        dynamic = [spec.name for spec in given if all(map(spec.accepts, profile[spec.name]))]
+        for point in (2, 0, 1):
+            if (shapes := {name: profile[name][point] for name in dynamic}) not in seen:
+                seen.append(shapes)
+                yield f"{owner} {_POINTS[point]}", shapes
+
+
+def check_limits(limits: Limits, profiles: Sequence[Profile], specs: Sequence[TensorSpec]) -> None:
+    for name, shapes in profile_points(profiles, specs):
+        try:
+            limits.check(shapes)
+        except ArgumentError as error:
+            raise ArgumentError(f"at {name}, {error}") from None
+
+
+def find_shape_errors(model: ir.Model, profiles: Sequence[Profile]) -> list[str]:
+    """Describe the profiles' shapes at which a node cannot run. TensorRT accepts many of them."""
+    found: dict[ir.Node, str] = {}
+    at_any_size: set[ir.Node] | None = None
+    for name, shapes in profile_points(profiles, input_specs(model)):
+        for node, cause in ShapeWalker(model, shapes).faults():
+            # ONNX is stricter than the runtimes. An error at every size is not the profile's.
+            if at_any_size is None:
+                at_any_size = {fault.node for fault in ShapeWalker(model, {}).faults()}
+            if node not in at_any_size:
+                sizes = ", ".join(f"{tensor}={shape_text(s)}" for tensor, s in shapes.items())
+                found.setdefault(
+                    node,
+                    f"the model cannot run at {name}, {sizes}: node {nodes.label(node)!r} "
+                    f"({node.op_type}) fails, as {cause}",
+                )
+                break
+    return list(found.values())

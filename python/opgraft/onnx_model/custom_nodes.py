@@ -1,5 +1,6 @@
 """Nodes that are neither ONNX's nor ours, and what implements each."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from opgraft.support import libraries
 
 PLUGIN_ATTRIBUTES = ("plugin_namespace", "plugin_version", "tensorrt_plugin_shape_input_indices")
 
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 Kind = tuple[str, str]  # a domain and an operator type
 
@@ -46,21 +47,14 @@ class Operator:
 
     @property
     def is_implemented(self) -> bool:
-        return bool(
-            self.has_function
-            or libraries.is_built_in(self.domain, self.op_type, self.version)
-            or self.library
-        )
+        kind = self.domain, self.op_type, self.version
+        return self.has_function or libraries.is_built_in(*kind) or bool(self.library)
 
 
-def _calls(model: ir.Model) -> dict[Kind, list[ir.Node]]:
-    calls: dict[Kind, list[ir.Node]] = {}
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Yield the nodes of the graph and of other people's functions, with their subgraphs."""
     theirs = [f.graph for f in model.functions.values() if f.domain != nodes.DOMAIN]
-    for node in (node for graph in (model.graph, *theirs) for node in graph.all_nodes()):
-        # Older libraries put their operators in ONNX's own domain.
-        if is_foreign(node.domain) or not (node.domain or onnx.defs.has(node.op_type)):
-            calls.setdefault((node.domain, node.op_type), []).append(node)
-    return calls
+    return (node for body in (model.graph, *theirs) for node in body.all_nodes())
 
 
 def operators(model: ir.Model) -> list[Operator]:
@@ -71,9 +65,14 @@ def operators(model: ir.Model) -> list[Operator]:
         versions |= function.opset_imports
         marked[function.domain, function.name] = nodes.FORM_KEY in function.metadata_props
     versions |= model.opset_imports
+    calls: dict[Kind, list[ir.Node]] = {}
+    for node in all_nodes(model):
+        # Older libraries put their operators in ONNX's own domain.
+        if is_foreign(node.domain) or not (node.domain or onnx.defs.has(node.op_type)):
+            calls.setdefault((node.domain, node.op_type), []).append(node)
     return [
         Operator(*kind, versions.get(kind[0], 1), found, kind in marked, marked.get(kind, False))
-        for kind, found in _calls(model).items()
+        for kind, found in calls.items()
     ]
 
 
@@ -99,7 +98,7 @@ def with_standard_forms(model: ir.Model) -> set[Kind]:
     """
 
     def is_half(node: ir.Node) -> bool:
-        return any(value and value.dtype in _HALVES for value in (*node.inputs, *node.outputs))
+        return any(value and value.dtype in HALVES for value in (*node.inputs, *node.outputs))
 
     return {
         (operator.domain, operator.op_type)

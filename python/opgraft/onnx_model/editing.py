@@ -1,6 +1,7 @@
 """Helpers for editing a graph: unique names, known types, and adding or replacing nodes."""
 
 import collections
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -11,6 +12,8 @@ from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io import loading, serde
 from opgraft.operators.base import nodes, writer
 from opgraft.operators.base.writer import Value, Writer
+
+_SHAPE = "opgraft.shape"  # in a value's `meta`
 
 
 class NamePool:
@@ -26,9 +29,6 @@ class NamePool:
             found = f"{wish}_{next(self._numbers)}"
         self._taken.add(found)
         return found
-
-
-_SHAPE = "opgraft.shape"
 
 
 def name(item: ir.Value | ir.Node) -> str:
@@ -107,13 +107,8 @@ def declare_shape(value: ir.Value) -> None:
 
 
 def retype(value: ir.Value, dtype: ir.DataType) -> None:
-    # Clones share their type objects, so one is never changed in place.
-    def rebuilt(kind: ir.TypeProtocol | None) -> ir.TypeProtocol:
-        if isinstance(kind, ir.SequenceType | ir.OptionalType):
-            return type(kind)(rebuilt(kind.elem_type))
-        return ir.TensorType(dtype)
-
-    value.type = rebuilt(value.type)
+    value.type = copy.deepcopy(value.type)  # clones share their type objects
+    value.dtype = dtype
 
 
 class Editor(NamePool):
@@ -125,19 +120,11 @@ class Editor(NamePool):
         super().__init__(taken | {text.rpartition("/")[0] for text in taken})
         self.opset = model.opset_imports.setdefault("", writer.OPSET)
 
-    def apply(
-        self,
-        op_type: str,
-        value: ir.Value,
-        dtype: ir.DataType,
-        inside: ir.Graph | None = None,
-        **attributes: int,
-    ) -> ir.Value:
-        """Put a node of one input right after `value` is made, or first `inside` a subgraph."""
-        suffix = dtype.numpy().name if op_type == "Cast" else op_type.lower()
-        result = ir.Value(name=self.fresh(f"{value.name}_{suffix}"), type=ir.TensorType(dtype))
-        label = self.fresh(f"{op_type.lower()}_{result.name}")
-        node = ir.node(op_type, [value], attributes, outputs=[result], name=label)
+    def cast(self, value: ir.Value, dtype: ir.DataType, inside: ir.Graph | None = None) -> ir.Value:
+        """Put a Cast right after `value` is made, or first `inside` a subgraph."""
+        result = ir.val(self.fresh(f"{value.name}_{dtype.numpy().name}"), dtype)
+        label = self.fresh(f"cast_{result.name}")
+        node = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=label)
         graph, producer = value.graph if inside is None else inside, value.producer()
         assert graph is not None
         if producer is not None and producer.graph is graph:
@@ -147,9 +134,6 @@ class Editor(NamePool):
         else:
             graph.append(node)
         return result
-
-    def cast(self, value: ir.Value, dtype: ir.DataType, inside: ir.Graph | None = None) -> ir.Value:
-        return self.apply("Cast", value, dtype, inside, to=int(dtype))
 
 
 def replace_node(editor: Editor, node: ir.Node, write: Callable[..., Sequence[Value]]) -> None:
@@ -205,16 +189,14 @@ def name_nodes(model: ir.Model) -> None:
 
 
 def _make_names_unique(model: ir.Model) -> None:
-    """ONNX lets sibling subgraphs share names, and nodes go without one."""
-    editor = Editor(model)
-    for node in model.graph.all_nodes():
-        node.name = nodes.label(node)
-    for items in (list(all_values(model)), list(model.graph.all_nodes())):
-        seen = set()
-        for item in items:
-            if item.name in seen:
-                item.name = editor.fresh(f"{item.name}_again")
-            seen.add(item.name)
+    """ONNX lets sibling subgraphs share names."""
+    name_nodes(model)
+    values, seen = list(all_values(model)), set()
+    names = NamePool(map(name, values))
+    for value in values:
+        if value.name in seen:
+            value.name = names.fresh(f"{value.name}_again")
+        seen.add(value.name)
 
 
 def infer_types(model: ir.Model) -> None:
@@ -222,14 +204,6 @@ def infer_types(model: ir.Model) -> None:
     for value, inferred in serde.inferred_types(model).items():
         value.type = value.type or inferred.type
         value.meta[_SHAPE] = inferred.shape
-
-
-def weights_are_not_inputs(model: ir.Model) -> None:
-    """Before IR version 4, every weight had to be listed as an input too."""
-    if model.ir_version < 4:
-        model.ir_version = 4
-        for weight in [value for value in model.graph.inputs if value.is_initializer()]:
-            model.graph.inputs.remove(weight)
 
 
 def _is_worth_unpacking(tensor: ir.TensorProtocol) -> bool:
@@ -251,7 +225,6 @@ def normalized(model: ir.Model, *, keep_plugins: bool = False) -> ir.Model:
         if keep_plugins and "plugin_namespace" in node.attributes
     }
     loading.inline(model, lambda function: (function.domain, function.name) not in kept)
-    weights_are_not_inputs(model)
     for weight in model.graph.initializers.values():
         if (held := weight.const_value) is not None and _is_worth_unpacking(held):
             weight.const_value = ir.Tensor(held.numpy(), held.dtype, name=held.name)

@@ -45,9 +45,9 @@ class TensorSpec:
 
     @property
     def type_text(self) -> str:
-        text = _type_name(self.dtype)
+        text = type_name(self.dtype)
         if self.key_dtype is not None:
-            text = f"map from {_type_name(self.key_dtype)} to {text}"
+            text = f"map from {type_name(self.key_dtype)} to {text}"
         return f"{'optional ' * self.optional}{'sequence of ' * self.sequence}{text}"
 
     @property
@@ -72,7 +72,7 @@ class TensorSpec:
         return describe_shape(self.shape)
 
 
-def _type_name(dtype: np.dtype[Any]) -> str:
+def type_name(dtype: np.dtype[Any]) -> str:
     return "unknown" if dtype == UNKNOWN else "string" if dtype.kind == "O" else dtype.name
 
 
@@ -88,7 +88,7 @@ def _extent(dimension: onnx.TensorShapeProto.Dimension) -> Extent:
     return dimension.dim_param or None
 
 
-def _dtype(code: int) -> np.dtype[Any]:
+def dtype_of(code: int) -> np.dtype[Any]:
     try:
         return helper.tensor_dtype_to_np_dtype(code)
     except KeyError:
@@ -96,19 +96,17 @@ def _dtype(code: int) -> np.dtype[Any]:
 
 
 def declared_spec(value: onnx.ValueInfoProto) -> TensorSpec:
-    kind, key = value.type, None
+    kind = value.type
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
     if sequence := kind.HasField("sequence_type"):
         kind = kind.sequence_type.elem_type
     if kind.HasField("map_type"):
-        kind, key = kind.map_type.value_type, _dtype(kind.map_type.key_type)
+        items, key = kind.map_type.value_type.tensor_type, dtype_of(kind.map_type.key_type)
+        return TensorSpec(value.name, dtype_of(items.elem_type), (), sequence, key, optional)
     tensor = kind.tensor_type
-    ranked = tensor.HasField("shape") and value.doc_string != nodes.ANY_RANK
-    shape = tuple(map(_extent, tensor.shape.dim)) if ranked else None
-    return TensorSpec(
-        value.name, _dtype(tensor.elem_type), shape if key is None else (), sequence, key, optional
-    )
+    shape = tuple(map(_extent, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorSpec(value.name, dtype_of(tensor.elem_type), shape, sequence, None, optional)
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
@@ -121,9 +119,8 @@ def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
 
 
 def default_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
-    """Return the inputs that have a default. Before IR version 4, every weight had to be listed."""
-    inputs = model.graph.inputs if model.ir_version >= 4 else ()
-    return tuple(spec_of(value) for value in inputs if value.is_initializer())
+    """Return the inputs that have a default."""
+    return tuple(spec_of(value) for value in model.graph.inputs if value.is_initializer())
 
 
 def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
@@ -154,16 +151,16 @@ def example_shapes(model: ir.Model) -> dict[str, Shape]:
 
 def guess_shapes(specs: Sequence[TensorSpec], *sources: Mapping[str, Shape]) -> dict[str, Shape]:
     """Give every input a shape that agrees with the sources, of which earlier ones win."""
+    given: dict[str, Shape] = {}
     named: dict[Extent, int] = {}
     for source in reversed(sources):
         for spec in specs:
             if spec.name in source and spec.accepts(source[spec.name]):
+                given[spec.name] = source[spec.name]
                 named |= zip(spec.shape or (), source[spec.name], strict=False)
 
     def guess(spec: TensorSpec) -> Shape:
-        known = next(
-            (s[spec.name] for s in sources if spec.name in s and spec.accepts(s[spec.name])), None
-        )
+        known = given.get(spec.name)
         if spec.shape is None:
             return (1024,) if known is None else known
         extents = []

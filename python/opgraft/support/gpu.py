@@ -36,13 +36,9 @@ def driver() -> Driver:
     def describe(ordinal: int) -> Gpu:
         _, device = cuda.cuDeviceGet(ordinal)
         _, name = cuda.cuDeviceGetName(256, device)
-        kinds = cuda.CUdevice_attribute
-        _, major = cuda.cuDeviceGetAttribute(
-            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
-        )
-        _, minor = cuda.cuDeviceGetAttribute(
-            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-        )
+        kinds, ask = cuda.CUdevice_attribute, cuda.cuDeviceGetAttribute
+        _, major = ask(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        _, minor = ask(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         return Gpu(name.partition(b"\0")[0].decode(), f"{major}.{minor}")
 
     return Driver(version, tuple(map(describe, range(count))))

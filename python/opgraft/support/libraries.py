@@ -81,10 +81,8 @@ def installed_tensorrt_major() -> int | None:
         if sys.modules.get(name):
             return int(sys.modules[name].__version__.split(".")[0])
     for package in _TENSORRT_PACKAGES:
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return int(importlib.metadata.version(package).split(".")[0])
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return None
 
 
@@ -212,9 +210,8 @@ def _is_registered(
         register(options, library)
     node = helper.make_node(op_type, [], ["y"], domain=domain)
     graph = helper.make_graph([node], "probe", [], [helper.make_empty_tensor_value_info("y")])
-    model = helper.make_model(
-        graph, opset_imports=[helper.make_opsetid(domain, version)], ir_version=8
-    )
+    opset = helper.make_opsetid(domain, version)
+    model = helper.make_model(graph, opset_imports=[opset], ir_version=8)
     try:
         ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     except Exception as error:

@@ -1,5 +1,6 @@
 """`opgraft.build`: one path from ONNX to an engine for TensorRT 10.16, 11 and TensorRT-RTX."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
@@ -12,13 +13,12 @@ import onnx
 import onnx_ir as ir
 
 from opgraft import _native
-from opgraft.engine import plan as manifest
-from opgraft.engine import profiles
+from opgraft.engine import plan, profiles
 from opgraft.engine.backend import LOG, REMEDIES, TURING, Backend, choose_builder, has_plugins
-from opgraft.engine.building import failures, interface, parsing
+from opgraft.engine.building import failures, parsing
 from opgraft.engine.building.compiling import BuildRequest, Progress, compile_model
 from opgraft.engine.building.settings import Settings, read_level, read_workspace, save_timing_cache
-from opgraft.engine.plan import Manifest, write_plan
+from opgraft.engine.plan import Manifest, manifest_path
 from opgraft.errors import ArgumentError, FileError, warn
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import precisions
@@ -45,7 +45,6 @@ def _recipe(request: BuildRequest) -> dict[str, Any]:
         "version": RECIPE_VERSION,
         **dataclasses.asdict(request.settings),
         "shapes": [{name: str(span) for name, span in p.items()} for p in request.profiles],
-        "allow_standard": request.ours.allow_standard,
         "plugin_sha256": [_sha256(library) for library in request.libraries],
         "timing_cache": request.timing_cache and ascii(request.timing_cache.name)[1:-1],
         "onnx": onnx.__version__,  # whose definitions of operators the workarounds use
@@ -56,20 +55,15 @@ def _recipe(request: BuildRequest) -> dict[str, Any]:
 def _up_to_date(engine: Path, digest: str, facts: Mapping[str, Any]) -> Manifest | None:
     """Return the manifest of an intact engine that was built from this model, with these facts."""
     # Not `read_plan`, which would make the files inputs that this job may not replace.
-    path = manifest.manifest_path(engine)
-    try:
-        if path.stat().st_size > manifest.MAX_BYTES:
-            return None
-        found = manifest.parse_manifest(path.read_bytes(), str(path))
+    with contextlib.suppress(OSError, FileError):
+        found = plan.parse_manifest(manifest_path(engine).read_bytes(), str(engine))
         is_same = all(getattr(found, key) == value for key, value in facts.items())
         if is_same and found.source.sha256 == digest and _sha256(engine) == found.plan.sha256:
             return found
-    except (OSError, FileError):
-        pass
     return None
 
 
-def _versions(backend: Backend, with_plugins: bool) -> manifest.Versions:
+def _versions(backend: Backend, with_plugins: bool) -> plan.Versions:
     # With no driver, the CUDA version is the one that the builder's package is made for.
     packages = {major: f"{backend.trt.__name__}_cu{major}" for major in ("13", "12")}
     made_for = (
@@ -78,7 +72,7 @@ def _versions(backend: Backend, with_plugins: bool) -> manifest.Versions:
     built = _native.TENSORRT_HEADERS_VERSION.split(",")
     major = backend.version.partition(".")[0]
     headers = next((version for version in built if version.startswith(f"{major}.")), built[0])
-    return manifest.Versions(
+    return plan.Versions(
         opgraft=VERSION,
         builder=backend.version,
         parser=backend.version,  # it ships inside the builder's package
@@ -87,9 +81,9 @@ def _versions(backend: Backend, with_plugins: bool) -> manifest.Versions:
     )
 
 
-def _target(backend: Backend, settings: Settings) -> manifest.Target:
+def _target(backend: Backend, settings: Settings) -> plan.Target:
     card = gpu.driver().gpus[0] if backend.name == "tensorrt" or settings.turing else None
-    return manifest.Target(
+    return plan.Target(
         gpu=card.name if card else None,
         capability=card.capability if card else None,
         hardware_compatible=settings.hardware_compatible or card is None,
@@ -99,13 +93,14 @@ def _target(backend: Backend, settings: Settings) -> manifest.Target:
 
 def _choose_backend(
     name: str, model: ir.Model, settings: Settings, libraries: Sequence[Path]
-) -> tuple[Backend, Settings]:
-    """Return the builder, with the libraries loaded, and the settings that it needs."""
+) -> tuple[Backend, list[Path]]:
+    """Return the builder, and our plugin library if it is used. Adjust the settings to them."""
     cards, has_ours = gpu.driver().gpus, bool(nodes.custom_nodes(model))
     is_turing = bool(cards) and cards[0].capability == TURING
+    lacks_plugins = name != "rtx" and bool(cards) and not has_plugins()
     op_types = {node.op_type for node in model.graph.all_nodes()}
     needs_full = libraries or settings.version_compatible or op_types & set(failures.RTX_LACKS)
-    backend = choose_builder(name, has_ours, fits_rtx=not (needs_full or is_turing))
+    backend = choose_builder(name, has_ours and lacks_plugins and not (needs_full or is_turing))
     if libraries and backend.name == "rtx":
         raise ArgumentError('TensorRT-RTX takes no plugin libraries; use `backend="tensorrt"`')
     if reason := backend.unsupported_card():
@@ -113,9 +108,15 @@ def _choose_backend(
     for library in libraries:
         backend.load_library(library)
     if backend.name == "rtx":
-        turing = is_turing and not settings.hardware_compatible
-        settings = dataclasses.replace(settings, turing=turing, capturable=True)
-    return backend, settings
+        settings.turing, settings.capturable = is_turing and not settings.hardware_compatible, True
+    settings.allow_standard |= lacks_plugins and name == "auto"
+    ours = parsing.load_our_plugins(backend, model, settings.allow_standard)
+    if lacks_plugins and has_ours and not ours:
+        warn(
+            "this machine has a GPU, but opgraft was built without plugins for its TensorRT, so "
+            f"the engine gets the slower standard forms; {reinstall_advice(plugins=True)}"
+        )
+    return backend, ours
 
 
 @files.job()
@@ -137,7 +138,7 @@ def build(
     force: bool = False,
     progress: Progress | None = None,
     on_skip: Callable[[], None] | None = None,
-) -> manifest.Manifest:
+) -> Manifest:
     """Build a strongly typed engine, write it with its manifest, and return the manifest.
 
     The work is skipped if the engine is intact, and its manifest shows the same model, options,
@@ -170,17 +171,18 @@ def build(
         bool(hardware_compatible),
         bool(version_compatible),
         bool(layer_details),
+        bool(allow_standard),
     )
     wanted = profiles.read_profiles(shapes)
     model = loading.load_model(onnx_path)
     libraries = tensorrt_plugins(plugins)
     cache = Path(timing_cache) if timing_cache else None
-    files.check_outputs(engine_path, manifest.manifest_path(engine_path), *filter(None, [cache]))
+    files.check_outputs(engine_path, manifest_path(engine_path), *filter(None, [cache]))
     engine, digest = Path(engine_path), loading.digest(model)
     limits, examples = read_limits(model, loading.name_of(model)), tensors.example_shapes(model)
 
     undo_cpu_passes(model)
-    renamed = interface.declare(model, wanted)
+    renamed = parsing.declare(model, wanted)
     inputs, outputs = tensors.input_specs(model), tensors.output_specs(model)
     detections = read_detections(model.metadata_props, [spec.name for spec in outputs])
     default = profiles.default_profile(detections, inputs, examples, limits)
@@ -188,31 +190,23 @@ def build(
     profiles.check_names({name for profile in wanted for name in profile}, inputs)
     if any(spec.shape is None for spec in inputs):
         profiles.complete_profile(wanted[0], inputs, examples)  # raises, and suggests a shape
-    interface.check_limits(limits, wanted, inputs)
+    profiles.check_limits(limits, wanted, inputs)
 
-    chosen, settings = _choose_backend(backend, model, settings, libraries)
+    chosen, ours = _choose_backend(backend, model, settings, libraries)
     if cache and chosen.name == "rtx":
         cache = None
         warn("TensorRT-RTX times nothing while it builds, so the timing cache is left as it is")
     parsing.resolve_functions(model, chosen, bool(libraries))
     precision = precisions.precision(model)
-    shape_errors = interface.find_shape_errors(model, wanted)
+    shape_errors = profiles.find_shape_errors(model, wanted)
     advice = [*shape_errors, *filter(None, [failures.advise_on_nms(model)])]
-    lacks_plugins = backend != "rtx" and bool(gpu.driver().gpus) and not has_plugins()
-    allow_standard = allow_standard or (lacks_plugins and backend == "auto")
-    ours = parsing.prepare_custom_nodes(chosen, model, allow_standard)
-    if lacks_plugins and ours.listed and not ours.plugin_library:
-        warn(
-            "this machine has a GPU, but opgraft was built without plugins for its TensorRT, so "
-            f"the engine gets the slower standard forms; {reinstall_advice(plugins=True)}"
-        )
-    loaded = [*([Path(ours.plugin_library)] if ours.plugin_library else []), *libraries]
-    request = BuildRequest(chosen, settings, inputs, outputs, wanted, limits, ours, loaded, cache)
+    listed, loaded = parsing.prepare_our_nodes(model, bool(ours)), [*ours, *libraries]
+    request = BuildRequest(chosen, settings, inputs, outputs, wanted, limits, listed, loaded, cache)
     facts: dict[str, Any] = {
         "backend": chosen.name,
         "precision": precision,
         "tf32": settings.tf32,
-        "versions": _versions(chosen, bool(ours.plugin_library)),
+        "versions": _versions(chosen, bool(ours)),
         "target": _target(chosen, settings),
         "size_limits": limits.to_json() if limits else None,
         "detections": detections,
@@ -221,26 +215,25 @@ def build(
     }
     # These may differ for one plan, since files can be moved and renamed.
     source = files.relative_to_file(loading.path_of(model), engine)
-    names = {
-        "source": manifest.SourceModel(sha256=digest, path=source),
+    names: dict[str, Any] = {
+        "source": plan.SourceModel(sha256=digest, path=source),
         "plugin_libraries": [library.name for library in libraries],
     }
     must_build = force or (cache and not cache.is_file())  # only a build writes the cache
     if earlier := None if must_build else _up_to_date(engine, digest, facts):
         if (record := earlier.model_copy(update=names)) != earlier:
-            files.write_bytes(manifest.manifest_path(engine), record.encode())
+            files.write_bytes(manifest_path(engine), record.encode())
         LOG.info("%s is up to date, so it was not built again", engine)
         if on_skip:
             on_skip()
     else:
         try:
-            plan, fields, timed_config = compile_model(request, model, progress)
+            data, fields, timed_config = compile_model(request, model, progress)
         except failures.BuildError as error:
             raise failures.BuildError("\n".join([str(error), *advice])) from None
-        hashed = manifest.PlanDigest(sha256=hashlib.sha256(plan).hexdigest(), bytes=len(plan))
-        fields |= facts | names
-        record = Manifest(format_version=manifest.FORMAT_VERSION, plan=hashed, **fields)
-        write_plan(engine, plan, record)
+        hashed = plan.PlanDigest(sha256=hashlib.sha256(data).hexdigest(), bytes=len(data))
+        record = Manifest(format_version=2, plan=hashed, **(fields | facts | names))
+        plan.write_plan(engine, data, record)
         if cache:
             save_timing_cache(timed_config, cache)
     for error_text in shape_errors:

@@ -17,13 +17,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import onnx_ir as ir
 
-from opgraft.engine import plan as manifest
-from opgraft.engine import profiles
+from opgraft.engine import profiles, workarounds
 from opgraft.engine.backend import LOG, Backend
-from opgraft.engine.building import failures, interface, parsing
+from opgraft.engine.building import failures, parsing
 from opgraft.engine.building.failures import BuildError
 from opgraft.engine.building.settings import Settings, add_profile, attach_timing_cache
-from opgraft.engine.workarounds import integers, rewrites
+from opgraft.engine.plan import Node, ShapeRange
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import TensorSpec
@@ -82,7 +81,7 @@ class BuildRequest:
     outputs: Sequence[TensorSpec]
     profiles: Sequence[profiles.Profile]
     limits: Limits
-    ours: parsing.CustomNodes
+    nodes: list[Node]  # ours, with the implementations that are intended
     libraries: Sequence[Path]  # all plugin libraries, ours first
     timing_cache: Path | None
 
@@ -97,7 +96,7 @@ def _build(request: BuildRequest, model: ir.Model, progress: Progress | None) ->
     backend, settings = request.backend, request.settings
     builder = backend.trt.Builder(backend.logger)
     network, parser = parsing.parse(backend, builder, model)
-    nodes = parsing.implementations(backend, network, model, request.ours)
+    nodes = parsing.implementations(backend, network, model, request.nodes, settings.allow_standard)
     inputs = list(map(network.get_input, range(network.num_inputs)))
     value_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
     examples = tensors.example_shapes(model)
@@ -122,10 +121,10 @@ def _build(request: BuildRequest, model: ir.Model, progress: Progress | None) ->
         raise failures.explain_builder(backend, parser, network, model, list(errors))
     outputs = map(network.get_output, range(network.num_outputs))
     fields = {
-        "inputs": [interface.describe(tensor, request.inputs, True) for tensor in inputs],
-        "outputs": [interface.describe(tensor, request.outputs, False) for tensor in outputs],
+        "inputs": [parsing.describe(tensor, request.inputs, True) for tensor in inputs],
+        "outputs": [parsing.describe(tensor, request.outputs, False) for tensor in outputs],
         "profiles": [
-            {name: manifest.ShapeRange.of(shapes) for name, shapes in profile.items()}
+            {n: ShapeRange(min=[*r.min], opt=[*r.opt], max=[*r.max]) for n, r in profile.items()}
             for profile in complete
         ],
         "nodes": nodes,
@@ -140,7 +139,6 @@ def _run_child(
         parent.send(("log", record.getMessage()))
         return False
 
-    status = 1
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
         faulthandler.disable()
@@ -154,36 +152,33 @@ def _run_child(
             with request.backend.showing_warnings():
                 plan, fields, _ = _build(request, model, lambda *at: parent.send(("progress", at)))
         except Exception as error:
-            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+            LOG.debug("%s", traceback.format_exc())
             parent.send(("error", error))
         else:
-            parent.send(("done", (fields, len(plan))))
+            parent.send(("done", fields, len(plan)))
             # A connection's own messages would take half a second for each 100 MB.
             with os.fdopen(parent.fileno(), "wb", closefd=False) as pipe:
                 pipe.write(plan)
-        status = 0
     finally:
-        os._exit(status)
+        os._exit(1)  # the status counts only if nothing was sent
 
 
 def _read_child(child: Connection, progress: Progress | None) -> BuildResult:
     while True:
-        kind, content = child.recv()
-        if kind == "done":
-            fields, size = content
-            with os.fdopen(child.fileno(), "rb", closefd=False) as pipe:
-                if len(plan := pipe.read(size)) < size:
-                    raise EOFError
-            return BuildResult(plan, fields, None)
-        if kind == "error":
-            LOG.debug("%s", content.__notes__.pop())
-            raise content
-        if kind == "warning":
-            warnings.warn(content, stacklevel=2)
-        elif kind == "log":
-            LOG.debug("%s", content)
-        elif progress:
-            progress(*content)
+        match child.recv():
+            case "done", fields, size:
+                with os.fdopen(child.fileno(), "rb", closefd=False) as pipe:
+                    if len(plan := pipe.read(size)) < size:
+                        raise EOFError
+                return BuildResult(plan, fields, None)
+            case "error", error:
+                raise error
+            case "warning", warning:
+                warnings.warn(warning, stacklevel=2)
+            case "log", text:
+                LOG.debug("%s", text)
+            case "progress", position if progress:
+                progress(*position)
 
 
 def _stop_child(process: int) -> str:
@@ -222,9 +217,9 @@ def _build_safely(request: BuildRequest, model: ir.Model, progress: Progress | N
 def compile_model(request: BuildRequest, model: ir.Model, progress: Progress | None) -> BuildResult:
     """A model that builds as it is stays as it is, so that TensorRT's fused layers are used."""
     original = {node.op_type for node in model.graph.all_nodes()}
-    points = interface.profile_points(request.profiles, request.inputs)
+    points = profiles.profile_points(request.profiles, request.inputs)
     largest = [sizes for name, sizes in points if name.endswith("maximum")]
-    rewrites.split_large_top_k(model, largest or [{}])
+    workarounds.split_large_top_k(model, largest or [{}])
     expanded_types: list[str] = []
     is_rewritten = False
     while True:
@@ -234,13 +229,14 @@ def compile_model(request: BuildRequest, model: ir.Model, progress: Progress | N
             LOG.debug("refused: %s", error)
             refusal = error
         # An error that names no operator is about shapes or memory, unless it is about types.
-        may_help = not is_rewritten and (refusal.op_types or integers.occur_in(model))
-        if (changed := rewrites.apply_workarounds(model) if may_help else None) is None:
-            op_types = rewrites.with_definitions(model, refusal.op_types - set(expanded_types))
-            if (expanded := rewrites.expand(model, op_types)) is None:
+        # An error that names no operator is about shapes or memory, unless it is about types.
+        changed = None if is_rewritten else workarounds.rewrite(model, not refusal.op_types)
+        if changed is None:
+            expanded, op_types = workarounds.expand(model, refusal.op_types - set(expanded_types))
+            if not op_types:
                 break
             LOG.debug("expanding %s", ", ".join(op_types))
-            changed = rewrites.apply_workarounds(expanded) or expanded
+            changed = workarounds.rewrite(expanded) or expanded
             expanded_types += op_types
         model, is_rewritten = changed, True
     if not expanded_types or (refusal.op_types and refusal.op_types <= original):

@@ -1,7 +1,7 @@
 """The builder's options, and how they map onto a TensorRT configuration."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,25 +13,21 @@ from opgraft.support import files
 from opgraft.support.numbers import whole_number
 
 
-def _read_cache(config: Any, path: Path) -> Any:
+def _read_cache(config: Any, path: Path, use: Callable[[Any], bool]) -> Any:
+    """Return the file's timings, once `use` has accepted them."""
     with files.explaining_write_errors(path):
-        data = path.read_bytes() if path.exists() else b""
-    return config.create_timing_cache(data)
-
-
-def _unusable(path: Path) -> FileError:
-    return FileError(
-        f"{path} is not a timing cache for this TensorRT version and GPU; delete it or name another"
-    )
+        cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+    if cache is None or not use(cache):
+        raise FileError(
+            f"{path} is not a timing cache for this TensorRT version and GPU; delete it or name "
+            "another"
+        )
+    return cache
 
 
 def attach_timing_cache(config: Any, path: Path) -> Any:
     """Give the configuration the cache, and return it. Writes are atomic, so this takes no lock."""
-    files.check_writable(path)
-    cache = _read_cache(config, path)
-    if cache is None or not config.set_timing_cache(cache, False):
-        raise _unusable(path)
-    return cache
+    return _read_cache(config, path, lambda cache: config.set_timing_cache(cache, False))
 
 
 def save_timing_cache(config: Any, path: Path) -> None:
@@ -40,9 +36,7 @@ def save_timing_cache(config: Any, path: Path) -> None:
     with files.explaining_write_errors(path):
         folder.mkdir(parents=True, exist_ok=True)
     with files.locked(folder):
-        merged = _read_cache(config, path)
-        if merged is None or not merged.combine(config.get_timing_cache(), False):
-            raise _unusable(path)
+        merged = _read_cache(config, path, lambda c: c.combine(config.get_timing_cache(), False))
         files.write_bytes(path, memoryview(merged.serialize()))
 
 
@@ -73,7 +67,7 @@ def read_level(level: int | None) -> int | None:
     return whole
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
     workspace: int | None
     optimization_level: int | None
@@ -81,6 +75,7 @@ class Settings:
     hardware_compatible: bool
     version_compatible: bool
     layer_details: bool
+    allow_standard: bool
     turing: bool = False  # TensorRT-RTX leaves that architecture out unless it is named
     capturable: bool = False  # TensorRT-RTX may allocate in mid-run unless it is told not to
 

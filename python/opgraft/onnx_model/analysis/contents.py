@@ -52,11 +52,6 @@ def opsets(model: ir.Model) -> dict[str, int]:
     return {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
 
 
-def _type_name(dtype: ir.DataType) -> str:
-    named = {ir.DataType.STRING: "string", ir.DataType.UNDEFINED: "unknown"}
-    return named.get(dtype) or dtype.numpy().name
-
-
 def _totals(weights: Sequence[ir.TensorProtocol]) -> dict[str, int]:
     return {
         "tensors": len(weights),
@@ -69,7 +64,9 @@ def weight_totals(model: ir.Model) -> dict[str, Any]:
     """Add up the weights and other constants, in all and by type, the largest type first."""
     found = [t for t in map(editing.constant, editing.all_values(model)) if t is not None]
     by_type = {
-        _type_name(dtype): _totals([weight for weight in found if weight.dtype == dtype])
+        tensors.type_name(tensors.dtype_of(dtype)): _totals(
+            [weight for weight in found if weight.dtype == dtype]
+        )
         for dtype in sorted({weight.dtype for weight in found})
     }
     largest_first = sorted(by_type.items(), key=lambda item: -item[1]["bytes"])

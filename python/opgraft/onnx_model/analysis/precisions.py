@@ -8,10 +8,15 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.onnx_model import editing
+from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.analysis.dataflow import EXACT_OPS, Flow
 from opgraft.onnx_model.io import serde
-from opgraft.operators.base import nodes
+
+FLOAT = ir.DataType.FLOAT
+HALVES = custom_nodes.HALVES
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
+
+_ROUNDED_ALREADY = EXACT_OPS | {"Constant", "If", "Loop", "Scan"}
 
 
 @dataclass(frozen=True)
@@ -67,19 +72,17 @@ def is_quantised(op_type: str) -> bool:
 
 def precision(model: ir.Model) -> Precision:
     """Name the narrowest number format that the model's weights, tensors or casts have."""
-    types: set[Any] = {value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}
+    weights = (weight for graph in model.graphs() for weight in graph.initializers.values())
+    types: set[Any] = {v.dtype for v in (*model.graph.inputs, *model.graph.outputs, *weights)}
     found: set[Precision] = {"fp32"}
-    bodies = [f.graph for f in model.functions.values() if f.domain != nodes.DOMAIN]
-    for graph in (inner for body in (model.graph, *bodies) for inner in (body, *body.subgraphs())):
-        types |= {weight.dtype for weight in graph.initializers.values()}
-        for node in graph:
-            for name, attribute in node.attributes.items():
-                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    types.add(attribute.value.dtype)
-                elif attribute.type == ir.AttributeType.INT and name in ("to", "output_dtype"):
-                    types.add(attribute.value)
-            if is_quantised(node.op_type):
-                found.add("int8")
+    for node in custom_nodes.all_nodes(model):
+        for name, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                types.add(attribute.value.dtype)
+            elif attribute.type == ir.AttributeType.INT and name in ("to", "output_dtype"):
+                types.add(attribute.value)
+        if is_quantised(node.op_type):
+            found.add("int8")
     found |= {_OF_TYPE[code] for code in types if code in _OF_TYPE}
     return max(found, key=FINEST_FIRST.index)
 
@@ -92,11 +95,8 @@ def _own(value: ir.Value) -> Precision:
     if value.dtype is not None and value.dtype in _OF_TYPE:
         return _OF_TYPE[value.dtype]
     if producer is not None and is_quantised(producer.op_type):
-        return (
-            "fp8"
-            if any(_OF_TYPE.get(v.dtype or 0) == "fp8" for v in editing.inputs(producer))
-            else "int8"
-        )
+        read = {_OF_TYPE.get(operand.dtype or 0) for operand in editing.inputs(producer)}
+        return "fp8" if "fp8" in read else "int8"
     return "fp32"
 
 
@@ -107,13 +107,6 @@ def of_values(model: ir.Model, flow: Flow) -> dict[ir.Value, Precision]:
     for level in FINEST_FIRST[1:]:
         lowest |= dict.fromkeys(flow.downstream(v for v in own if own[v] == level), level)
     return lowest
-
-
-FLOAT = ir.DataType.FLOAT
-HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
-
-_ROUNDED_ALREADY = EXACT_OPS | {"Constant", "If", "Loop", "Scan"}
 
 
 def has_halves(model: ir.Model) -> bool:
@@ -145,17 +138,11 @@ def _widen_value(editor: editing.Editor, value: ir.Value, rounded: bool, fed: bo
         result = editor.cast(value, FLOAT)
     else:
         editing.retype(value, FLOAT)
-        if (
-            not (rounded and producer and editing.is_tensor(value))
-            or producer.op_type in _ROUNDED_ALREADY
-        ):
-            result = value
-        else:
-            result = editor.cast(editor.cast(value, half), FLOAT)
+        rounds = producer and producer.op_type not in _ROUNDED_ALREADY and editing.is_tensor(value)
+        result = editor.cast(editor.cast(value, half), FLOAT) if rounded and rounds else value
     for node, slot in uses:
-        node.replace_input_with(
-            slot, editor.cast(result, half) if node.op_type == "BitCast" else result
-        )
+        reads_bits = node.op_type == "BitCast"
+        node.replace_input_with(slot, editor.cast(result, half) if reads_bits else result)
     if result is value or fed:
         return
     if value.is_graph_output():
@@ -168,6 +155,9 @@ def widened(model: ir.Model, *, rounded: bool) -> ir.Model:
     """Return a copy in float32. With `rounded`, each node's result is rounded to its own type.
 
     Values keep their names, and inputs their types. Half outputs become float32.
+
+    ONNX Runtime's CPU provider runs most float16 nodes in float32 and drops the casts between them,
+    and it has hardly any bfloat16 kernels. It does keep a Cast to either type and back.
     """
     model = serde.copy(model)
     editor, fed = editing.Editor(model), set(model.graph.inputs)

@@ -3,6 +3,7 @@
 ONNX infers each node's shapes. The small tensors that decide shapes and positions are computed too.
 """
 
+import contextlib
 import math
 import re
 from collections import ChainMap
@@ -49,12 +50,9 @@ def _evaluate(node: ir.Node, opset: int, inputs: Mapping[str, Array]) -> list[Ar
     from onnx.reference import ReferenceEvaluator  # slow to import
 
     # Given a bare node, it would take the newest opset.
-    graph = helper.make_graph(
-        [ir.serde.serialize_node(node)],
-        "node",
-        [onnx.ValueInfoProto(name=name) for name in inputs],
-        [onnx.ValueInfoProto(name=value.name) for value in node.outputs],
-    )
+    given = [onnx.ValueInfoProto(name=name) for name in inputs]
+    made = [onnx.ValueInfoProto(name=value.name) for value in node.outputs]
+    graph = helper.make_graph([ir.serde.serialize_node(node)], "node", given, made)
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
@@ -150,15 +148,11 @@ class ShapeWalker:
         if value.type is None:
             return
         declared = serde.declaration(value).type
-        if value.doc_string == nodes.ANY_RANK:
-            declared.tensor_type.ClearField("shape")
-        inferred = self._types.setdefault(value, declared).tensor_type
-        if not inferred.HasField("shape") and declared.tensor_type.HasField("shape"):
+        inferred, stated = self._types.setdefault(value, declared).tensor_type, declared.tensor_type
+        if not inferred.HasField("shape") and stated.HasField("shape"):
             self._types[value] = declared
-        elif len(inferred.shape.dim) == len(declared.tensor_type.shape.dim):
-            for found, given in zip(
-                inferred.shape.dim, declared.tensor_type.shape.dim, strict=True
-            ):
+        elif len(inferred.shape.dim) == len(stated.shape.dim):
+            for found, given in zip(inferred.shape.dim, stated.shape.dim, strict=True):
                 if given.HasField("dim_value") and not found.HasField("dim_value"):
                     found.dim_value = given.dim_value
 
@@ -216,10 +210,8 @@ class ShapeWalker:
         """Return what was computed. A constant is read now, if it is small enough."""
         held = None if value in self._values else editing.constant(value)
         if held is not None and held.dtype != ir.DataType.STRING and self._affords(value):
-            try:
+            with contextlib.suppress(FileError, ValueError):
                 self._values[value] = held.numpy()
-            except (FileError, ValueError):
-                return None
         return self._values.get(value)
 
     def _infer_ours(self, node: ir.Node) -> str | None:
@@ -264,9 +256,8 @@ class ShapeWalker:
             for value in node.outputs:
                 if (kind := inferred.get(editing.name(value))) and kind.WhichOneof("value"):
                     self._types[value] = kind
-            cause = self._size_fault(node) or self._index_fault(node) or ""
-        if not cause:
-            return None
+            if not (cause := self._size_fault(node) or self._index_fault(node) or ""):
+                return None
         shapes = " and ".join(map(self._describe, inputs[:4]))
         return f"it gets {shapes}: {cause[:1].lower()}{cause[1:200]}"
 
@@ -316,9 +307,8 @@ class ShapeWalker:
         unknown = [value for value in inputs if value not in known]
         if not unknown and all(map(self._affords, node.outputs)):
             arrays = {editing.name(value): known[value] for value in inputs}
-            results = dict(
-                zip(node.outputs, _evaluate(node, self._opsets[""], arrays), strict=False)
-            )
+            computed = _evaluate(node, self._opsets[""], arrays)
+            results = dict(zip(node.outputs, computed, strict=False))
             is_certain = all(value in self._values for value in inputs)
             if all(array.shape == self._shape(value) for value, array in results.items()):
                 (self._values if is_certain else self._unpadded).update(results)

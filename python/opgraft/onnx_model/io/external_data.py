@@ -27,17 +27,10 @@ class FileTensor(ir.ExternalTensor):
             raise FileError(
                 f"the model does not say where the weight {stored.name!r} is; export it again"
             )
-        folder = model_path.parent if model_path else Path()
-        super().__init__(
-            location,
-            stored.offset,
-            stored.length,
-            stored.dtype,
-            shape=stored.shape,
-            name=stored.name or "",
-            base_dir=folder,
-        )
-        self.model_path, self.file = model_path, folder / location
+        place = location, stored.offset, stored.length
+        super().__init__(*place, stored.dtype, shape=stored.shape, name=stored.name or "")
+        self.base_dir = model_path.parent if model_path else Path()
+        self.model_path, self.file = model_path, Path(self.path)
 
     def real_file(self) -> Path:
         """Follow links, but only into the model's folder or the folder that the model links to.
@@ -157,8 +150,3 @@ def check_files(model: ir.Model, name: str) -> None:
             files.protect(file)
         elif files.check_readable(file, "external data").stat().st_size < size:
             raise _truncated(file)
-
-
-def load_weights(model: ir.Model) -> None:
-    """Read the external weights into memory, in place."""
-    replace_tensors(model, lambda held: held.in_memory() if isinstance(held, FileTensor) else held)

@@ -7,7 +7,6 @@ import itertools
 import os
 import re
 import secrets
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,13 +15,18 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
 
-from opgraft.errors import FileError, OpgraftError, OpgraftWarning
+from opgraft.errors import FileError, OpgraftError, warn
 from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.io.external_data import FileTensor
 from opgraft.onnx_model.metadata import versioned
 from opgraft.operators.base import nodes
 from opgraft.support import files
 
+# Protobuf cannot write 2 GiB. The margin is for the graph itself.
+EXTERNAL_FROM_BYTES = 2**31 - 2**27
+
+_SMALLEST_EXTERNAL = 1024
+_ALIGNMENT = 4096
 _NO_TYPE = (None, ir.DataType.UNDEFINED)
 
 
@@ -106,27 +110,22 @@ def fits_opsets(function: ir.Function, model: ir.Model) -> bool:
 
 
 def _functions_around_our_nodes(model: ir.Model) -> set[ir.Function]:
-    callers: dict[ir.OperatorIdentifier, list[ir.Function]] = {}
-    for function in model.functions.values():
-        for node in function.all_nodes():
-            callers.setdefault(node.op_identifier(), []).append(function)
-    found = set()
-    waiting = [f for key, functions in callers.items() if key[0] == nodes.DOMAIN for f in functions]
-    while waiting:
-        if (function := waiting.pop()) not in found:
-            found.add(function)
-            waiting += callers.get(function.identifier(), ())
+    theirs = (function for function in model.functions.values() if function.domain != nodes.DOMAIN)
+    calls = {function: {n.op_identifier() for n in function.all_nodes()} for function in theirs}
+    found: set[ir.Function] = set()
+    wanted = {called for kinds in calls.values() for called in kinds if called[0] == nodes.DOMAIN}
+    while wanted:
+        callers = {function for function, kinds in calls.items() if kinds & wanted} - found
+        found |= callers
+        wanted = {function.identifier() for function in callers}
     return found
 
 
 def _read_file(path: Path) -> ir.Model:
     """A link to a model, such as `latest.onnx`, often leaves the data where the model really is."""
-    proto = parse_model(path)
-    model = serde.from_proto(proto, path)
+    model = serde.from_proto(parse_model(path), path)
     data = external_data.data_files(model) if path.is_symlink() else []
-    if data and not any(map(os.path.lexists, data)):
-        return serde.from_proto(proto, path.resolve())
-    return model
+    return _read_file(path.resolve()) if data and not any(map(os.path.lexists, data)) else model
 
 
 def used_by(path: Path) -> list[Path]:
@@ -156,18 +155,15 @@ def referred_to(path: Path) -> list[Path]:
 
 def _declare_output_types(model: ir.Model) -> None:
     """Give outputs that are only names the type that ONNX infers, where it infers one."""
-    untyped = [value for value in model.graph.outputs if value.dtype in _NO_TYPE]
-    untyped = [value for value in untyped if serde.TYPE not in value.meta]
+    untyped = [v for v in model.graph.outputs if v.dtype in _NO_TYPE and serde.TYPE not in v.meta]
     for value in untyped:
         value.type = value.shape = None
-    try:
+    with contextlib.suppress(OpgraftError):  # the runtime will say what is wrong with the graph
         inferred = serde.inferred_types(model) if untyped else {}
-    except OpgraftError:  # the runtime will say what is wrong with the graph
-        return
-    for value in filter(inferred.__contains__, untyped):
-        value.type, value.shape = inferred[value].type, inferred[value].shape
-        if isinstance(value.type, ir.TensorType) and value.shape is None:
-            value.shape, value.doc_string = ir.Shape([]), nodes.ANY_RANK
+        for value in inferred.keys() & untyped:
+            value.type, value.shape = inferred[value].type, inferred[value].shape
+            if isinstance(value.type, ir.TensorType) and value.shape is None:
+                value.doc_string = nodes.ANY_RANK
 
 
 def load_model(given: files.PathLike | onnx.ModelProto) -> ir.Model:
@@ -194,35 +190,23 @@ def load_model(given: files.PathLike | onnx.ModelProto) -> ir.Model:
     return model
 
 
-# Protobuf cannot write 2 GiB. The margin is for the graph itself.
-EXTERNAL_FROM_BYTES = 2**31 - 2**27
+def _store_weights(model: ir.Model, path: Path, data_path: Path) -> None:
+    """Read the weights into memory. If they are too many, write them out, one at a time."""
 
-_SMALLEST_EXTERNAL = 1024
-_ALIGNMENT = 4096
-
-
-def weight_bytes(model: ir.Model) -> int:
-    tensors = external_data.stored_tensors(model)
-    return sum(tensor.nbytes for tensor in tensors if tensor.dtype != ir.DataType.STRING)
-
-
-def _data_path(model: Path) -> Path:
-    """Return a new name, so that an earlier model keeps its weights until it is replaced."""
-    name = os.fsencode(model.name).decode(errors="replace")  # ONNX stores names as UTF-8
-    return model.with_name(f"{name}.{secrets.token_hex(4)}.data")
-
-
-def _move_weights_out(model: ir.Model, path: Path, data_path: Path) -> None:
-    """Write the weights one at a time, and make the model refer to them."""
+    def loaded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        return tensor.in_memory() if isinstance(tensor, FileTensor) else tensor
 
     def moved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype == ir.DataType.STRING or tensor.nbytes < _SMALLEST_EXTERNAL:
-            return tensor.in_memory() if isinstance(tensor, FileTensor) else tensor
+            return loaded(tensor)
         file.write(bytes(-file.tell() % _ALIGNMENT))
         place = data_path.name, file.tell(), file.write(tensor.tobytes())
         shape, name = ir.Shape(tensor.shape.numpy()), tensor.name or ""
         return FileTensor(ir.ExternalTensor(*place, tensor.dtype, shape=shape, name=name), path)
 
+    numbers = (t for t in external_data.stored_tensors(model) if t.dtype != ir.DataType.STRING)
+    if sum(tensor.nbytes for tensor in numbers) < EXTERNAL_FROM_BYTES:
+        return external_data.replace_tensors(model, loaded)
     with files.writing(data_path) as (file,):
         external_data.replace_tensors(model, moved)
 
@@ -246,8 +230,7 @@ def place_for_original(source: files.PathLike | None, path: files.PathLike) -> P
         return None
     files.check_place(path)
     marks = itertools.chain(["original"], (f"original-{n}" for n in itertools.count(2)))
-    model = Path(source)
-    names = (model.with_name(f"{model.stem}.{mark}{model.suffix}") for mark in marks)
+    names = (Path(source).with_stem(f"{Path(source).stem}.{mark}") for mark in marks)
     kept = next(name for name in names if not os.path.lexists(name))
     files.check_writable(kept)
     return kept
@@ -268,14 +251,13 @@ def save_model(
     """
     path = Path(path)
     (files.check_place if keep_original_as else files.check_writable)(path)
-    model, data_path = serde.copy(model), _data_path(path)
+    # The name is new, so that an earlier model keeps its weights, and in UTF-8, as ONNX stores it.
+    name = os.fsencode(path.name).decode(errors="replace")
+    model, data_path = serde.copy(model), path.with_name(f"{name}.{secrets.token_hex(4)}.data")
     model.meta[serde.PATH] = path
     earlier = [] if keep_original_as else _earlier_weights(path)
     try:
-        if weight_bytes(model) >= EXTERNAL_FROM_BYTES:
-            _move_weights_out(model, path, data_path)
-        else:
-            external_data.load_weights(model)
+        _store_weights(model, path, data_path)
         if check:
             check(serde.copy(model))
         content = serde.to_proto(model).SerializeToString()
@@ -289,9 +271,7 @@ def save_model(
             data_path.unlink()
         raise
     for data in earlier:
-        warnings.warn(
+        warn(
             f"{data} holds the weights of the model that was replaced. It was kept, since a copy "
-            "of that model may use it; delete it if none does",
-            OpgraftWarning,
-            stacklevel=2,
+            "of that model may use it; delete it if none does"
         )

@@ -1,6 +1,7 @@
 """Converts between protobuf and onnx-ir, for files, sessions and ONNX's type inference.
 
-Use these functions in place of onnx-ir's own, which know neither maps nor sparse tensors.
+Use these functions in place of onnx-ir's own, which know neither maps nor sparse tensors. What a
+file says only to satisfy ONNX's checker is gone from a model in memory.
 """
 
 import contextlib
@@ -36,7 +37,7 @@ TYPE = "opgraft.type"  # in a value's `meta`: a type that onnx-ir cannot hold, s
 _DATA_TYPES = frozenset(ir.DataType)
 
 
-def invalid_graph(cause: object) -> OpgraftError:
+def _invalid_graph(cause: object) -> OpgraftError:
     while isinstance(cause, BaseException) and cause.__cause__:
         cause = cause.__cause__
     return OpgraftError(f"the model's graph is invalid: {cause!s:.500}; export it again")
@@ -78,14 +79,20 @@ def _dense(sparse: onnx.SparseTensorProto, path: Path | None) -> onnx.TensorProt
     return numpy_helper.from_array(array, sparse.values.name)
 
 
-def _clean(graph: onnx.GraphProto, path: Path | None) -> None:
+def _clean(graph: onnx.GraphProto, path: Path | None) -> dict[str, onnx.TypeProto]:
+    """Make a graph fit for onnx-ir. Return the types that had to be taken out, by name."""
     graph.initializer.extend(_dense(sparse, path) for sparse in graph.sparse_initializer)
     del graph.sparse_initializer[:]
-    declared = (*graph.input, *graph.output, *graph.value_info)
+    declared, hidden = (*graph.input, *graph.output, *graph.value_info), {}
     for named in (graph, *declared, *graph.initializer, *graph.node):
         _decode(named, "name")
     for value in declared:
         _clean_dimensions(value.type)
+        if value.doc_string == nodes.ANY_RANK:
+            value.type.tensor_type.ClearField("shape")
+        if not _fits_ir(value.type):
+            hidden[value.name] = shallow_copy(value.type)
+            value.ClearField("type")
     for node in graph.node:
         for names in (node.input, node.output):
             for slot, name in enumerate(names):
@@ -94,6 +101,7 @@ def _clean(graph: onnx.GraphProto, path: Path | None) -> None:
         if node.op_type == "Constant" and [a.name for a in node.attribute] == ["sparse_value"]:
             dense = _dense(node.attribute[0].sparse_tensor, path)
             node.attribute[0].CopyFrom(helper.make_attribute("value", dense))
+    return hidden
 
 
 def _fits_ir(kind: onnx.TypeProto) -> bool:
@@ -108,32 +116,19 @@ def _with_its_file(tensor: ir.TensorProtocol, path: Path | None) -> ir.TensorPro
     return FileTensor(tensor, path) if isinstance(tensor, ir.ExternalTensor) else tensor
 
 
-def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
-    hidden = []
-    for graph in graphs(proto.graph):
-        _clean(graph, path)
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            if not _fits_ir(value.type):
-                hidden.append((value, shallow_copy(value.type)))
-                value.ClearField("type")
-    try:
-        model = ir.serde.deserialize_model(proto)
-    finally:
-        for value, kind in hidden:
-            value.type.CopyFrom(kind)
-    kinds = {value.name: kind for value, kind in hidden}
-    for value in (*model.graph.inputs, *model.graph.outputs):
-        if value.name in kinds:
-            value.meta[TYPE] = kinds[value.name]
-    return model
-
-
 def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
     """Convert a model whose data files lie beside `path`. The result takes over `proto`."""
     try:
-        model = _deserialize(proto, path)
+        hidden, *_ = [_clean(graph, path) for graph in graphs(proto.graph)]
+        model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, IndexError) as error:
-        raise invalid_graph(error) from error
+        raise _invalid_graph(error) from error
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.name in hidden:
+            value.meta[TYPE] = hidden[value.name]
+    if model.ir_version < 4:  # until then, every weight had to be listed as an input too
+        for weight in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(weight)
     for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))
@@ -151,21 +146,29 @@ def declaration(value: ir.Value) -> onnx.ValueInfoProto:
     return ir.serde.serialize_value(value)
 
 
-def to_proto(model: ir.Model) -> onnx.ModelProto:
+def to_proto(model: ir.Model, for_a_file: bool = True) -> onnx.ModelProto:
     """External weights stay references to their files."""
     proto, graph = ir.serde.serialize_model(model), model.graph
+    proto.ir_version = max(model.ir_version, 4)
     declared = (*proto.graph.input, *proto.graph.output)
     for value, entry in zip((*graph.inputs, *graph.outputs), declared, strict=True):
         if TYPE in value.meta:
             entry.type.CopyFrom(value.meta[TYPE])
+        if for_a_file and value.doc_string == nodes.ANY_RANK:
+            entry.type.tensor_type.shape.SetInParent()
     return proto
 
 
-def _clone(model: ir.Model) -> ir.Model:
-    functions = [f if f.domain == nodes.DOMAIN else f.clone() for f in model.functions.values()]
-    header = {field: getattr(model, field) for field in _HEADER}
-    header["metadata_props"] = dict(model.metadata_props)
-    return ir.Model(model.graph.clone(), functions=functions, **header)
+def check_nodes(model: ir.Model) -> None:
+    """Refuse a graph with a value that comes from nowhere, or a node that gives nothing."""
+    read = [value for graph in model.graphs() for value in graph.outputs]
+    for node in model.graph.all_nodes():
+        if not node.outputs or (node.op_type == "Constant" and not node.attributes):
+            raise _invalid_graph(f"node {nodes.label(node)!r} gives nothing")
+        read += filter(None, node.inputs)
+    for value in read:
+        if not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise _invalid_graph(f"no node computes {value.name!r}")
 
 
 def copy(model: ir.Model) -> ir.Model:
@@ -174,14 +177,13 @@ def copy(model: ir.Model) -> ir.Model:
     The two share their weights and our standard forms, which are replaced and never edited.
     """
     try:
-        clone = _clone(model)
+        graph = model.graph.clone()
+        functions = [f if f.domain == nodes.DOMAIN else f.clone() for f in model.functions.values()]
     except RuntimeError as error:
-        read = (value for node in model.graph.all_nodes() for value in node.inputs if value)
-        outputs = (value for graph in model.graphs() for value in graph.outputs)
-        for value in (*read, *outputs):
-            if not (value.producer() or value.is_graph_input() or value.is_initializer()):
-                raise invalid_graph(f"no node computes {value.name!r}") from error
-        raise invalid_graph("its nodes form a cycle") from error
+        check_nodes(model)
+        raise _invalid_graph("its nodes form a cycle") from error
+    clone = ir.Model(graph, functions=functions, **{key: getattr(model, key) for key in _HEADER})
+    clone.metadata_props.update(model.metadata_props)
     clone.meta.update(model.meta)
     return clone
 
@@ -206,7 +208,6 @@ def without_weights(
             value.const_value, value.shape = None, ir.Shape(held.shape.numpy())
             if not value.is_graph_input():
                 model.graph.inputs.append(value)
-    model.ir_version = max(model.ir_version, 4)  # until then, every weight had to be an input
     return model, weights
 
 
@@ -257,7 +258,7 @@ def to_bytes(model: ir.Model) -> tuple[bytes, Path | None]:
     )
     # Protobuf merges messages that follow each other. So only one weight is copied at a time.
     with io.BytesIO() as buffer:
-        buffer.write(to_proto(rest).SerializeToString())
+        buffer.write(to_proto(rest, for_a_file=False).SerializeToString())
         for name, weight in large.items():
             tensor, part = weight.const_value, onnx.ModelProto()
             assert tensor is not None
@@ -293,10 +294,7 @@ def _replace_fused_nodes(proto: onnx.ModelProto) -> None:
 
 def inferred_types(model: ir.Model, data_prop: bool = False) -> dict[ir.Value, ir.TypeAndShape]:
     """Run ONNX's inference. Return nothing if it rejects the graph, which a runtime may not."""
-    proto = to_proto(without_weights(model)[0])
-    for entry in (*proto.graph.input, *proto.graph.output):
-        if entry.doc_string == nodes.ANY_RANK:
-            entry.type.tensor_type.ClearField("shape")
+    proto = to_proto(without_weights(model)[0], for_a_file=False)
     _replace_fused_nodes(proto)
     try:
         proto = onnx.shape_inference.infer_shapes(proto, data_prop=data_prop)

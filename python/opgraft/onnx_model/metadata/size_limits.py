@@ -13,6 +13,10 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.metadata import versioned
 
+KEY = "opgraft.size_limits"
+
+Axis = tuple[str, int]  # an input's name, and one of its axes
+Shapes = Mapping[str, Sequence[int]]
 # A number, the name of a size, or (operator, term, term, ...).
 Term = int | str | tuple[Any, ...]
 
@@ -38,14 +42,14 @@ _OF_MANY: dict[str, Callable[[list[int]], int]] = {
     "and": all,
     "or": any,
 }
-_BINDING = {"or": 0, "and": 1, "+": 3, "-": 3, "*": 4, "//": 4, "%": 4} | dict.fromkeys(
-    COMPARISONS, 2
-)
+_BINDING = {"or": 0, "and": 1, "+": 3, "-": 3, "*": 4, "//": 4, "%": 4}
+_BINDING |= dict.fromkeys(COMPARISONS, 2)
 _DEEPEST = 64
-_MOST_OPERANDS = 1024
+_MOST_TERMS = 10_000
+_WHAT, _REMEDY = "the record of the size limits in {}", "export it again"
 
 
-def parse(data: Any, depth: int = 0) -> Term:
+def _parse(data: Any, depth: int = 0) -> Term:
     """Check a term that came from a file. Raises ValueError."""
     if isinstance(data, str) or (type(data) is int and abs(data) < 2**63):
         return data
@@ -54,10 +58,10 @@ def parse(data: Any, depth: int = 0) -> Term:
     if depth > _DEEPEST:
         raise ValueError(f"terms are nested more than {_DEEPEST} deep")
     name, *operands = data
-    most = 2 if name in _OF_TWO else _MOST_OPERANDS if name in _OF_MANY else 0
+    most = 2 if name in _OF_TWO else _MOST_TERMS if name in _OF_MANY else 0
     if not 2 <= len(operands) <= most:
         raise ValueError(f"there is no operation {name[:20]!r} of {len(operands)} terms")
-    return (name, *(parse(operand, depth + 1) for operand in operands))
+    return (name, *(_parse(operand, depth + 1) for operand in operands))
 
 
 def parts(term: Term) -> Iterator[Term]:
@@ -138,14 +142,6 @@ def _crossing(gap: Term, name: str, sizes: Mapping[str, int]) -> set[int]:
     except (KeyError, ZeroDivisionError):
         return set()
     return {low, high, high + 1}
-
-
-KEY = "opgraft.size_limits"
-
-_MOST_TERMS = 10_000
-
-Axis = tuple[str, int]  # an input's name, and one of its axes
-Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -243,17 +239,17 @@ class Limits:
         """Read what `to_json` wrote. None stands for no limits."""
         if data is None:
             return cls()
-        return versioned.validate(_Stored, data, _WHAT.format(source), _REMEDY).limits()
+        stored = versioned.validate(_Stored, data, _WHAT.format(source), _REMEDY)
+        return cls(stored.sizes, stored.rules)
 
 
-_WHAT, _REMEDY = "the record of the size limits in {}", "export it again"
 _StoredAxis = tuple[str, Annotated[int, Field(ge=0, strict=True)]]
 
 
 class _Stored(BaseModel):
     format_version: Literal[1] = Field(alias="version")
     sizes: dict[str, Annotated[tuple[_StoredAxis, ...], Field(min_length=1)]]
-    rules: tuple[Annotated[Any, AfterValidator(lambda rule: parse(rule))], ...]
+    rules: tuple[Annotated[Any, AfterValidator(lambda rule: _parse(rule))], ...]
 
     @model_validator(mode="after")
     def _check_rules(self) -> "_Stored":
@@ -266,13 +262,10 @@ class _Stored(BaseModel):
                 raise ValueError("a rule is not about the listed sizes")
         return self
 
-    def limits(self) -> Limits:
-        return Limits(self.sizes, self.rules)
-
 
 def read_limits(model: ir.Model, source: str = "the model") -> Limits:
     stored = versioned.read(_Stored, model.metadata_props, KEY, _WHAT.format(source), _REMEDY)
-    return stored.limits() if stored else Limits()
+    return Limits(stored.sizes, stored.rules) if stored else Limits()
 
 
 def record_limits(model: ir.Model, limits: Limits) -> None:

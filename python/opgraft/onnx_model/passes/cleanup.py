@@ -81,7 +81,7 @@ def _declare(value: ir.Value) -> None:
         )
     editing.declare_shape(value)
     if value.shape is None and editing.is_tensor(value):
-        value.shape, value.doc_string = ir.Shape([]), nodes.ANY_RANK
+        value.doc_string = nodes.ANY_RANK
 
 
 def cut(model: ir.Model, names: Sequence[str]) -> ir.Model:

@@ -3,11 +3,12 @@
 import onnx
 import onnx_ir as ir
 from onnx import helper
+from onnx.version_converter import convert_version
 
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.io import serde
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators.base import nodes
 
 _HIDDEN = "opgraft.hidden"  # a domain that ONNX's converter does not know, and so leaves alone
 
@@ -22,7 +23,7 @@ def _converted(graph: ir.Graph, version: int) -> ir.Graph:
             node.domain = _HIDDEN
             node.attributes.clear()
     try:
-        proto = onnx.version_converter.convert_version(serde.to_proto(model), version)
+        proto = convert_version(serde.to_proto(model, for_a_file=False), version)
     except Exception as error:  # its C++ code raises many types
         raise OpgraftError(
             f"the model needs opset {version}, and cannot be raised to it ({error}); export it "
@@ -92,15 +93,14 @@ def raise_opset(model: ir.Model, version: int) -> None:
     """Bring a model, in place, to at least this opset. It gets a new graph with new nodes."""
     if model.opset_imports.get("", version) >= version:
         return
-    editing.weights_are_not_inputs(model)
     model.graph = _converted(model.graph, version)
     for key, function in model.functions.items():
         if key[0] != nodes.DOMAIN and function.opset_imports.get("", version) < version:
             model.functions[key] = _raised_function(function, version)
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", version)])
     model.ir_version = max(model.ir_version, needed)
-    if version >= standard_forms.MIN_OPSET:
-        standard_forms.write_standard_forms(model)
+    if version >= nodes.MIN_OPSET:
+        nodes.write_standard_forms(model)
 
 
 def at_opset(model: ir.Model, version: int) -> ir.Model:
@@ -113,10 +113,10 @@ def at_opset(model: ir.Model, version: int) -> ir.Model:
 
 def add_standard_forms(model: ir.Model) -> None:
     """Give the model, in place, the functions and the opset that its opgraft nodes need."""
-    if standard_forms.used_operators(model):
+    if nodes.used_operators(model):
         model.opset_imports[nodes.DOMAIN] = nodes.VERSION
-        raise_opset(model, standard_forms.MIN_OPSET)
-    standard_forms.write_standard_forms(model)
+        raise_opset(model, nodes.MIN_OPSET)
+    nodes.write_standard_forms(model)
 
 
 def add_missing_forms(model: ir.Model) -> None:
@@ -140,14 +140,14 @@ def add_standard_forms_to_proto(model: onnx.ModelProto) -> onnx.ModelProto:
     opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), None)
     graphs = (graph for body in (model.graph, *model.functions) for graph in serde.graphs(body))
     ours = [node for graph in graphs for node in graph.node if node.domain == nodes.DOMAIN]
-    if ours and opset and opset < standard_forms.MIN_OPSET:
+    if ours and opset and opset < nodes.MIN_OPSET:
         add_standard_forms(edited := serde.from_proto(model))
         model.CopyFrom(serde.to_proto(edited))
         return model
     # Otherwise the user's graph stays as it is, and no weight is copied.
     calls = [ir.Node(nodes.DOMAIN, node.op_type, []) for node in ours]
     graph = ir.Graph([], [], nodes=calls, opset_imports={"": opset} if opset else {})
-    standard_forms.write_standard_forms(forms := ir.Model(graph, ir_version=model.ir_version))
+    nodes.write_standard_forms(forms := ir.Model(graph, ir_version=model.ir_version))
     for entries in (model.functions, model.opset_import):
         for index in reversed(range(len(entries))):
             if entries[index].domain == nodes.DOMAIN:

@@ -1,6 +1,5 @@
 """In-place rewrites of opgraft's nodes, and of the user's own."""
 
-import collections
 import functools
 from typing import Any
 
@@ -12,7 +11,7 @@ from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.io import loading
 from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators import records
-from opgraft.operators.base import nodes, standard_forms
+from opgraft.operators.base import nodes
 from opgraft.operators.base.record import Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
 
@@ -53,7 +52,7 @@ def _specialised_form(node: ir.Node, op: Writer, *inputs: Value) -> list[Value]:
 def inline_standard_forms(model: ir.Model) -> None:
     """Replace each of our nodes with standard operators, specialised to its options."""
     inline_nodes(model, _typed_nodes(model))
-    standard_forms.remove_standard_forms(model)
+    nodes.remove_standard_forms(model)
 
 
 def inline_nodes(model: ir.Model, chosen: list[ir.Node]) -> None:
@@ -92,10 +91,8 @@ def adopt_standard_nodes(model: ir.Model) -> int:
 def prepare_for_plugins(model: ir.Model) -> None:
     """Give our nodes what TensorRT's plugins need: unique names, every field, and no bytes."""
     ours, editor = _typed_nodes(model), editing.Editor(model)
-    counts = collections.Counter(node.name for node in model.graph.all_nodes())
+    editing.name_nodes(model)
     for node in ours:
-        if not node.name or counts[node.name] > 1:
-            node.name = editor.fresh(nodes.label(node))
         options, description = nodes.node_options(node), nodes.record_of(node).description
         nodes.set_attributes(node, options)
         # TensorRT takes neither type at a plugin. float16 holds all of their values exactly.
@@ -124,7 +121,7 @@ def move_to_domain(model: ir.Model, domain: str) -> None:
     """Hand our nodes to a runtime that offers the plugins under a domain of its own."""
     for node in nodes.custom_nodes(model):
         node.domain = domain
-    standard_forms.remove_standard_forms(model)
+    nodes.remove_standard_forms(model)
     model.opset_imports.setdefault(domain, 1)
 
 
