@@ -8,7 +8,6 @@ import importlib.util
 import logging
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from packaging.version import InvalidVersion, Version
 
 from opgraft.errors import (
     ArgumentError,
@@ -67,11 +65,7 @@ _SOURCE_DETAIL = re.compile(
 
 
 def version_tuple(version: str) -> tuple[int, ...]:
-    """Return () for text that is not a version."""
-    try:
-        return Version(version).release[:4]
-    except InvalidVersion:
-        return ()
+    return tuple(map(int, re.findall(r"[0-9]{1,9}", version)[:4]))
 
 
 def numpy_dtype(name: str, dtype: Any) -> np.dtype[Any]:
@@ -199,10 +193,7 @@ def quote(errors: Sequence[str]) -> str:
 
 
 def is_installed(name: str) -> bool:
-    module = MODULES[name]
-    if module in sys.modules:
-        return sys.modules[module] is not None
-    return importlib.util.find_spec(module) is not None
+    return importlib.util.find_spec(MODULES[name]) is not None
 
 
 @functools.cache

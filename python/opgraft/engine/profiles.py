@@ -354,7 +354,7 @@ def find_shape_errors(model: ir.Model, profiles: Sequence[Profile]) -> list[str]
         for node, cause in ShapeWalker(model, shapes).faults():
             # ONNX is stricter than the runtimes. An error at every size is not the profile's.
             if at_any_size is None:
-                at_any_size = {fault.node for fault in ShapeWalker(model, {}).faults()}
+                at_any_size = {failed for failed, _ in ShapeWalker(model, {}).faults()}
             if node not in at_any_size:
                 sizes = ", ".join(f"{tensor}={shape_text(s)}" for tensor, s in shapes.items())
                 found.setdefault(

@@ -101,8 +101,9 @@ def _choose_backend(
     op_types = {node.op_type for node in model.graph.all_nodes()}
     needs_full = libraries or settings.version_compatible or op_types & set(failures.RTX_LACKS)
     backend = choose_builder(name, has_ours and lacks_plugins and not (needs_full or is_turing))
-    if libraries and backend.name == "rtx":
-        raise ArgumentError('TensorRT-RTX takes no plugin libraries; use `backend="tensorrt"`')
+    if backend.name == "rtx" and (libraries or settings.version_compatible):
+        lack = "takes no plugin libraries" if libraries else "has no version-compatible mode"
+        raise ArgumentError(f'TensorRT-RTX {lack}; use `backend="tensorrt"`')
     if reason := backend.unsupported_card():
         warn(f"this engine will run only on other cards: {reason}; {REMEDIES['tensorrt']}")
     for library in libraries:

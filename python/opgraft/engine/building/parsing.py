@@ -15,7 +15,6 @@ from opgraft.engine.plan import Node, Tensor
 from opgraft.engine.profiles import MAX_RANK, Profile
 from opgraft.errors import DependencyError, OpgraftError, warn
 from opgraft.onnx_model import custom_nodes, editing, tensors
-from opgraft.onnx_model.editing import name_nodes as name_nodes
 from opgraft.onnx_model.io import loading, serde
 from opgraft.onnx_model.passes import rewrites
 from opgraft.onnx_model.tensors import TensorSpec
@@ -159,7 +158,7 @@ def parse(backend: Backend, builder: Any, model: ir.Model) -> tuple[Any, Any]:
     flag = getattr(backend.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if flag is None else 1 << int(flag))
     parser = backend.trt.OnnxParser(network, backend.logger)
-    name_nodes(model)
+    editing.name_nodes(model)
     serialized, folder = serde.to_bytes(model)
     # The parser looks for weights beside this path. As bytes, it need not be UTF-8.
     if not parser.parse(serialized, os.fsencode(Path(folder or "", "model.onnx"))):

@@ -98,10 +98,6 @@ class Settings:
         # A TensorRT-RTX engine runs on every later GPU that it supports anyway.
         if self.hardware_compatible and backend.name == "tensorrt":
             config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
-        if self.version_compatible and backend.name == "rtx":
-            raise ArgumentError(
-                'TensorRT-RTX has no version-compatible mode; it needs `backend="tensorrt"`'
-            )
         if self.version_compatible:
             config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
             # Such an engine runs on its own embedded runtime, which has no other source of plugins.

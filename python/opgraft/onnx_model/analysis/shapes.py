@@ -8,7 +8,6 @@ import math
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -23,6 +22,7 @@ from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array
 
 Extents = tuple[int | None, ...]
+Fault = tuple[ir.Node, str]  # a node, and why it cannot run
 
 # Limits on what is computed, in elements.
 _MOST_FLOATS = 1 << 13  # of one float tensor
@@ -38,11 +38,6 @@ _COMPUTED = frozenset(
     Range Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round Slice Split Sqrt
     Squeeze Sub Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
-
-
-class Fault(NamedTuple):
-    node: ir.Node
-    cause: str
 
 
 def _evaluate(node: ir.Node, opset: int, inputs: Mapping[str, Array]) -> list[Array]:
@@ -186,7 +181,7 @@ class ShapeWalker:
                 if self._trust_declared:
                     self._fill_in_declared(value)
             if cause and is_taken:
-                self._faults.append(Fault(node, cause))
+                self._faults.append((node, cause))
             self._visited.add(node)
             yield node
 

@@ -1,1 +1,0 @@
-"""An engine's two files: the plan and its manifest."""
