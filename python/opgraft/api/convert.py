@@ -89,16 +89,11 @@ def _check_int8(
 
 def _check_source(source: ir.Model, precision: str | None) -> None:
     found = precisions.precision(source)
-    if precision == "fp32" and found in ("fp16", "bf16"):
+    from_half = found in precisions.BY_PRECISION and precision not in (None, found)
+    if from_half or (precision == "int8" and found != "fp32"):
         raise ArgumentError(
-            f"{name_of(source)} is in {found}, and its lost digits cannot be restored; export "
-            "it again in fp32"
-        )
-    other_half = {precision, found} == {"fp16", "bf16"}
-    if other_half or (precision == "int8" and found != "fp32"):
-        raise ArgumentError(
-            f"{name_of(source)} is in {found} already; convert the float32 model that it came "
-            "from, or export it again in fp32"
+            f"{name_of(source)} is in {found} already, and its lost digits cannot be restored; "
+            "convert the float32 model that it came from, or export it again in fp32"
         )
 
 

@@ -48,24 +48,22 @@ class ExportRecipe(Protocol):
     def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft: ...
 
 
-def _larger_examples(tracer: Tracer) -> Iterator[list[Tensor]]:
+def _larger_example(tracer: Tracer) -> Trial | None:
     """Traced at size 1, an axis is easily taken for one that broadcasts."""
     sizes = tracer.dimensions.sizes(tracer.example.tensors)
     grown = {name: max(size, 2) for name, size in sizes.items()}
+    # Which axes Dim.AUTO leaves fixed depends on the sizes, so those are traced as they are.
+    if grown == sizes or any(dynamic.optional for dynamic in tracer.dimensions.dynamic_axes):
+        return None
     summed = dict(grown)
     # The largest size may be a sum, as a mask's length is of the old and the new tokens.
-    total = max(sizes, key=sizes.__getitem__, default="")
+    total = max(sizes, key=sizes.__getitem__)
     for first, second in itertools.combinations(sizes.keys() - {total}, 2):
         if sizes[total] == sizes[first] + sizes[second]:
             summed[total] = max(summed[total], grown[first] + grown[second])
-    for candidate in [summed, grown][: (grown != sizes) + (summed != grown)]:
-        for inputs in resized(tracer.example.tensors, tracer.dimensions.shapes(candidate)):
-            try:
-                tracer.reference.trial("example", inputs)
-            except Exception:
-                continue
-            yield inputs
-            return
+    shapes = map(tracer.dimensions.shapes, [grown] if summed == grown else [summed, grown])
+    candidates = (inputs for one in shapes for inputs in resized(tracer.example.tensors, one))
+    return tracer.reference.first_that_runs("example", candidates)
 
 
 def user_checks(tracer: Tracer, check_inputs: Any) -> Iterator[tuple[Trial, Sizes]]:
@@ -115,11 +113,9 @@ class ModuleRecipe:
             return traced, None, all(size_limits.holds(term, own) for term in traced.conditions)
 
         right = False
-        # Which axes Dim.AUTO leaves fixed depends on the sizes, so those are traced as they are.
-        if not any(dynamic.optional for dynamic in dimensions.dynamic_axes):
-            for inputs in _larger_examples(tracer):
-                with contextlib.suppress(OpgraftError):
-                    traced, judge, right = attempt(inputs)
+        if larger := _larger_example(tracer):
+            with contextlib.suppress(OpgraftError):
+                traced, judge, right = attempt(example.tensors_from(larger.inputs))
         if not right:
             traced, judge, right = attempt(example.tensors)
         if not (judge and right):

@@ -1,6 +1,5 @@
 """Finds the sizes at which an export holds, by trying it on both sides of each assumption."""
 
-import contextlib
 import enum
 import functools
 import math
@@ -11,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from opgraft.exporter.dynamic_shapes.dimensions import Sizes, describe
-from opgraft.exporter.dynamic_shapes.guards import simplified, substituted
+from opgraft.exporter.dynamic_shapes.guards import simplified, substituted, uses
 from opgraft.exporter.module.example import resized
 from opgraft.exporter.tracing.trace import Traced, Tracer
 from opgraft.onnx_model.metadata import size_limits
@@ -162,8 +161,7 @@ class LimitSearch:
         at = {kind: [point for point, found in results if found is kind] for kind in Outcome}
         right, wrong, refused = at[Outcome.RIGHT], at[Outcome.WRONG], at[Outcome.REFUSED]
         # A failure at one size alone may come from the made-up values.
-        isolated = "!=" in (part[0] for part in size_limits.parts(term) if isinstance(part, tuple))
-        if wrong or (not right and (at[Outcome.UNTRIED] or not isolated)):
+        if wrong or (not right and (at[Outcome.UNTRIED] or not uses(term, "!="))):
             # Where one size past the assumption differs, the others may agree by chance.
             self._store(term, wrong)
         elif _is_bound(term) and right and refused:
@@ -252,7 +250,6 @@ class SizeCheck:
         self._left = max(_ALL_RUNS[0], _ALL_RUNS[1] * sum(usual))
         self._retraces = min(_RETRACED_NODES // (len(traced.model.graph) + 1), _MOST_RETRACES)
         self._grown = False
-        self._steps: list[str] | None = None
         self._outcomes: dict[str, Outcome] = {}
         self._search = LimitSearch(self._dimensions.axes(), self._outcome, self._retrace)
         self.trials: list[Trial] = []
@@ -265,11 +262,7 @@ class SizeCheck:
         return self._make_inputs(self._dimensions.shapes(sizes))
 
     def _trial(self, label: str, sizes: Sizes) -> Trial | None:
-        for tensors in self._inputs(sizes):
-            # A size that the module itself refuses is no test of the export.
-            with contextlib.suppress(Exception):
-                return self._reference.trial(label, tensors)
-        return None
+        return self._reference.first_that_runs(label, self._inputs(sizes))
 
     def _affordable(self, sizes: Sizes) -> bool:
         counts = self._counts(sizes)
@@ -299,10 +292,12 @@ class SizeCheck:
         self._grown |= grown
         return self._tracer.conditions_at(next(self._inputs(sizes)))
 
+    @functools.cached_property
+    def _usual_steps(self) -> list[str] | None:
+        return self._reference.steps(next(self._inputs(self._traced.sizes)))
+
     def _takes_another_path(self, sizes: Sizes) -> bool:
-        if self._steps is None:
-            self._steps = self._reference.steps(next(self._inputs(self._traced.sizes)))
-        return self._reference.steps(next(self._inputs(sizes))) not in (None, self._steps)
+        return self._reference.steps(next(self._inputs(sizes))) not in (None, self._usual_steps)
 
     def run(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
         """`checks` are the user's own inputs, the example among them."""

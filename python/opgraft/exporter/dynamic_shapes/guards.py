@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -97,7 +97,7 @@ def _comparison(name: str, gap: Any) -> Term:
     return (name, left, right) if order(left) <= order(right) else (_MIRRORED[name], right, left)
 
 
-def _range(name: str, holds: Callable[[int], bool], now: int, tried: Sequence[int]) -> list[Term]:
+def _range(name: str, holds: Callable[[int], bool], now: int, tried: Collection[int]) -> list[Term]:
     """Return the bounds of the interval around `now` in which a condition holds."""
     bounds: list[Term] = []
     for sign, side in (
@@ -112,6 +112,10 @@ def _range(name: str, holds: Callable[[int], bool], now: int, tried: Sequence[in
                 bounds.append((sign, name, good))
                 break
     return bounds
+
+
+def uses(term: Term, operation: str) -> bool:
+    return any(part[0] == operation for part in size_limits.parts(term) if isinstance(part, tuple))
 
 
 def _sizes_to_try(now: int) -> set[int]:
@@ -133,9 +137,7 @@ def simplified(term: Term, sizes: Sizes) -> list[Term]:
     if intervals == 1:
         return _range(name, holds, sizes[name], tried)
     first, *more = (size for size in tried if not holds(size))
-    if not more and not any(
-        part[0] == "%" for part in size_limits.parts(term) if isinstance(part, tuple)
-    ):
+    if not more and not uses(term, "%"):
         return [("!=", name, first)]
     for step in range(2, 33):
         rest = sizes[name] % step
@@ -154,9 +156,8 @@ def _sampled(guard: Any, sizes: Sizes) -> Iterator[Term]:
                 return bool(guard.xreplace(values | {symbol: sympy.Integer(size)}))
             return False
 
-        yield from _range(
-            symbol.name, holds, sizes[symbol.name], list(_sizes_to_try(sizes[symbol.name]))
-        )
+        now = sizes[symbol.name]
+        yield from _range(symbol.name, holds, now, _sizes_to_try(now))
 
 
 def conditions_of(guard: Any, sizes: Sizes) -> list[Term]:
@@ -237,10 +238,8 @@ class Guards:
         self, program: ExportedProgram, dynamic_axes: Sequence[DynamicAxis], sizes: Sizes
     ) -> None:
         self._graph, self._sizes = program.graph, sizes
-        given = set(program.graph_signature.user_inputs)
-        inputs = [
-            n.meta["val"] for n in self._graph.nodes if n.op == "placeholder" and n.name in given
-        ]
+        given, nodes = program.graph_signature.user_inputs, self._graph.find_nodes(op="placeholder")
+        inputs = [node.meta["val"] for node in nodes if node.name in given]
         traced = {dynamic: inputs[dynamic.tensor].shape[dynamic.axis] for dynamic in dynamic_axes}
         symbolic = [size for size in traced.values() if isinstance(size, torch.SymInt)]
         self._env = symbolic[0].node.shape_env if symbolic else None

@@ -6,7 +6,7 @@ import copy
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -267,6 +267,13 @@ class Reference:
         # The first call has already shown the module's warnings.
         with self.restoring(), quiet():
             return self._run(label, tensors)
+
+    def first_that_runs(self, label: str, candidates: Iterable[Sequence[Tensor]]) -> Trial | None:
+        """Made-up inputs that the module itself refuses are no test of the export."""
+        for tensors in candidates:
+            with contextlib.suppress(Exception):
+                return self.trial(label, tensors)
+        return None
 
     def _run(self, label: str, tensors: Sequence[Tensor]) -> Trial:
         feed, outputs = self._example.feed(tensors), self._call(tensors)
