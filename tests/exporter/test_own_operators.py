@@ -113,6 +113,13 @@ def test_a_translation_to_standard_operators_needs_no_form():
     assert {node.domain for node in model.graph.node} == {""}
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_script_may_call_an_operator_of_the_users():
+    script = torch.jit.trace(Lambda(lambda x: bend(x, 0.5)), X)
+    opgraft.export(script, X, "m.onnx", standard_forms={bend: plain_bend})
+    assert [node.op_type for node in onnx.load("m.onnx").graph.node] == ["bend"]
+
+
 def test_a_symbolic_node_is_computed_by_its_form():
     def branching(x, slope):
         return plain_bend(x, slope) if slope > 0 else x

@@ -13,14 +13,12 @@ from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor, nn
 
 from opgraft.errors import OpgraftError
-from opgraft.exporter import errors
-from opgraft.exporter.custom_ops.other_exporters import legacy_translations
 from opgraft.exporter.dynamic_shapes.dimensions import DynamicAxis
 from opgraft.exporter.translation import LATER_OPSET, OPSET
 from opgraft.onnx_model.io import serde
 
 
-def _as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
+def as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
     """Trace the Python around the scripts. Their own branches and loops stay in the result."""
     # A frozen script has no `training`, and cannot become part of another.
     if isinstance(flat.module, torch.jit.ScriptModule) and not flat.module._c.hasattr("training"):
@@ -44,7 +42,7 @@ def _export(
 ) -> ir.Model:
     # On a failure, torch's C++ code would print the graph to standard output.
     silence = mock.patch.object(torch._C, "_jit_onnx_log")
-    with tempfile.TemporaryDirectory() as folder, silence, legacy_translations():
+    with tempfile.TemporaryDirectory() as folder, silence:
         path, version = f"{folder}/script.onnx", min(opset or OPSET, LATER_OPSET)
         try:
             torch.onnx.export(
@@ -58,7 +56,7 @@ def _export(
 
 
 def script_to_onnx(
-    flat: nn.Module,
+    script: nn.Module,
     tensors: Sequence[Tensor],
     dynamic_axes: Sequence[DynamicAxis],
     opset: int | None,
@@ -67,16 +65,7 @@ def script_to_onnx(
     axes: dict[str, dict[int, str]] = {}
     for dynamic in dynamic_axes:
         axes.setdefault(names[dynamic.tensor], {})[dynamic.axis] = dynamic.name
-    try:
-        script = _as_script(flat, tensors)
-        model = _export(script, tensors, opset, input_names=names, dynamic_axes=axes)
-    except OpgraftError:
-        raise
-    except Exception as error:
-        raise OpgraftError(
-            f"the TorchScript module cannot be translated to ONNX{errors.summary(error)}; "
-            "export the module that it was made from"
-        ) from error
+    model = _export(script, tensors, opset, input_names=names, dynamic_axes=axes)
     # That exporter drops the inputs that nothing reads.
     kept = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()

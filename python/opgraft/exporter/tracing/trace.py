@@ -26,7 +26,7 @@ from opgraft.exporter.dynamic_shapes.guards import Guards
 from opgraft.exporter.module.example import Example, fresh_copy
 from opgraft.exporter.module.interception import TRACED_WRONGLY, Handler, Intercept, traceable
 from opgraft.exporter.module.reference import Reference
-from opgraft.exporter.tracing.torchscript import script_to_onnx
+from opgraft.exporter.tracing.torchscript import as_script, script_to_onnx
 from opgraft.exporter.translation import OPSET
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.io import external_data
@@ -36,6 +36,8 @@ from opgraft.operators.base import nodes
 from opgraft.operators.base.nodes import MODULE_KEY
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+
+_Exported = tuple[ir.Model, ExportedProgram | None]  # a script has no program
 
 
 def _name_tensors(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -172,17 +174,37 @@ class Tracer:
             add_standard_forms(model)
             return Traced(model, sizes, guards)
 
-    def _to_onnx(self, tensors: Sequence[Tensor]) -> tuple[ir.Model, ExportedProgram | None]:
-        module, axes = self.example.module, self.dimensions.dynamic_axes
+    def _to_onnx(self, tensors: Sequence[Tensor]) -> _Exported:
+        module = self.example.module
         if not any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
-            return self._eager(tensors)
+            return self._eager(self.example, tensors)
         if not isinstance(module, torch.jit.ScriptModule):
             with contextlib.suppress(OpgraftError), self.reference.restoring():
-                return self._eager(tensors)
-        return script_to_onnx(_FlatModule(self.example), tensors, axes, self._opset), None
+                return self._eager(self.example, tensors)
+        try:
+            return self._script(as_script(_FlatModule(self.example), tensors), tensors)
+        except OpgraftError:
+            raise
+        except Exception as error:
+            raise OpgraftError(
+                f"the TorchScript module cannot be translated to ONNX{errors.summary(error)}; "
+                "export the module that it was made from"
+            ) from error
 
-    def _eager(self, tensors: Sequence[Tensor]) -> tuple[ir.Model, ExportedProgram | None]:
-        flat, shapes = _FlatModule(self.example, self._handler), self.dimensions.for_torch()
+    def _script(self, script: Any, tensors: Sequence[Tensor]) -> _Exported:
+        from torch._export.converter import TS2EPConverter
+
+        try:
+            return script_to_onnx(script, tensors, self.dimensions.dynamic_axes, self._opset), None
+        except Exception:
+            # The newer exporter knows more operators, such as ours, but not a script's loops.
+            with contextlib.suppress(Exception):
+                converted = TS2EPConverter(script, tuple(tensors)).convert().module()
+                return self._eager(Example(converted, tensors), tensors)
+            raise
+
+    def _eager(self, example: Example, tensors: Sequence[Tensor]) -> _Exported:
+        flat, shapes = _FlatModule(example, self._handler), self.dimensions.for_torch()
         opset = self._opset or translation.opset_for_types(flat, tensors)
         try:
             with self._replacing():
