@@ -22,8 +22,7 @@ from opgraft.support import files
 from opgraft.support.libraries import Plugins, using_plugins
 from opgraft.verification import cases, references
 from opgraft.verification.check import Check
-from opgraft.verification.compare.comparator import Comparator
-from opgraft.verification.compare.tolerances import check_tolerance, coarsest
+from opgraft.verification.compare.comparison import Comparator, check_tolerance, coarsest
 from opgraft.verification.coverage import CheckInputs, Coverage
 from opgraft.verification.judge import Judge
 from opgraft.verification.references import Expect, ReferenceModel

@@ -43,7 +43,7 @@ def origin_of(model: Model, images: Sequence[str] = ()) -> Origin:
     manifest = model.manifest if isinstance(model, EngineModel) else None
     return Origin(
         runtime=model.runtime,
-        precision=manifest.precision if manifest else model.precision,
+        precision=model.precision,
         tf32=manifest.tf32 if manifest else model.device != "cpu",
         images=tuple(images),
     )

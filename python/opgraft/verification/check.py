@@ -10,7 +10,7 @@ from opgraft.errors import OpgraftError, RunError, about, reworded
 from opgraft.inputs.samples import Run, Samples
 from opgraft.runtime.model import OnConversion
 from opgraft.verification import layers
-from opgraft.verification.compare.tolerances import random_output_warnings
+from opgraft.verification.compare.comparison import random_output_warnings
 from opgraft.verification.coverage import CheckInputs
 from opgraft.verification.judge import Judge, Pool, Trial, make_case
 from opgraft.verification.references import GraphReference, Reference

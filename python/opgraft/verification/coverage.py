@@ -19,7 +19,7 @@ from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.verification import cases
-from opgraft.verification.compare.comparator import Comparator
+from opgraft.verification.compare.comparison import Comparator
 from opgraft.verification.compare.statistics import is_floating
 from opgraft.verification.judge import Trial
 from opgraft.verification.reports import Feed, Outputs

@@ -16,13 +16,18 @@ import onnx_ir as ir
 from opgraft.errors import OpgraftError
 from opgraft.inputs.results import Origin
 from opgraft.runtime.model import shape_of
-from opgraft.verification.compare.comparator import Comparator
-from opgraft.verification.compare.comparator import Trial as Trial
+from opgraft.verification.compare.comparison import (
+    Comparator,
+    Dispute,
+    Tolerances,
+    coarsest,
+    tolerances_of,
+)
+from opgraft.verification.compare.comparison import Trial as Trial
 from opgraft.verification.compare.tensors import TensorComparator
-from opgraft.verification.compare.tolerances import Tolerances, coarsest, tolerances_of
 from opgraft.verification.reports import Case, Difference, Outputs
 from opgraft.verification.runnable import Runnable
-from opgraft.verification.witnesses import WITNESSES, Dispute
+from opgraft.verification.witnesses import WITNESSES
 
 
 def make_case(trial: Trial, found: list[Difference]) -> Case:

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import dataflow, precisions
 from opgraft.operators.base.nodes import MODULE_KEY
+from opgraft.verification.compare.comparison import TOLERANCES
 from opgraft.verification.compare.statistics import blocks, is_floating
-from opgraft.verification.compare.tolerances import TOLERANCES
 from opgraft.verification.reports import Feed, Layer, Progress
 from opgraft.verification.runnable import Runnable, main_values
 

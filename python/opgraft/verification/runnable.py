@@ -17,7 +17,7 @@ from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.passes import opset
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.nodes import DOMAIN
-from opgraft.runtime.model import InputNames, Model, OnConversion, check_input_names, names_of
+from opgraft.runtime.model import Model, OnConversion, check_input_names
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.verification.reports import Feed
 
@@ -216,8 +216,8 @@ class Runnable:
         return tensors.default_specs(self.graph)
 
     @property
-    def input_names(self) -> InputNames:
-        return names_of(self.inputs, self.defaults)
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs if not spec.optional]
 
     @cached_property
     def limits(self) -> Limits:

@@ -25,7 +25,7 @@ from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
 from opgraft.support.libraries import import_ort
 from opgraft.verification import cases
-from opgraft.verification.compare.tolerances import coarsest
+from opgraft.verification.compare.comparison import coarsest
 from opgraft.verification.reports import Feed, Rounding
 from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats
 

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,9 +22,8 @@ from opgraft.onnx_model.passes import rewrites
 from opgraft.operators.base import calling, nodes
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare import statistics
-from opgraft.verification.compare.comparator import Comparator, Comparison, Trial
-from opgraft.verification.compare.tolerances import OutputTolerance, Tolerances
-from opgraft.verification.reports import Difference, Outputs, WitnessName
+from opgraft.verification.compare.comparison import Dispute
+from opgraft.verification.reports import Outputs
 from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats, main_values
 
 # A module's results that are off by more allowances are not worth copying it to float64.
@@ -47,76 +45,6 @@ _COMPARING = {
 }
 _FLOAT32_ROUNDING = 2**-19
 _TIE_BREAKS = 8
-
-
-@dataclass
-class Dispute:
-    """Results that may differ from the expected ones."""
-
-    trial: Trial
-    actual: Outputs
-    comparator: Comparator
-    tolerances: Tolerances
-    share: float  # of its allowance, that an output may use without a witness
-    model: ir.Model  # the tested model, as stored
-    tested: Runnable | None  # the same, if it can show its inner values
-    reference: Runnable | None  # the graph that gave the expected results, if one did
-
-    def __post_init__(self) -> None:
-        self.choices: dict[str, Any] = {}  # tied ones that the reference follows
-        self.problems: dict[str, str] = {}  # by output: a choice that was no tie
-        self.comparison = self._compare_with(self.trial.expected)
-        self.found = {one.name: one for one in self.comparison.differences()}
-
-    def _compare_with(self, outputs: Outputs) -> Comparison:
-        expected = {name: outputs[name] for name in self.trial.expected}
-        return self.comparator.compare(self.trial.inputs, self.actual, expected, self.tolerances)
-
-    @property
-    def open(self) -> list[Difference]:
-        """The differences that no witness has explained."""
-        known = (one for name, one in self.found.items() if name in self.tolerances)
-        return [one for one in known if one.share > self.share]
-
-    @property
-    def limit(self) -> OutputTolerance:
-        """The widest tolerance among the open differences."""
-        return max((self.tolerances[one.name] for one in self.open), key=lambda t: t.tolerance)
-
-    def hold_to(self, outputs: Outputs, witness: WitnessName) -> bool:
-        """Compare with these results instead, and say whether they are now the expected ones."""
-        comparison = self._compare_with(outputs)
-        after = comparison.differences()
-        # The later witnesses run in float32, so a float64 run counts only where it is enough.
-        if witness == "float64 run" or all(one.passed for one in self.found.values()):
-            after = [one for one in after if one.passed]
-        if replaces := witness != "float64 run" and len(after) == len(self.found):
-            self.comparison = comparison
-        self._record(after, witness)
-        return replaces
-
-    def admit(self, outputs: Outputs, witness: WitnessName) -> None:
-        """Accept the differences that these results of the reference show as well."""
-        self.comparison.admit(outputs, witness)
-        self._record(self.comparison.differences(), witness)
-
-    def accept_ties(self, choices_are_known: bool) -> None:
-        self.comparison.accept_ties(choices_are_known)
-        self._record(self.comparison.differences(), "tied choice")
-
-    def _record(self, differences: list[Difference], witness: WitnessName) -> None:
-        """Keep these differences, with the witnesses that brought them about."""
-        for after in differences:
-            if "float64 run" in (before := self.found[after.name]).witnesses:
-                continue
-            explained = max(before.wrong - after.wrong, after.passed > before.passed)
-            named = [*before.witnesses, *after.witnesses, *[witness] * (explained > 0)]
-            self.found[after.name] = replace(
-                after,
-                ties=max(after.ties, before.ties + explained * (witness == "tied choice")),
-                sensitive=before.sensitive + explained * (witness == "unstable value"),
-                witnesses=tuple(dict.fromkeys(named)),
-            )
 
 
 def _float64_run(dispute: Dispute) -> None:

@@ -9,15 +9,16 @@ import numpy as np
 
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare import statistics
-from opgraft.verification.compare.comparator import (
+from opgraft.verification.compare.comparison import (
     FEW_DIFFERENCES,
     MOST_NOISY_RUNS,
     NOISE_FACTOR,
     NOISY_RUNS,
+    OutputTolerance,
+    Tolerances,
 )
 from opgraft.verification.compare.parts import Kind, Labels, Parts, split
 from opgraft.verification.compare.statistics import Similarity, centred, distance, is_floating
-from opgraft.verification.compare.tolerances import OutputTolerance, Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 from opgraft.verification.runnable import Runnable
 
