@@ -34,7 +34,7 @@ from opgraft.support import files
 from opgraft.support.libraries import Plugins, using_ort_plugins
 from opgraft.support.numbers import real_number
 from opgraft.verification import cases
-from opgraft.verification.compare.tolerances import check_tolerance
+from opgraft.verification.compare.comparison import check_tolerance
 from opgraft.verification.coverage import CheckInputs, GraphCoverage
 from opgraft.verification.judge import Judge
 from opgraft.verification.references import find_original

@@ -35,7 +35,7 @@ from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
 from opgraft.support import files
 from opgraft.support.libraries import Plugins, using_ort_plugins
-from opgraft.verification.compare.tolerances import check_tolerance
+from opgraft.verification.compare.comparison import check_tolerance
 from opgraft.verification.judge import Judge
 from opgraft.verification.reports import Case, Progress, Rounding
 

@@ -19,7 +19,7 @@ from opgraft.onnx_model.io import loading, serde
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.verification import layers
-from opgraft.verification.compare.tolerances import random_output_warnings
+from opgraft.verification.compare.comparison import random_output_warnings
 from opgraft.verification.coverage import CheckInputs, Feeds, GraphCoverage
 from opgraft.verification.judge import Judge, Pool, Trial
 from opgraft.verification.reports import Case, Feed, Progress, Rounding

@@ -28,7 +28,7 @@ from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.passes.opset import at_opset
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.verification import layers
-from opgraft.verification.compare.tolerances import TOLERANCES
+from opgraft.verification.compare.comparison import TOLERANCES
 from opgraft.verification.judge import Judge, Pool, Trial
 from opgraft.verification.reports import Case, Feed, Progress
 from opgraft.verification.runnable import Runnable, fits_in_memory
