@@ -1,7 +1,7 @@
 """The interface of a loaded model, and how every runtime checks and converts its inputs."""
 
 import abc
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -59,14 +59,6 @@ def describe(value: Any) -> str:
     if isinstance(value, list | dict):
         return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
     return f"{value.dtype} {value.shape}"
-
-
-class InputNames(list[str]):
-    """The inputs that a model needs. It also takes the `optional` ones."""
-
-    def __init__(self, needed: Iterable[str], optional: Collection[str] = ()) -> None:
-        super().__init__(needed)
-        self.optional = optional
 
 
 @dataclass(frozen=True)
@@ -229,12 +221,6 @@ class Feeder:
         return feed
 
 
-def names_of(inputs: Sequence[TensorSpec], defaults: Sequence[TensorSpec]) -> InputNames:
-    optional = [*(spec for spec in inputs if spec.optional), *defaults]
-    needed = [spec.name for spec in inputs if not spec.optional]
-    return InputNames(needed, [spec.name for spec in optional])
-
-
 class Runner(Protocol):
     """What does the work of a `Model`, on the host or on a GPU."""
 
@@ -260,8 +246,8 @@ class Model(abc.ABC):
     implementations: dict[str, str]  # what computes each custom node, and each Conv that is ours
 
     @property
-    def input_names(self) -> InputNames:
-        return names_of(self.inputs, self.defaults)
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs if not spec.optional]
 
     def run(
         self,

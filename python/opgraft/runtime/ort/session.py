@@ -175,13 +175,10 @@ class SessionFactory:
                 model = faster
             ours = (node for node in nodes.custom_nodes(model) if node.op_type in KERNELS)
             self.cpu_nodes = {nodes.label(node): KERNELS[node.op_type] for node in ours}
-        ends = (*model.graph.inputs, *model.graph.outputs)
-        if config.device == "cpu" and all(value.doc_string != nodes.ANY_RANK for value in ends):
+        if config.device == "cpu":
             return model
         model = serde.copy(model)
-        tensors.clear_any_rank(model)
-        if config.device != "cpu":
-            undo_cpu_passes(model)
+        undo_cpu_passes(model)
         for value in model.graph.inputs:
             if value.name and value.name in shapes:
                 value.shape, value.doc_string = ir.Shape(shapes[value.name]), None

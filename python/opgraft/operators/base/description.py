@@ -1,3 +1,0 @@
-"""Moved to `record`."""
-
-from opgraft.operators.base.record import Description as Description
