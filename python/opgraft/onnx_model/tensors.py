@@ -127,13 +127,6 @@ def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     return tuple(map(spec_of, model.graph.outputs))
 
 
-def clear_any_rank(model: ir.Model) -> None:
-    """Remove the empty shapes that inputs and outputs of any rank have only for ONNX's checker."""
-    for value in (*model.graph.inputs, *model.graph.outputs):
-        if value.doc_string == nodes.ANY_RANK:
-            value.shape = None
-
-
 def record_example_shapes(model: ir.Model, shapes: Mapping[str, Iterable[int]]) -> None:
     """Store input shapes that are known to work, for commands that must generate inputs."""
     listed = {name: list(shape) for name, shape in shapes.items()}
