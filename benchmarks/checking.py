@@ -21,7 +21,7 @@ from benchmarks.measuring import (
     race,
     timed,
 )
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io.storage import load_model
 from opgraft.verification import cases
 
 # Each pair of steps leaves a value as it was, in float32.

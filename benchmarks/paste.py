@@ -25,7 +25,7 @@ from benchmarks.measuring import (
     race,
     within,
 )
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io.storage import load_model
 from opgraft.operators.base import record as samples
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.paste_masks.record import RECORD

@@ -16,7 +16,7 @@ import opgraft
 from benchmarks import peers
 from benchmarks.measuring import Result, Workload, check_agreement, faster, race
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.io import serde, storage
 from opgraft.operators.base.arrays import Array
 
 _SIDE, _BOXES, _CLASSES = 640, 8400, 80
@@ -53,7 +53,7 @@ def ours_from_the_head(head: Array, path: Path) -> None:
     options: dict[str, Any] = {"classes": list(map(str, range(_CLASSES))), "verify": False}
     settings = {"score_thresh": _LEAST_SCORE, "nms_thresh": _IOU, "detections_per_img": _MOST}
     opgraft.convert(_parsed(text, stored=head), path, detector="yolo", settings=settings, **options)
-    model = loading.load_model(path)
+    model = storage.load_model(path)
     (last,) = (node for node in model.graph if node.outputs[0].name == "head")
     model.graph.inputs.append(given := ir.val("given", ir.DataType.FLOAT, ir.Shape(head.shape)))
     last.outputs[0].replace_all_uses_with(given)

@@ -128,7 +128,7 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-// The fields are those of the classes in operators/base/description.py, in order.
+// The fields are those of the classes in operators/base/record.py, in order.
 nb::tuple describe_operator(const std::string& op_type) {
   const Description& description = find_operator(op_type);
   nb::list inputs, outputs, options;

@@ -14,8 +14,8 @@ import pytest
 import opgraft
 from opgraft import graph
 from opgraft.engine.plan import read_plan
-from opgraft.onnx_model.io import loading
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io import storage
+from opgraft.onnx_model.io.storage import load_model
 from opgraft.onnx_model.metadata import versioned
 from opgraft.support import files
 from tests.helpers import cases, models
@@ -161,18 +161,18 @@ def test_converting_in_place_keeps_the_original(cli, given, output):
 
 def test_of_two_conversions_in_place_the_second_cannot_replace_the_kept_original(given):
     original = Path("m.onnx").read_bytes()
-    first, second = (loading.place_for_original("m.onnx", "m.onnx") for _ in "ab")
-    loading.save_model(load_model(models.linear(8)), "m.onnx", keep_original_as=first)
+    first, second = (storage.place_for_original("m.onnx", "m.onnx") for _ in "ab")
+    storage.save_model(load_model(models.linear(8)), "m.onnx", keep_original_as=first)
     with pytest.raises(opgraft.OpgraftError, match="another command"):
-        loading.save_model(load_model(models.linear(4)), "m.onnx", keep_original_as=second)
+        storage.save_model(load_model(models.linear(4)), "m.onnx", keep_original_as=second)
     assert first.read_bytes() == original
 
 
 @pytest.fixture
 def weights(monkeypatch):
     """The data file of big/m.onnx, which counts as a large model."""
-    monkeypatch.setattr(loading, "EXTERNAL_FROM_BYTES", 1000)
-    loading.save_model(load_model(models.linear()), "big/m.onnx")
+    monkeypatch.setattr(storage, "EXTERNAL_FROM_BYTES", 1000)
+    storage.save_model(load_model(models.linear()), "big/m.onnx")
     Path("big/below").mkdir()
     return next(Path("big").glob("*.data"))
 
@@ -199,7 +199,7 @@ OTHER_USERS = {
 def test_old_weights_always_stay_and_are_named(weights, user):
     OTHER_USERS[user](weights)
     with pytest.warns(opgraft.OpgraftWarning, match=f"{weights.name} holds .* It was kept"):
-        loading.save_model(load_model(models.linear(32)), "big/m.onnx")
+        storage.save_model(load_model(models.linear(32)), "big/m.onnx")
     assert weights.exists()
 
 
@@ -229,7 +229,7 @@ def test_ctrl_c_does_not_part_files_that_belong_together(monkeypatch, weights):
     assert Path("b").read_bytes() == b"2"
     interrupt_after_the_first_rename(monkeypatch, "m.onnx")
     with pytest.raises(KeyboardInterrupt):
-        loading.save_model(load_model(models.linear()), "big/m.onnx")
+        storage.save_model(load_model(models.linear()), "big/m.onnx")
     assert results("big/m.onnx").shape == (2, 64)
 
 

@@ -11,8 +11,8 @@ from torch import nn
 import opgraft
 from opgraft.exporter.module.reference import Snapshot
 from opgraft.exporter.size_check import LimitSearch, Outcome
-from opgraft.onnx_model.io import loading, serde
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io import serde, storage
+from opgraft.onnx_model.io.storage import load_model
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.passes.opset import raise_opset
 from opgraft.operators import records
@@ -66,7 +66,7 @@ def test_other_sizes_are_tried_within_a_relation():
 
 
 def test_large_weights_go_into_external_data(monkeypatch):
-    monkeypatch.setattr(loading, "EXTERNAL_FROM_BYTES", 10_000)
+    monkeypatch.setattr(storage, "EXTERNAL_FROM_BYTES", 10_000)
     opgraft.export(nn.Sequential(nn.Linear(4, 4000), ThresholdedRelu(0.1)), X, "m.onnx")
     assert len(list(Path().glob("m.onnx.*.data"))) == 1 and opgraft.verify("m.onnx").passed
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.io import loading
+from opgraft.onnx_model.io import storage
 from opgraft.verification import cases
 from opgraft.verification.runnable import Runnable
 
@@ -28,7 +28,7 @@ def require_download(name):
 
 def _multiplications(path):
     """Count the multiplications of Conv, Gemm and MatMul, on made-up inputs."""
-    graph = editing.normalized(source := loading.load_model(path))
+    graph = editing.normalized(source := storage.load_model(path))
     runnable = Runnable.as_stored(graph)
     _, inputs = next(cases.generate(runnable, source, None))
     heavy = [node for node in graph.graph if node.op_type in _INNER]

@@ -8,7 +8,7 @@ import pytest
 
 import opgraft
 from opgraft.inputs.generated.values import ATTEMPTS
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io.storage import load_model
 from opgraft.verification import cases
 from tests.helpers import models
 

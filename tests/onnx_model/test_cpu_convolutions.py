@@ -9,7 +9,7 @@ import pytest
 
 import opgraft
 from opgraft import _native
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io.storage import load_model
 from opgraft.runtime.ort.model import OrtModel
 from tests.helpers import models
 from tests.helpers.sessions import session

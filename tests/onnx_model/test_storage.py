@@ -71,7 +71,7 @@ def test_external_data_is_read_and_checked():
 @pytest.fixture
 def small_limit(monkeypatch):
     """Models of a few kilobytes are then saved as those above 2 GB are."""
-    monkeypatch.setattr("opgraft.onnx_model.io.loading.EXTERNAL_FROM_BYTES", 1000)
+    monkeypatch.setattr("opgraft.onnx_model.io.storage.EXTERNAL_FROM_BYTES", 1000)
 
 
 def test_a_copy_of_a_replaced_model_keeps_its_weights(small_limit):

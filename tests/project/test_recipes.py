@@ -10,7 +10,7 @@ import torch
 
 import opgraft
 from opgraft.engine import backend
-from opgraft.onnx_model.io.loading import load_model
+from opgraft.onnx_model.io.storage import load_model
 from opgraft.verification.judge import Judge
 from tests.helpers import cases, work
 from tests.helpers.processes import ROOT, run

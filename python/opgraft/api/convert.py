@@ -23,7 +23,7 @@ from opgraft.inputs.images.options import Normalize, Resize, refuse_without_imag
 from opgraft.inputs.samples import Inputs, Samples
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of, place_for_original
+from opgraft.onnx_model.io.storage import digest, load_model, name_of, path_of, place_for_original
 from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import IMAGES_KEY
 from opgraft.onnx_model.passes import cleanup, cpu, rewrites

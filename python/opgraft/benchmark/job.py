@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from opgraft.benchmark import latency, tables
+from opgraft.benchmark.breakdown import Step
 from opgraft.benchmark.latency import Result
 from opgraft.benchmark.layers import profiling
-from opgraft.benchmark.layers.steps import Step
 from opgraft.benchmark.models import ModelInfo, work_that_depends_on_values
 from opgraft.engine.profiles import Profile
 from opgraft.errors import OpgraftError

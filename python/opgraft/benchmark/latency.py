@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraft.benchmark.layers.steps import Breakdown
+from opgraft.benchmark.breakdown import Breakdown
 from opgraft.runtime import interruption
 from opgraft.runtime.model import (
     Model,

@@ -17,7 +17,7 @@ from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.io import external_data
-from opgraft.onnx_model.io.loading import inline_functions, load_model
+from opgraft.onnx_model.io.storage import inline_functions, load_model
 from opgraft.onnx_model.metadata import detector
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import Shape

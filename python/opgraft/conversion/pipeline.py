@@ -15,7 +15,7 @@ from opgraft.conversion.kept_fp32 import KeptNode
 from opgraft.errors import MismatchError, OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.io import serde, storage
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.verification import layers
@@ -126,7 +126,7 @@ class Pipeline:
         for key, value in (metadata or {}).items():
             model.metadata_props.pop(key, None)
             model.metadata_props.update({key: value} if value else {})
-        loading.save_model(model, path, self._check, keep_original_as=keep_original_as)
+        storage.save_model(model, path, self._check, keep_original_as=keep_original_as)
 
     def _check(self, saved: ir.Model) -> None:
         if (baseline := self.baseline) is None:

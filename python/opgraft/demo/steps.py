@@ -19,7 +19,7 @@ from opgraft.engine.building.builder import build
 from opgraft.engine.plan import manifest_path
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.inputs.files.arrays import read_arrays
-from opgraft.onnx_model.io.loading import load_model, save_model
+from opgraft.onnx_model.io.storage import load_model, save_model
 from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.protobuf import tensor

@@ -9,7 +9,7 @@ from opgraft.errors import OpgraftError
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import contents, precisions
 from opgraft.onnx_model.io import external_data
-from opgraft.onnx_model.io.loading import inline_functions, load_model
+from opgraft.onnx_model.io.storage import inline_functions, load_model
 from opgraft.onnx_model.metadata import detector
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import TensorSpec

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_seriali
 from opgraft.engine.profiles import Profile, make_range
 from opgraft.errors import FileError
 from opgraft.onnx_model.analysis.precisions import Precision
-from opgraft.onnx_model.io import loading
+from opgraft.onnx_model.io import storage
 from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.onnx_model.metadata.size_limits import Limits
@@ -202,7 +202,7 @@ def read_plan(path: files.PathLike) -> PlanFile:
             plan = _read_plan(path)
     if plan.manifest and plan.manifest.source.path:
         source = files.real_path(path).parent / plan.manifest.source.path
-        files.protect_found(lambda: [source, *loading.referred_to(source)])
+        files.protect_found(lambda: [source, *storage.referred_to(source)])
     return plan
 
 

@@ -12,7 +12,7 @@ from onnx import inliner
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
-from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.io import serde, storage
 from opgraft.onnx_model.passes import opset, portable
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.writer import INT64, OPSET, Value, Writer
@@ -174,7 +174,7 @@ def expand(model: ir.Model, op_types: Collection[str]) -> tuple[ir.Model, list[s
         proto = inliner.inline_selected_functions(proto, chosen, inline_schema_functions=True)
     except (RuntimeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return model, []
-    expanded = serde.from_proto(proto, loading.path_of(model))
+    expanded = serde.from_proto(proto, storage.path_of(model))
     return expanded, sorted(before - counts(expanded.graph))
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from opgraft.onnx_model import custom_nodes
-from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.io import serde, storage
 from opgraft.operators.base import nodes, writer
 from opgraft.operators.base.writer import Value, Writer
 
@@ -224,7 +224,7 @@ def normalized(model: ir.Model, *, keep_plugins: bool = False) -> ir.Model:
         for node in model.graph.all_nodes()
         if keep_plugins and "plugin_namespace" in node.attributes
     }
-    loading.inline(model, lambda function: (function.domain, function.name) not in kept)
+    storage.inline(model, lambda function: (function.domain, function.name) not in kept)
     for weight in model.graph.initializers.values():
         if (held := weight.const_value) is not None and _is_worth_unpacking(held):
             weight.const_value = ir.Tensor(held.numpy(), held.dtype, name=held.name)

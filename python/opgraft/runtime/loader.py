@@ -11,7 +11,7 @@ import onnx_ir as ir
 from opgraft.engine.plan import is_engine, read_plan
 from opgraft.errors import ArgumentError, FileError, choices, warn
 from opgraft.onnx_model import custom_nodes
-from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.io import serde, storage
 from opgraft.operators.base.calling import thread_count
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
@@ -89,12 +89,12 @@ def load_edited(
 ) -> OrtModel:
     """Load an ONNX model after `edit` has changed its graph in place."""
     with using_ort_plugins(plugins):
-        model = loading.load_model(given)
+        model = storage.load_model(given)
         try:
             if edit:
                 edit(model)
             loaded = OrtModel(model, device, threads, **options)
-            for note in custom_nodes.unused_libraries(model, loading.name_of(model)):
+            for note in custom_nodes.unused_libraries(model, storage.name_of(model)):
                 warn(note)
         finally:
             serde.release_weights(model)

@@ -10,7 +10,7 @@ from typing import Any
 
 from opgraft.engine.plan import Manifest
 from opgraft.errors import ArgumentError
-from opgraft.onnx_model.io.loading import used_by
+from opgraft.onnx_model.io.storage import used_by
 from opgraft.runtime.loader import engine_path
 from opgraft.support import files
 from opgraft.support.libraries import (

@@ -18,7 +18,7 @@ from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import make_inputs
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.io import external_data, serde
-from opgraft.onnx_model.io.loading import load_model, path_of
+from opgraft.onnx_model.io.storage import load_model, path_of
 from opgraft.onnx_model.metadata import size_limits, versioned
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.tensors import TensorSpec

@@ -12,7 +12,7 @@ from opgraft.errors import ArgumentError, FileError, MissingFileError, RunError,
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.inputs.generated.values import Ranges, make_inputs, read_ranges
 from opgraft.inputs.samples import InputSource, Signature
-from opgraft.onnx_model.io.loading import digest, load_model
+from opgraft.onnx_model.io.storage import digest, load_model
 from opgraft.onnx_model.metadata.size_limits import Limits
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array

@@ -16,7 +16,7 @@ from opgraft.inputs.results import Origin, origin_of, read_origin
 from opgraft.inputs.samples import Run, Samples
 from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io.loading import digest, load_model, name_of, path_of
+from opgraft.onnx_model.io.storage import digest, load_model, name_of, path_of
 from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.passes import cleanup, opset
 from opgraft.onnx_model.tensors import TensorSpec

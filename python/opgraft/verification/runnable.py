@@ -11,7 +11,7 @@ import onnx_ir as ir
 from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.analysis.dataflow import MOVING_OPS
-from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.io import serde, storage
 from opgraft.onnx_model.metadata.detector import Detections, read_detections
 from opgraft.onnx_model.metadata.size_limits import Limits, read_limits
 from opgraft.onnx_model.passes import opset
@@ -80,7 +80,7 @@ class ModelCopy(editing.Editor):
 def fits_in_memory(model: ir.Model) -> bool:
     """Whether its weights can be serialised with its graph."""
     held = (value.const_value for value in model.graph.initializers.values())
-    return sum(tensor.nbytes for tensor in held if tensor) < loading.EXTERNAL_FROM_BYTES
+    return sum(tensor.nbytes for tensor in held if tensor) < storage.EXTERNAL_FROM_BYTES
 
 
 def _stays_in_the_graph(weight: ir.TensorProtocol) -> bool:

@@ -15,7 +15,7 @@ from opgraft.inputs.results import Origin, origin_of
 from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.analysis.dataflow import Flow
-from opgraft.onnx_model.io.loading import load_model, save_model
+from opgraft.onnx_model.io.storage import load_model, save_model
 from opgraft.onnx_model.metadata import detector, versioned
 from opgraft.onnx_model.tensors import output_specs
 from opgraft.runtime.loader import ModelLike, engine_path, load

@@ -8,8 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opgraft.benchmark.latency import compute_ms
-from opgraft.benchmark.layers.steps import (
+from opgraft.benchmark.breakdown import (
     Drive,
     Origin,
     Profile,
@@ -19,6 +18,7 @@ from opgraft.benchmark.layers.steps import (
     principal,
     whole_run,
 )
+from opgraft.benchmark.latency import compute_ms
 from opgraft.benchmark.models import ModelInfo
 from opgraft.engine.backend import TITLES
 from opgraft.engine.plan import read_plan

@@ -6,9 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from opgraft.benchmark.latency import Result
-from opgraft.benchmark.layers.engine_profile import STANDARD_FORM
-from opgraft.benchmark.layers.steps import (
+from opgraft.benchmark.breakdown import (
     CONVERSIONS,
     QUANTISERS,
     Finding,
@@ -19,6 +17,8 @@ from opgraft.benchmark.layers.steps import (
     total_ms,
     total_share,
 )
+from opgraft.benchmark.latency import Result
+from opgraft.benchmark.layers.engine_profile import STANDARD_FORM
 from opgraft.onnx_model import editing
 from opgraft.operators import records
 from opgraft.operators.base import nodes

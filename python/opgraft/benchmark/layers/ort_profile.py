@@ -17,8 +17,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opgraft.benchmark.latency import compute_ms
-from opgraft.benchmark.layers.steps import (
+from opgraft.benchmark.breakdown import (
     Drive,
     Origin,
     Profile,
@@ -28,13 +27,14 @@ from opgraft.benchmark.layers.steps import (
     principal,
     whole_run,
 )
+from opgraft.benchmark.latency import compute_ms
 from opgraft.benchmark.models import ModelInfo
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
 from opgraft.onnx_model.editing import name_nodes
 from opgraft.onnx_model.io import serde
-from opgraft.onnx_model.io.loading import load_model, parse_model
+from opgraft.onnx_model.io.storage import load_model, parse_model
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import PROVIDERS, choose_device

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from opgraft.benchmark import latency
+from opgraft.benchmark import breakdown, latency
+from opgraft.benchmark.breakdown import Breakdown, Step
 from opgraft.benchmark.latency import Result
-from opgraft.benchmark.layers import engine_profile, findings, ort_profile, steps
-from opgraft.benchmark.layers.steps import Breakdown, Step
+from opgraft.benchmark.layers import engine_profile, findings, ort_profile
 from opgraft.benchmark.models import ModelInfo
 from opgraft.errors import OpgraftError
 from opgraft.inputs.samples import Feed
@@ -60,30 +60,30 @@ def profile(
     if len(feeds) > 1:  # samples differ, and a median would leave some out
         plain_ms = 1e3 / plain.runs_per_second - plain.copies_ms
         profiled_ms = statistics.mean(spans)
-    weighed = steps.weigh(runs, one_sample=len(feeds) == 1)
+    weighed = breakdown.weigh(runs, one_sample=len(feeds) == 1)
     top = [step for run in weighed for step in run.inner]
-    every = list(steps.flattened(top))
-    if abs(steps.total_ms(every) / plain_ms - 1) > _CLOSE_ENOUGH:
+    every = list(breakdown.flattened(top))
+    if abs(breakdown.total_ms(every) / plain_ms - 1) > _CLOSE_ENOUGH:
         notes.append(
             f"the sum is more than {_CLOSE_ENOUGH:.0%} from a plain run, as with tiny nodes or a "
             "busy machine, so trust the order of the slowest nodes more than their times"
         )
-    modules = steps.group_times((step.origin.module or "(no module)", step) for step in every)
-    breakdown = Breakdown(
+    modules = breakdown.group_times((step.origin.module or "(no module)", step) for step in every)
+    result = Breakdown(
         found.profiler,
         len(runs),
-        steps.total_ms(every),
+        breakdown.total_ms(every),
         plain_ms,
         profiled_ms,
         profiled_ms / plain_ms - 1,
-        steps.node_times(top, len(weighed)),
-        steps.group_times((step.origin.op_type, step) for step in every),
+        breakdown.node_times(top, len(weighed)),
+        breakdown.group_times((step.origin.op_type, step) for step in every),
         modules if any(step.origin.module for step in every) else [],
-        steps.block_times(every),
+        breakdown.block_times(every),
         findings.find(every, found, info.graph, plain),
         notes,
     )
-    return breakdown, runs
+    return result, runs
 
 
 def _slices(calls: Sequence[Step], zero: float, start: int, end: int) -> Iterator[dict[str, Any]]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure, SubFigure
 
+from opgraft.benchmark.breakdown import Breakdown, GroupTime, NodeTime
 from opgraft.benchmark.latency import Result, describe_shapes
-from opgraft.benchmark.layers.steps import Breakdown, GroupTime, NodeTime
 from opgraft.cli.output.display import plain
 from opgraft.cli.output.timings import by_table, size_labels
 from opgraft.support import files

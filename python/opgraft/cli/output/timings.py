@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from opgraft.benchmark.breakdown import Breakdown, GroupTime, NodeTime
 from opgraft.benchmark.latency import Result, describe_shapes
 from opgraft.benchmark.layers.findings import listed
-from opgraft.benchmark.layers.steps import Breakdown, GroupTime, NodeTime
 from opgraft.cli.output.display import formatted, say, table
 from opgraft.engine.profiles import shape_text
 

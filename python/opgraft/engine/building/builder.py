@@ -22,7 +22,7 @@ from opgraft.engine.plan import Manifest, manifest_path
 from opgraft.errors import ArgumentError, FileError, warn
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io import loading
+from opgraft.onnx_model.io import storage
 from opgraft.onnx_model.metadata.detector import read_detections
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes.cpu import undo_cpu_passes
@@ -175,12 +175,12 @@ def build(
         bool(allow_standard),
     )
     wanted = profiles.read_profiles(shapes)
-    model = loading.load_model(onnx_path)
+    model = storage.load_model(onnx_path)
     libraries = tensorrt_plugins(plugins)
     cache = Path(timing_cache) if timing_cache else None
     files.check_outputs(engine_path, manifest_path(engine_path), *filter(None, [cache]))
-    engine, digest = Path(engine_path), loading.digest(model)
-    limits, examples = read_limits(model, loading.name_of(model)), tensors.example_shapes(model)
+    engine, digest = Path(engine_path), storage.digest(model)
+    limits, examples = read_limits(model, storage.name_of(model)), tensors.example_shapes(model)
 
     undo_cpu_passes(model)
     renamed = parsing.declare(model, wanted)
@@ -215,7 +215,7 @@ def build(
         "renamed_outputs": renamed or None,
     }
     # These may differ for one plan, since files can be moved and renamed.
-    source = files.relative_to_file(loading.path_of(model), engine)
+    source = files.relative_to_file(storage.path_of(model), engine)
     names: dict[str, Any] = {
         "source": plan.SourceModel(sha256=digest, path=source),
         "plugin_libraries": [library.name for library in libraries],

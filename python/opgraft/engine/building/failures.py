@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from opgraft.engine.backend import REMEDIES, Backend, plain_words
 from opgraft.errors import OpgraftError
-from opgraft.onnx_model.io.loading import name_of
+from opgraft.onnx_model.io.storage import name_of
 from opgraft.operators.base import nodes
 from opgraft.support import gpu
 

@@ -15,7 +15,7 @@ from opgraft.engine.plan import Node, Tensor
 from opgraft.engine.profiles import MAX_RANK, Profile
 from opgraft.errors import DependencyError, OpgraftError, warn
 from opgraft.onnx_model import custom_nodes, editing, tensors
-from opgraft.onnx_model.io import loading, serde
+from opgraft.onnx_model.io import serde, storage
 from opgraft.onnx_model.passes import rewrites
 from opgraft.onnx_model.tensors import TensorSpec
 from opgraft.operators.base import nodes
@@ -115,7 +115,7 @@ def resolve_functions(model: ir.Model, backend: Backend, with_libraries: bool) -
     # Without its function, the parser cannot silently build such a node from it.
     for kind in plugins:
         del model.functions[kind]
-    loading.inline(model, lambda function: loading.fits_opsets(function, model))
+    storage.inline(model, lambda function: storage.fits_opsets(function, model))
     for node in (node for node in model.graph.all_nodes() if node.op_identifier() in plugins):
         namespace = ir.AttrString("plugin_namespace", backend.plugin_namespace(node) or "")
         for default in (*plugins[node.op_identifier()].attributes.values(), namespace):

@@ -21,7 +21,7 @@ from opgraft.exporter.errors import quiet
 from opgraft.exporter.module.reference import exclusive
 from opgraft.exporter.translation import node_attributes
 from opgraft.onnx_model.io import serde
-from opgraft.onnx_model.io.loading import parse_model
+from opgraft.onnx_model.io.storage import parse_model
 from opgraft.onnx_model.passes import opset
 from opgraft.operators import records
 from opgraft.operators.base import nodes, torch_dispatch

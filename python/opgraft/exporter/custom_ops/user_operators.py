@@ -18,7 +18,7 @@ from opgraft.exporter.custom_ops.standard_forms import call_form, export_form
 from opgraft.exporter.dynamic_shapes.dimensions import Sizes
 from opgraft.exporter.translation import OPSET, record_node
 from opgraft.onnx_model import custom_nodes
-from opgraft.onnx_model.io.loading import inline_functions
+from opgraft.onnx_model.io.storage import inline_functions
 from opgraft.operators.base import nodes
 from opgraft.operators.base.torch_dispatch import Function
 from opgraft.verification.judge import Judge, Trial

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from opgraft.inputs.generated.uses import InputUses, Use
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
-from opgraft.onnx_model.io.loading import inline_functions
+from opgraft.onnx_model.io.storage import inline_functions
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.tensors import Extent, Shape, TensorSpec
 

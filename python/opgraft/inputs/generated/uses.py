@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis.shapes import Extents, ShapeWalker
-from opgraft.onnx_model.io.loading import inline_functions
+from opgraft.onnx_model.io.storage import inline_functions
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import custom_nodes, editing
-from opgraft.onnx_model.io import loading
+from opgraft.onnx_model.io import storage
 from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators import records
 from opgraft.operators.base import nodes
@@ -66,7 +66,7 @@ def inline_own_forms(model: ir.Model) -> int:
     """Replace the user's own nodes with their standard forms, and return how many there were."""
     own = [operator for operator in custom_nodes.own_operators(model) if operator.has_function]
     kinds = {(operator.domain, operator.op_type) for operator in own}
-    loading.inline(model, lambda function: (function.domain, function.name) in kinds)
+    storage.inline(model, lambda function: (function.domain, function.name) in kinds)
     remaining = {operator.domain for operator in custom_nodes.operators(model)}
     for domain in {operator.domain for operator in own} - remaining:
         model.opset_imports.pop(domain, None)

@@ -20,7 +20,7 @@ from opgraft import _native
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.analysis import precisions
-from opgraft.onnx_model.io import loading
+from opgraft.onnx_model.io import storage
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes.cpu import KERNELS
 from opgraft.onnx_model.tensors import Shape, TensorSpec
@@ -279,7 +279,7 @@ class OrtModel(Model):
         """`options` are those of `SessionConfig`. Only a copy has `stamps`: its original's."""
         self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)
         self.outputs = tensors.output_specs(model)
-        self.limits = read_limits(model, loading.name_of(model))
+        self.limits = read_limits(model, storage.name_of(model))
         self.precision = precisions.precision(model)
         self.device = sessions.choose_device(device)
         self.runtime = f"ONNX Runtime {import_ort().__version__}, {PROVIDERS[self.device]}"
@@ -301,7 +301,7 @@ class OrtModel(Model):
                 raise cannot_capture(self._why_on_host)
             if self.device != "cuda":
                 raise cannot_capture('an ONNX model needs `device="cuda"` for that')
-            check_capturable(loading.inline_functions(model))
+            check_capturable(storage.inline_functions(model))
         factory = SessionFactory(model, config)
         self._factory: SessionFactory | None = factory
         self.detections = factory.detections

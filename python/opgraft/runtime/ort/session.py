@@ -26,7 +26,7 @@ from opgraft.errors import (
 )
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.analysis.precisions import precision
-from opgraft.onnx_model.io import external_data, loading, serde
+from opgraft.onnx_model.io import external_data, serde, storage
 from opgraft.onnx_model.metadata import detector, versioned
 from opgraft.onnx_model.metadata.size_limits import read_limits
 from opgraft.onnx_model.passes import rewrites
@@ -124,7 +124,7 @@ class SessionFactory:
     """Holds a model as it was given, and opens sessions on it."""
 
     def __init__(self, model: ir.Model, config: SessionConfig) -> None:
-        self.config, self.name = config, loading.name_of(model)
+        self.config, self.name = config, storage.name_of(model)
         self.libraries = libraries.ort_libraries()
         self.stamps = files.stamps([*external_data.data_files(model), *self.libraries])
         self.serialized, self._folder = serde.to_bytes(model)
@@ -169,7 +169,7 @@ class SessionFactory:
         config, model = self.config, given
         if self.libraries and not config.kernels:
             # The libraries are still needed for the nodes that have no function.
-            model = loading.inline_functions(model)
+            model = storage.inline_functions(model)
         if config.device == "cpu" and config.kernels and config.optimize:
             if optimize_for_cpu(faster := serde.copy(model), with_forms=False):
                 model = faster
