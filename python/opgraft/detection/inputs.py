@@ -14,7 +14,7 @@ from opgraft.onnx_model.metadata.detector import KEY, Detections, ImageInput, re
 from opgraft.onnx_model.tensors import Shape
 from opgraft.operators.base.arrays import Array
 
-_MOST_GIVEN = 4
+_MOST_FRAMES = 4  # as many as a file can store
 _LONGEST_VARIED_SIDE = 1024
 _SAMPLES = "coffee.jpg", "astronaut.jpg", "cat.jpg", "cameraman.jpg"
 
@@ -24,11 +24,17 @@ def sample_photographs() -> list[Array]:
     return [read_photograph(Path(__file__).with_name("samples") / name) for name in _SAMPLES]
 
 
+def first_frames(form: ImageInput, batches: Iterable[Array]) -> list[Array]:
+    """Return the first few images of these inputs, as RGB from 0 to 255."""
+    frames = (frame for batch in batches for frame in form.to_rgb(batch))
+    return list(itertools.islice(frames, _MOST_FRAMES))
+
+
 class DetectorInput:
     """A detector's input for images. Sizes are (batch, height, width), whatever its layout is."""
 
     def __init__(self, model: Signature, form: ImageInput) -> None:
-        self.form, self._limits = form, model.limits
+        self.form, self.limits = form, model.limits
         self._spec = next(spec for spec in model.inputs if spec.name == form.name)
         self._axes = 0, *form.size_axes
         declared = self._spec.shape or (None,) * 4
@@ -52,7 +58,7 @@ class DetectorInput:
             shrink = min(1, *(high[1:] / wanted[1:]))
             shape = np.full(4, self._channels)
             shape[list(self._axes)] = np.clip(np.rint(wanted * [1, shrink, shrink]), low, high)
-            allowed = self._limits.nearest({self.form.name: shape.tolist()})
+            allowed = self.limits.nearest({self.form.name: shape.tolist()})
             candidates.append(self.size_of(allowed[self.form.name]))
         return tuple(min(candidates, key=lambda size: np.abs(size - wanted).sum()).tolist())
 
@@ -117,8 +123,8 @@ def input_source(
     if not (form := record and record.input):
         return None
     target = DetectorInput(model, form)
-    batches = (form.to_rgb(np.asarray(feed[form.name], np.float32)) for _, feed in given or ())
-    if images := list(itertools.islice(itertools.chain.from_iterable(batches), _MOST_GIVEN)):
+    batches = (np.asarray(feed[form.name], np.float32) for _, feed in given or ())
+    if images := first_frames(form, batches):
         return DetectorImages(target, images, "given inputs")
     if stored := read_images(metadata).get(form.name):
         images = [np.moveaxis(image, 0, 2) * 255 for image in stored]

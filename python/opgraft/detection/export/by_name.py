@@ -1,6 +1,5 @@
 """`opgraft.torch.load_detector`: a detector from its name, a checkpoint and class names."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,42 +23,34 @@ _CHANGED_SHARE = 0.1  # fewer than these may cross a threshold for any small rea
 _EPS_IMAGES = 4
 
 
-def _unmatched(found: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Tensor:
-    """Say which detections of the first image the other result lacks."""
-    from torchvision.ops import box_iou
-
-    a, b = (
-        {name: one[name][0, : one["counts"][0]] for name in ("boxes", "scores", "labels")}
-        for one in (found, other)
-    )
-    same = (a["labels"][:, None] == b["labels"]) & (box_iou(a["boxes"], b["boxes"]) > _SAME_BOX_IOU)
-    matched: Tensor = (same & ((a["scores"][:, None] - b["scores"]).abs() < _SAME_SCORE)).any(1)
-    return ~matched
+def _detect(detector: Detector, image: Tensor, layers: list[Any], eps: float) -> dict[str, Tensor]:
+    for layer in layers:
+        layer.eps = eps
+    found = detector(image[None])
+    return {name: found[name][0, : found["counts"][0]] for name in ("boxes", "scores", "labels")}
 
 
 def _require_harmless_eps(detector: Detector, inputs: Any) -> None:
     """No checkpoint says which of two epsilons it was trained with. Ask if that matters."""
+    from torchvision.ops import box_iou
+
     from opgraft.detection.export.torchvision_models import PYTORCH_EPS, normalisations
 
     layers = normalisations(detector.model)
     taken = layers[0].eps
     if min(layer.running_var.min() for layer in layers) > 1e4 * PYTORCH_EPS:
         return  # no layer's scale changes by more than float16's rounding
-
-    def detect(image: Tensor, eps: float) -> dict[str, Tensor]:
-        for layer in layers:
-            layer.eps = eps
-        found: dict[str, Tensor] = detector(image)
-        return found
-
     remedy = (
         "Give the setting eps=0 (on the command line, --arg eps=0) if training started from "
         f"torchvision's COCO weights, and eps={PYTORCH_EPS} if it did not"
     )
     compared = 0
-    for image in (image[None] for batch in Images(detector, inputs).batches for image in batch):
-        other, own = detect(image, PYTORCH_EPS - taken), detect(image, taken)
-        lost, gained = _unmatched(own, other), _unmatched(other, own)
+    for image in (image for batch in Images(detector, inputs).batches for image in batch):
+        other, own = (_detect(detector, image, layers, eps) for eps in (PYTORCH_EPS - taken, taken))
+        same = box_iou(own["boxes"], other["boxes"]) > _SAME_BOX_IOU
+        same &= own["labels"][:, None] == other["labels"]
+        same &= (own["scores"][:, None] - other["scores"]).abs() < _SAME_SCORE
+        lost, gained = ~same.any(1), ~same.any(0)
         changed = torch.cat([lost, gained])
         if changed.sum() > _CHANGED_SHARE * len(changed) or lost[:1].any() or gained[:1].any():
             raise ArgumentError(
@@ -168,14 +159,14 @@ def load_detector(
         built = assumed.get("model", model_name)
         open_eps = "eps" in assumed and built in torchvision_models.ZERO_EPS_MODELS
     detector = Detector(model, masks=masks, pixels=pixels)
-    if settings.get("num_classes", detector.family.classes) != detector.family.classes:
-        raise ArgumentError(
-            f"num_classes is {settings['num_classes']}, but the weights are for "
-            f"{detector.family.classes} with the background; leave the setting out"
-        )
     family = detector.family
+    if settings.get("num_classes", family.classes) != family.classes:
+        raise ArgumentError(
+            f"num_classes is {settings['num_classes']}, but the weights are for {family.classes} "
+            "with the background; leave the setting out"
+        )
     classes = read_class_names(classes, family.classes, BACKGROUND if family.background else None)
-    detector.class_names = name_each_label(classes or names, detector.family)
+    detector.class_names = name_each_label(classes or names, family)
     detector.assumed = assumed
     if open_eps:
         # Masks have no part in this.

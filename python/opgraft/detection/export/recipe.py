@@ -5,8 +5,7 @@ import functools
 import itertools
 import math
 import os
-import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opgraft.detection.inputs import DetectorImages, DetectorInput, sample_photographs
+from opgraft.detection import inputs
 from opgraft.detection.models.detector import OUTPUTS, Detector, folded_copy
-from opgraft.detection.models.families import family_name, family_of
-from opgraft.detection.models.family import eval_copy
-from opgraft.detection.models.preprocessing import check_images, image_size
-from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.detection.models.family import eval_copy, family_name, family_of
+from opgraft.detection.models.steps import check_images, image_size
+from opgraft.errors import ArgumentError
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
 from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.reference import Reference
@@ -28,7 +26,6 @@ from opgraft.exporter.size_check import SizeCheck
 from opgraft.exporter.tracing.trace import Tracer
 from opgraft.inputs.files.paths import find_images
 from opgraft.inputs.images.decoding import read_photograph, with_channels
-from opgraft.onnx_model import tensors
 from opgraft.onnx_model.metadata import detector as stored
 from opgraft.onnx_model.metadata.detector import Detections, ImageInput
 from opgraft.onnx_model.metadata.size_limits import Limits
@@ -50,7 +47,7 @@ def _shrunk(batch: Tensor, detector: Detector) -> Tensor:
     family, size = detector.family, image_size(batch)
     most = _MOST_PIXELS
     if family.mask_size and detector.masks != "crops":
-        most = min(most, _MOST_MASK_VALUES // family.max_detections(detector.model))
+        most = min(most, _MOST_MASK_VALUES // family.thresholds(detector.model).detections_per_img)
     if math.prod(size) <= most:
         return batch
     # At the model's own size and with its own filter, it sees what it would have seen.
@@ -58,11 +55,9 @@ def _shrunk(batch: Tensor, detector: Detector) -> Tensor:
     if smooth := wanted is None or math.prod(wanted) > most:
         height, width = (max(int(side * math.sqrt(most / math.prod(size))), 1) for side in size)
         wanted = height, width
-    if batch.is_floating_point():
-        return functional.interpolate(batch, wanted, mode="bilinear", antialias=smooth)
-    planes = batch.permute(0, 3, 1, 2)
+    planes = batch if batch.is_floating_point() else batch.permute(0, 3, 1, 2)
     planes = functional.interpolate(planes, wanted, mode="bilinear", antialias=smooth)
-    return planes.permute(0, 2, 3, 1).contiguous()
+    return planes if batch.is_floating_point() else planes.permute(0, 2, 3, 1).contiguous()
 
 
 class Images:
@@ -80,7 +75,7 @@ class Images:
             given = given["images"]
         if given is None:
             self.origin = "the sample photographs"
-            return [self._from_pixels(pixels) for pixels in sample_photographs()]
+            return [self._from_pixels(pixels) for pixels in inputs.sample_photographs()]
         if isinstance(given, str | os.PathLike):
             given = [given]
         if not (isinstance(given, list | tuple) and given):
@@ -106,9 +101,7 @@ class Images:
         return [self._from_pixels(pixels) for index, pixels in photographs if index in chosen]
 
     def _from_pixels(self, pixels: Array) -> Tensor:
-        frames = torch.from_numpy(
-            np.array(with_channels(pixels, self._detector.family.channels, []))
-        )
+        frames = torch.tensor(with_channels(pixels, self._detector.family.channels, []))
         frames = _shrunk(frames[None], self._detector) if self._shrink else frames[None]
         return self._from_array(input_form(self._detector).from_rgb(frames.numpy()))
 
@@ -132,17 +125,12 @@ def _describe(detector: Detector, form: ImageInput | None, names: Mapping[str, s
             "input": form,
             "mask_kind": detector.masks,
             "mask_size": family.mask_size or 1,
-            "score_threshold": max(family.score_threshold(detector.model), 0),
+            "score_threshold": max(float(family.thresholds(detector.model).score_thresh), 0),
             "class_names": detector.class_names,
             "classes": family.classes,
             "background": family.background,
         }
     )
-
-
-def _first_frames(form: ImageInput, batches: Iterable[Array]) -> list[Array]:
-    frames = (frame for batch in batches for frame in form.to_rgb(batch))
-    return list(itertools.islice(frames, stored.MOST_IMAGES))
 
 
 def _store_images(draft: Draft, form: ImageInput, frames: Sequence[Array]) -> None:
@@ -163,7 +151,7 @@ class Original(nn.Module):
     @torch.no_grad()
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         results = self._family.run_original(self.model, images, paste=self._masks != "crops")
-        most, outputs = self._family.max_detections(self.model), {}
+        most, outputs = self._family.thresholds(self.model).detections_per_img, {}
         for name in (name for name in OUTPUTS if name in results[0]):
             first = results[0][name]
             outputs[name] = first.new_zeros(len(results), most, *first.shape[1:])
@@ -190,8 +178,6 @@ class DetectorRecipe:
         given = [images] if isinstance(checks, list | tuple) and not checks else [images, checks]
         self._images = Images(detector, *given, shrink=dynamic_shapes is None)
         self._form, self._store = input_form(detector), store_images
-        batches = (batch.numpy() for batch in self._images.batches)
-        self._frames = _first_frames(self._form, batches)
         traced = Detector(folded_copy(model).to("cpu", torch.float32), **options)
         self.example = Example(traced, self._images.batches[0])
         if dynamic_shapes is None:
@@ -199,10 +185,6 @@ class DetectorRecipe:
             dynamic_shapes = {self._form.name: dict(axes)}
         self.dimensions = Dimensions(self.example, dynamic_shapes)
         self.original: Example | None = Example(Original(detector), self.example.tensors)
-
-    def _source(self, model: Any, limits: Limits) -> DetectorImages:
-        signature: Any = types.SimpleNamespace(inputs=tensors.input_specs(model), limits=limits)
-        return DetectorImages(DetectorInput(signature, self._form), self._frames, "the images")
 
     def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft:
         example, dimensions, first = self.example, self.dimensions, self.example.tensors[0]
@@ -222,6 +204,7 @@ class DetectorRecipe:
         rules = [*dimensions.declared, *((">=", name, 1) for name in own)]
         limits = Limits(dimensions.axes(), tuple(dict.fromkeys(rules)))
         draft = Draft(model, [reference.example], limits, self._images.notes)
+        frames = inputs.first_frames(self._form, (batch.numpy() for batch in self._images.batches))
         if judge := make_judge(model):
             others = list(user_checks(tracer, self._images.batches[1:]))
             draft.trials += [trial for trial, _ in others]
@@ -230,18 +213,20 @@ class DetectorRecipe:
                     f"the model finds nothing in {self._images.origin}, so the export cannot be "
                     "checked; pass photographs of its own kind of objects as `inputs`"
                 )
-            source = self._source(model, limits)
+            target = inputs.DetectorInput(judge.runnable, self._form)
+            source = inputs.DetectorImages(target, frames, "the images")
 
             def fill(shapes: Sequence[Sequence[int]]) -> Iterator[list[Tensor]]:
                 yield example.tensors_from(source.fill({self._form.name: tuple(shapes[0])}))
 
             check = SizeCheck(tracer, traced, judge, progress, fill)
-            draft.limits = check.find_branches(limits, [(reference.example, own), *others])
+            checks = [(reference.example, own), *others]
+            draft.limits = target.limits = check.find_branches(limits, checks)
             draft.notes += check.notes
-            for label, feed in self._source(model, draft.limits).variations():
+            for label, feed in source.variations():
                 draft.trials.append(reference.trial(label, example.tensors_from(feed)))
         if self._store:
-            _store_images(draft, self._form, self._frames)
+            _store_images(draft, self._form, frames)
         return draft
 
 
@@ -267,9 +252,9 @@ class HolderRecipe(ModuleRecipe):
     """Exports a module like any other. If it returns a `Detector`'s outputs, the file says so."""
 
     def __init__(
-        self, module: nn.Module, inputs: Any, dynamic_shapes: Any, checks: Any, store_images: bool
+        self, module: nn.Module, given: Any, dynamic_shapes: Any, checks: Any, store_images: bool
     ) -> None:
-        super().__init__(module, inputs, dynamic_shapes, checks)
+        super().__init__(module, given, dynamic_shapes, checks)
         self._store = store_images
 
     def _find_record(self, reference: Reference) -> Detections | None:
@@ -307,7 +292,8 @@ class HolderRecipe(ModuleRecipe):
             self.metadata = {stored.KEY: record.model_dump_json()}
         draft = super().draft(tracer, make_judge, progress)
         if self._store and record and (form := record.input):
-            _store_images(draft, form, _first_frames(form, [draft.trials[0].inputs[form.name]]))
+            example = draft.trials[0].inputs[form.name]
+            _store_images(draft, form, inputs.first_frames(form, [example]))
         return draft
 
 
@@ -324,34 +310,24 @@ def holds_detector(module: nn.Module) -> bool:
     return any(isinstance(layer, Detector) for layer in module.modules())
 
 
-class _UntraceableError(OpgraftError):
-    """Its arguments are a detector's name in the module, and the detector."""
-
-
-@contextlib.contextmanager
-def refusing_unwrapped(module: nn.Module) -> Iterator[None]:
-    """Stop as soon as torchvision's own detection code runs. torch takes minutes to fail on it."""
-
-    def stop(name: str, model: nn.Module, *_: Any) -> None:
-        raise _UntraceableError(name, model)
-
-    wrapped = [layer.model for layer in module.modules() if isinstance(layer, Detector)]
-    try:
-        with contextlib.ExitStack() as hooks:
-            for name, model in module.named_modules():
-                if family_name(model) and model not in wrapped:
-                    # A forward of the user's own may well call nothing but the layers.
-                    part = model if is_detector(model) else getattr(model, "rpn", None)
-                    if part is not None:
-                        hook = functools.partial(stop, name, model)
-                        hooks.enter_context(part.register_forward_pre_hook(hook))
-            yield
-    except _UntraceableError as found:
-        name, model = found.args
-    else:
-        return
-    family_of(model)
+def _refuse(name: str, model: nn.Module, *_: Any) -> None:
+    if not is_detector(model):
+        family_of(model)  # which says that it overrides `forward`
     raise ArgumentError(
         f"the module calls torchvision's {type(model).__name__} as {name!r}, which cannot be "
         "traced; wrap that in opgraft.torch.Detector, or export it alone"
     )
+
+
+def refusing_unwrapped(module: nn.Module) -> contextlib.ExitStack:
+    """Stop as soon as torchvision's own detection code runs. torch takes minutes to fail on it."""
+    wrapped = [layer.model for layer in module.modules() if isinstance(layer, Detector)]
+    hooks = contextlib.ExitStack()
+    for name, model in module.named_modules():
+        if family_name(model) and model not in wrapped:
+            # A forward of the user's own may well call nothing but the layers.
+            part = model if is_detector(model) else getattr(model, "rpn", None)
+            if part is not None:
+                refuse = functools.partial(_refuse, name, model)
+                hooks.enter_context(part.register_forward_pre_hook(refuse))
+    return hooks

@@ -40,11 +40,8 @@ def read_class_names(given: Classes, count: int = 0, background: str | None = No
     """
     if not isinstance(given, str | os.PathLike):
         return given
-    text = files.read_text(given, "file of class names")
-    text, suffix = (
-        _NO_NAME.sub("", "\n".join(text.splitlines())).strip(),
-        Path(given).suffix.lower(),
-    )
+    lines = files.read_text(given, "file of class names").splitlines()
+    text, suffix = _NO_NAME.sub("", "\n".join(lines)).strip(), Path(given).suffix.lower()
     if text.startswith("{"):
         names = _by_label(read_categories(given), count, background)
     elif suffix == ".json" or (text.startswith("[") and text.endswith("]")):

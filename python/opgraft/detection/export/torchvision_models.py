@@ -1,20 +1,28 @@
-"""Builds one of torchvision's detectors from its name, a checkpoint and settings."""
+"""Builds one of torchvision's detectors from its name, a checkpoint and settings.
 
+A checkpoint is read as training scripts save it, without running any code from the file.
+"""
+
+import contextlib
 import inspect
-import operator
-from collections.abc import Mapping
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydantic
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torchvision import models
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
-from opgraft.detection.export.checkpoints import Checkpoint, read_checkpoint
 from opgraft.detection.export.settings import Share, checked_settings
-from opgraft.errors import ArgumentError, OpgraftError, choices
+from opgraft.errors import ArgumentError, FileError, OpgraftError, choices, install_extra, require
+from opgraft.exporter.errors import first_line
 from opgraft.support import files
 
 PYTORCH_EPS = 1e-5
@@ -48,19 +56,103 @@ _OWN_TYPES: dict[str, Any] = {
     "eps": Share,
     "checkpoint_key": str,
 }
-# Where a model keeps the settings that no checkpoint holds.
-_PLACES = {
-    "min_size": "transform.min_size",
-    "max_size": "transform.max_size",
-    "image_mean": "transform.image_mean",
-    "image_std": "transform.image_std",
-    "box_score_thresh": "roi_heads.score_thresh",
-    "box_nms_thresh": "roi_heads.nms_thresh",
-    "box_detections_per_img": "roi_heads.detections_per_img",
-    "score_thresh": "score_thresh",
-    "nms_thresh": "nms_thresh",
-    "detections_per_img": "detections_per_img",
-}
+# The settings that no checkpoint holds. The first are the transform's.
+_OF_IMAGES = "min_size", "max_size", "image_mean", "image_std"
+_OF_DETECTIONS = "score_thresh", "nms_thresh", "detections_per_img"
+
+_SAVE = "save the weights with torch.save(model.state_dict(), path)"
+# What comes before this in a name was added by a dict, by DataParallel or by Lightning.
+_BACKBONE = re.compile(r"(|.*\.)backbone\.(?:body|features)\.")
+# A file from before PyTorch 1.6 cannot be searched for the classes that it names.
+_USUAL_CLASSES = (
+    "argparse.Namespace pathlib.PosixPath numpy.dtype numpy.ndarray numpy.core.multiarray.scalar "
+    "numpy._core.multiarray.scalar numpy.core.multiarray._reconstruct "
+    "numpy._core.multiarray._reconstruct"
+)
+
+
+class _Ignored:
+    """Stands in for a NumPy object."""
+
+    def __init__(self, *arguments: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+class _AsDict:
+    """Stands in for most classes. PyTorch gives items and attributes only to a plain dict."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
+
+
+def _stand_in(name: str) -> Any:
+    if name.startswith("numpy"):
+        return _Ignored
+    return (lambda *_: []) if name == "collections.deque" else _AsDict
+
+
+def _read_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        is_safetensors = file.read(9).endswith(b"{")
+    if is_safetensors:
+        return require("safetensors.torch", install_extra("torchvision")).load_file(path)
+    names = _USUAL_CLASSES.split()
+    if zipfile.is_zipfile(path):
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    # Metrics and arguments often lie beside the weights. Their classes are never imported.
+    stand_ins = [(_stand_in(name), name) for name in names]
+    with torch.serialization.safe_globals(stand_ins), path.open("rb") as file:  # type: ignore[arg-type]
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _leaves(saved: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield every value with its path, such as `model.backbone.body.conv1.weight`."""
+    if isinstance(saved, Mapping | list | tuple) and not hasattr(saved, "_modules"):
+        for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+            yield from _leaves(value, f"{name}{key}.")
+    else:
+        yield name.replace("_orig_mod.", "").removesuffix("."), saved  # from torch.compile
+
+
+def _read_checkpoint(path: files.PathLike, key: str | None) -> tuple[dict[str, Tensor], str | None]:
+    """Return a detector's weights and, if the file holds several models, the key that chose it."""
+    path = files.check_readable(path, "checkpoint")
+    try:
+        leaves = dict(_leaves(_read_file(path)))
+    except ImportError:
+        raise
+    except Exception as error:
+        # PyTorch's own advice here is to let the file run code.
+        cause = "it holds more than weights" if "weights_only" in str(error) else first_line(error)
+        raise FileError(f"cannot read the checkpoint {path} ({cause}); {_SAVE}") from error
+    tensors = {name: value for name, value in leaves.items() if isinstance(value, Tensor)}
+    matches = filter(None, map(_BACKBONE.match, tensors))
+    prefixes = {match[1].removesuffix("."): match[1] for match in matches}
+    modules = [name for name, value in leaves.items() if hasattr(value, "_modules")]
+    if modules and not prefixes:
+        parts = filter(None, modules[0].split("."))
+        place = "".join(f"[{part if part.isdecimal() else repr(part)}]" for part in parts)
+        raise ArgumentError(
+            f"{path} holds a whole pickled module, and loading that can run any code. If you "
+            "trust the file, export it from Python:\n"
+            f'  model = torch.load({str(path)!r}, "cpu", weights_only=False){place}\n'
+            '  opgraft.export(model, "photos/", "model.onnx")'
+        )
+    if not prefixes:
+        raise ArgumentError(f"{path} has no weights of one of torchvision's detectors; {_SAVE}")
+    # Beside a model and its moving average, torchvision's own scripts evaluate the model.
+    usual = [name for name in prefixes if "ema" not in name.lower()] or list(prefixes)
+    if key is None and len(usual) == 1:
+        key = usual[0]
+    if key not in prefixes:
+        raise ArgumentError(
+            f"choose among the models in {path} with the setting checkpoint_key=NAME; "
+            f"{choices(key or '', prefixes)}"
+        )
+    prefix = prefixes[key]
+    own = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    return own, key if len(prefixes) > 1 else None
 
 
 def _setting_types(name: str) -> dict[str, Any]:
@@ -77,23 +169,47 @@ def _setting_types(name: str) -> dict[str, Any]:
     return types | _OWN_TYPES
 
 
-def _name_for(checkpoint: Checkpoint) -> str | None:
+def _name_for(weights: Mapping[str, Tensor]) -> str | None:
     """Tell the R-CNNs with a ResNet-50 apart by their layers."""
-    if not (checkpoint.has("roi_heads.") and checkpoint.has("backbone.body.layer4.")):
+
+    def has(prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in weights)
+
+    if not (has("roi_heads.") and has("backbone.body.layer4.")):
         return None
-    heads = (kind for kind in ("mask", "keypoint") if checkpoint.has(f"roi_heads.{kind}_head."))
-    version = "_v2" if checkpoint.has("roi_heads.box_head.0.") else ""
+    heads = (kind for kind in ("mask", "keypoint") if has(f"roi_heads.{kind}_head."))
+    version = "_v2" if has("roi_heads.box_head.0.") else ""
     return f"{next(heads, 'faster')}rcnn_resnet50_fpn{version}"
 
 
-def _load(model: Any, name: str, checkpoint: Checkpoint) -> None:
+def _take_widths(layer: Any, saved: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """Give a layer the widths of the saved one, since those follow the classes and anchors."""
+    is_depthwise = isinstance(layer, nn.Conv2d) and layer.groups > 1
+    own = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
+    for name, tensor in own:
+        new = saved.get(prefix + name, tensor).shape
+        if new != tensor.shape and (len(new), new[2:]) == (tensor.ndim, tensor.shape[2:]):
+            tensor.data = tensor.new_empty(new)
+    if isinstance(layer, nn.Conv2d):
+        layer.groups = len(layer.weight) if is_depthwise else 1
+        layer.out_channels = len(layer.weight)
+        layer.in_channels = layer.weight.shape[1] * layer.groups
+
+
+def _load_weights(model: Any, name: str, weights: Mapping[str, Tensor], path: object) -> None:
+    # A training module may keep more, such as a loss's weights.
+    own = {key: t for key, t in weights.items() if key.partition(".")[0] in model._modules}
     try:
-        checkpoint.load_into(model)
-    except ValueError as error:
+        with contextlib.ExitStack() as hooks:
+            for layer in model.modules():
+                hooks.enter_context(layer.register_load_state_dict_pre_hook(_take_widths))
+            model.load_state_dict(own)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:160]
         remedy = "build your own model in Python, load the weights, and give it to opgraft.export"
-        if (other := _name_for(checkpoint)) not in (None, name):
+        if (other := _name_for(weights)) not in (None, name):
             remedy = f"it looks like torchvision:{other}"
-        raise ArgumentError(f"{checkpoint.path} does not fit {name} ({error}); {remedy}") from error
+        raise ArgumentError(f"{path} does not fit {name} ({cause}); {remedy}") from error
     if head := getattr(model, "head", None):
         # A one-stage head keeps its number of classes. Each anchor has those, and four offsets.
         scores, offsets = (
@@ -155,6 +271,21 @@ def _pretrained(name: str, arguments: Mapping[str, Any]) -> tuple[nn.Module, lis
         ) from error
 
 
+def _unsaved_settings(model: Any, name: str, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the model's values for all that its weights do not tell."""
+    owner, prefix = (model.roi_heads, "box_") if hasattr(model, "roi_heads") else (model, "")
+    settable = _setting_types(name)
+    found = {key: getattr(model.transform, key) for key in _OF_IMAGES if key in settable}
+    found |= {prefix + key: getattr(owner, key) for key in _OF_DETECTIONS}
+    found |= _anchor_settings(getattr(model, "rpn", model).anchor_generator)
+    # With torchvision's weights come frozen normalisations, which count no batches.
+    if name in ZERO_EPS_MODELS and "backbone.body.bn1.num_batches_tracked" not in weights:
+        found["eps"] = 0.0
+    elif layers := normalisations(model):
+        found["eps"] = layers[0].eps
+    return found
+
+
 def load(
     name: str | None, path: files.PathLike | None, settings: Mapping[str, Any]
 ) -> tuple[nn.Module, list[str], dict[str, Any]]:
@@ -162,36 +293,26 @@ def load(
     known = models.list_models(detection)
     if name is not None and name not in known:
         raise ArgumentError(f"torchvision has no detector {name!r}; {choices(name, known)}")
-    key = settings.get("checkpoint_key")
-    checkpoint = None if path is None else read_checkpoint(path, key if key is None else str(key))
-    assumed: dict[str, Any] = {}
-    if name is None:
-        name = assumed["model"] = checkpoint and _name_for(checkpoint)  # type: ignore[assignment]
-    if name not in known:
+    key = None if settings.get("checkpoint_key") is None else str(settings["checkpoint_key"])
+    weights, key = ({}, None) if path is None else _read_checkpoint(path, key)
+    assumed: dict[str, Any] = {} if name else {"model": _name_for(weights)}
+    if (name := name or assumed["model"]) is None or name not in known:
         raise ArgumentError(f"name the model, as torchvision:NAME; {choices('', known)}")
-    assert name is not None
-    settings = checked_settings(name, settings, types := _setting_types(name))
+    settings = checked_settings(name, settings, _setting_types(name))
     arguments = {key: value for key, value in settings.items() if key not in _OWN_TYPES}
-    model: Any
-    if checkpoint is None:
-        model, names = _pretrained(name, arguments)
+    names: list[str] = []
+    if weights:
+        model = models.get_model(name, weights=None, weights_backbone=None, **arguments)
+        _load_weights(model, name, weights, path)
     else:
-        model, names = models.get_model(name, weights=None, weights_backbone=None, **arguments), []
-        _load(model, name, checkpoint)
-    owner = getattr(model, "rpn", model)
+        model, names = _pretrained(name, arguments)
     if settings.keys() & {"anchor_sizes", "aspect_ratios"}:
+        owner = getattr(model, "rpn", model)
         owner.anchor_generator = _with_anchors(owner.anchor_generator, settings)
-    if checkpoint is not None:
-        assumed |= {
-            key: operator.attrgetter(at)(model) for key, at in _PLACES.items() if key in types
-        }
-        assumed |= _anchor_settings(owner.anchor_generator)
-        assumed |= {"checkpoint_key": checkpoint.key} if checkpoint.key is not None else {}
-        if layers := normalisations(model):
-            assumed["eps"] = layers[0].eps
-        # With torchvision's weights come frozen normalisations, which count no batches.
-        if name in ZERO_EPS_MODELS and not checkpoint.has("backbone.body.bn1.num_batches_tracked"):
-            assumed["eps"] = 0.0
+    if weights:
+        assumed |= _unsaved_settings(model, name, weights)
+    if key is not None:
+        assumed["checkpoint_key"] = key
     for layer in normalisations(model):
         layer.eps = (assumed | settings).get("eps", layer.eps)
     return model.eval(), names, {key: v for key, v in assumed.items() if key not in settings}

@@ -2,16 +2,16 @@
 
 import copy
 import itertools
+import threading
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
 
-from opgraft.detection.models.cuda_graph import Replay
-from opgraft.detection.models.families import family_of
-from opgraft.detection.models.family import Family, eval_copy, eval_view, is_plain
-from opgraft.detection.models.preprocessing import check_images, image_size
+from opgraft.detection.models.family import Family, eval_copy, eval_view, family_of, is_plain
+from opgraft.detection.models.steps import check_images, image_size
 from opgraft.errors import ArgumentError, FileError, choices
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.operators.paste_masks.torch import paste_masks
@@ -22,6 +22,7 @@ OUTPUTS = "boxes", "scores", "labels", "masks", "keypoints", "keypoints_scores",
 BACKGROUND = "__background__"  # torchvision's name for label 0
 _PICKLE_VERSION = 2
 _TYPES = {"fp16": torch.float16, "fp32": torch.float32}
+_WARM_UPS = 3  # cuDNN chooses its kernels, and the constants reach the device
 
 
 def name_each_label(names: Sequence[str], family: Family) -> tuple[str, ...]:
@@ -40,6 +41,68 @@ def name_each_label(names: Sequence[str], family: Family) -> tuple[str, ...]:
         f"there are {len(names)} class names, but the model has {wanted}; give one name for "
         "each, in the order of its labels"
     )
+
+
+def _form(images: Any) -> str:
+    if not isinstance(images, Tensor):
+        return type(images).__name__
+    kind = "floats" if images.is_floating_point() else images.dtype
+    return f"{kind} of the shape {tuple(images.shape)}"
+
+
+class Replay:
+    """A detector as one CUDA graph. Call it with images of the captured shape.
+
+    The results are the caller's own. `copy=False` saves copying them, and returns the graph's
+    tensors, which the next call overwrites.
+    """
+
+    def __init__(self, detector: nn.Module, images: Tensor) -> None:
+        """`detector` is a copy that nothing else uses."""
+        if not images.is_cuda:
+            raise ArgumentError(
+                f"a CUDA graph needs images on a GPU, and these are on {images.device}; pass "
+                "images.cuda(), or call the detector itself"
+            )
+        # The graph holds addresses, so all of these must live as long as it does.
+        with torch.inference_mode(False), torch.cuda.device(images.device):
+            self._detector = detector.to(images.device)
+            self._images = images.detach().clone(memory_format=torch.contiguous_format)
+            if images.is_floating_point():  # uint8 frames have their channels last already
+                self._images = self._images.to(torch.float32, memory_format=torch.channels_last)
+            self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
+            self._outputs = self._record()
+        self._lock = threading.Lock()
+
+    def _record(self) -> dict[str, Tensor]:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            with torch.autocast("cuda", enabled=False):
+                with torch.cuda.stream(stream):
+                    for _ in range(_WARM_UPS):
+                        self._detector(self._images)
+                with torch.cuda.graph(self._graph, stream=stream):
+                    outputs: dict[str, Tensor] = self._detector(self._images)
+        finally:
+            torch.backends.cudnn.benchmark = tuning
+        self._done.record(stream)
+        return outputs
+
+    def __call__(self, images: Tensor, *, copy: bool = True) -> dict[str, Tensor]:
+        if _form(images) != _form(self._images):
+            raise ArgumentError(
+                f"the graph was captured for {_form(self._images)}, got {_form(images)}; capture "
+                "one for each shape"
+            )
+        with self._lock, torch.no_grad(), torch.cuda.device(self._images.device):
+            self._done.wait()  # on the device: the last call may have been on another stream
+            self._images.copy_(images)
+            self._graph.replay()
+            results = {n: t.clone() if copy else t for n, t in self._outputs.items()}
+            self._done.record()
+        return results
 
 
 class Detector(nn.Module):
@@ -132,14 +195,12 @@ class Detector(nn.Module):
 
 
 def _folded(convolution: Any, norm: Any) -> nn.Module:
-    scale = (norm.running_var.double() + norm.eps).rsqrt()
-    scale = scale if norm.weight is None else scale * norm.weight
-    shift = -norm.running_mean.double() + (0 if convolution.bias is None else convolution.bias)
-    shift = shift * scale + (0 if norm.bias is None else norm.bias)
     # A new layer, since the convolution may be used elsewhere too.
-    layer: nn.Module = copy.deepcopy(convolution)
-    for name, value in (("weight", convolution.weight * scale.view(-1, 1, 1, 1)), ("bias", shift)):
-        setattr(layer, name, nn.Parameter(value.to(convolution.weight.dtype), requires_grad=False))
+    layer: nn.Conv2d = copy.deepcopy(convolution).requires_grad_(False)
+    statistics = norm.running_mean.double(), norm.running_var.double(), norm.eps
+    layer.weight, layer.bias = fuse_conv_bn_weights(
+        layer.weight, layer.bias, *statistics, norm.weight, norm.bias
+    )
     return layer
 
 
@@ -153,12 +214,11 @@ def folded_copy(module: nn.Module) -> nn.Module:
     # In these, a normalisation that follows a convolution is all that reads its result.
     chains = {c.forward for c in (nn.Sequential, BasicBlock, Bottleneck, IntermediateLayerGetter)}
     module = eval_copy(module)
+    chain: Any
     for chain in [layer for layer in module.modules() if type(layer).forward in chains]:
         for (name, first), (after, second) in itertools.pairwise(list(chain._modules.items())):
             if (
-                first is not None
-                and second is not None
-                and is_plain(first, nn.Conv2d)
+                is_plain(first, nn.Conv2d)
                 and is_plain(second, nn.BatchNorm2d, FrozenBatchNorm2d)
                 and second.running_var is not None
                 and name not in getattr(chain, "return_layers", ())

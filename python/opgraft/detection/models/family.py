@@ -3,20 +3,35 @@
 import abc
 import contextlib
 import copy
+import pkgutil
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from opgraft.detection.models.boxes import corners, in_type_of
-from opgraft.detection.models.preprocessing import Sizing, image_size, prepare, to_float
+from opgraft.detection.models import steps
 from opgraft.errors import ArgumentError
 from opgraft.exporter import errors
 
 Outputs = dict[str, Tensor]
 _Module = TypeVar("_Module", bound=nn.Module)
+
+# A class of models, with its subclasses, and its family. These are names, so that a family and
+# its library are imported only for a model that needs them.
+FAMILIES = {
+    "torchvision.models.detection.generalized_rcnn.GeneralizedRCNN": "rcnn:RCNN",
+    "torchvision.models.detection.retinanet.RetinaNet": "retinanet:RetinaNet",
+    "torchvision.models.detection.fcos.FCOS": "retinanet:FCOS",
+    "torchvision.models.detection.ssd.SSD": "ssd:SSD",
+    "opgraft.detection.models.families.detr.Pipeline": "detr:DETR",
+}
+WRONG_ANCHORS = (
+    "it does not give a score and a box for each of {} anchors, so it may have been trained with "
+    "other anchor_sizes or aspect_ratios"
+)
+_PROBE_SIDE = 256
 
 
 class Family(abc.ABC):
@@ -31,16 +46,9 @@ class Family(abc.ABC):
     channels = 3
     mask_size: int | None = None
 
-    @abc.abstractmethod
-    def __init__(self, model: Any) -> None: ...
-
-    @abc.abstractmethod
-    def max_detections(self, model: Any) -> int:
-        """Return K, the number of rows for each image."""
-
-    @abc.abstractmethod
-    def score_threshold(self, model: Any) -> float:
-        """Return the score that a detection must exceed."""
+    def thresholds(self, model: Any) -> Any:
+        """Return what holds `detections_per_img`, and the `score_thresh` that each must exceed."""
+        return model
 
     @abc.abstractmethod
     def detect(self, model: Any, images: Tensor) -> Outputs:
@@ -62,10 +70,28 @@ class Family(abc.ABC):
         return None
 
 
+def family_name(model: Any) -> str | None:
+    names = (f"{kind.__module__}.{kind.__qualname__}" for kind in type(model).__mro__)
+    return next((FAMILIES[name] for name in names if name in FAMILIES), None)
+
+
+def family_of(model: Any) -> Family:
+    """Check that the model can be followed, and measure it."""
+    if (name := family_name(model)) is None:
+        hint = "; load the weights into the model first" if isinstance(model, Mapping) else ""
+        raise ArgumentError(
+            f"{type(model).__name__} is not supported; opgraft takes torchvision's MaskRCNN, "
+            f"FasterRCNN, KeypointRCNN, RetinaNet, FCOS and SSD{hint}"
+        )
+    family: Family = pkgutil.resolve_name(f"{__package__}.families.{name}")(model)
+    return family
+
+
 def is_plain(layer: nn.Module, *kinds: type) -> bool:
     """Say whether the layer does just what one of these classes does."""
-    hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    return type(layer) in kinds and not hooked
+    if type(layer) not in kinds:
+        return False
+    return not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
 
 
 def eval_view(module: _Module) -> _Module:
@@ -124,9 +150,6 @@ def probing(model: nn.Module, part: str) -> Iterator[None]:
         raise cannot_follow(part, model.get_submodule(part), why, remedy) from error
 
 
-_PROBE_SIDE = 256
-
-
 class TorchvisionFamily(Family):
     """The steps that all of torchvision's detectors share: the transform and the backbone."""
 
@@ -134,10 +157,10 @@ class TorchvisionFamily(Family):
         from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
         self.check_parts(model)
-        steps = "forward normalize resize batch_images max_by_axis postprocess"
-        require_unchanged("transform", model.transform, GeneralizedRCNNTransform, steps)
+        methods = "forward normalize resize batch_images max_by_axis postprocess"
+        require_unchanged("transform", model.transform, GeneralizedRCNNTransform, methods)
         self.channels = _input_channels(model)
-        model, sizing = eval_view(model), Sizing.of(model.transform)
+        model, sizing = eval_view(model), steps.Sizing.of(model.transform)
         size = sizing.padded(sizing.fixed or (_PROBE_SIDE, _PROBE_SIDE))
         device = next((weight.device for weight in model.parameters()), None)
         with torch.no_grad():
@@ -157,32 +180,24 @@ class TorchvisionFamily(Family):
     def find(self, model: Any, features: Outputs, size: tuple[int, int], ends: Tensor) -> Outputs:
         """Detect in the resized image. `size` includes its padding, and `ends` does not."""
 
-    def max_detections(self, model: Any) -> int:
-        return int(model.detections_per_img)
-
-    def score_threshold(self, model: Any) -> float:
-        return float(model.score_thresh)
-
     def resized_size(self, model: Any, height: int, width: int) -> tuple[int, int]:
-        return Sizing.of(model.transform).resized(height, width)
+        return steps.Sizing.of(model.transform).resized(height, width)
 
     def detect(self, model: Any, images: Tensor) -> Outputs:
-        prepared, ends = prepare(images, model.transform)
-        found = self.find(model, _features(model, prepared), image_size(prepared), ends)
-        ratios = corners(*image_size(images), ends) / ends
+        prepared, ends = steps.prepare(images, model.transform)
+        found = self.find(model, _features(model, prepared), steps.image_size(prepared), ends)
+        ratios = steps.corners(*steps.image_size(images), ends) / ends
         found["boxes"] = found["boxes"] * ratios
         if (points := found.get("keypoints")) is not None:
             found["keypoints"] = torch.cat([points[..., :2] * ratios[:2], points[..., 2:]], -1)
         return found
 
     def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
-        if images.dtype == torch.uint8:
-            images = to_float(images)
-        return list(model(list(images)))
+        return list(model(list(steps.to_float(images))))
 
 
 def _features(model: Any, images: Tensor) -> Outputs:
-    found = model.backbone(in_type_of(images, model.backbone))
+    found = model.backbone(steps.in_type_of(images, model.backbone))
     return {"0": found} if isinstance(found, Tensor) else dict(found)
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opgraft.detection.models.boxes import constant, corners, in_type_of, rows_at
+from opgraft.detection.models import steps
 from opgraft.detection.models.family import Family, Outputs
-from opgraft.detection.models.preprocessing import export_as, fit_inside, image_size, truncated
+from opgraft.detection.models.steps import corners, image_size, in_type_of, rows_at, truncated
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.passes.portable import resize_bytes
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
@@ -51,7 +51,7 @@ def write_size(
     if rule == "shortest_edge":
         sides = _by_edges(op, sides, first, second, yolos)
     elif rule == "max_height":
-        sides = fit_inside(op, sides, (first, second))
+        sides = steps.fit_inside(op, sides, (first, second))
     else:
         sides = [op.value(first), op.value(second)]
     return [op.Max(side, 1) for side in sides]
@@ -80,7 +80,7 @@ def _(frames: Tensor, rule: str, first: int, second: int, yolos: bool) -> Tensor
     return frames.new_empty(frames.shape[0], 3, *sides, dtype=torch.float32)
 
 
-export_as(torch.ops.opgraft_detector.resize_frames.default, write_resize)
+steps.export_as(torch.ops.opgraft_detector.resize_frames.default, write_resize)
 
 
 class Pipeline(nn.Module):
@@ -99,7 +99,7 @@ class Pipeline(nn.Module):
 
 
 class DETR(Family):
-    background = False
+    background, score_thresh = False, 0.0
 
     def __init__(self, model: Pipeline) -> None:
         config, processor = model.network.config, model.processor
@@ -120,22 +120,19 @@ class DETR(Family):
         self._rule = rules[0] if processor.do_resize else None
         self.classes = config.num_labels
         queries = getattr(config, "num_detection_tokens", None) or config.num_queries
-        self._rows = min(100, queries * self.classes) if self._kind in _TOP_100 else queries
+        top_100 = min(100, queries * self.classes)
+        self.detections_per_img = top_100 if self._kind in _TOP_100 else queries
 
-    def max_detections(self, model: Any) -> int:
-        return int(self._rows)
-
-    def score_threshold(self, model: Any) -> float:
-        return 0.0
+    def thresholds(self, model: Any) -> Any:
+        return self
 
     def _resize(self, processor: Any, frames: Tensor) -> Tensor:
         if self._rule is None:
             return frames.float().permute(0, 3, 1, 2)
         limits = [processor.size[key] for key in self._rule]
         if self._kind == "RfDetrImageProcessor":  # it resizes floats, without antialiasing
-            return functional.interpolate(
-                frames.float().permute(0, 3, 1, 2), limits, mode="bilinear"
-            )
+            planes = frames.float().permute(0, 3, 1, 2)
+            return functional.interpolate(planes, limits, mode="bilinear")
         yolos = self._kind == "YolosImageProcessor"
         resized: Tensor = _resize_frames(frames, self._rule[0], *limits, yolos)
         return resized
@@ -146,7 +143,7 @@ class DETR(Family):
             pixels = pixels * processor.rescale_factor
         if processor.do_normalize:
             mean, deviation = (
-                constant(tuple(np.ravel(values).tolist()), pixels).view(-1, 1, 1)
+                steps.constant(tuple(np.ravel(values).tolist()), pixels).view(-1, 1, 1)
                 for values in (processor.image_mean, processor.image_std)
             )
             pixels = (pixels - mean) / deviation
@@ -164,10 +161,10 @@ class DETR(Family):
             raw = model.network(**model.preprocess(images))
         if self._kind in _SOFTMAX:
             scores, labels = raw.logits.float().softmax(-1)[..., :-1].max(-1)
-            scores, queries = scores.topk(self._rows)
+            scores, queries = scores.topk(self.detections_per_img)
             labels = labels.gather(1, queries)
         else:
-            scores, pairs = raw.logits.float().sigmoid().flatten(1).topk(self._rows)
+            scores, pairs = raw.logits.float().sigmoid().flatten(1).topk(self.detections_per_img)
             queries = pairs // raw.logits.shape[2]
             labels = pairs - queries * raw.logits.shape[2]
         centres, sides = rows_at(raw.pred_boxes.float(), queries).split(2, -1)

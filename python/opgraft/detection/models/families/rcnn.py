@@ -12,16 +12,9 @@ from torchvision.models.detection import _utils, anchor_utils, generalized_rcnn,
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
-from opgraft.detection.models import boxes
-from opgraft.detection.models.boxes import constant, in_type_of, rows_at
-from opgraft.detection.models.family import (
-    Outputs,
-    TorchvisionFamily,
-    is_plain,
-    probing,
-    require_unchanged,
-)
-from opgraft.detection.models.preprocessing import Sizing
+from opgraft.detection.models import family, steps
+from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
+from opgraft.detection.models.steps import in_type_of, rows_at
 from opgraft.operators.fixed_nms.torch import fixed_nms
 from opgraft.operators.pyramid_roi_align.torch import multiscale_roi_align
 
@@ -65,7 +58,7 @@ def for_real_rows(step: Callable[..., Tensor], real: Tensor, *inputs: Tensor) ->
 def mask_probabilities(heads: Any, crops: Tensor, labels: Tensor) -> Tensor:
     """Return each crop's mask (rows, side, side) for its own class."""
     hidden, predictor = heads.mask_head(in_type_of(crops, heads.mask_head)), heads.mask_predictor
-    if is_plain(predictor, MaskRCNNPredictor, nn.Sequential) and _is_pointwise(predictor):
+    if family.is_plain(predictor, MaskRCNNPredictor, nn.Sequential) and _is_pointwise(predictor):
         *layers, last = predictor
         for layer in layers:
             hidden = layer(hidden)
@@ -82,7 +75,7 @@ def mask_probabilities(heads: Any, crops: Tensor, labels: Tensor) -> Tensor:
 
 def _is_pointwise(predictor: Any) -> bool:
     """Say whether the predictor ends with an ordinary 1x1 convolution."""
-    if not len(predictor) or not is_plain(last := list(predictor)[-1], nn.Conv2d):
+    if not len(predictor) or not family.is_plain(last := list(predictor)[-1], nn.Conv2d):
         return False
     settings = last.kernel_size, last.stride, last.padding, last.groups
     return settings == ((1, 1), (1, 1), (0, 0), 1) and last.bias is not None
@@ -124,11 +117,11 @@ def locate_keypoints(maps: Tensor, boxes: Tensor, longest: int) -> Tensor:
     coarse = enlarged(
         [(bands * w + (w / 2).floor()).minimum(n - 1) for w, n in zip(widths, lengths, strict=True)]
     )
-    steps, pixels = torch.arange(float(-(-longest // _BANDS)), device=device), []
+    offsets, pixels = torch.arange(float(-(-longest // _BANDS)), device=device), []
     for axis, (width, length) in enumerate(zip(widths, lengths, strict=True)):
         profile = coarse.amax(2 + axis).masked_fill(bands * width >= length, -math.inf)
         firsts = profile.topk(_BEST_BANDS).indices.float() * width
-        pixels.append((firsts[..., None] + steps).flatten(2).minimum(length - 1))
+        pixels.append((firsts[..., None] + offsets).flatten(2).minimum(length - 1))
     fine = enlarged(pixels)
     x, y = (
         (pixels[axis].gather(2, fine.amax(2 + axis).argmax(2, keepdim=True)) + 0.5)
@@ -161,11 +154,11 @@ class RCNN(TorchvisionFamily):
     def check_parts(self, model: Any) -> None:
         usual = generalized_rcnn.GeneralizedRCNN
         require_unchanged("the model", model, usual, "forward eager_outputs")
-        steps = "forward filter_proposals _get_top_n_idx pre_nms_top_n post_nms_top_n"
-        require_unchanged("rpn", model.rpn, rpn.RegionProposalNetwork, steps)
+        methods = "forward filter_proposals _get_top_n_idx pre_nms_top_n post_nms_top_n"
+        require_unchanged("rpn", model.rpn, rpn.RegionProposalNetwork, methods)
         anchors, heads = model.rpn.anchor_generator, model.roi_heads
-        steps = "forward grid_anchors"
-        require_unchanged("rpn.anchor_generator", anchors, anchor_utils.AnchorGenerator, steps)
+        methods = "forward grid_anchors"
+        require_unchanged("rpn.anchor_generator", anchors, anchor_utils.AnchorGenerator, methods)
         require_unchanged("roi_heads", heads, roi_heads.RoIHeads, "forward postprocess_detections")
         for name, coder in (("rpn", model.rpn.box_coder), ("roi_heads", heads.box_coder)):
             require_unchanged(f"{name}.box_coder", coder, _utils.BoxCoder, "decode decode_single")
@@ -174,7 +167,7 @@ class RCNN(TorchvisionFamily):
             require_unchanged(f"roi_heads.{name}", pooler, MultiScaleRoIAlign, "forward")
 
     def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
-        self._cells = boxes.cell_anchors(model.rpn.anchor_generator)
+        self._cells = steps.cell_anchors(model.rpn.anchor_generator)
         self._scales = {
             name: 2.0 ** round(math.log2(level.shape[2] / size[0]))
             for name, level in features.items()
@@ -185,7 +178,7 @@ class RCNN(TorchvisionFamily):
             grids = zip(anchors, (level.shape[2:] for level in features.values()), strict=True)
             given = [(a.shape[1:], b.shape[1:]) for a, b in zip(logits, deltas, strict=True)]
             if given != [((n, *grid), (4 * n, *grid)) for n, grid in grids]:
-                raise ValueError(boxes.WRONG_ANCHORS.format(anchors))
+                raise ValueError(family.WRONG_ANCHORS.format(anchors))
         for kind in _head_kinds(model.roi_heads):
             parts = [f"roi_heads.{kind}_{part}" for part in ("roi_pool", "head", "predictor")]
             pooler, head, predictor = map(model.get_submodule, parts)
@@ -210,11 +203,8 @@ class RCNN(TorchvisionFamily):
         if not fits:
             raise ValueError(f"it gives {shapes} for a box, not {wanted}")
 
-    def max_detections(self, model: Any) -> int:
-        return int(model.roi_heads.detections_per_img)
-
-    def score_threshold(self, model: Any) -> float:
-        return float(model.roi_heads.score_thresh)
+    def thresholds(self, model: Any) -> Any:
+        return model.roi_heads
 
     def find(self, model: Any, features: Outputs, size: tuple[int, int], ends: Tensor) -> Outputs:
         heads = model.roi_heads
@@ -226,7 +216,7 @@ class RCNN(TorchvisionFamily):
             step = functools.partial(mask_probabilities, heads)
             found["masks"] = for_real_rows(step, real, crops, found["labels"].flatten())
         if heads.has_keypoint():
-            sizing = Sizing.of(model.transform)
+            sizing = steps.Sizing.of(model.transform)
 
             def locate(crops: Tensor, places: Tensor) -> Tensor:
                 hidden = heads.keypoint_head(in_type_of(crops, heads.keypoint_head))
@@ -244,15 +234,15 @@ class RCNN(TorchvisionFamily):
         """Return the proposals, and which of them are real."""
         count, levels = network._pre_nms_top_n["testing"], []
         for level, (logits, deltas) in enumerate(zip(*network.head(features), strict=True)):
-            cell = constant(self._cells[level], ends)
-            scores, indices = boxes.top_scores(logits.permute(0, 2, 3, 1).flatten(1), count)
+            cell = self._cells[level]
+            scores, indices = steps.top_scores(logits.permute(0, 2, 3, 1).flatten(1), count)
             deltas = deltas.permute(0, 2, 3, 1).unflatten(3, (len(cell), 4)).flatten(1, 3)
-            anchors = boxes.anchors_at(indices, cell, logits.shape[2:], size)
+            anchors = steps.anchors_at(indices, cell, logits.shape[2:], size)
             groups = torch.full_like(indices, level)
             levels.append((scores, rows_at(deltas, indices), anchors, groups))
         scores, deltas, anchors, groups = (torch.cat(part, 1) for part in zip(*levels, strict=True))
-        proposals, scores = boxes.decode(network.box_coder, deltas, anchors, ends), scores.float()
-        usable = boxes.at_least(proposals, network.min_size)
+        proposals, scores = steps.decode(network.box_coder, deltas, anchors, ends), scores.float()
+        usable = steps.at_least(proposals, network.min_size)
         if network.score_thresh > 0:
             usable &= scores.sigmoid() >= network.score_thresh
         # Logits are in the order of their probabilities, and do not round to equal ones.
@@ -279,17 +269,11 @@ class RCNN(TorchvisionFamily):
         logits, deltas = predicted.split([self.classes, 4 * self.classes], 2)
         scores = logits.float().softmax(-1)[..., 1:]
         deltas = deltas.unflatten(2, (self.classes, 4))[:, :, 1:]
-        refined = boxes.decode(heads.box_coder, deltas, proposals[:, :, None], ends)
-        usable = boxes.at_least(refined, _SMALLEST_DETECTION) & real[..., None]
+        refined = steps.decode(heads.box_coder, deltas, proposals[:, :, None], ends)
+        usable = steps.at_least(refined, _SMALLEST_DETECTION) & real[..., None]
         labels = torch.arange(1, self.classes, device=real.device).expand(*real.shape, -1)
-        return boxes.suppress(
-            refined.flatten(1, 2),
-            scores.masked_fill(~usable, -math.inf).flatten(1),
-            labels.flatten(1),
-            heads.nms_thresh,
-            heads.detections_per_img,
-            heads.score_thresh,
-        )
+        scores = scores.masked_fill(~usable, -math.inf)
+        return steps.suppress(refined.flatten(1, 2), scores.flatten(1), labels.flatten(1), heads)
 
     def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
         heads, crops = model.roi_heads, list[Tensor]()

@@ -8,11 +8,9 @@ from torch import Tensor
 from torchvision.models import detection
 from torchvision.models.detection import _utils, anchor_utils
 
-from opgraft.detection.models import boxes
-from opgraft.detection.models.boxes import constant, rows_at
+from opgraft.detection.models import family, steps
 from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
-
-_STEPS = "forward eager_outputs postprocess_detections"
+from opgraft.detection.models.steps import rows_at
 
 
 class RetinaNet(TorchvisionFamily):
@@ -21,13 +19,14 @@ class RetinaNet(TorchvisionFamily):
     _usual, _coder = detection.RetinaNet, (_utils.BoxCoder, "decode_single")
 
     def check_parts(self, model: Any) -> None:
-        require_unchanged("the model", model, self._usual, _STEPS)
+        methods = "forward eager_outputs postprocess_detections"
+        require_unchanged("the model", model, self._usual, methods)
         require_unchanged("box_coder", model.box_coder, *self._coder)
-        usual, steps = anchor_utils.AnchorGenerator, "forward grid_anchors"
-        require_unchanged("anchor_generator", model.anchor_generator, usual, steps)
+        usual, methods = anchor_utils.AnchorGenerator, "forward grid_anchors"
+        require_unchanged("anchor_generator", model.anchor_generator, usual, methods)
 
     def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
-        self._cells = boxes.cell_anchors(model.anchor_generator)
+        self._cells = steps.cell_anchors(model.anchor_generator)
         with probing(model, "head"):
             outputs = model.head(list(features.values()))
             anchors = [len(cell) for cell in self._cells]
@@ -35,7 +34,7 @@ class RetinaNet(TorchvisionFamily):
             rows, self.classes = outputs["cls_logits"].shape[1:]
             fits = anchors == [rows / places] * len(features)
             if not fits or outputs["bbox_regression"].shape[1:] != (rows, 4):
-                raise ValueError(boxes.WRONG_ANCHORS.format(anchors))
+                raise ValueError(family.WRONG_ANCHORS.format(anchors))
         # torchvision's heads treat each level apart, and joining their large results is slow.
         own = (detection.retinanet.RetinaNetHead, detection.fcos.FCOSHead)
         parts = [model.head, *model.head.children()]
@@ -56,7 +55,7 @@ class RetinaNet(TorchvisionFamily):
         return logits.float().sigmoid()
 
     def _decode(self, coder: Any, deltas: Tensor, anchors: Tensor, ends: Tensor) -> Tensor:
-        return boxes.decode(coder, deltas, anchors, ends)
+        return steps.decode(coder, deltas, anchors, ends)
 
     def _candidates(self, outputs: Outputs, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the scores, anchors and labels of a level's best pairs of anchor and class.
@@ -64,11 +63,11 @@ class RetinaNet(TorchvisionFamily):
         They lie among the anchors with the best single scores, so only those get all of theirs.
         """
         best = self._score(outputs["cls_logits"].amax(2, keepdim=True), outputs)[..., 0]
-        best, places = boxes.top_scores(best, count)
+        best, places = steps.top_scores(best, count)
         chosen = {name: rows_at(values, places) for name, values in outputs.items()}
         scores = self._score(chosen["cls_logits"], chosen)
         scores = scores.masked_fill(best[..., None] == -math.inf, -math.inf)
-        scores, pairs = boxes.top_scores(scores.flatten(1), count)
+        scores, pairs = steps.top_scores(scores.flatten(1), count)
         rows = pairs // self.classes
         return scores, places.gather(1, rows), pairs - rows * self.classes
 
@@ -78,12 +77,11 @@ class RetinaNet(TorchvisionFamily):
             levels, self._cells, self._predict(model, levels), strict=True
         ):
             scores, places, labels = self._candidates(outputs, model.topk_candidates)
-            anchors = boxes.anchors_at(places, constant(cell, ends), level.shape[2:], size)
+            anchors = steps.anchors_at(places, cell, level.shape[2:], size)
             found.append((scores, rows_at(outputs["bbox_regression"], places), anchors, labels))
         scores, deltas, anchors, labels = (torch.cat(part, 1) for part in zip(*found, strict=True))
         decoded = self._decode(model.box_coder, deltas, anchors, ends)
-        limits = model.nms_thresh, model.detections_per_img, model.score_thresh
-        return boxes.suppress(decoded, scores, labels, *limits)
+        return steps.suppress(decoded, scores, labels, model)
 
 
 class FCOS(RetinaNet):
@@ -97,4 +95,4 @@ class FCOS(RetinaNet):
         low, high = anchors.split(2, -1)
         before, after = deltas.float().split(2, -1)
         centres, unit = 0.5 * (low + high), high - low if coder.normalize_by_size else 1
-        return boxes.clip(torch.cat([centres - before * unit, centres + after * unit], -1), ends)
+        return steps.clip(torch.cat([centres - before * unit, centres + after * unit], -1), ends)

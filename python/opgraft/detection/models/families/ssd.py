@@ -6,28 +6,20 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import _utils, anchor_utils, image_list, ssd
 
-from opgraft.detection.models import boxes
-from opgraft.detection.models.boxes import constant
-from opgraft.detection.models.family import (
-    Outputs,
-    TorchvisionFamily,
-    cannot_follow,
-    probing,
-    require_unchanged,
-)
+from opgraft.detection.models import family, steps
+from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
 
 
 class SSD(TorchvisionFamily):
     def check_parts(self, model: Any) -> None:
-        steps = "forward eager_outputs postprocess_detections"
-        require_unchanged("the model", model, ssd.SSD, steps)
+        methods = "forward eager_outputs postprocess_detections"
+        require_unchanged("the model", model, ssd.SSD, methods)
         require_unchanged("box_coder", model.box_coder, _utils.BoxCoder, "decode_single")
-        usual, steps = anchor_utils.DefaultBoxGenerator, "forward _grid_default_boxes"
-        require_unchanged("anchor_generator", model.anchor_generator, usual, steps)
+        usual, methods = anchor_utils.DefaultBoxGenerator, "forward _grid_default_boxes"
+        require_unchanged("anchor_generator", model.anchor_generator, usual, methods)
         if not getattr(model.transform, "fixed_size", None):
-            raise cannot_follow(
-                "transform", model.transform, "its size varies", "set its fixed_size"
-            )
+            remedy = "set its fixed_size"
+            raise family.cannot_follow("transform", model.transform, "its size varies", remedy)
 
     def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
         levels = [level.float().cpu() for level in features.values()]
@@ -40,20 +32,19 @@ class SSD(TorchvisionFamily):
             rows, self.classes = outputs["cls_logits"].shape[1:]
             if rows != len(self._anchors) or outputs["bbox_regression"].shape[1:] != (rows, 4):
                 counts = model.anchor_generator.num_anchors_per_location()
-                raise ValueError(boxes.WRONG_ANCHORS.format(counts))
+                raise ValueError(family.WRONG_ANCHORS.format(counts))
 
     def find(self, model: Any, features: Outputs, size: tuple[int, int], ends: Tensor) -> Outputs:
-        outputs, anchors = model.head(list(features.values())), constant(self._anchors, ends)
-        decoded = boxes.decode(model.box_coder, outputs["bbox_regression"], anchors, ends)
+        outputs, anchors = model.head(list(features.values())), steps.constant(self._anchors, ends)
+        decoded = steps.decode(model.box_coder, outputs["bbox_regression"], anchors, ends)
         # Each class but the background has its own best candidates.
         scores = outputs["cls_logits"].float().softmax(-1).transpose(1, 2)[:, 1:]
         count = min(model.topk_candidates, len(self._anchors))
-        scores, places = boxes.top_scores(scores, count)
+        scores, places = steps.top_scores(scores, count)
         labels = torch.arange(1, self.classes, device=ends.device)[:, None].expand_as(places)
         # For so many rows, `rows_at` would spend long on repeating each index four times.
         firsts = torch.arange(decoded.shape[0], device=ends.device)[:, None] * len(self._anchors)
         candidates = torch.nn.functional.embedding(
             places.flatten(1) + firsts, decoded.flatten(0, 1)
         )
-        limits = model.nms_thresh, model.detections_per_img, model.score_thresh
-        return boxes.suppress(candidates, scores.flatten(1), labels.flatten(1), *limits)
+        return steps.suppress(candidates, scores.flatten(1), labels.flatten(1), model)
