@@ -310,8 +310,7 @@ class Dataset:
     ) -> Evaluation:
         """`model` is a path, a `Model` or behaves like one. `options` are those of `load`."""
         images, results, seconds = self._images.values(), list[Entry](), list[float]()
-        with contextlib.ExitStack() as stack:
-            predictor = open_predictor(stack, model, 0.0, **options)
+        with open_predictor(model, 0.0, **options) as predictor:
             record = predictor.record
             has_names = record.class_names and any(c.name for c in self._categories.values())
             categories = self._match_names(record) if has_names else self._match_numbers(record)

@@ -52,14 +52,6 @@ class Frame:
         return self.pixels.shape[0], self.pixels.shape[1]
 
 
-@dataclass(frozen=True)
-class FailedSource:
-    """Stands in the stream for a file that could not be used, so that the others go on."""
-
-    source: Path
-    error: OpgraftError
-
-
 def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
@@ -157,7 +149,7 @@ def _is_one_source(sources: object) -> bool:
     return is_array or isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
 
 
-def _file_frames(path: Path) -> Iterator[Frame | FailedSource]:
+def _file_frames(path: Path) -> Iterator[Frame | OpgraftError]:
     try:
         if path.is_dir():
             for file in list_files(path):
@@ -165,11 +157,11 @@ def _file_frames(path: Path) -> Iterator[Frame | FailedSource]:
         else:
             yield from _video_frames(path) if is_video(path) else _image_frames(path)
     except OpgraftError as error:
-        yield FailedSource(path, reworded(error, about(path, error)))
+        yield reworded(error, about(path, error))
 
 
-def read_frames(sources: Any, bgr: bool = False) -> Iterator[Frame | FailedSource]:
-    """Decode one frame at a time."""
+def read_frames(sources: Any, bgr: bool = False) -> Iterator[Frame | OpgraftError]:
+    """Decode one frame at a time. A file that fails yields its error, so that the others go on."""
     for source in [sources] if _is_one_source(sources) else sources:
         if isinstance(source, str | os.PathLike):
             yield from _file_frames(Path(source))
@@ -179,23 +171,24 @@ def read_frames(sources: Any, bgr: bool = False) -> Iterator[Frame | FailedSourc
 
 def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
     """Make the next item in a thread while the caller works on this one. No item may be None."""
-    wanted, ready = queue.SimpleQueue[bool](), queue.SimpleQueue[Any]()
+    wanted, ready, errors = queue.SimpleQueue[bool](), queue.SimpleQueue[Any](), []
 
     def work() -> None:
         try:
             while wanted.get():
                 ready.put(next(items, None))
         except BaseException as error:
-            ready.put(error)
+            errors.append(error)
+            ready.put(None)
 
     # A daemon, so that a camera that sends no more frames cannot keep the program alive.
     threading.Thread(target=work, name="opgraft reader", daemon=True).start()
     try:
         wanted.put(True)
         while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
             wanted.put(True)
             yield item
     finally:
         wanted.put(False)
+    if errors:
+        raise errors.pop()

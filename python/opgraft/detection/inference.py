@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.detection.frames import FailedSource, Frame, Sources, read_ahead, read_frames
+from opgraft.detection.frames import Frame, Sources, read_ahead, read_frames
 from opgraft.detection.inputs import DetectorInput
 from opgraft.detection.prediction import Prediction, check_min_score
 from opgraft.errors import ArgumentError, OpgraftError, about, reworded, warn
@@ -99,25 +99,23 @@ class Predictor:
                     "the model does not take {}x{}, so such images are resized in proportion and "
                     "padded to {}x{}; results are in their own pixels".format(*frame.size, *size)
                 )
-        return replace(found, source=frame.source, frame=frame.number, _pixels=frame.pixels)
+        return replace(found, source=frame.source, frame=frame.number, _original=frame)
 
     def stream(
-        self, frames: Iterable[Frame | FailedSource]
-    ) -> Iterator[tuple[Frame, Prediction] | FailedSource]:
+        self, sources: Sources, on_error: Callable[[OpgraftError], None], bgr: bool = False
+    ) -> Iterator[Prediction]:
         """Prepare the next frame while the model runs. A file that fails does not stop the rest."""
-        failed = None
+        frames, failed = read_frames(sources, bgr), None
         for item in read_ahead(self.prepare(f) if isinstance(f, Frame) else f for f in frames):
-            if isinstance(item, FailedSource):
-                yield item
+            if isinstance(item, OpgraftError):
+                on_error(item)
             elif failed is None or item.frame.source != failed:
                 try:
-                    found = self.predict(item)
+                    yield self.predict(item)
                 except OpgraftError as error:
                     if (failed := item.frame.source) is None:
                         raise
-                    yield FailedSource(failed, reworded(error, str(error)))
-                else:
-                    yield item.frame, found
+                    on_error(reworded(error, str(error)))
 
 
 def _scaled_back(found: Prediction, filled: Size, size: Size) -> Prediction:
@@ -187,40 +185,20 @@ def _trim(model: ir.Model, min_score: float) -> bool:
     return _raise_threshold(record, outputs, min_score) | _cut_pasting(model, record, outputs)
 
 
-def open_predictor(
-    stack: contextlib.ExitStack, model: Any, min_score: float, **options: Any
-) -> Predictor:
-    """A model that is loaded here is closed with the stack. `options` are those of `load`."""
-    min_score = check_min_score(min_score)
+@contextlib.contextmanager
+def open_predictor(model: Any, min_score: float, **options: Any) -> Iterator[Predictor]:
+    """A model that is loaded here is closed at the end. `options` are those of `load`."""
+    min_score, is_loaded = check_min_score(min_score), hasattr(model, "detections")
     if isinstance(model, OrtModel) and (record := model.detections):
         if record.masks or record.keypoints:  # only these heads cost enough to load a copy
             model = model.edited(_trim, min_score)
-    elif not hasattr(model, "detections"):
-        if engine_path(model):
-            model = load(model, **options)
-        else:
-            options.pop("allow_host_code", None)
-            model = load_edited(model, functools.partial(_trim, min_score=min_score), **options)
-        stack.enter_context(model)
-    return Predictor(model, min_score)
-
-
-def _predictions(
-    stack: contextlib.ExitStack, stream: Iterable[tuple[Frame, Prediction] | FailedSource]
-) -> Iterator[Prediction]:
-    errors, warned = list[OpgraftError](), 0
-    with stack:
-        for item in stream:
-            if isinstance(item, FailedSource):
-                errors.append(item.error)
-                continue
-            # The caller may never reach the end, where the error is raised.
-            for error in errors[warned:]:
-                warn(f"a file was left out: {error}")
-            warned = len(errors)
-            yield item[1]
-    if errors:
-        raise reworded(errors[0], "\n".join(map(str, errors)))
+    elif not is_loaded and engine_path(model):
+        model = load(model, **options)
+    elif not is_loaded:
+        options.pop("allow_host_code", None)
+        model = load_edited(model, functools.partial(_trim, min_score=min_score), **options)
+    with contextlib.nullcontext() if is_loaded else model:
+        yield Predictor(model, min_score)
 
 
 def predict(
@@ -238,7 +216,20 @@ def predict(
         min_score: the lowest score to keep.
         bgr: the arrays have blue first, as OpenCV's do.
     """
-    frames = read_frames(sources, flag("bgr", bgr))
-    with contextlib.ExitStack() as stack:
-        predictor = open_predictor(stack, model, min_score)
-        return _predictions(stack.pop_all(), predictor.stream(frames))
+    bgr, stack, errors = flag("bgr", bgr), contextlib.ExitStack(), list[OpgraftError]()
+    # The model is opened at the call, so that a wrong one is an error here.
+    predictor = stack.enter_context(open_predictor(model, min_score))
+
+    def predictions() -> Iterator[Prediction]:
+        warned = 0
+        with stack:
+            for found in predictor.stream(sources, errors.append, bgr):
+                # The caller may never reach the end, where the error is raised.
+                for error in errors[warned:]:
+                    warn(f"a file was left out: {error}")
+                warned = len(errors)
+                yield found
+        if errors:
+            raise reworded(errors[0], "\n".join(map(str, errors)))
+
+    return predictions()

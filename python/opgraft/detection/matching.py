@@ -11,13 +11,15 @@ import onnx_ir as ir
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.metadata.detector import KEY, Detections, read_detections
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.compare.comparator import (
+from opgraft.verification.compare.comparison import (
     FEW_DIFFERENCES,
     MOST_NOISY_RUNS,
     NOISE_FACTOR,
     NOISY_RUNS,
+    TOLERANCES,
+    OutputTolerance,
+    Tolerances,
 )
-from opgraft.verification.compare.tolerances import TOLERANCES, OutputTolerance, Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from opgraft.detection import drawing
-from opgraft.detection.frames import as_pixels
+from opgraft.detection.frames import Frame, as_pixels
 from opgraft.errors import ArgumentError, OpgraftError
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.operators.base.arrays import Array
@@ -59,7 +59,7 @@ class Prediction:
     # Either float crops, or bool masks that the model has pasted.
     _masks: Array | None = field(default=None, repr=False)
     _mask_boxes: Array | None = field(default=None, repr=False)  # `boxes` before any clipping
-    _pixels: Array | None = field(default=None, repr=False)
+    _original: Frame | None = field(default=None, repr=False)
 
     @classmethod
     def from_outputs(
@@ -162,10 +162,10 @@ class Prediction:
         Args:
             image: a path, a PIL image or a uint8 RGB array. Needed only after `from_outputs`.
         """
-        pixels = self._pixels if image is None else as_pixels(image)
-        if pixels is None or pixels.shape[:2] != self.size:
+        frame = self._original if image is None else Frame(as_pixels(image))
+        if frame is None or frame.size != self.size:
             raise ArgumentError(f"pass the `image`, whose height and width are {self.size}")
-        picture = Image.fromarray(pixels)
+        picture = Image.fromarray(frame.pixels)
         drawing.draw_masks(picture, self._each_mask())
         drawing.draw_boxes(picture, self.boxes, self.names, self.labels, self.scores)
         if self.keypoints is not None:

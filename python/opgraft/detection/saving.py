@@ -121,19 +121,18 @@ def _write_video(file: BinaryIO, suffix: str, drawn: Drawn) -> None:
             container.mux(stream.encode())
 
 
-def _recorded(found: Iterable[Any], lines: TextIO, copy: Path) -> Drawn:
-    for frame, prediction in found:
-        lines.write(_json_line(prediction, copy))
-        yield frame, prediction.draw()
+def _recorded(predictions: Iterable[Prediction], lines: TextIO, copy: Path) -> Drawn:
+    for found in predictions:
+        lines.write(_json_line(found, copy))
+        assert found._original is not None
+        yield found._original, found.draw()
 
 
-def save_all(
-    found: Iterator[tuple[Frame, Prediction]], copies: dict[Path, Path], folder: Path
-) -> None:
+def save_all(found: Iterator[Prediction], copies: dict[Path, Path], folder: Path) -> None:
     """Write each frame as it comes. If there is none, the folder stays as it is."""
     if (first := next(found, None)) is None:
         return
-    by_source = itertools.groupby(itertools.chain([first], found), lambda pair: pair[0].source)
+    by_source = itertools.groupby(itertools.chain([first], found), lambda one: one.source)
     with files.explaining_write_errors(folder / RESULTS):
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / UNFINISHED).open("w", buffering=1, encoding="ascii") as lines:

@@ -1,6 +1,5 @@
 """`opgraft predict`."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from opgraft.cli import options
 from opgraft.cli.output.display import progress_bar, say
 from opgraft.cli.output.json_document import Failure, fail, of_error
+from opgraft.errors import OpgraftError
 
 
 def predict(
@@ -29,30 +29,27 @@ def predict(
 ) -> object:
     """Find objects in images and videos, and draw them on a copy of each."""
     from opgraft.detection import saving
-    from opgraft.detection.frames import FailedSource, read_frames
     from opgraft.detection.inference import open_predictor
 
     loading = {"device": device, "threads": threads, "allow_host_code": allow_host_code}
     frames, objects, failures = Counter[Path | None](), Counter[str](), list[Failure]()
 
+    def report_error(error: OpgraftError) -> None:
+        failures.append(of_error(error))
+        fail(failures[-1])
+
     def reported(stream: Iterator[Any]) -> Iterator[Any]:
-        for item in stream:
-            if isinstance(item, FailedSource):
-                failures.append(of_error(item.error))
-                fail(failures[-1])
-                continue
-            found = item[1]
+        for found in stream:
             frames[found.source] += 1
             objects.update(found.names)
             place = "" if found.frame is None else f", frame {found.frame}"
             progress(f"{found.source.name}{place}", len(frames) + len(failures), len(copies))
-            yield item
+            yield found
 
-    with contextlib.ExitStack() as stack:
-        predictor = open_predictor(stack, model, min_score, plugins=plugins or (), **loading)
+    with open_predictor(model, min_score, plugins=plugins or (), **loading) as predictor:
         copies = saving.plan_copies(sources, output)
-        progress = stack.enter_context(progress_bar())
-        saving.save_all(reported(predictor.stream(read_frames(copies))), copies, output)
+        with progress_bar() as progress:
+            saving.save_all(reported(predictor.stream(copies, report_error)), copies, output)
     results = output / saving.RESULTS if frames else None
     if frames:
         counts = ", ".join(f"{count} {name}" for name, count in objects.most_common())
