@@ -172,6 +172,18 @@ def test_a_module_that_returns_a_detectors_outputs_is_a_detector(workdir):
     assert found.boxes == pytest.approx(expected["boxes"].detach().numpy(), abs=0.01)
 
 
+def test_a_forward_of_ones_own_that_runs_torchvisions_steps_is_refused_by_name(workdir):
+    class Mine(detection.MaskRCNN):
+        def forward(self, images):
+            return super().forward(list(images))[0]["boxes"]
+
+    model = tiny()
+    model.__class__ = Mine
+    with pytest.raises(opgraft.ArgumentError, match=r"the model \(Mine\): it overrides `forward"):
+        opgraft.export(model, photos(1, 60, 80), "m.onnx")
+    assert not model.rpn._forward_pre_hooks
+
+
 @pytest.mark.stress
 def test_a_module_around_a_detector_keeps_dynamic_sizes(workdir):
     frames, sizes = (photos(2, 60, 80) * 255).byte(), {"frames": {0: "b", 2: "h", 3: "w"}}
