@@ -9,10 +9,11 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
+from opgraft.cli.options import flag
 from opgraft.cli.output import display, json_document
 from opgraft.cli.output.json_document import of_error, report
 from opgraft.runtime import interruption
@@ -20,7 +21,7 @@ from opgraft.support import files
 from opgraft.support.version import VERSION
 
 _COMMANDS = "demo export convert build predict evaluate run verify bench inspect doctor triton"
-_JSON = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+_JSON = flag("--json", "Print the report as JSON.")
 
 
 def _with_json(command: Callable[..., object]) -> Callable[..., None]:
@@ -33,10 +34,8 @@ def _with_json(command: Callable[..., object]) -> Callable[..., None]:
         report.update(result if isinstance(result, dict) else json_document.fields_of(result))
         raise typer.Exit(1 if "error" in report else 0)
 
-    flag = inspect.Parameter(
-        "json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON
-    )
-    parameters = [*inspect.signature(command).parameters.values(), flag]
+    json = inspect.Parameter("json", inspect.Parameter.KEYWORD_ONLY, default=_JSON, annotation=bool)
+    parameters = [*inspect.signature(command).parameters.values(), json]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return run
 
@@ -64,13 +63,8 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     context: typer.Context,
-    debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks and TensorRT's log.")
-    ] = False,
-    version: Annotated[
-        bool,
-        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
-    ] = False,
+    debug: bool = flag("--debug", "Show tracebacks and TensorRT's log."),
+    version: bool = flag("--version", "Show the version.", callback=_show_version, is_eager=True),
 ) -> None:
     group: Any = context.command
     display.use_flags(group.commands[context.invoked_subcommand].params)

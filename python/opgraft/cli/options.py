@@ -1,9 +1,9 @@
-"""Arguments that several commands share."""
+"""How a command declares its arguments, and those that several commands share."""
 
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import typer
 
@@ -14,112 +14,94 @@ if TYPE_CHECKING:
     from opgraft.engine.profiles import Profile
 
 T = TypeVar("T")
+Device = Literal["auto", "cpu", "cuda", "tensorrt"]
 
 
-def checked(read: Callable[[Any], T], value: object, flag: str) -> T:
+def checked(read: Callable[[Any], T], value: object, name: str) -> T:
     """Make a value that cannot be read a usage error, before any work is done."""
     try:
         return read(value)
     except ArgumentError as error:
-        raise typer.BadParameter(str(error), param_hint=flag) from None
+        raise typer.BadParameter(str(error), param_hint=name) from None
 
 
-def _checked_by(read: Callable[[Any], object], flag: str) -> Callable[[str | None], str | None]:
-    return lambda text: text if checked(read, text, flag) else None
+def _checked_by(read: Callable[[Any], object], name: str) -> Callable[[str | None], str | None]:
+    return lambda text: text if checked(read, text, name) else None
 
 
-def output(metavar: str, text: str) -> Any:
-    return typer.Option("--output", "-o", metavar=metavar, help=text)
+def argument(metavar: str, text: str, default: object = ...) -> Any:
+    return typer.Argument(default, metavar=metavar, help=text)
 
 
-def inputs(metavar: str, text: str) -> Any:
-    return typer.Option("--inputs", "-i", metavar=metavar, help=text)
+def option(
+    text: str, metavar: str | None = None, *names: str, default: object = None, **settings: Any
+) -> Any:
+    """Without `names`, it is named after its parameter. A default of `...` makes it required."""
+    return typer.Option(default, *names, metavar=metavar, help=text, **settings)
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model or a TensorRT engine.")]
-OnnxModel = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.")]
-Output = Annotated[Path, output("FILE", "Where to write the result.")]
-_INPUTS = inputs(
-    "FILE",
+def flag(name: str, text: str, **settings: Any) -> Any:
+    """An option that takes no value, and has no opposite that starts with --no."""
+    return typer.Option(False, name, help=text, **settings)
+
+
+def output(metavar: str, text: str, default: object = ...) -> Any:
+    return option(text, metavar, "--output", "-o", default=default)
+
+
+def inputs(metavar: str, text: str, default: object = None) -> Any:
+    return option(text, metavar, "--inputs", "-i", default=default)
+
+
+MODEL = argument("MODEL", "An ONNX model or a TensorRT engine.")
+ONNX_MODEL = argument("MODEL", "An ONNX model.")
+OUTPUT = output("FILE", "Where to write the result.")
+_INPUT_FILES = (
     "An .npz or .npy file, an image, or a folder of them. For several inputs, repeat it as "
-    "NAME=FILE.",
+    "NAME=FILE."
 )
-Inputs = Annotated[list[str] | None, _INPUTS]
-RequiredInputs = Annotated[list[str], _INPUTS]
-Normalize = Annotated[
-    str | None,
-    typer.Option(
-        metavar="MEAN:STD",
-        callback=_checked_by(read_normalize, "--normalize"),
-        help="Scale images, whose values are otherwise from 0 to 1: imagenet, or numbers such as "
-        "0.5:0.5 or 0.48,0.46,0.41:0.27,0.26,0.28.",
-    ),
-]
-Resize = Annotated[
-    str | None,
-    typer.Option(
-        metavar="HEIGHTxWIDTH",
-        callback=_checked_by(read_resize, "--resize"),
-        help="The size for images where the model leaves it open. Default: their own.",
-    ),
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="NAME=MIN:OPT:MAX",
-        help="An input's shape, such as x=1x3x224x224, or its smallest, usual and largest shapes, "
-        "such as x=1x16:8x16:32x16. Repeat it for each input, or write a=2x3,b=2x3 or a:2x3,b:2x3. "
-        "Naming an input again adds another profile, or in bench another size.",
-    ),
-]
-Ranges = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--range",
-        metavar="NAME=LOW:HIGH",
-        help="The lowest and highest value of a generated input, such as x=0:255. Repeat it for "
-        "each input.",
-    ),
-]
-Device = Annotated[
-    Literal["auto", "cpu", "cuda", "tensorrt"],
-    typer.Option(
-        help="Where ONNX Runtime runs an ONNX model. auto is cuda if there is a GPU and "
-        "onnxruntime-gpu is installed, and otherwise cpu. An engine always runs on the GPU."
-    ),
-]
-Threads = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="How many CPU threads ONNX Runtime uses.")
-]
-Plugins = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--plugin",
-        metavar="LIBRARY",
-        help="Your own operators' library, for ONNX Runtime or TensorRT. Repeat it for several.",
-    ),
-]
-HostCode = Annotated[
-    bool,
-    typer.Option("--allow-host-code", help="Run code stored in the engine. Only if you trust it."),
-]
-Classes = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="A detector's classes: a list, a COCO file, or cat,dog."),
-]
-Tolerance = Annotated[
-    float | None,
-    typer.Option(min=0, help="The relative error to allow. Default: one that suits the precision."),
-]
-KeepFp32 = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--keep-fp32",
-        metavar="PATTERN",
-        help="Leave the nodes of this name, type or PyTorch module in float32. * is a wildcard.",
-    ),
-]
+INPUTS = inputs("FILE", _INPUT_FILES)
+REQUIRED_INPUTS = inputs("FILE", _INPUT_FILES, default=...)
+NORMALIZE = option(
+    "Scale images, whose values are otherwise from 0 to 1: imagenet, or numbers such as "
+    "0.5:0.5 or 0.48,0.46,0.41:0.27,0.26,0.28.",
+    "MEAN:STD",
+    callback=_checked_by(read_normalize, "--normalize"),
+)
+RESIZE = option(
+    "The size for images where the model leaves it open. Default: their own.",
+    "HEIGHTxWIDTH",
+    callback=_checked_by(read_resize, "--resize"),
+)
+SHAPES = option(
+    "An input's shape, such as x=1x3x224x224, or its smallest, usual and largest shapes, "
+    "such as x=1x16:8x16:32x16. Repeat it for each input, or write a=2x3,b=2x3 or a:2x3,b:2x3. "
+    "Naming an input again adds another profile, or in bench another size.",
+    "NAME=MIN:OPT:MAX",
+    "--shape",
+)
+RANGES = option(
+    "The lowest and highest value of a generated input, such as x=0:255. Repeat it for each input.",
+    "NAME=LOW:HIGH",
+    "--range",
+)
+DEVICE = option(
+    "Where ONNX Runtime runs an ONNX model. auto is cuda if there is a GPU and "
+    "onnxruntime-gpu is installed, and otherwise cpu. An engine always runs on the GPU.",
+    default="auto",
+)
+THREADS = option("How many CPU threads ONNX Runtime uses.", "N", min=1)
+PLUGINS = option(
+    "Your own operators' library, for ONNX Runtime or TensorRT. Repeat it for several.",
+    "LIBRARY",
+    "--plugin",
+)
+HOST_CODE = flag("--allow-host-code", "Run code stored in the engine. Only if you trust it.")
+CLASSES = option("A detector's classes: a list, a COCO file, or cat,dog.", "FILE")
+TOLERANCE = option("The relative error to allow. Default: one that suits the precision.", min=0)
+KEEP_FP32 = option(
+    "Leave the nodes of this name, type or PyTorch module in float32. * is a wildcard.", "PATTERN"
+)
 
 
 def passed_to(function: Callable[..., object], context: typer.Context) -> dict[str, Any]:

@@ -3,49 +3,34 @@
 import functools
 import math
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from opgraft.cli import options
+from opgraft.cli.options import argument, flag, option
 from opgraft.cli.output.display import note, progress_bar, with_flags
 
 
 def bench(
     context: typer.Context,
-    models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="ONNX models or engines to compare.")
-    ],
-    inputs: options.Inputs = None,
-    shapes: options.Shapes = None,
-    seconds: Annotated[
-        float | None,
-        typer.Option(min=0, max=3600, help="How long to time each model at each size. Default: 2."),
-    ] = None,
-    runs: Annotated[
-        int | None, typer.Option(min=1, max=1_000_000, help="Time this many runs instead.")
-    ] = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Also draw the results, as .png, .svg or .pdf.")
-    ] = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    plugins: options.Plugins = None,
-    allow_host_code: options.HostCode = False,
-    cuda_graph: Annotated[
-        bool, typer.Option("--cuda-graph", help="Capture each model once, and replay it.")
-    ] = False,
-    ranges: options.Ranges = None,
-    normalize: options.Normalize = None,
-    resize: options.Resize = None,
-    layers: Annotated[
-        bool,
-        typer.Option("--layers", help="Also give the time per node, operator and PyTorch module."),
-    ] = False,
-    trace: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.json", help="Write a timeline for Perfetto. Implies --layers."),
-    ] = None,
+    models: list[Path] = argument("MODEL...", "ONNX models or engines to compare."),
+    inputs: list[str] | None = options.INPUTS,
+    shapes: list[str] | None = options.SHAPES,
+    seconds: float | None = option(
+        "How long to time each model at each size. Default: 2.", min=0, max=3600
+    ),
+    runs: int | None = option("Time this many runs instead.", min=1, max=1_000_000),
+    plot: Path | None = option("Also draw the results, as .png, .svg or .pdf."),
+    device: options.Device = options.DEVICE,
+    threads: int | None = options.THREADS,
+    plugins: list[Path] | None = options.PLUGINS,
+    allow_host_code: bool = options.HOST_CODE,
+    cuda_graph: bool = flag("--cuda-graph", "Capture each model once, and replay it."),
+    ranges: list[str] | None = options.RANGES,
+    normalize: str | None = options.NORMALIZE,
+    resize: str | None = options.RESIZE,
+    layers: bool = flag("--layers", "Also give the time per node, operator and PyTorch module."),
+    trace: Path | None = option("Write a timeline for Perfetto. Implies --layers.", "FILE.json"),
 ) -> object:
     """Measure warm latency and throughput, and find out where the time goes."""
     sizes, ends = options.read_shapes(shapes), options.read_ranges(ranges)

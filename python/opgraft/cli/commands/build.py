@@ -1,52 +1,35 @@
 """`opgraft build`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import typer
 
 from opgraft.cli import options
+from opgraft.cli.options import flag, option
 from opgraft.cli.output.display import progress_bar, say
 
 
 def build(
     context: typer.Context,
-    onnx_path: options.OnnxModel,
-    engine_path: options.Output,
-    shapes: options.Shapes = None,
-    backend: Annotated[
-        Literal["auto", "tensorrt", "rtx"], typer.Option(help="rtx needs no GPU.")
-    ] = "auto",
-    workspace: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Limit scratch memory, such as 2G.")
-    ] = None,
-    optimization_level: Annotated[
-        int | None, typer.Option(min=0, max=5, help="0 builds quickest.")
-    ] = None,
-    timing_cache: Annotated[
-        Path | None, typer.Option(help="A file that makes later builds quicker.")
-    ] = None,
-    tf32: Annotated[bool, typer.Option(help="Let float32 products round to 10 bits.")] = True,
-    hardware_compatible: Annotated[
-        bool, typer.Option("--hardware-compatible", help="Run on any GPU from Ampere on.")
-    ] = False,
-    version_compatible: Annotated[
-        bool, typer.Option("--version-compatible", help="Run on later TensorRT versions.")
-    ] = False,
-    plugins: options.Plugins = None,
-    allow_standard: Annotated[
-        bool,
-        typer.Option("--allow-standard", help="Accept a standard form in place of our plugin."),
-    ] = False,
-    layer_details: Annotated[
-        bool,
-        typer.Option(
-            "--layer-details", help="Keep each layer's nodes and shapes, for bench --layers."
-        ),
-    ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Build even if the engine is up to date.")
-    ] = False,
+    onnx_path: Path = options.ONNX_MODEL,
+    engine_path: Path = options.OUTPUT,
+    shapes: list[str] | None = options.SHAPES,
+    backend: Literal["auto", "tensorrt", "rtx"] = option("rtx needs no GPU.", default="auto"),
+    workspace: str | None = option("Limit scratch memory, such as 2G.", "SIZE"),
+    optimization_level: int | None = option("0 builds quickest.", min=0, max=5),
+    timing_cache: Path | None = option("A file that makes later builds quicker."),
+    tf32: bool = option("Let float32 products round to 10 bits.", default=True),
+    hardware_compatible: bool = flag("--hardware-compatible", "Run on any GPU from Ampere on."),
+    version_compatible: bool = flag("--version-compatible", "Run on later TensorRT versions."),
+    plugins: list[Path] | None = options.PLUGINS,
+    allow_standard: bool = flag(
+        "--allow-standard", "Accept a standard form in place of our plugin."
+    ),
+    layer_details: bool = flag(
+        "--layer-details", "Keep each layer's nodes and shapes, for bench --layers."
+    ),
+    force: bool = flag("--force", "Build even if the engine is up to date."),
 ) -> object:
     """Build a TensorRT engine, with a manifest beside it, unless it is up to date."""
     from opgraft.engine.backend import TITLES

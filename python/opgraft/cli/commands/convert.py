@@ -1,11 +1,12 @@
 """`opgraft convert`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import typer
 
 from opgraft.cli import options
+from opgraft.cli.options import argument, flag, option
 from opgraft.cli.output.display import check_summary, progress_bar, say
 
 
@@ -21,77 +22,48 @@ def _sort_out(model: Path, outputs: list[str], further: list[str]) -> tuple[Path
 
 def convert(
     context: typer.Context,
-    model: options.OnnxModel,
-    path: options.Output,
-    precision: Annotated[
-        Literal["fp32", "fp16", "bf16", "int8"] | None,
-        typer.Option(help="Put this precision into the graph. int8 is calibrated on --inputs."),
-    ] = None,
-    ops: Annotated[
-        Literal["standard", "custom"] | None,
-        typer.Option(help="standard: inline our nodes. custom: make ONNX's ThresholdedRelu ours."),
-    ] = None,
-    fp16_io: Annotated[
-        bool, typer.Option("--fp16-io", help="Let inputs and outputs be float16 too.")
-    ] = False,
-    inputs: options.Inputs = None,
-    verify: Annotated[bool, typer.Option(help="Compare the result with its source.")] = True,
-    tolerance: options.Tolerance = None,
-    keep_fp32: options.KeepFp32 = None,
-    min_cosine: Annotated[
-        float | None,
-        typer.Option(
-            min=0,
-            max=1,
-            help="For int8: leave layers in float32 until the results on held-out inputs have this "
-            "cosine similarity with the source's. The default is 0.99.",
-        ),
-    ] = None,
-    outputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--outputs",
-            metavar="NAME...",
-            help="Cut the model at these values or nodes, which become its outputs.",
-        ),
-    ] = None,
-    fold: Annotated[
-        bool, typer.Option("--fold", help="Replace the nodes that compute constants with those.")
-    ] = False,
-    normalize: options.Normalize = None,
-    resize: options.Resize = None,
-    plugins: options.Plugins = None,
-    target: Annotated[
-        Literal["cpu"] | None, typer.Option(help="Write the graph that `load` runs on a CPU.")
-    ] = None,
-    annotations: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="COCO annotations, on which a detector must keep its AP."
-        ),
-    ] = None,
-    images: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="The annotated images. Default: --inputs.")
-    ] = None,
-    max_drop: Annotated[
-        float | None, typer.Option(metavar="AP", help="The AP that may be lost. Default: 0.01.")
-    ] = None,
-    detector: Annotated[
-        Literal["yolo"] | None,
-        typer.Option(help="Add letterboxing, decoding and NMS to a network with a raw YOLO head."),
-    ] = None,
-    classes: options.Classes = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--arg",
-            metavar="NAME=VALUE",
-            help="For --detector: score_thresh, nms_thresh, detections_per_img, size, boxes_axis.",
-        ),
-    ] = None,
-    further: Annotated[
-        list[str] | None, typer.Argument(metavar="NAME", help="Further names after --outputs.")
-    ] = None,
+    model: Path = options.ONNX_MODEL,
+    path: Path = options.OUTPUT,
+    precision: Literal["fp32", "fp16", "bf16", "int8"] | None = option(
+        "Put this precision into the graph. int8 is calibrated on --inputs."
+    ),
+    ops: Literal["standard", "custom"] | None = option(
+        "standard: inline our nodes. custom: make ONNX's ThresholdedRelu ours."
+    ),
+    fp16_io: bool = flag("--fp16-io", "Let inputs and outputs be float16 too."),
+    inputs: list[str] | None = options.INPUTS,
+    verify: bool = option("Compare the result with its source.", default=True),
+    tolerance: float | None = options.TOLERANCE,
+    keep_fp32: list[str] | None = options.KEEP_FP32,
+    min_cosine: float | None = option(
+        "For int8: leave layers in float32 until the results on held-out inputs have this "
+        "cosine similarity with the source's. The default is 0.99.",
+        min=0,
+        max=1,
+    ),
+    outputs: list[str] | None = option(
+        "Cut the model at these values or nodes, which become its outputs.", "NAME...", "--outputs"
+    ),
+    fold: bool = flag("--fold", "Replace the nodes that compute constants with those."),
+    normalize: str | None = options.NORMALIZE,
+    resize: str | None = options.RESIZE,
+    plugins: list[Path] | None = options.PLUGINS,
+    target: Literal["cpu"] | None = option("Write the graph that `load` runs on a CPU."),
+    annotations: Path | None = option(
+        "COCO annotations, on which a detector must keep its AP.", "FILE"
+    ),
+    images: Path | None = option("The annotated images. Default: --inputs.", "FOLDER"),
+    max_drop: float | None = option("The AP that may be lost. Default: 0.01.", "AP"),
+    detector: Literal["yolo"] | None = option(
+        "Add letterboxing, decoding and NMS to a network with a raw YOLO head."
+    ),
+    classes: str | None = options.CLASSES,
+    settings: list[str] | None = option(
+        "For --detector: score_thresh, nms_thresh, detections_per_img, size, boxes_axis.",
+        "NAME=VALUE",
+        "--arg",
+    ),
+    further: list[str] | None = argument("NAME", "Further names after --outputs.", default=None),
 ) -> object:
     """Change an ONNX model's precision or operators, cut or fold it, and check the result."""
     if not (precision or ops or outputs or fold or target or detector):

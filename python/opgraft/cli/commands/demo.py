@@ -1,7 +1,6 @@
 """`opgraft demo`."""
 
 from pathlib import Path
-from typing import Annotated
 
 from opgraft.cli import options
 from opgraft.cli.output.display import note, table
@@ -10,13 +9,10 @@ from opgraft.errors import MismatchError
 
 
 def demo(
-    inputs: Annotated[
-        Path | None,
-        options.inputs(
-            "FILE", "An .npz file of MaskTarget's four inputs, to try only the operators on."
-        ),
-    ] = None,
-    output: Annotated[Path, options.output("FOLDER", "The folder to write into.")] = Path("out"),
+    inputs: Path | None = options.inputs(
+        "FILE", "An .npz file of MaskTarget's four inputs, to try only the operators on."
+    ),
+    output: Path = options.output("FOLDER", "The folder to write into.", default=Path("out")),
 ) -> object:
     """Try our operators and a small trained detector, with no PyTorch and no download."""
     from opgraft.demo.steps import run_demo

@@ -1,24 +1,18 @@
 """`opgraft doctor`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
+from opgraft.cli.options import option
 from opgraft.cli.output.display import say, table
 from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import DependencyError
 
 
 def doctor(
-    pins: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="A file of versions that must be installed, like docker/pins.env. "
-            "Default: $OPGRAFT_PINS.",
-        ),
-    ] = None,
+    pins: Path | None = option(
+        "A file of versions that must be installed, like docker/pins.env. Default: $OPGRAFT_PINS.",
+        "FILE",
+    ),
 ) -> object:
     """Check the installation, and give the fix for each mismatch."""
     from opgraft.doctor.report import diagnose

@@ -4,11 +4,12 @@ import functools
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from opgraft.cli import options
+from opgraft.cli.options import argument, option
 from opgraft.cli.output.display import formatted, progress_bar, say, table
 from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import MismatchError
@@ -40,30 +41,19 @@ def _show(models: list[Path], found: list[Any]) -> None:
 
 
 def evaluate(
-    models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="Detectors: ONNX files or engines.")
-    ],
-    annotations: Annotated[Path, typer.Option(metavar="FILE", help="A COCO annotation file.")],
-    images: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder of its images.")],
-    max_drop: Annotated[
-        float | None,
-        typer.Option(
-            min=0,
-            max=1,
-            metavar="AP",
-            help="Fail if a later model has this much less than the first.",
-        ),
-    ] = None,
-    results: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="Save COCO's result file. Later models add -2, -3 to its name."
-        ),
-    ] = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    plugins: options.Plugins = None,
-    allow_host_code: options.HostCode = False,
+    models: list[Path] = argument("MODEL...", "Detectors: ONNX files or engines."),
+    annotations: Path = option("A COCO annotation file.", "FILE", default=...),
+    images: Path = option("The folder of its images.", "FOLDER", default=...),
+    max_drop: float | None = option(
+        "Fail if a later model has this much less than the first.", "AP", min=0, max=1
+    ),
+    results: Path | None = option(
+        "Save COCO's result file. Later models add -2, -3 to its name.", "FILE"
+    ),
+    device: options.Device = options.DEVICE,
+    threads: int | None = options.THREADS,
+    plugins: list[Path] | None = options.PLUGINS,
+    allow_host_code: bool = options.HOST_CODE,
 ) -> object:
     """Measure the average precision of detectors on annotated images."""
     if max_drop is not None and (len(models) < 2 or math.isnan(max_drop)):

@@ -1,61 +1,48 @@
 """`opgraft export`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import typer
 
 from opgraft.cli import options
+from opgraft.cli.options import argument, option
 from opgraft.cli.output.display import check_summary, progress_bar, say, table
 
 
 def export(
     context: typer.Context,
-    factory: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="A detector as torchvision:NAME, hf:NAME or hf:FOLDER. Or a function as "
-            "FILE.py:FACTORY or package.module:FACTORY. It returns (module, "
-            "example_inputs), which dynamic_shapes and check_inputs may follow, or a dict that "
-            "may also hold translations, standard_forms and opset.",
-        ),
-    ],
-    output: options.Output,
-    checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Your weights for torchvision:NAME.")
-    ] = None,
-    classes: options.Classes = None,
-    inputs: Annotated[
-        list[Path] | None,
-        options.inputs(
-            "PHOTOS",
-            "A photograph or a folder to check a detector on. Default: sample photographs.",
-        ),
-    ] = None,
-    arguments: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--arg",
-            metavar="NAME=VALUE",
-            help="A detector's setting or a factory's argument, such as min_size=600. Repeatable.",
-        ),
-    ] = None,
-    opset: Annotated[
-        int | None,
-        typer.Option(help="The version of ONNX's operators, from 11. Default: 18, or 22 for bf16."),
-    ] = None,
-    precision: Annotated[
-        Literal["fp32", "fp16", "bf16"],
-        typer.Option(help="fp16 and bf16 keep float32 inputs and outputs."),
-    ] = "fp32",
-    verify: Annotated[bool, typer.Option(help="Compare the file with the module.")] = True,
-    tolerance: options.Tolerance = None,
-    keep_fp32: options.KeepFp32 = None,
-    store_images: Annotated[
-        bool, typer.Option(help="Keep a detector's example images in the file, for verify.")
-    ] = False,
-    plugins: options.Plugins = None,
+    factory: str = argument(
+        "MODEL",
+        "A detector as torchvision:NAME, hf:NAME or hf:FOLDER. Or a function as "
+        "FILE.py:FACTORY or package.module:FACTORY. It returns (module, "
+        "example_inputs), which dynamic_shapes and check_inputs may follow, or a dict that "
+        "may also hold translations, standard_forms and opset.",
+    ),
+    output: Path = options.OUTPUT,
+    checkpoint: Path | None = option("Your weights for torchvision:NAME.", "FILE"),
+    classes: str | None = options.CLASSES,
+    inputs: list[Path] | None = options.inputs(
+        "PHOTOS", "A photograph or a folder to check a detector on. Default: sample photographs."
+    ),
+    arguments: list[str] | None = option(
+        "A detector's setting or a factory's argument, such as min_size=600. Repeatable.",
+        "NAME=VALUE",
+        "--arg",
+    ),
+    opset: int | None = option(
+        "The version of ONNX's operators, from 11. Default: 18, or 22 for bf16."
+    ),
+    precision: Literal["fp32", "fp16", "bf16"] = option(
+        "fp16 and bf16 keep float32 inputs and outputs.", default="fp32"
+    ),
+    verify: bool = option("Compare the file with the module.", default=True),
+    tolerance: float | None = options.TOLERANCE,
+    keep_fp32: list[str] | None = options.KEEP_FP32,
+    store_images: bool = option(
+        "Keep a detector's example images in the file, for verify.", default=False
+    ),
+    plugins: list[Path] | None = options.PLUGINS,
 ) -> object:
     """Export a detector or any PyTorch module to ONNX, and check it."""
     path, _, name = factory.rpartition(":")

@@ -1,11 +1,12 @@
 """`opgraft inspect`."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
-import typer
 from rich import filesize
 
 from opgraft.cli import options
+from opgraft.cli.options import flag
 from opgraft.cli.output.display import note, say, table
 
 _ROLES = {"inputs": "input", "defaults": "input with a default", "outputs": "output"}
@@ -48,12 +49,10 @@ def _detector(record: dict[str, Any]) -> dict[str, object]:
 
 
 def inspect(
-    model: options.Model,
-    layers: Annotated[
-        bool, typer.Option("--layers", help="Also list every node, with its types and shapes.")
-    ] = False,
-    plugins: options.Plugins = None,
-    allow_host_code: options.HostCode = False,
+    model: Path = options.MODEL,
+    layers: bool = flag("--layers", "Also list every node, with its types and shapes."),
+    plugins: list[Path] | None = options.PLUGINS,
+    allow_host_code: bool = options.HOST_CODE,
 ) -> object:
     """Show a model's tensors, operators, weights and opsets, or an engine's manifest."""
     from opgraft.doctor import inspection

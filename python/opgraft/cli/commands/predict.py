@@ -3,29 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from opgraft.cli import options
+from opgraft.cli.options import argument, option
 from opgraft.cli.output.display import progress_bar, say
 from opgraft.cli.output.json_document import Failure, fail, of_error
 from opgraft.errors import OpgraftError
 
 
 def predict(
-    model: options.Model,
-    sources: Annotated[
-        list[Path], typer.Argument(metavar="SOURCE...", help="Images, videos or folders of them.")
-    ],
-    output: Annotated[
-        Path, options.output("FOLDER", "Where to write results.jsonl and the copies.")
-    ],
-    min_score: Annotated[float, typer.Option(min=0, max=1, help="The lowest score to keep.")] = 0.5,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    plugins: options.Plugins = None,
-    allow_host_code: options.HostCode = False,
+    model: Path = options.MODEL,
+    sources: list[Path] = argument("SOURCE...", "Images, videos or folders of them."),
+    output: Path = options.output("FOLDER", "Where to write results.jsonl and the copies."),
+    min_score: float = option("The lowest score to keep.", default=0.5, min=0, max=1),
+    device: options.Device = options.DEVICE,
+    threads: int | None = options.THREADS,
+    plugins: list[Path] | None = options.PLUGINS,
+    allow_host_code: bool = options.HOST_CODE,
 ) -> object:
     """Find objects in images and videos, and draw them on a copy of each."""
     from opgraft.detection import saving

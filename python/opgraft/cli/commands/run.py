@@ -1,7 +1,6 @@
 """`opgraft run`."""
 
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
@@ -13,17 +12,17 @@ from opgraft.errors import about
 
 def run(
     context: typer.Context,
-    model: options.Model,
-    inputs: options.RequiredInputs,
-    output: Annotated[
-        Path, options.output("PATH", "Where to save: an .npz file, or a folder for many runs.")
-    ],
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    plugins: options.Plugins = None,
-    allow_host_code: options.HostCode = False,
-    normalize: options.Normalize = None,
-    resize: options.Resize = None,
+    model: Path = options.MODEL,
+    inputs: list[str] = options.REQUIRED_INPUTS,
+    output: Path = options.output(
+        "PATH", "Where to save: an .npz file, or a folder for many runs."
+    ),
+    device: options.Device = options.DEVICE,
+    threads: int | None = options.THREADS,
+    plugins: list[Path] | None = options.PLUGINS,
+    allow_host_code: bool = options.HOST_CODE,
+    normalize: str | None = options.NORMALIZE,
+    resize: str | None = options.RESIZE,
 ) -> object:
     """Run a model on NumPy files or images, and save its results."""
     from opgraft.inputs.results import result_paths, run_samples

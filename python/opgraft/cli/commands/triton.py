@@ -1,36 +1,32 @@
 """`opgraft triton`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import typer
 
 from opgraft.cli import options
+from opgraft.cli.options import option
 from opgraft.cli.output.display import note, say
 
 
 def triton(
     context: typer.Context,
-    model: options.Model,
-    repository: Annotated[Path, options.output("REPOSITORY", "The model repository.")],
-    name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
-    model_version: Annotated[int, typer.Option(min=1, help="The version folder to write.")] = 1,
-    max_batch_size: Annotated[
-        int | None,
-        typer.Option(min=0, help="0 turns batching off. Default: on if rows prove independent."),
-    ] = None,
-    image: Annotated[
-        str | None, typer.Option(help="The server image for the printed command.")
-    ] = None,
-    plugins: options.Plugins = None,
-    target: Annotated[
-        Literal["cpu", "gpu"] | None,
-        typer.Option(help="cpu: for a server without a GPU, with the graph that is fastest there."),
-    ] = None,
-    inputs: Annotated[
-        list[str] | None,
-        options.inputs("PHOTOS", "Photographs on which to test a detector's batches."),
-    ] = None,
+    model: Path = options.MODEL,
+    repository: Path = options.output("REPOSITORY", "The model repository."),
+    name: str | None = option("The model's name. Default: the file's."),
+    model_version: int = option("The version folder to write.", default=1, min=1),
+    max_batch_size: int | None = option(
+        "0 turns batching off. Default: on if rows prove independent.", min=0
+    ),
+    image: str | None = option("The server image for the printed command."),
+    plugins: list[Path] | None = options.PLUGINS,
+    target: Literal["cpu", "gpu"] | None = option(
+        "cpu: for a server without a GPU, with the graph that is fastest there."
+    ),
+    inputs: list[str] | None = options.inputs(
+        "PHOTOS", "Photographs on which to test a detector's batches."
+    ),
 ) -> object:
     """Write a model repository for Triton Inference Server."""
     from opgraft.triton.repository import write_repository

@@ -1,11 +1,12 @@
 """`opgraft verify`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from opgraft.cli import options
+from opgraft.cli.options import flag, option
 from opgraft.cli.output.display import ROUNDINGS, comparison_table, note, progress_bar, say, table
 from opgraft.cli.output.json_document import Failure, fail
 from opgraft.errors import MismatchError
@@ -55,43 +56,29 @@ def _show(report: "Report") -> None:
 
 def verify(
     context: typer.Context,
-    model: options.Model,
-    inputs: options.Inputs = None,
-    expect: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="PATH", help="Compare with the results that `run` saved: a file, or a folder."
-        ),
-    ] = None,
-    against: Annotated[
-        Path | None, typer.Option(metavar="OTHER", help="Compare with this other model or engine.")
-    ] = None,
-    normalize: options.Normalize = None,
-    resize: options.Resize = None,
-    shapes: options.Shapes = None,
-    ranges: options.Ranges = None,
-    device: options.Device = "auto",
-    onnx_path: Annotated[
-        Path | None,
-        typer.Option(
-            "--onnx",
-            metavar="FILE",
-            help="The model that an engine was built from, or a converted model's original.",
-        ),
-    ] = None,
-    tolerance: options.Tolerance = None,
-    plugins: options.Plugins = None,
-    allow_host_code: options.HostCode = False,
-    layers: Annotated[
-        bool,
-        typer.Option(
-            "--layers", help="Compare every node's result. An engine is built again for that."
-        ),
-    ] = False,
-    plot: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Draw the error along the graph, as .png, .svg or .pdf."),
-    ] = None,
+    model: Path = options.MODEL,
+    inputs: list[str] | None = options.INPUTS,
+    expect: Path | None = option(
+        "Compare with the results that `run` saved: a file, or a folder.", "PATH"
+    ),
+    against: Path | None = option("Compare with this other model or engine.", "OTHER"),
+    normalize: str | None = options.NORMALIZE,
+    resize: str | None = options.RESIZE,
+    shapes: list[str] | None = options.SHAPES,
+    ranges: list[str] | None = options.RANGES,
+    device: options.Device = options.DEVICE,
+    onnx_path: Path | None = option(
+        "The model that an engine was built from, or a converted model's original.",
+        "FILE",
+        "--onnx",
+    ),
+    tolerance: float | None = options.TOLERANCE,
+    plugins: list[Path] | None = options.PLUGINS,
+    allow_host_code: bool = options.HOST_CODE,
+    layers: bool = flag(
+        "--layers", "Compare every node's result. An engine is built again for that."
+    ),
+    plot: Path | None = option("Draw the error along the graph, as .png, .svg or .pdf.", "FILE"),
 ) -> object:
     """Compare a model or an engine with a reference, and show the worst errors.
 
