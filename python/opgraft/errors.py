@@ -55,8 +55,8 @@ class OpgraftWarning(UserWarning):
     """Something was done differently than asked, and the result is still right."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, OpgraftWarning, stacklevel=3)
+def warn(message: str, stacklevel: int = 3) -> None:
+    warnings.warn(message, OpgraftWarning, stacklevel=stacklevel)
 
 
 def reworded(error: OpgraftError, message: str) -> OpgraftError:
@@ -76,6 +76,12 @@ def choices(given: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(given), names, n=1)
     guess = f"did you mean {close[0]!r}? " if close else ""
     return f"{guess}The choices are: {', '.join(names) or 'none'}"
+
+
+def check_choice(problem: str, given: object, known: Iterable[str]) -> None:
+    """Refuse a name that is not known. `problem` starts the message, as "unknown device" does."""
+    if given not in (names := list(known)):
+        raise ArgumentError(f"{problem} {given!r}; {choices(given, names)}")
 
 
 def require(module: str, remedy: str) -> ModuleType:

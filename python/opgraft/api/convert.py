@@ -1,7 +1,6 @@
 """`opgraft convert`: changes a model's precision, operators or extent, and checks the result."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +17,7 @@ from opgraft.detection.evaluation import Dataset
 from opgraft.detection.export import yolo
 from opgraft.detection.inputs import input_source
 from opgraft.detection.matching import comparator_for
-from opgraft.errors import ArgumentError, FileError, OpgraftError, OpgraftWarning, RunError, choices
+from opgraft.errors import ArgumentError, FileError, OpgraftError, RunError, check_choice, warn
 from opgraft.inputs.images.options import Normalize, Resize, refuse_without_images
 from opgraft.inputs.samples import Inputs, Samples
 from opgraft.onnx_model import editing
@@ -63,8 +62,8 @@ class ConvertedModel:
 
 
 def _check_choice(option: str, given: str | None, known: Sequence[str]) -> None:
-    if given is not None and given not in known:
-        raise ArgumentError(f"unknown {option} {given!r}; {choices(given, known)}")
+    if given is not None:
+        check_choice(f"unknown {option}", given, known)
 
 
 def _read_share(option: str, given: float | None, default: float) -> float:
@@ -255,7 +254,7 @@ def convert(
         inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0
         pipeline.save(path, {versioned.SOURCE_KEY: origin, IMAGES_KEY: None}, original)
     for note in (notes := pipeline.notes()):
-        warnings.warn(note, OpgraftWarning, stacklevel=3)
+        warn(note, stacklevel=4)
     return ConvertedModel(
         precisions.precision(pipeline.model),
         inlined,

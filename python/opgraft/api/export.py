@@ -1,8 +1,7 @@
 """`opgraft.export`: from a PyTorch module to a checked ONNX file."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,15 +13,9 @@ from opgraft.conversion.kept_fp32 import KeptNode, read_patterns
 from opgraft.conversion.pipeline import Pipeline
 from opgraft.detection.export import recipe as detectors
 from opgraft.detection.matching import comparator_for
-from opgraft.errors import (
-    ArgumentError,
-    FileError,
-    MissingKernelError,
-    OpgraftError,
-    OpgraftWarning,
-    choices,
-)
+from opgraft.errors import ArgumentError, check_choice, warn
 from opgraft.exporter.custom_ops.user_operators import UserOperators, implemented
+from opgraft.exporter.errors import naming_unusual_types
 from opgraft.exporter.module.example import unwrapped
 from opgraft.exporter.module.reference import Reference, evaluating, exclusive
 from opgraft.exporter.pipeline import ExportRecipe, ModuleRecipe, check_against_module
@@ -58,25 +51,6 @@ class Export:
     replaced: list[str] = field(default_factory=list)  # torchvision's operators that became ours
 
 
-@contextlib.contextmanager
-def _naming_unusual_types(traced: set[ir.DataType | None]) -> Iterator[None]:
-    """ONNX Runtime lacks many operators in these types, and says so in its own terms."""
-    try:
-        yield
-    except (ArgumentError, FileError):
-        raise
-    except OpgraftError as error:
-        lacks_kernel = MissingKernelError in map(type, (error, error.__cause__))
-        name = "bfloat16" if ir.DataType.BFLOAT16 in traced else "float64"
-        if name == "float64" and not (lacks_kernel and ir.DataType.DOUBLE in traced):
-            raise
-        raise type(error)(
-            f"{error}\nThe module computes in {name}, which runtimes support only in part; export "
-            "module.float() on float32 inputs, with no torch.autocast and no casts to that type. "
-            'precision="fp16" then gives half precision'
-        ) from error
-
-
 def _pick_recipe(
     module: nn.Module | str, inputs: Any, dynamic_shapes: Any, checks: Any, store_images: bool
 ) -> ExportRecipe:
@@ -90,16 +64,6 @@ def _pick_recipe(
     if detectors.holds_detector(module):
         return detectors.HolderRecipe(module, inputs, dynamic_shapes, checks, store_images)
     return ModuleRecipe(module, inputs, dynamic_shapes, checks)
-
-
-def _check_precision(precision: str) -> None:
-    if precision == "int8":
-        raise ArgumentError(
-            "INT8 is calibrated on real inputs; export in fp32, and then run `opgraft convert "
-            "MODEL -o int8.onnx --precision int8 --inputs FOLDER`"
-        )
-    if precision not in (known := ("fp32", "fp16", "bf16")):
-        raise ArgumentError(f"unknown precision {precision!r}; {choices(precision, known)}")
 
 
 @files.job()
@@ -150,7 +114,12 @@ def export(
         store_images: keep copies of a detector's first four images in the file, so that `verify`
             and `convert` have images in which it finds something.
     """
-    _check_precision(precision)
+    if precision == "int8":
+        raise ArgumentError(
+            "INT8 is calibrated on real inputs; export in fp32, and then run `opgraft convert "
+            "MODEL -o int8.onnx --precision int8 --inputs FOLDER`"
+        )
+    check_choice("unknown precision", precision, ["fp32", "fp16", "bf16"])
     check_tolerance(tolerance)
     files.check_writable(path)
     patterns, progress = read_patterns(keep_fp32, precision), progress or (lambda *_: None)
@@ -176,7 +145,7 @@ def export(
             original = recipe.original or example
             reference = Reference(original, state, operators.symbolic, original is not example)
             tracer = Tracer(example, recipe.dimensions, reference, opset, operators)
-            stack.enter_context(_naming_unusual_types(tracer.types))
+            stack.enter_context(naming_unusual_types(tracer.types))
             draft = recipe.draft(tracer, make_judge, progress)
         notes = [*reference.notes, *sorted(operators.notes), *draft.notes]
         replaced, evaluate = tracer.replaced, reference.detached()
@@ -195,7 +164,7 @@ def export(
                 to_half(pipeline, precisions.BY_PRECISION[precision], patterns)
             pipeline.save(path)
     for note in (notes := [*pipeline.notes(), *notes]):
-        warnings.warn(note, OpgraftWarning, stacklevel=3)
+        warn(note, stacklevel=4)
     return Export(
         str(path),
         precisions.precision(pipeline.stored),

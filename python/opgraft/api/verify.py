@@ -1,7 +1,6 @@
 """`opgraft.verify`: holds a model to the best reference that there is, and says which that was."""
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from opgraft.detection.export import yolo
 from opgraft.detection.inputs import input_source
 from opgraft.detection.matching import comparator_for
 from opgraft.engine import profiles
-from opgraft.errors import ArgumentError, OpgraftWarning
+from opgraft.errors import ArgumentError, warn
 from opgraft.inputs.generated.values import Ranges
 from opgraft.inputs.images.options import Normalize, Resize, refuse_without_images
 from opgraft.inputs.samples import Inputs, Samples, Signature
@@ -169,5 +168,5 @@ def verify(
             check.run(on_conversion)
         report = check.report(layers)
     for note in report.warnings:
-        warnings.warn(note, OpgraftWarning, stacklevel=2)
+        warn(note)
     return report

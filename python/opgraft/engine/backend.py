@@ -17,11 +17,10 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.errors import (
-    ArgumentError,
     DependencyError,
     FileError,
     OpgraftError,
-    choices,
+    check_choice,
     install_extra,
     require,
     warn,
@@ -222,8 +221,7 @@ def _can_build(name: str) -> bool:
 
 def choose_builder(name: str, prefers_rtx: bool = False) -> Backend:
     """`auto` takes the preferred builder, by default full TensorRT, if it can work here."""
-    if name not in ("auto", *MODULES):
-        raise ArgumentError(f"unknown backend {name!r}; {choices(name, ['auto', *MODULES])}")
+    check_choice("unknown backend", name, ["auto", *MODULES])
     if name == "auto":
         installed = [candidate for candidate in MODULES if is_installed(candidate)]
         if not installed:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.errors import ArgumentError, choices
+from opgraft.errors import ArgumentError, check_choice
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.onnx_model.metadata.size_limits import Limits
@@ -192,8 +192,7 @@ def read_profiles(shapes: Shapes) -> list[Profile]:
 def check_names(names: Iterable[str], specs: Sequence[TensorSpec]) -> None:
     known = [spec.name for spec in specs]
     for name in names:
-        if name not in known:
-            raise ArgumentError(f"the model has no input {name!r}; {choices(name, known)}")
+        check_choice("the model has no input", name, known)
 
 
 def check_shared_dimensions(

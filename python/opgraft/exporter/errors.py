@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import onnx_ir as ir
 import torch
 
-from opgraft.errors import OpgraftError
+from opgraft.errors import ArgumentError, FileError, MissingKernelError, OpgraftError
 
 Frame = tuple[str, int | None]  # a file and a line
 
@@ -152,3 +153,22 @@ def export_error(error: Exception, program: torch.export.ExportedProgram | None)
         what += _place_in(program, named[1]) if named else ""
     known = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, first_line(error)))
     return OpgraftError(f"{what} ({cause}); {next(known, _USUAL_REMEDY)}")
+
+
+@contextlib.contextmanager
+def naming_unusual_types(traced: set[ir.DataType | None]) -> Iterator[None]:
+    """ONNX Runtime lacks many operators in these types, and says so in its own terms."""
+    try:
+        yield
+    except (ArgumentError, FileError):
+        raise
+    except OpgraftError as error:
+        lacks_kernel = MissingKernelError in map(type, (error, error.__cause__))
+        name = "bfloat16" if ir.DataType.BFLOAT16 in traced else "float64"
+        if name == "float64" and not (lacks_kernel and ir.DataType.DOUBLE in traced):
+            raise
+        raise type(error)(
+            f"{error}\nThe module computes in {name}, which runtimes support only in part; export "
+            "module.float() on float32 inputs, with no torch.autocast and no casts to that type. "
+            'precision="fp16" then gives half precision'
+        ) from error

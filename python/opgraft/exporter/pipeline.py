@@ -45,7 +45,7 @@ class ExportRecipe(Protocol):
     dimensions: Dimensions
     original: Example | None  # gives the expected results, if `example` itself is not to
 
-    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft: ...
+    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress) -> Draft: ...
 
 
 def _larger_example(tracer: Tracer) -> Trial | None:
@@ -99,7 +99,7 @@ class ModuleRecipe:
         self.metadata: dict[str, str] = {}  # for the graph, before it is first compared
         self._checks = checks
 
-    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft:
+    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress) -> Draft:
         example, dimensions, reference = self.example, self.dimensions, tracer.reference
         own = dimensions.sizes(example.tensors)
         checks = [(reference.example, own), *user_checks(tracer, self._checks)]

@@ -236,7 +236,7 @@ class SizeCheck:
         tracer: Tracer,
         traced: Traced,
         judge: Judge,
-        progress: Progress | None,
+        progress: Progress,
         make_inputs: Callable[[Sequence[Sequence[int]]], Iterator[list[Tensor]]] | None = None,
     ) -> None:
         """`make_inputs` gives inputs of given shapes. By default the example is cut or repeated."""
@@ -275,8 +275,7 @@ class SizeCheck:
             if not self._affordable(sizes) or cost > self._left or done >= _MOST_RUNS:
                 return Outcome.UNTRIED
             self._left -= cost
-            if self._progress:
-                self._progress(f"checking {label}", done, done + 1)
+            self._progress(f"checking {label}", done, done + 1)
             if (trial := self._trial(label, sizes)) is None:
                 self._outcomes[label] = Outcome.REFUSED
             else:

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from opgraft.engine.plan import is_engine, read_plan
-from opgraft.errors import ArgumentError, FileError, choices, warn
+from opgraft.errors import ArgumentError, FileError, check_choice, warn
 from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.io import serde, storage
 from opgraft.operators.base.calling import thread_count
@@ -59,8 +59,7 @@ def load(
     given: Any = path_or_model_proto
     if isinstance(given, dict) and "pickle_version" in given:
         return _unpickle(given)
-    if device not in DEVICES:
-        raise ArgumentError(f"unknown device {device!r}; {choices(device, DEVICES)}")
+    check_choice("unknown device", device, DEVICES)
     if not isinstance(provider_options or {}, Mapping):
         raise ArgumentError(f"`provider_options` must be a dict, got {provider_options!r}")
     threads = None if threads is None else thread_count("threads", threads)

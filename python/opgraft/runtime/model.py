@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from opgraft.engine.profiles import check_names
-from opgraft.errors import ArgumentError, OpgraftError, choices
+from opgraft.errors import ArgumentError, OpgraftError, check_choice
 from opgraft.onnx_model.analysis.precisions import Precision
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.onnx_model.metadata.size_limits import Limits
@@ -125,8 +125,7 @@ def check_out_names(
             f"out must be a dict such as {{{names[0]!r}: ...}}, got {type(out).__name__}"
         )
     for name in out:
-        if name not in names:
-            raise ArgumentError(f"the model has no output {name!r}; {choices(name, names)}")
+        check_choice("the model has no output", name, names)
     return out
 
 

@@ -186,7 +186,7 @@ class DetectorRecipe:
         self.dimensions = Dimensions(self.example, dynamic_shapes)
         self.original: Example | None = Example(Original(detector), self.example.tensors)
 
-    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft:
+    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress) -> Draft:
         example, dimensions, first = self.example, self.dimensions, self.example.tensors[0]
         reference, own = tracer.reference, dimensions.sizes([first])
         # Traced at size 1, an axis is easily taken for one that broadcasts.
@@ -287,7 +287,7 @@ class HolderRecipe(ModuleRecipe):
                 return _describe(detector, next(filter(None, forms), None), names)
         return None
 
-    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress | None) -> Draft:
+    def draft(self, tracer: Tracer, make_judge: MakeJudge, progress: Progress) -> Draft:
         if record := self._find_record(tracer.reference):
             self.metadata = {stored.KEY: record.model_dump_json()}
         draft = super().draft(tracer, make_judge, progress)

@@ -12,7 +12,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from opgraft.detection.models.family import Family, eval_copy, eval_view, family_of, is_plain
 from opgraft.detection.models.steps import check_images, image_size
-from opgraft.errors import ArgumentError, FileError, choices
+from opgraft.errors import ArgumentError, FileError, check_choice
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.operators.paste_masks.torch import paste_masks
 
@@ -132,8 +132,7 @@ class Detector(nn.Module):
     ) -> None:
         super().__init__()
         for name, value, kinds in (("masks", masks, MaskKind), ("pixels", pixels, PixelKind)):
-            if value not in get_args(kinds):
-                raise ArgumentError(f"unknown {name} {value!r}; {choices(value, get_args(kinds))}")
+            check_choice(f"unknown {name}", value, get_args(kinds))
         self.family = family_of(model)
         self.model, self.training = model, model.training
         self.masks, self.pixels = masks, pixels
@@ -231,8 +230,7 @@ def folded_copy(module: nn.Module) -> nn.Module:
 @torch.inference_mode(False)
 def deployed(detector: nn.Module, precision: str) -> nn.Module:
     """Return the copy that is captured. Tensor cores and our pooling want the channels last."""
-    if precision not in _TYPES:
-        raise ArgumentError(f"unknown precision {precision!r}; {choices(precision, _TYPES)}")
+    check_choice("unknown precision", precision, _TYPES)
     frozen: Any = folded_copy(detector)
     layers: nn.Module = frozen.to(dtype=_TYPES[precision], memory_format=torch.channels_last)
     return layers

@@ -1,7 +1,6 @@
 """Our nodes, for people who call `torch.onnx.export` themselves or through another library."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -14,7 +13,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch.onnx import ONNXProgram, symbolic_helper
 from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_symbolic
 
-from opgraft.errors import OpgraftWarning
+from opgraft.errors import warn
 from opgraft.exporter.custom_ops.standard_forms import attribute_value
 from opgraft.exporter.custom_ops.user_operators import UserOperators
 from opgraft.exporter.errors import quiet
@@ -146,5 +145,5 @@ def add_standard_forms(
         result = serde.to_proto(_complete(serde.from_proto(parse_model(path), path), operators))
         files.write_bytes(path, result.SerializeToString())
     for note in sorted(operators.notes):
-        warnings.warn(note, OpgraftWarning, stacklevel=2)
+        warn(note)
     return result

@@ -17,6 +17,7 @@ from opgraft.exporter.dynamic_shapes.dimensions import Sizes
 from opgraft.exporter.dynamic_shapes.guards import LARGEST_SIZE
 from opgraft.onnx_model import custom_nodes
 from opgraft.onnx_model.passes import rewrites
+from opgraft.onnx_model.passes.opset import weights_to_constants
 from opgraft.operators.base.torch_dispatch import Function
 
 _SOME_SIZE = 24  # for an axis whose size depends on the data
@@ -137,19 +138,12 @@ def _as_function(body: ir.Model, node: ir.Node, traced: Sequence[str]) -> ir.Fun
     # TensorRT's parser confuses a function's tensors with the graph's when they share a name.
     prefix, graph = f"opgraft_form_{node.domain}_{node.op_type}_", body.graph
     translation.clear_metadata(body)
-    first = []
-    for weight in list(graph.initializers.values()):
-        del graph.initializers[weight.name or ""]
-        first.append(ir.node("Constant", [], {"value": weight.const_value}))
-        weight.replace_all_uses_with(first[-1].outputs[0])
-        assert weight.const_value is not None
-        weight.const_value.name = None
+    weights_to_constants(graph)
     formals = list(graph.inputs)
     for name in reversed(traced):
         reference = ir.RefAttr("value_float", name, ir.AttributeType.FLOAT)
-        first.append(ir.Node("", "Constant", [], [reference]))
-        formals.pop().replace_all_uses_with(first[-1].outputs[0])
-    graph.insert_before(graph[0], first)
+        graph.insert_before(graph[0], ir.Node("", "Constant", [], [reference]))
+        formals.pop().replace_all_uses_with(graph[0].outputs[0])
     inner = [value for subgraph in graph.subgraphs() for value in subgraph.inputs]
     for number, step in enumerate(graph.all_nodes()):
         step.name = f"{prefix}{step.op_type}_{number}"

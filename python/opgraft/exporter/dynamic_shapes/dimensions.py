@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.export import Dim
 
-from opgraft.errors import ArgumentError, choices
+from opgraft.errors import ArgumentError, check_choice
 from opgraft.exporter.module import example as structure
 from opgraft.exporter.module.example import Example
 from opgraft.onnx_model.metadata import size_limits
@@ -67,13 +67,10 @@ class Dimensions:
         for name, spec in (dynamic_shapes or {}).items():
             if name in arguments:
                 self._read(name, (name,), arguments[name], spec)
-            elif name in example.names:
-                self._read_axes(example.names.index(name), spec)
             else:
                 known = dict.fromkeys([*arguments, *example.names])
-                raise ArgumentError(
-                    f"`dynamic_shapes` names no input: {name!r}; {choices(name, known)}"
-                )
+                check_choice("`dynamic_shapes` names no input:", name, known)
+                self._read_axes(example.names.index(name), spec)
         self._relate_derived()
         sizes = self.sizes(example.tensors)
         for rule in self.declared:

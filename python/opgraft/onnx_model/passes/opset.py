@@ -78,14 +78,20 @@ def _restore_values(
             value.metadata_props.update(original.metadata_props)
 
 
-def _raised_function(function: ir.Function, version: int) -> ir.Function:
-    body = _converted(function.graph, version)
-    for name, weight in list(body.initializers.items()):  # which a function cannot have
+def weights_to_constants(body: ir.Graph) -> None:
+    """A function cannot have initializers."""
+    for name, weight in list(body.initializers.items()):
         constant = ir.node("Constant", [], {"value": weight.const_value})
         del body.initializers[name]
         weight.replace_all_uses_with(constant.outputs[0])
-        constant.outputs[0].name = name
+        assert weight.const_value is not None
+        constant.outputs[0].name, weight.const_value.name = name, None
         body.insert_before(body[0], constant)
+
+
+def _raised_function(function: ir.Function, version: int) -> ir.Function:
+    body = _converted(function.graph, version)
+    weights_to_constants(body)
     return ir.Function(*function.identifier(), graph=body, attributes=function.attributes)
 
 
