@@ -1,6 +1,7 @@
 """Valid calls of each operator, which the tests run on every backend and the benchmarks time."""
 
 import importlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from opgraft.operators import ALL_FOLDERS
+from opgraft.operators import FOLDERS
 from opgraft.operators.base import calling
 from opgraft.operators.base.arrays import Array
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
@@ -40,7 +41,8 @@ class Example:
 
 def reference_of(record: Record) -> ModuleType:
     """Return the module with the operator's `EXAMPLES`, its `TYPICAL` call and `of_node`."""
-    folder = ALL_FOLDERS[record.description.op_type]
+    op_type = record.description.op_type
+    folder = FOLDERS.get(op_type) or re.sub(r"\B(?=[A-Z])", "_", op_type).lower()
     return importlib.import_module(f"tests.operators.{folder}.reference")
 
 

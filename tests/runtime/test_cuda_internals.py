@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from opgraft import OpgraftError, _native
-from opgraft.runtime.cuda.buffers import DeviceBlock
 from opgraft.runtime.cuda.driver import Device, Stream
+from opgraft.runtime.cuda.memory import DeviceBlock
 from tests.helpers import cases, models, rigs
 
 X = np.random.default_rng(0).normal(1, 1, (520, 520)).astype(np.float32)

@@ -145,10 +145,7 @@ def replace_node(editor: Editor, node: ir.Node, write: Callable[..., Sequence[Va
     assert graph is not None
     op = Writer(editor.fresh(f"{nodes.label(node)}_standard") + "/")
     results = write(op, *(value and op.value(value) for value in node.inputs))
-    body = op.finish(results, [name(value) for value in node.outputs], editor.opset)
-    written, made = list(body), list(body.outputs)
-    body.outputs.clear()
-    body.remove(written)
+    written, made = op.take(results, editor.opset), [result.raw for result in results]
     for new in written:
         new.metadata_props.update(node.metadata_props)
     for old, value in zip(node.outputs, made, strict=True):

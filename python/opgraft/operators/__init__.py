@@ -19,14 +19,6 @@ FOLDERS = {
     "FixedNms": "fixed_nms",
     "PasteMasks": "paste_masks",
 }
-# These have folders in C++ and in the tests. Their records are in `cpu_only.py`.
-_CPU_ONLY = {
-    "WinogradConv": "winograd_conv",
-    "GemmConv": "gemm_conv",
-    "FastTopK": "fast_top_k",
-    "YoloDetections": "yolo_detections",
-}
-ALL_FOLDERS = FOLDERS | _CPU_ONLY
 
 
 @functools.cache

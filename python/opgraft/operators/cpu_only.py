@@ -9,17 +9,23 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.operators import yolo_head
-from opgraft.operators.base.record import Description, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import (
+    Description,
+    FormOptions,
+    Maker,
+    Options,
+    Record,
+    Shape,
+)
 from opgraft.operators.base.writer import Value, Writer
 
 
-def _optional_relu(op: Writer, sums: Value, relu: Value, use: Use | None) -> Value:
+def _optional_relu(op: Writer, sums: Value, options: FormOptions) -> Value:
     """A runtime resolves the If as it loads the model, and can then fuse the Relu."""
-    if use:
-        return op.Relu(sums) if use.options["relu"] else sums
-    with_relu = op.branch(lambda inner: inner.Relu(sums), typed=False)
-    without = op.branch(lambda inner: inner.Identity(sums), typed=False)
-    return op.If(relu > 0, then_branch=with_relu, else_branch=without)
+    if options.known:
+        return op.Relu(sums) if options.known["relu"] else sums
+    branches = (lambda inner: inner.Relu(sums)), (lambda inner: inner.Identity(sums))
+    return op.choose(options["relu"] > 0, *branches, typed=False)
 
 
 class _Convolution(Record):
@@ -38,10 +44,8 @@ class _WinogradConv(_Convolution):
 
     description = Description("WinogradConv")
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
-        return [_optional_relu(op, op.Conv(*inputs, pads=[1, 1, 1, 1]), options["relu"], use)]
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
+        return [_optional_relu(op, op.Conv(*inputs, pads=[1, 1, 1, 1]), options)]
 
 
 class _GemmConv(_Convolution):
@@ -49,17 +53,15 @@ class _GemmConv(_Convolution):
 
     description = Description("GemmConv")
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
         window = {
-            name: use.options[name] if use else ir.RefAttr(name, name, ir.AttributeType.INTS)
+            name: options.known.get(name, ir.RefAttr(name, name, ir.AttributeType.INTS))
             for name in ("strides", "pads")
         }
         sums, addend = op.Conv(*inputs[:3], **window), inputs[3]
-        if not (use and _is_nothing(addend.raw)):
+        if not (options.known and _is_nothing(addend.raw)):
             sums = sums + addend
-        return [_optional_relu(op, sums, options["relu"], use)]
+        return [_optional_relu(op, sums, options)]
 
 
 def _is_nothing(addend: ir.Value) -> bool:
@@ -72,11 +74,9 @@ class _FastTopK(Record):
     description = Description("FastTopK")
     cpu_only, tolerance = True, 0.0
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
-        k = [use.options["k"]] if use else options["k"].unsqueeze(0)
-        axis = use.options["axis"] if use else ir.RefAttr("axis", "axis", ir.AttributeType.INT)
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
+        k = [options.known["k"]] if options.known else options["k"].unsqueeze(0)
+        axis = options.known.get("axis", ir.RefAttr("axis", "axis", ir.AttributeType.INT))
         return op.several(2, "TopK", inputs[0], k, axis=axis)
 
 

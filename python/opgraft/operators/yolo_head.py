@@ -9,11 +9,18 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from opgraft.operators.base import nodes
-from opgraft.operators.base.record import Description, Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import (
+    Description,
+    FormOptions,
+    Maker,
+    Options,
+    Record,
+    Shape,
+)
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
 from opgraft.operators.fixed_nms.record import RECORD as FIXED_NMS
 
-_Nms = Callable[[Sequence[Value]], list[Value]]
+_Nms = Callable[[list[Value]], list[Value]]
 
 
 def letterbox(op: Writer, frame: Value, canvas: Value) -> tuple[Value, Value, Value]:
@@ -77,16 +84,16 @@ class _YoloDetections(Record):
     description = Description("YoloDetections")
     cpu_only, tolerance = True, 1e-4
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
-        nms = functools.partial(FIXED_NMS.standard_form, op, options=options, use=use)
-        if use:
-            return _detections(op, inputs, use.options["axis"], use.options["first_class"], nms)
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
+        nms = functools.partial(FIXED_NMS.standard_form, op, options=options)
+        if known := options.known:
+            return _detections(op, inputs, known["axis"], known["first_class"], nms)
         head, *sizes = inputs
-        turned = op.branch(lambda inner: inner.Transpose(head.raw, perm=[0, 2, 1]))
-        as_it_is = op.branch(lambda inner: inner.Identity(head.raw))
-        rows = op.If(options["axis"] < 2, then_branch=turned, else_branch=as_it_is)
+        rows = op.choose(
+            options["axis"] < 2,
+            lambda inner: inner.Transpose(head.raw, perm=[0, 2, 1]),
+            lambda inner: inner.Identity(head.raw),
+        )
         return _detections(op, [rows, *sizes], 2, options["first_class"], nms)
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:

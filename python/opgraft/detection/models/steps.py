@@ -63,11 +63,8 @@ def export_as(operator: Any, write: Callable[..., Sequence[Value]]) -> None:
     def export(_: Emit, images: Any, *arguments: Any) -> Any:
         op = Writer(f"resize_{images.name}/")
         results = write(op, op.value(images), *arguments)
-        graph = op.finish(results, [""] * len(results))
-        nodes, outputs = list(graph), tuple(graph.outputs)
-        graph.outputs.clear()
-        graph.remove(nodes)
-        onnxscript.evaluator.default().nodes.extend(nodes)  # type: ignore[attr-defined]
+        onnxscript.evaluator.default().nodes.extend(op.take(results))  # type: ignore[attr-defined]
+        outputs = tuple(result.raw for result in results)
         return outputs if len(outputs) > 1 else outputs[0]
 
     EXPORTS[operator] = export

@@ -12,7 +12,7 @@ from opgraft.onnx_model.io import storage
 from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators import records
 from opgraft.operators.base import nodes
-from opgraft.operators.base.record import Options, Record, Use
+from opgraft.operators.base.record import FormOptions, Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
 
 
@@ -46,7 +46,8 @@ def _specialised_form(node: ir.Node, op: Writer, *inputs: Value) -> list[Value]:
         for rule in record.description.options
         if rule.name in options
     }
-    return record.standard_form(op, inputs, constants, _use(record, node, options))
+    use = _use(record, node, options)
+    return record.standard_form(op, list(inputs), FormOptions(constants, use))
 
 
 def inline_standard_forms(model: ir.Model) -> None:

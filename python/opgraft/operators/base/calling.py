@@ -10,7 +10,7 @@ import numpy as np
 from opgraft import _native
 from opgraft.errors import ArgumentError
 from opgraft.operators.base import arrays
-from opgraft.operators.base.arrays import DTYPE_CODES, Array
+from opgraft.operators.base.arrays import DTYPE_CODES, Array, address
 from opgraft.operators.base.record import Description, InputRule
 from opgraft.support.numbers import whole_number
 
@@ -55,7 +55,7 @@ _NAMES = {dtype: dtype.name for dtype in DTYPE_CODES}  # NumPy works a name out 
 
 
 def layouts(inputs: Iterable[Array]) -> list[Layout]:
-    return [(DTYPE_CODES[array.dtype], array.shape, arrays.address(array)) for array in inputs]
+    return [(DTYPE_CODES[array.dtype], array.shape, address(array)) for array in inputs]
 
 
 def typed_array(rule: InputRule, value: object) -> Array:
@@ -103,7 +103,7 @@ def _zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     array = np.zeros(shape, dtype)
     # Older versions of NumPy ask for huge pages in `empty` alone.
     if array.nbytes >= _HUGE_PAGES_FROM_BYTES:
-        _native.prefer_huge_pages(arrays.address(array), array.nbytes)
+        _native.prefer_huge_pages(address(array), array.nbytes)
     return array
 
 
@@ -153,22 +153,17 @@ def run(
         inputs = list(map(readable, rules, inputs))
     given = layouts(inputs)
     planned, workspace = node.plan(given, out is None)
+    zeroed = mostly_zeros and out is None
     if out is None:
-        outputs = buffers = new_outputs(description, planned, mostly_zeros)
+        outputs = buffers = new_outputs(description, planned, zeroed)
     else:
         outputs = checked_outputs(out, planned)
         buffers = [_buffer_for(output, () if in_place else inputs) for output in outputs]
     scratch = np.empty(workspace, np.uint8) if workspace else None
-    node.run(
-        given,
-        list(map(arrays.address, buffers)),
-        0 if scratch is None else arrays.address(scratch),
-        check,
-        limit(),
-        None,
-        [i for i, array in enumerate(inputs) if not array.flags.c_contiguous],  # channels-last
-        mostly_zeros and out is None,
-    )
+    place = 0 if scratch is None else address(scratch)
+    addresses = list(map(address, buffers))
+    channels_last = [i for i, array in enumerate(inputs) if not array.flags.c_contiguous]
+    node.run(given, addresses, place, check, limit(), None, channels_last, zeroed)
     for output, buffer in zip(outputs, buffers, strict=True):
         if buffer is not output:
             output[...] = buffer

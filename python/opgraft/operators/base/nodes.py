@@ -14,7 +14,7 @@ from opgraft.errors import ArgumentError, choices
 from opgraft.operators import records
 from opgraft.operators.base import writer
 from opgraft.operators.base.opsets import MODULE_KEY as MODULE_KEY
-from opgraft.operators.base.record import OptionRule, Record, Use
+from opgraft.operators.base.record import FormOptions, OptionRule, Record, Use
 
 DOMAIN = "opgraft"
 VERSION = 1
@@ -44,10 +44,9 @@ def plugin_attributes(op_type: str) -> dict[str, Any]:
 
 def set_attributes(node: ir.Node, attributes: Mapping[str, Any]) -> None:
     """Give one of our nodes these attributes, and those that TensorRT needs."""
+    complete = {**attributes, **plugin_attributes(node.op_type)}
     node.attributes.clear()
-    for attribute in ir.convenience.convert_attributes(
-        {**attributes, **plugin_attributes(node.op_type)}
-    ):
+    for attribute in ir.convenience.convert_attributes(complete):
         node.attributes.add(attribute)
 
 
@@ -132,7 +131,7 @@ def standard_function(op_type: str, opset: int) -> ir.Function:
     inputs = [op.input(_PREFIX + name) for name in description.input_names]
     declared = [_declared(rule) for rule in description.options]
     options = {option.name: op.attribute(option.name, option.type) for option in declared}
-    results = record.standard_form(op, inputs, options, None)
+    results = record.standard_form(op, inputs, FormOptions(options))
     body = op.finish(results, [_PREFIX + name for name in description.output_names], opset)
     declared += map(_without_default, plugin_attributes(op_type))
     return ir.Function(DOMAIN, op_type, graph=body, attributes=declared)
@@ -190,7 +189,7 @@ def _structure(function: ir.Function) -> bytes:
 
 
 def _merged(calls: Sequence[Call]) -> ir.Function:
-    """Each constant in which the functions differ becomes a further attribute of the"""
+    """Each constant in which the functions differ becomes a further attribute of the nodes."""
     merged = calls[0][1].clone()
     columns = zip(_constants(merged), *(_constants(form) for _, form in calls), strict=True)
     for number, ((holder, shared), *own) in enumerate(columns):

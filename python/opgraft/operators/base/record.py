@@ -103,6 +103,10 @@ def masks(rng: np.random.Generator, shape: Shape) -> Array | None:
     return drawn
 
 
+def uniform(low: float, high: float) -> Maker:
+    return lambda rng, shape: rng.uniform(low, high, shape)
+
+
 def indices(begin: int, end: int) -> Maker:
     return lambda rng, shape: rng.integers(begin, max(end, begin + 1), shape)
 
@@ -116,6 +120,15 @@ class Use:
     float_type: Callable[[], np.dtype[Any]]
 
 
+class FormOptions(dict[str, "Value"]):
+    """The options as tensors. With no `use`, the standard form is one function for all nodes."""
+
+    def __init__(self, tensors: Mapping[str, Value], use: Use | None = None) -> None:
+        super().__init__(tensors)
+        self.use = use
+        self.known = use.options if use else {}  # the same as numbers
+
+
 class Record(abc.ABC):
     description: Description
     tolerance: float  # the largest absolute error of a backend against the tests' float64 reference
@@ -125,10 +138,8 @@ class Record(abc.ABC):
     replaces: str | None = None  # an operator of ONNX's own that it can stand in for
 
     @abc.abstractmethod
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
-        """Write it in standard operators. With no `use`, it is one function for all nodes."""
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
+        """Write it in standard operators."""
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         """Say how to make up the inputs for which not any values will do. A shape may be ()."""

@@ -6,11 +6,11 @@ coarse for large images.
 """
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Self, TypeVar
 
-from opgraft.operators.base.writer import FLOAT, INT64, LARGEST, Value, Writer
+from opgraft.operators.base.record import FormOptions
+from opgraft.operators.base.writer import FLOAT, INT64, LARGEST, Branch, Turn, Value, Writer
 
 # Reading each sample costs (2 * sample_ratio)² reads per bin.
 _MAX_GATHER_RATIO = 8
@@ -42,7 +42,7 @@ def are_finite(op: Writer, rois: Value) -> Value:
 
 
 def measure(
-    op: Writer, ends: Value, bins: Value, options: Mapping[str, Value]
+    op: Writer, ends: Value, bins: Value, options: FormOptions
 ) -> tuple[Value, Value, Value]:
     """Return the start, side and count of `Sides`, from finite corners of shape (R, 2, 2, 1)."""
     # Options become limits and offsets, which a runtime works out once, as it loads the model.
@@ -61,17 +61,11 @@ def has_few_samples(ratio: Ratio) -> Ratio:
     return (ratio > 0) & (ratio <= _MAX_GATHER_RATIO)
 
 
-def by_ratio(
-    op: Writer,
-    ratio: Value,
-    known: int | None,
-    few: Callable[[Writer], Value],
-    many: Callable[[Writer], Value],
-) -> Value:
+def by_ratio(op: Writer, options: FormOptions, few: Branch, many: Branch) -> Value:
     """Write `few` for a small, fixed ratio and else `many`. If it is not known, an If picks."""
-    if known is not None:
-        return few(op) if has_few_samples(known) else many(op)
-    return op.If(has_few_samples(ratio), then_branch=op.branch(few), else_branch=op.branch(many))
+    if options.known:
+        return few(op) if has_few_samples(options.known["sample_ratio"]) else many(op)
+    return op.choose(has_few_samples(options["sample_ratio"]), few, many)
 
 
 def sample_taps(op: Writer, b: Sides, taps: Value) -> tuple[Value, Value]:
@@ -105,9 +99,8 @@ def bin_samples(op: Writer, b: Sides) -> tuple[Value, Value, Value]:
     start, side = b.start + op.Min(b.side, 0.0), op.Max(op.Abs(b.side), 1e-20)
     # A long box is measured from its sample nearest to pixel 0, where float32 is precise.
     is_long = side > _LONG_SIDE
-    skipped = op.Where(
-        is_long, (op.Floor(start / side * total * -1.0) + 0.5).clamp(0.5, total), 0.0
-    )
+    nearest = op.Floor(start / side * total * -1.0) + 0.5
+    skipped = op.Where(is_long, nearest.clamp(0.5, total), 0.0)
     origin, first = start + skipped / total * side, order * b.count + (0.5 - skipped)
 
     def passed(border: Value | float) -> Value:
@@ -115,10 +108,8 @@ def bin_samples(op: Writer, b: Sides) -> tuple[Value, Value, Value]:
         return op.Sub(border, origin) * total / side
 
     phase = op.Where(is_long, 0.0, 0.5)
-    begin, end = (
-        op.Ceil(passed(-1.0) - phase) + phase,
-        op.Floor(passed(b.size.to(FLOAT)) - phase) + phase + 1.0,
-    )
+    begin = op.Ceil(passed(-1.0) - phase) + phase
+    end = op.Floor(passed(b.size.to(FLOAT)) - phase) + phase + 1.0
     last = first + b.count
     begin, end, step = begin.clamp(first, last), end.clamp(first, last), side / total
     return origin + begin * step, end - begin, step
@@ -153,12 +144,7 @@ def pixel_weights(
 
 
 def in_chunks(
-    op: Writer,
-    b: Sides,
-    source: Value,
-    channels: Value | int,
-    most: Value,
-    pool: Callable[[Writer, Value], Value],
+    op: Writer, b: Sides, source: Value, channels: Value | int, most: Value, pool: Turn
 ) -> Value:
     """Call `pool` with the numbers of at most `most` boxes at a time. Return its results, flat.
 

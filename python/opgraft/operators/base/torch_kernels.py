@@ -11,18 +11,11 @@ from torch import Tensor
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
-from opgraft.operators.base import calling
+from opgraft.operators.base import calling, torch_dispatch
 from opgraft.operators.base.arrays import TYPE_CODES
 from opgraft.operators.base.calling import Layout
 from opgraft.operators.base.record import Description
-from opgraft.operators.base.torch_dispatch import (
-    Emit,
-    Function,
-    define,
-    is_direct,
-    needs_gradient,
-    refuse_gradient,
-)
+from opgraft.operators.base.torch_dispatch import Emit, Function, is_direct, needs_gradient
 from opgraft.support.numbers import whole_number
 
 # From this size on, malloc maps fresh pages for every tensor.
@@ -92,13 +85,9 @@ class Kernels:
 
     def __init__(self, description: Description, mostly_zeros: bool = False) -> None:
         self._description, self._mostly_zeros = description, mostly_zeros
-        self._codes = [
-            {getattr(torch, name): TYPE_CODES[name] for name in rule.types}
-            for rule in description.inputs
-        ]
-        self._any_layout = [
-            i for i, rule in enumerate(description.inputs) if rule.may_be_channels_last
-        ]
+        rules = description.inputs
+        self._codes = [{getattr(torch, n): TYPE_CODES[n] for n in rule.types} for rule in rules]
+        self._any_layout = [i for i, rule in enumerate(rules) if rule.may_be_channels_last]
 
     def type_code(self, position: int, tensor: Tensor) -> int:
         code = self._codes[position].get(tensor.dtype)
@@ -208,12 +197,8 @@ def define_from(name: str, description: Description, *, mostly_zeros: bool = Fal
 
     def through(method: Function, *arguments: Any) -> Any:
         node = node_with(*[tuple(v) if isinstance(v, list) else v for v in arguments[inputs_end:]])
-        sizes = arguments[tensors_end:inputs_end]
-        outputs = method(
-            node,
-            arguments[:tensors_end],
-            [s.tolist() if isinstance(s, Tensor) else s for s in sizes],
-        )
+        tensors, sizes = arguments[:tensors_end], arguments[tensors_end:inputs_end]
+        outputs = method(node, tensors, [s.tolist() if isinstance(s, Tensor) else s for s in sizes])
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def export(emit: Emit, *arguments: Any) -> Any:
@@ -221,12 +206,13 @@ def define_from(name: str, description: Description, *, mostly_zeros: bool = Fal
         return emit(description.op_type, arguments[:inputs_end], options)
 
     kernel, fake = partial(through, kernels.run), partial(through, kernels.fake)
-    parts = kernel, fake, export, partial(refuse_gradient, name)
+    parts = kernel, fake, export, partial(torch_dispatch.refuse_gradient, name)
     signature = f"({', '.join(parameters)}) -> ({returns})"
-    operator = define(name, signature, *parts)
+    operator = torch_dispatch.define(name, signature, *parts)
     if description.size_inputs:
         # torch.jit.trace stores a list of sizes as constants, but follows a tensor of them.
-        with_tensors = define(f"{name}_traced", signature.replace("SymInt[]", "Tensor"), *parts)
+        traced_signature = signature.replace("SymInt[]", "Tensor")
+        with_tensors = torch_dispatch.define(f"{name}_traced", traced_signature, *parts)
 
     def function(inputs: Sequence[Any], **options: Any) -> tuple[Any, ...]:
         inputs = description.completed(inputs)

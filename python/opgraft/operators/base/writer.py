@@ -65,6 +65,8 @@ class Value:
 
 # A Python float becomes a float32 constant, and an int or a list of them int64.
 Operand = Value | ir.Value | float | list[int] | np.ndarray[Any, Any]
+Branch = Callable[["Writer"], Value]
+Turn = Callable[["Writer", Value], Value]  # a loop's body, given the turn's number
 
 
 class Carried(NamedTuple):
@@ -130,27 +132,19 @@ class Writer:
         key = "value" if kind == ir.AttributeType.TENSOR else f"value_{kind.name.lower()}"
         return self.node("Constant", **{key: ir.RefAttr(key, name, kind)})
 
-    def cast_by_option(self, value: Value, option: str, known: int | None) -> Value:
-        """Cast to the type that an option holds: `known`, or else the function's attribute."""
-        if known is not None:
-            return value.to(known)
-        return self.Cast(value, to=ir.RefAttr("to", option, ir.AttributeType.INT))
+    def choose(self, condition: Value, yes: Branch, no: Branch, typed: bool = True) -> Value:
+        """Write an If. Its one output is float32 or, if not `typed`, inferred."""
 
-    def branch(self, body: Callable[[Writer], Value], typed: bool = True) -> ir.Graph:
-        """Return a subgraph for an If. Its one output is float32 or, if not `typed`, inferred."""
-        inner = self._inner()
-        result = body(inner)
-        if typed:
-            result.raw.dtype = FLOAT
-        return inner._close([result], "branch")
+        def subgraph(body: Branch) -> ir.Graph:
+            inner = self._inner()
+            result = body(inner)
+            if typed:
+                result.raw.dtype = FLOAT
+            return inner._close([result], "branch")
 
-    def loop(
-        self,
-        turns: Value,
-        body: Callable[[Writer, Value], Value],
-        rank: int = 4,
-        element_type: int = FLOAT,
-    ) -> Value:
+        return self.If(condition, then_branch=subgraph(yes), else_branch=subgraph(no))
+
+    def loop(self, turns: Value, body: Turn, rank: int = 4, element_type: int = FLOAT) -> Value:
         """Stack what `body` makes of each turn's number: tensors of this rank and type."""
         inner, turn, going = self._loop_body()
         result, again = body(inner, turn), inner.Identity(going)
@@ -203,6 +197,13 @@ class Writer:
         opsets.remove_unused_constants(graph)  # runtimes warn about them
         graph.opset_imports[""] = opset
         return graph
+
+    def take(self, results: Sequence[Value], opset: int = OPSET) -> list[ir.Node]:
+        """Return the nodes at this opset, free to join another graph."""
+        graph = self.finish(results, [""] * len(results), opset)
+        graph.outputs.clear()
+        graph.remove(written := list(graph))
+        return written
 
 
 def _declare(value: ir.Value, element_type: int, rank: int) -> None:

@@ -16,10 +16,9 @@ import onnx
 from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, LARGEST, Carried, Value, Writer
 from opgraft.operators.fixed_nms.function import ALL_BOXES, DESCRIPTION, nms_options
-from opgraft.support.numbers import whole_number
 
 _BLOCK = 256
 _GONE = -math.inf  # the score of a box that is no candidate, or has had its turn
@@ -104,9 +103,7 @@ class _FixedNms(Record):
     tolerance = 0.0
     float32_inputs = ("boxes", "scores")  # in float16, scores that differ would tie
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
         boxes, scores, groups = inputs
         images, most = _Images(op, boxes, groups, options["iou_threshold"]), options["max_outputs"]
         most = op.Where(most < 0, images.nobody, most)
@@ -128,18 +125,14 @@ class _FixedNms(Record):
             alive = _meet_kept(body, images, block, alive, kept, counts)
 
             one, other = score.unsqueeze(2), score.unsqueeze(1)
-            ahead = (one > other) | (
-                one.equals(other) & (indices.unsqueeze(2) < indices.unsqueeze(1))
-            )
+            is_earlier = indices.unsqueeze(2) < indices.unsqueeze(1)
+            ahead = (one > other) | (one.equals(other) & is_earlier)
             chosen = _settle(body, alive, (ahead & images.suppression(block, block)).to(FLOAT))
             places = body.MatMul(chosen, ahead.to(FLOAT)).sum(1).to(INT64) + counts
             fits = (chosen.sum(1) > 0.5) & (places < most)
-            kept = body.ScatterElements(
-                kept,
-                body.Where(fits, places, spare),
-                body.Where(fits, indices, images.nobody),
-                axis=1,
-            )
+            places = body.Where(fits, places, spare)
+            entries = body.Where(fits, indices, images.nobody)
+            kept = body.ScatterElements(kept, places, entries, axis=1)
             counts = body.Min(counts + chosen.sum(2).to(INT64), most)
             left = body.ScatterElements(left, indices, body.Min(score, _GONE), axis=1)
             return [((lowest > _GONE) & (counts < most)).any(), left, kept, counts]
@@ -158,7 +151,7 @@ class _FixedNms(Record):
         lowest = max(options["score_threshold"] - 0.25, 0)
         return {
             "boxes": record.boxes((480, 640)),
-            "scores": lambda rng, shape: rng.uniform(lowest, lowest + 1, shape),
+            "scores": record.uniform(lowest, lowest + 1),
             "groups": record.indices(0, 5),
         }
 
@@ -196,9 +189,6 @@ def fixed_nms_model(
         tensor("scores", "float32", ["B", "N"]),
         tensor("groups", group_type, ["B", "N"]),
     ]
-    width = whole_number("max_outputs", max_outputs)
-    outputs = [
-        tensor("indices", "int64", ["B", "N" if width == ALL_BOXES else width]),
-        tensor("counts", "int64", ["B"]),
-    ]
-    return make_model([node], inputs, outputs)
+    width = onnx.helper.get_node_attr_value(node, "max_outputs")
+    indices = tensor("indices", "int64", ["B", "N" if width == ALL_BOXES else width])
+    return make_model([node], inputs, [indices, tensor("counts", "int64", ["B"])])

@@ -38,10 +38,8 @@ def fixed_nms(
 
 
 # A schema cannot spell infinity. A keyword that has its default here never reaches Python.
-script_as_operator(
-    fixed_nms,
-    {
-        "batch": "(Tensor boxes, Tensor scores, Tensor groups, *, float iou_threshold, "
-        "int max_outputs, float score_threshold=-1e300) -> (Tensor, Tensor)"
-    },
+_SIGNATURE = (
+    "(Tensor boxes, Tensor scores, Tensor groups, *, float iou_threshold, int max_outputs, "
+    "float score_threshold=-1e300) -> (Tensor, Tensor)"
 )
+script_as_operator(fixed_nms, {"batch": _SIGNATURE})

@@ -19,7 +19,7 @@ from opgraft.support.numbers import SEQUENCES, flag, real_number, scalar, size_p
 
 DESCRIPTION = Description("MaskTarget")
 INPUT_NAMES, OUTPUT_NAMES = DESCRIPTION.input_names, DESCRIPTION.output_names
-MASK_TYPES, INDEX_TYPES = DESCRIPTION.inputs[1].types, DESCRIPTION.inputs[2].types
+MASK_TYPES = DESCRIPTION.inputs[1].types
 
 # sample_ratio, aligned, clip, binarize and first_class.
 _PRESETS = {

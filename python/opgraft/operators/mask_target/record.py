@@ -10,17 +10,10 @@ import onnx
 from opgraft.operators.base import record, sampling
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape
 from opgraft.operators.base.sampling import Sides
 from opgraft.operators.base.writer import FLOAT, INT64, LARGEST, Value, Writer
-from opgraft.operators.mask_target.function import (
-    DESCRIPTION,
-    INDEX_TYPES,
-    INPUT_NAMES,
-    MASK_TYPES,
-    OUTPUT_NAMES,
-    MaskTargetOptions,
-)
+from opgraft.operators.mask_target.function import DESCRIPTION, MaskTargetOptions
 
 # A chunk's largest tensor has about this many elements.
 _GATHERED_ELEMENTS, _MATRIX_ELEMENTS = 2**22, 2**24
@@ -72,9 +65,8 @@ def crop_by_matrices(op: Writer, boxes: Boxes) -> Value:
     limit = b.size.to(FLOAT).unsqueeze(2)
     edges = op.Range(-1, op.ReduceMax(b.size, keepdims=0) + 1, 1).to(FLOAT)
     planes = op.ReduceProd(op.Shape(b.masks, end=2))
-    stack = op.Reshape(
-        b.masks, op.Concat(planes, [1], op.Shape(b.masks, start=2), axis=0), allowzero=1
-    )
+    stacked = op.Concat(planes, [1], op.Shape(b.masks, start=2), axis=0)
+    stack = op.Reshape(b.masks, stacked, allowzero=1)
 
     def crop(body: Writer, chosen: Value) -> Value:
         lowest, inside, step = (body.Gather(table, chosen) for table in tables)
@@ -89,9 +81,8 @@ def crop_by_matrices(op: Writer, boxes: Boxes) -> Value:
     # A mask, or about five tensors of weights.
     weights = op.Size(edges) * op.ReduceMax(b.bins, keepdims=0) * 5
     per_box = op.Max(op.ReduceProd(b.size, keepdims=0), weights)
-    return sampling.in_chunks(
-        op, b, b.masks, 1, op.Div(_MATRIX_ELEMENTS, per_box).clamp(1, _MOST_MASKS), crop
-    )
+    most = op.Div(_MATRIX_ELEMENTS, per_box).clamp(1, _MOST_MASKS)
+    return sampling.in_chunks(op, b, b.masks, 1, most, crop)
 
 
 class _MaskTarget(Record):
@@ -100,17 +91,13 @@ class _MaskTarget(Record):
     least_scale = 1.0  # a crop's error follows its mask's values, however faint the crop is
     float32_inputs = ("rois",)
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
         # TensorRT can do nothing with a uint8 tensor but cast it.
         rois, masks = inputs[0], inputs[1].to(FLOAT)
         matches, classes = op.Max(inputs[2].to(INT64), 0), inputs[3].to(INT64)
         shape, sample_ratio = op.Shape(masks), options["sample_ratio"]
-        size, bins = (
-            op.Gather(t, np.array(i))
-            for t, i in ((shape, [[3], [2]]), (options["mask_size"], [[-1], [0]]))
-        )
+        size = op.Gather(shape, np.array([[3], [2]]))
+        bins = op.Gather(options["mask_size"], np.array([[-1], [0]]))
 
         valid = sampling.are_finite(op, rois) & (matches < shape[1])
         mask = op.Range(0, shape[0], 1).unsqueeze(1) * shape[1] + op.Where(valid, matches, 0)
@@ -123,8 +110,7 @@ class _MaskTarget(Record):
 
         sums = sampling.by_ratio(
             op,
-            sample_ratio,
-            use.options["sample_ratio"] if use else None,
+            options,
             lambda inner: crop_by_gathering(inner, boxes, sample_ratio),
             lambda inner: crop_by_matrices(inner, boxes),
         )
@@ -132,9 +118,8 @@ class _MaskTarget(Record):
         samples = op.Gather(count, 0, axis=1) * op.Gather(count, 1, axis=1)
         crop = op.Reshape(sums, op.Concat([-1], op.ReduceProd(plane), axis=0)) / samples
         crop = op.Reshape(crop, op.Concat(front, [1], plane, axis=0), allowzero=1)
-        crop = op.Where(
-            options["binarize"] > 0, (crop >= options["binarize_threshold"]).to(FLOAT), crop
-        )
+        binary = (crop >= options["binarize_threshold"]).to(FLOAT)
+        crop = op.Where(options["binarize"] > 0, binary, crop)
         crop = op.Where(valid.unsqueeze(3, 4), crop, 0.0)
 
         channels = op.Max(options["num_classes"], 1)
@@ -171,7 +156,9 @@ RECORD = _MaskTarget()
 
 
 def mask_target_node(
-    inputs: Sequence[str] = INPUT_NAMES, outputs: Sequence[str] = OUTPUT_NAMES, **options: Any
+    inputs: Sequence[str] = DESCRIPTION.input_names,
+    outputs: Sequence[str] = DESCRIPTION.output_names,
+    **options: Any,
 ) -> onnx.NodeProto:
     """Return a node for a graph of your own. Then call `add_standard_forms` on the model.
 
@@ -191,12 +178,13 @@ def mask_target_model(
     """
     node = mask_target_node(num_classes=num_classes, **options)
     resolved = MaskTargetOptions.read(num_classes=num_classes, **options)
-    index = type_name("index_dtype", index_dtype, INDEX_TYPES)
+    index = type_name("index_dtype", index_dtype, DESCRIPTION.inputs[2].types)
+    mask_type = type_name("mask_dtype", mask_dtype, DESCRIPTION.inputs[1].types)
     inputs = [
         tensor("rois", "float32", ["B", "N", 4]),
-        tensor("gt_masks", type_name("mask_dtype", mask_dtype, MASK_TYPES), list("BMHW")),
+        tensor("gt_masks", mask_type, list("BMHW")),
         tensor("matches", index, ["B", "N"]),
         tensor("cls_targets", index, ["B", "N"]),
     ]
     shape: list[int | str] = ["B", "N", resolved.channels, *resolved.mask_size]
-    return make_model([node], inputs, [tensor(name, "float32", shape) for name in OUTPUT_NAMES])
+    return make_model([node], inputs, [tensor(name, "float32", shape) for name in node.output])

@@ -11,14 +11,8 @@ from torch import Tensor, fx, nn
 
 from opgraft import _native
 from opgraft.errors import ArgumentError
-from opgraft.operators.base.torch_dispatch import (
-    Emit,
-    define,
-    fx_call,
-    is_direct,
-    script_as,
-    script_as_operator,
-)
+from opgraft.operators.base import torch_dispatch
+from opgraft.operators.base.torch_dispatch import Emit, define, fx_call, is_direct
 from opgraft.operators.base.torch_kernels import Kernels, check_tensors
 from opgraft.operators.mask_target import function
 from opgraft.operators.mask_target.function import DESCRIPTION, INPUT_NAMES, MaskTargetOptions
@@ -30,35 +24,25 @@ _FIRST_OPTIONS = (
     "float? binarize, int first_class"
 )
 _CHECK = _FIRST_OPTIONS.count(",") + 1
-_ARGUMENTS = ", ".join(
-    [
-        *(f"Tensor {name}" for name in DESCRIPTION.input_names),
-        f"{_FIRST_OPTIONS}, bool check",
-        *(
-            f"{type(field.default).__name__} {field.name}={field.default}"
-            for field in dataclasses.fields(MaskTargetOptions)
-            if field.default is not dataclasses.MISSING
-        ),
-    ]
+_LATER_OPTIONS = "".join(
+    f", {type(field.default).__name__} {field.name}={field.default}"
+    for field in dataclasses.fields(MaskTargetOptions)
+    if field.default is not dataclasses.MISSING
 )
+_TENSORS = "".join(f"Tensor {name}, " for name in INPUT_NAMES)
+_ARGUMENTS = f"{_TENSORS}{_FIRST_OPTIONS}, bool check{_LATER_OPTIONS}"
+
 # The public function, for TorchScript. A keyword that has its default here never reaches Python,
 # so the preset decides it. None is a value of `binarize`, which needs another default.
-_KEYWORDS = ", ".join(
-    [
-        'int num_classes, int[2] mask_size=28, str preset="gluoncv", bool check=False',
-        *(
-            f"{field.type.__name__}? {field.name}=None"
-            if isinstance(field.type, type)
-            else f"Scalar? {field.name}=-1e300"
-            for field in dataclasses.fields(MaskTargetOptions)[2:]
-        ),
-    ]
+_OVERRIDES = ", ".join(
+    f"{field.type.__name__}? {field.name}=None"
+    if isinstance(field.type, type)
+    else f"Scalar? {field.name}=-1e300"
+    for field in dataclasses.fields(MaskTargetOptions)[2:]
 )
-_FUNCTION_SIGNATURES = {
-    overload: f"({''.join(f'{kind} {name}, ' for name in DESCRIPTION.input_names)}*, {_KEYWORDS})"
-    " -> (Tensor, Tensor)"
-    for overload, kind in (("batch", "Tensor"), ("images", "Tensor[]"))
-}
+_KEYWORDS = 'int num_classes, int[2] mask_size=28, str preset="gluoncv", bool check=False'
+_OF_BATCH = f"({_TENSORS}*, {_KEYWORDS}, {_OVERRIDES}) -> (Tensor, Tensor)"
+_FUNCTION_SIGNATURES = {"batch": _OF_BATCH, "images": _OF_BATCH.replace("Tensor ", "Tensor[] ")}
 _WITHOUT_BATCH_AND_CHANNEL = operator.itemgetter(1, 3, 4)
 
 _kernels = Kernels(DESCRIPTION)
@@ -66,11 +50,8 @@ _kernels = Kernels(DESCRIPTION)
 
 def _arguments(options: MaskTargetOptions, check: bool) -> tuple[Any, ...]:
     """Return the operator's arguments after its tensors, in the order of its schema."""
-    flat = (
-        options.num_classes,
-        *options.mask_size,
-        *[getattr(options, n) for n in function.OPTION_NAMES],
-    )
+    others = [getattr(options, name) for name in function.OPTION_NAMES]
+    flat = options.num_classes, *options.mask_size, *others
     return *flat[:_CHECK], check, *flat[_CHECK:]
 
 
@@ -266,8 +247,8 @@ def _project_in_script(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor, M:
     return crops.squeeze(1)
 
 
-script_as(project_masks_on_boxes, _project_in_script, needs="torchvision")
-script_as_operator(mask_target, _FUNCTION_SIGNATURES)
+torch_dispatch.script_as(project_masks_on_boxes, _project_in_script, needs="torchvision")
+torch_dispatch.script_as_operator(mask_target, _FUNCTION_SIGNATURES)
 
 
 class MaskTarget(nn.Module):

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
-from opgraft.operators.base.writer import BOOL, FLOAT, INT64, LARGEST, Value, Writer
+from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape
+from opgraft.operators.base.writer import BOOL, FLOAT, INT64, LARGEST, Branch, Value, Writer
 from opgraft.operators.paste_masks.function import BINARY, DESCRIPTION, attributes
 
 
@@ -75,14 +75,12 @@ class _PasteMasks(Record):
     least_scale = 1.0  # an error follows the mask's values, however little of the image they cover
     float32_inputs = ("boxes",)
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
         down, across = _weights(op, inputs, options["whole_pixels"] > 0)
         stretched, threshold = op.MatMul(inputs[0].to(FLOAT), across), options["binarize_threshold"]
-        if use and use.options["output_type"] == BINARY:
+        if options.known.get("output_type") == BINARY:
             return [_binary(op, down, stretched, threshold)]
-        if use:
+        if options.known:
             return [op.MatMul(down, stretched)]
 
         # Both branches must be cast to the node's type, and TensorRT reads no attribute inside one.
@@ -90,18 +88,18 @@ class _PasteMasks(Record):
         def rows_if(wanted: Value) -> Value:
             return op.Slice(down, [0], op.Shape(down, start=2, end=3) * wanted.to(INT64), [2])
 
-        def branch(result: Value) -> ir.Graph:
-            cast = op.cast_by_option(result, "output_type", None)
-            return op.branch(lambda inner: inner.Identity(cast), typed=False)
+        def branch(result: Value) -> Branch:
+            cast = op.Cast(result, to=ir.RefAttr("to", "output_type", ir.AttributeType.INT))
+            return lambda inner: inner.Identity(cast)
 
         is_binary = options["output_type"].equals(BINARY)
         binary = _binary(op, rows_if(is_binary), stretched, threshold)
         soft = op.MatMul(rows_if(~is_binary), stretched)
-        return [op.If(is_binary, then_branch=branch(binary), else_branch=branch(soft))]
+        return [op.choose(is_binary, branch(binary), branch(soft), typed=False)]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         return {
-            "masks": lambda rng, shape: rng.uniform(0, 1, shape),
+            "masks": record.uniform(0, 1),
             "boxes": record.boxes(_IMAGE),
             "size": lambda rng, shape: np.array(_IMAGE) if shape == (2,) else None,
         }

@@ -11,20 +11,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
-from opgraft.operators.base import nodes, sampling
+from opgraft.operators.base import sampling
 from opgraft.operators.base.arrays import Array, type_name
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Maker, Options, Record, Shape, Use
+from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape, uniform
 from opgraft.operators.base.sampling import Sides
 from opgraft.operators.base.writer import FLOAT, INT64, Carried, Value, Writer
-from opgraft.operators.pyramid_roi_align.function import (
-    DESCRIPTION,
-    as_levels,
-    attributes_of,
-    read_scales,
-)
+from opgraft.operators.pyramid_roi_align import function
+from opgraft.operators.pyramid_roi_align.function import DESCRIPTION
 
 # A chunk gathers about this many elements at once.
 _GATHERED_ELEMENTS = 2**22
@@ -41,7 +36,7 @@ class _Boxes(Sides):
     table: Value  # (pixels + 1, C), whose last row holds zeros
 
 
-def _levels(op: Writer, ends: Value, options: Mapping[str, Value]) -> Value:
+def _levels(op: Writer, ends: Value, options: FormOptions) -> Value:
     """Return each box's level, from 0, in the float32 steps of the kernels."""
     sides = op.Gather(ends, 1, axis=1) - op.Gather(ends, 0, axis=1)
     area = op.Gather(sides, 0, axis=1) * op.Gather(sides, 1, axis=1)
@@ -115,9 +110,10 @@ def _by_tiles(op: Writer, b: _Boxes, chosen: Value, sums: Value, skip: Value) ->
     return chosen.op.repeat(turns, [Carried(sums, FLOAT, 4)], add_tile)[0]
 
 
-def _pool(op: Writer, b: _Boxes, ratio: Value, known_ratio: int | None) -> Value:
+def _pool(op: Writer, b: _Boxes, options: FormOptions) -> Value:
     """Return the result, flat."""
     channels, bins = op.Shape(b.table)[1], op.ReduceProd(b.bins, keepdims=0)
+    ratio = options["sample_ratio"]
     few = sampling.has_few_samples(ratio)
     taps = op.Where(few, ratio * 2, _TILE)
     per_box = bins * op.Max(channels, 1) * taps * taps
@@ -130,13 +126,12 @@ def _pool(op: Writer, b: _Boxes, ratio: Value, known_ratio: int | None) -> Value
     def planes(body: Writer, chosen: Value) -> Value:
         sums = sampling.by_ratio(
             body,
-            ratio,
-            known_ratio,
+            options,
             lambda inner: _by_samples(op, b, inner.value(chosen), taps),
             lambda inner: zeros(inner, chosen),
         )
         # TensorRT cannot build this inner loop in a branch of an If, so it follows the If.
-        if known_ratio is None or not sampling.has_few_samples(known_ratio):
+        if not (options.known and sampling.has_few_samples(options.known["sample_ratio"])):
             sums = _by_tiles(op, b, chosen, sums, few)
         return body.Transpose(sums, perm=[0, 3, 1, 2])
 
@@ -158,21 +153,15 @@ def _proposals(image: Array) -> Maker:
     return make
 
 
-def _activations(rng: np.random.Generator, shape: Shape) -> Array:
-    return rng.uniform(-1, 1, shape)
-
-
 class _PyramidRoiAlign(Record):
     description = DESCRIPTION
     tolerance = 3e-4  # for features up to 1, where float16 rounds by 2.4e-4
     float32_inputs = ("rois",)
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
         rois, *features = inputs
-        if use:
-            features = features[: len(use.options["scales"])]
+        if options.known:
+            features = features[: len(options.known["scales"])]
         else:
             # A level that only fills an input is cut to one row, so that it takes no memory.
             count = op.Shape(options["scales"])
@@ -196,20 +185,17 @@ class _PyramidRoiAlign(Record):
         origin = op.Gather(op.Concat(*origins, axis=0), level).unsqueeze(1)
         origin = origin + images * op.Gather(size, 0, axis=1) * op.Gather(size, 1, axis=1)
 
-        bins, ratio = (
-            op.Gather(options["output_size"], np.array([[-1], [0]])),
-            options["sample_ratio"],
-        )
+        bins = op.Gather(options["output_size"], np.array([[-1], [0]]))
         sides = sampling.measure(op, ends, bins, options)
         boxes = _Boxes(*sides, bins, size, origin.unsqueeze(2), _table(op, features))
-        pooled = _pool(op, boxes, ratio, use.options["sample_ratio"] if use else None)
+        pooled = _pool(op, boxes, options)
         rest = op.Shape(features[0], start=1, end=2), op.Gather(options["output_size"], [0, -1])
         pooled = op.Reshape(pooled, op.Concat(front, *rest, axis=0), allowzero=1)
         return [op.CastLike(pooled, features[0])]
 
     def makers(self, options: Options, shapes: Sequence[Shape]) -> Mapping[str, Maker]:
         height, width = (64, 64, *shapes[1])[-2:]
-        levels = dict.fromkeys(DESCRIPTION.input_names[1:], _activations)
+        levels = dict.fromkeys(DESCRIPTION.input_names[1:], uniform(-1, 1))
         return {"rois": _proposals(np.array([width, height]) / options["scales"][0]), **levels}
 
 
@@ -229,8 +215,10 @@ def pyramid_roi_align_node(
     so on. `outputs` names the result. The `options` are those of `opgraft.pyramid_roi_align`.
     """
     if inputs is None:
-        inputs = DESCRIPTION.input_names[: 1 + len(as_levels(read_scales(scales)))]
-    checked = DESCRIPTION.read(attributes_of(len(inputs) - 1, scales, **options))
+        inputs = DESCRIPTION.input_names[
+            : 1 + len(function.as_levels(function.read_scales(scales)))
+        ]
+    checked = DESCRIPTION.read(function.attributes_of(len(inputs) - 1, scales, **options))
     return make_node(DESCRIPTION.op_type, inputs, outputs, checked)
 
 
@@ -248,6 +236,6 @@ def pyramid_roi_align_model(
         tensor(name, dtype, ["B", "C", f"H{i}", f"W{i}"])
         for i, name in enumerate(dict.fromkeys(node.input[1:]))
     ]
-    shape = ["B", "N", "C", *nodes.node_options(ir.serde.deserialize_node(node))["output_size"]]
+    shape = ["B", "N", "C", *onnx.helper.get_node_attr_value(node, "output_size")]
     rois = tensor("rois", "float32", ["B", "N", 4])
     return make_model([node], [rois, *levels], [tensor(node.output[0], dtype, shape)])

@@ -43,10 +43,8 @@ def thresholded_relu(
     """
     threshold, value = relu_options(threshold, value)
     node = relu_node(threshold, value, math.copysign(1, value))
-    inputs, outputs = (
-        [calling.typed_array(DESCRIPTION.inputs[0], x)],
-        None if out is None else [out],
-    )
+    inputs = [calling.typed_array(DESCRIPTION.inputs[0], x)]
+    outputs = None if out is None else [out]
     return calling.run(DESCRIPTION, node, inputs, outputs, in_place=out is x)[0]
 
 

@@ -11,7 +11,7 @@ from opgraft import _native
 from opgraft.operators.base.arrays import TYPE_CODES, type_name
 from opgraft.operators.base.nodes import ANY_RANK
 from opgraft.operators.base.protobuf import make_model, make_node, tensor
-from opgraft.operators.base.record import Options, Record, Use
+from opgraft.operators.base.record import FormOptions, Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
 from opgraft.operators.thresholded_relu.function import DESCRIPTION, FLOAT_TYPES, relu_options
 from opgraft.support.numbers import whole_number
@@ -36,15 +36,12 @@ class _ThresholdedRelu(Record):
     tolerance = 0.0
     replaces = "ThresholdedRelu"
 
-    def standard_form(
-        self, op: Writer, inputs: Sequence[Value], options: Mapping[str, Value], use: Use | None
-    ) -> list[Value]:
+    def standard_form(self, op: Writer, inputs: list[Value], options: FormOptions) -> list[Value]:
         (x,) = inputs
-        if use:
+        if use := options.use:
             with np.errstate(over="ignore"):
-                threshold, value = (
-                    op.value(np.array(use.options[n]).astype(use.float_type())) for n in _NUMBERS
-                )
+                rounded = np.array([use.options[name] for name in _NUMBERS], use.float_type())
+            threshold, value = (op.value(np.array(number)) for number in rounded)
         else:
             # float64_options holds both numbers or is empty, so the first two are the ones to use.
             parts = [options["float64_options"], *(options[n].unsqueeze(0) for n in _NUMBERS)]

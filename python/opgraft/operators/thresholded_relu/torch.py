@@ -10,23 +10,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 
 from opgraft import _native
-from opgraft.operators.base.torch_dispatch import (
-    LEGACY_EXPORTS,
-    Emit,
-    Function,
-    define,
-    define_composite,
-    fx_call,
-    is_direct,
-    script_as,
-)
+from opgraft.operators.base import torch_dispatch
+from opgraft.operators.base.torch_dispatch import Emit, Function, define, fx_call, is_direct
 from opgraft.operators.base.torch_kernels import Kernels, check_tensors, launch
-from opgraft.operators.thresholded_relu.function import (
-    DESCRIPTION,
-    gradient_node,
-    relu_node,
-    relu_options,
-)
+from opgraft.operators.thresholded_relu import function
+from opgraft.operators.thresholded_relu.function import DESCRIPTION, relu_node, relu_options
 from opgraft.support.numbers import real_number
 
 _kernels = Kernels(DESCRIPTION)
@@ -61,7 +49,7 @@ def _gradient(x: Tensor, dy: Tensor, threshold: float) -> Tensor:
         x, dy = _laid_out_as(dx, x), _laid_out_as(dx, dy, spare=dx)
     flat = (x.numel(),)
     inputs = (code, flat, x.data_ptr()), (code, flat, dy.data_ptr())
-    launch(gradient_node(threshold), inputs, (dx,), (dx.data_ptr(),))
+    launch(function.gradient_node(threshold), inputs, (dx,), (dx.data_ptr(),))
     return dx
 
 
@@ -114,8 +102,8 @@ torch.library.register_vmap(_operator, lambda _, axes, *given: (_operator(*given
 # For PyTorch's own ONNX exporter. Ours has a node for the operator, which wins.
 register_decomposition(_operator)(_pointwise)
 # As operators of their own, these are expanded only once their options are plain numbers.
-_fusible = define_composite("thresholded_relu_pointwise", _SIGNATURE, _pointwise)
-_select_grad = define_composite(
+_fusible = torch_dispatch.define_composite("thresholded_relu_pointwise", _SIGNATURE, _pointwise)
+_select_grad = torch_dispatch.define_composite(
     "thresholded_relu_grad", "(Tensor x, Tensor dy, float threshold) -> Tensor", _select
 )
 
@@ -128,7 +116,7 @@ def _call(x: Tensor, threshold: float, value: float) -> Any:
         return (_operator if is_exporting() else _fusible)(x, threshold, value)
     # The TorchScript exporter, and nested and distributed tensors, know only PyTorch's operators.
     if torch._C._is_tracing():
-        is_known = LEGACY_EXPORTS or not torch.onnx.is_in_onnx_export()
+        is_known = torch_dispatch.LEGACY_EXPORTS or not torch.onnx.is_in_onnx_export()
     else:
         is_known = not (x.is_nested or hasattr(type(x), "placements"))
     return (_operator if is_known else _pointwise)(x, threshold, value)
@@ -151,7 +139,7 @@ def _in_script(x: Tensor, threshold: float = 1.0, value: float = 0.0) -> Tensor:
     return y
 
 
-script_as(thresholded_relu, _in_script)
+torch_dispatch.script_as(thresholded_relu, _in_script)
 
 
 class ThresholdedRelu(nn.Module):

@@ -16,10 +16,9 @@ from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base import arrays
 from opgraft.operators.base.arrays import Array
 from opgraft.runtime import interruption, model
-from opgraft.runtime.cuda import buffers
-from opgraft.runtime.cuda.arrays import ArrayReader, DeviceArray
-from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer
+from opgraft.runtime.cuda import memory
 from opgraft.runtime.cuda.driver import Device, Event, Stream, forked_error
+from opgraft.runtime.cuda.memory import ALIGNMENT, ArrayReader, Buffer, DeviceArray
 from opgraft.runtime.model import Model, OnConversion, Timing
 
 Tensors = Mapping[str, DeviceArray | Array]
@@ -47,10 +46,10 @@ def _overlap(one: DeviceArray, other: DeviceArray) -> bool:
     return max(one.address, other.address) < end
 
 
-def _close(device: Device, session: Session, memory: _Buffers) -> None:
+def _close(device: Device, session: Session, buffers: _Buffers) -> None:
     with contextlib.suppress(OpgraftError), device.current():
         session.close()
-        memory.clear()
+        buffers.clear()
 
 
 class GpuRunner:
@@ -106,9 +105,9 @@ class GpuRunner:
     def _download(self, name: str, result: DeviceArray, given: Array | None) -> tuple[Array, Array]:
         """Start the copy. Return the caller's array, and the pinned one that receives it."""
         buffer, size = self._buffers["output", name], result.nbytes
-        if given is None and size >= buffers.LARGE_BYTES:
+        if given is None and size >= memory.LARGE_BYTES:
             given = pinned = buffer.lent_on_host.take(size).lend(result.shape, result.dtype)
-        elif given is not None and buffers.is_pinned(self._device, given):
+        elif given is not None and memory.is_pinned(self._device, given):
             pinned = given
         else:
             pinned = buffer.pinned(size).view(result.shape, result.dtype)
@@ -142,7 +141,7 @@ class GpuRunner:
         self._stream.synchronize()
         for name, array in pinned.items():
             if array is not outputs[name]:
-                buffers.copy_on_host(outputs[name], array)
+                memory.copy_on_host(outputs[name], array)
         return outputs
 
     def _run(
@@ -160,9 +159,8 @@ class GpuRunner:
         given = {s.name: self._read_input(s, inputs[s.name], reader, on_conversion) for s in specs}
         model.check_sizes(self._limits, given)
         # Where the outputs end on the GPU. An array of `out` on the host has None.
-        targets = {
-            s.name: reader.read(s, out[s.name], True) for s in self._outputs if s.name in out
-        }
+        wanted = [spec for spec in self._outputs if spec.name in out]
+        targets = {spec.name: reader.read(spec, out[spec.name], written=True) for spec in wanted}
         self._session.accept(given)
 
         def target_of(spec: TensorSpec, shape: Shape | None) -> DeviceArray | None:

@@ -10,9 +10,8 @@ from onnx import helper
 from opgraft.errors import warn
 from opgraft.operators.base import nodes
 from opgraft.runtime import interruption
-from opgraft.runtime.cuda.arrays import DeviceArray
-from opgraft.runtime.cuda.buffers import DeviceBlock
 from opgraft.runtime.cuda.driver import ORDINAL, Stream, cannot_capture, capturing
+from opgraft.runtime.cuda.memory import DeviceArray, DeviceBlock
 from opgraft.runtime.cuda.runner import Destination, Tensors
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.session import SessionCache, explain
@@ -68,10 +67,8 @@ class GpuSession:
         """A replay would keep the values that the host saw during the capture."""
         if not hasattr(self._session, "get_input_memory_infos"):
             raise cannot_capture("that needs ONNX Runtime 1.23 or later")
-        places = zip(
-            self._session.get_inputs(), self._session.get_input_memory_infos(), strict=False
-        )
-        for value, place in places:
+        places = self._session.get_input_memory_infos()
+        for value, place in zip(self._session.get_inputs(), places, strict=False):
             if place is not None and place.name != "Cuda":
                 raise cannot_capture(f"the host reads input {value.name!r}, as it does a shape")
 

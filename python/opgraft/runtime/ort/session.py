@@ -14,16 +14,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from opgraft import _native
+from opgraft import _native, errors
 from opgraft.engine import profiles
-from opgraft.errors import (
-    ArgumentError,
-    DependencyError,
-    MissingKernelError,
-    OpgraftError,
-    RunError,
-    warn,
-)
+from opgraft.errors import ArgumentError, DependencyError, OpgraftError, warn
 from opgraft.onnx_model import custom_nodes, tensors
 from opgraft.onnx_model.analysis.precisions import precision
 from opgraft.onnx_model.io import external_data, serde, storage
@@ -66,9 +59,9 @@ def explain(error: Exception, loading_of: str | None = None) -> OpgraftError:
             f"the model has opset {newest[1]}, and this ONNX Runtime runs none past {newest[2]}; "
             f"upgrade it, or export the model with `opset={newest[2]}`"
         )
-    kind: type[OpgraftError] = OpgraftError if loading_of else RunError
+    kind: type[OpgraftError] = OpgraftError if loading_of else errors.RunError
     if loading_of and "NOT_IMPLEMENTED" in said:
-        kind = MissingKernelError
+        kind = errors.MissingKernelError
     doing = f"to load {loading_of}" if loading_of else "to run the model"
     if "Failed to allocate memory" in text or "bad_alloc" in text:
         return kind(f"ONNX Runtime ran out of memory {doing}; use smaller inputs")
@@ -254,30 +247,25 @@ class SessionFactory:
     def open(self, stream: Stream | None, shapes: InputShapes, given: ir.Model | None) -> Any:
         """Pass the model as `given` if it is at hand, which saves parsing it again."""
         files.check_unchanged(self.stamps)
+        ort, device = import_ort(), self.config.device
         with contextlib.ExitStack() as stack:
             given = given or stack.enter_context(parse(self.serialized, self.path))
             serialized, folder = self.serialized, self._folder
             if (model := self._rewritten(given, shapes)) is not given:
                 stack.callback(serde.release_weights, model)
                 serialized, folder = serde.to_bytes(model)
-            return self._open(model, serialized, folder, stream)
-
-    def _open(
-        self, model: ir.Model, serialized: bytes, folder: Path | None, stream: Stream | None
-    ) -> Any:
-        ort, device = import_ort(), self.config.device
-        if device != "cpu":
-            # Finds CUDA and cuDNN where pip put them. The check below reports what it misses.
-            with contextlib.redirect_stdout(io.StringIO()):
-                ort.preload_dlls()
-        if device == "tensorrt":
-            preload()
-        options = self._session_options(model, folder)
-        providers = self._providers(model, serialized, stream)
-        try:
-            session = ort.InferenceSession(serialized, options, providers, enable_fallback=False)
-        except Exception as error:
-            raise self._explain(model, error) from error
+            if device != "cpu":
+                # Finds CUDA and cuDNN where pip put them. The check below reports what it misses.
+                with contextlib.redirect_stdout(io.StringIO()):
+                    ort.preload_dlls()
+            if device == "tensorrt":
+                preload()
+            options = self._session_options(model, folder)
+            chosen = self._providers(model, serialized, stream)
+            try:
+                session = ort.InferenceSession(serialized, options, chosen, enable_fallback=False)
+            except Exception as error:
+                raise self._explain(model, error) from error
         if session.get_providers()[0] != PROVIDERS[device]:
             raise DependencyError(
                 f"{PROVIDERS[device]} did not start, usually because a CUDA, cuDNN or TensorRT "

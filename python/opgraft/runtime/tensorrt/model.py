@@ -56,9 +56,8 @@ def _check_target(
         raise OpgraftError(f"{plan.path} {_HOST_CODE}")
     for card in gpu.driver().gpus[:1]:
         is_ampere_or_later = version_tuple(card.capability) > version_tuple(TURING)
-        if card.capability == target.capability or (
-            target.hardware_compatible and is_ampere_or_later
-        ):
+        is_compatible = target.hardware_compatible and is_ampere_or_later
+        if is_compatible or card.capability == target.capability:
             return
         other = f"{target.gpu} (SM {target.capability})" if target.gpu else "Ampere or later"
         raise FileError(

@@ -15,9 +15,8 @@ from opgraft.engine.profiles import Profile, Range, check_shared_dimensions, cho
 from opgraft.errors import FileError, OpgraftError, RunError
 from opgraft.onnx_model.tensors import Shape, TensorSpec
 from opgraft.operators.base.arrays import Array
-from opgraft.runtime.cuda.arrays import DeviceArray
-from opgraft.runtime.cuda.buffers import ALIGNMENT, Buffer
 from opgraft.runtime.cuda.driver import Graph, Stream, cannot_capture
+from opgraft.runtime.cuda.memory import ALIGNMENT, Buffer, DeviceArray
 from opgraft.runtime.cuda.runner import Destination, Tensors
 from opgraft.support import files
 
@@ -250,9 +249,8 @@ class EngineSession:
             raise OpgraftError(
                 "TensorRT reported an output larger than it allocated; rebuild the engine"
             )
-        return DeviceArray(
-            self._stream.device, allocator.address, allocator.shape, spec.dtype, None
-        )
+        device = self._stream.device
+        return DeviceArray(device, allocator.address, allocator.shape, spec.dtype, None)
 
     def _enqueue(self) -> None:
         started = self._context.execute_async_v3(self._stream.handle)

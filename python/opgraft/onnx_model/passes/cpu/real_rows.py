@@ -170,9 +170,7 @@ def _skip_rows(where: ir.Node, before: dict[ir.Node, list[int]], model: ir.Model
         # Under its old name, it would be compared with a value that has every row.
         value.name = editor.fresh(f"{value.name}_real_rows")
         value.shape = ir.Shape([None, *(known_shape(value) or ())[1:]])
-    body = op.finish([places], [""], editor.opset)
-    body.outputs.clear()
-    body.remove(written := list(body))
+    written = op.take([places], editor.opset)
     for node in written:
         node.metadata_props.update({_KEY: "1"} if node.op_type == "Gather" else {})
     graph.insert_before(where, written)
