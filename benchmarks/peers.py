@@ -16,7 +16,7 @@ import onnxruntime
 import opgraft
 from opgraft import _native
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.protobuf import make_model, tensor
+from opgraft.operators.base.nodes import make_model, tensor
 from opgraft.runtime.ort.session import PROVIDERS
 
 _LINE_BYTES = 64

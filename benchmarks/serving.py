@@ -20,7 +20,7 @@ import opgraft
 from benchmarks.measuring import Result, Workload, check_agreement, not_run
 from opgraft import graph
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.protobuf import make_model, tensor
+from opgraft.operators.base.nodes import make_model, tensor
 from opgraft.triton.repository import write_repository
 from tools import local_triton
 

@@ -14,7 +14,7 @@ from onnx import helper
 from opgraft.operators import FOLDERS
 from opgraft.operators.base import calling
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.protobuf import make_model, make_node, tensor
+from opgraft.operators.base.nodes import make_model, node_proto, tensor
 from opgraft.operators.base.record import Options, Record, Shape, Use
 
 
@@ -55,7 +55,7 @@ def example_model(
     use = Use(record.options(attributes), lambda: inputs[description.typed_by or 0].dtype)
     names = description.input_names, description.output_names
     return make_model(
-        [make_node(description.op_type, *names, record.attributes(use))],
+        [node_proto(description.op_type, *names, record.attributes(use))],
         [
             tensor(rule.name, array.dtype.name, array.shape if rule.sizes else [None] * array.ndim)
             for rule, array in zip(description.inputs, inputs, strict=True)

@@ -22,7 +22,7 @@ from opgraft.inputs.files.arrays import read_arrays
 from opgraft.onnx_model.io.storage import load_model, save_model
 from opgraft.onnx_model.passes.opset import add_standard_forms_to_proto
 from opgraft.operators.base.arrays import Array
-from opgraft.operators.base.protobuf import tensor
+from opgraft.operators.base.nodes import tensor
 from opgraft.operators.base.writer import FLOAT, Writer
 from opgraft.operators.mask_target.function import INPUT_NAMES, MASK_TYPES, OUTPUT_NAMES
 from opgraft.operators.mask_target.record import mask_target_model

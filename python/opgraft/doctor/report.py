@@ -27,7 +27,7 @@ from opgraft.doctor.versions import (
 )
 from opgraft.engine import backend as backends
 from opgraft.errors import FileError, OpgraftError, install_extra
-from opgraft.operators.base.protobuf import make_model, tensor
+from opgraft.operators.base.nodes import make_model, tensor
 from opgraft.operators.thresholded_relu.record import thresholded_relu_model
 from opgraft.runtime.loader import load
 from opgraft.runtime.ort import session

@@ -25,5 +25,6 @@ FOLDERS = {
 def records() -> Mapping[str, "Record"]:
     """Return every operator's record, by its ONNX op type."""
     folders = (importlib.import_module(f"{__name__}.{name}.record") for name in FOLDERS.values())
-    found = {folder.RECORD.description.op_type: folder.RECORD for folder in folders}
-    return {**found, **importlib.import_module(f"{__name__}.cpu_only").RECORDS}
+    cpu_only = importlib.import_module(f"{__name__}.cpu_only").RECORDS
+    found = *(folder.RECORD for folder in folders), *cpu_only
+    return {record.description.op_type: record for record in found}

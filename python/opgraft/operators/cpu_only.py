@@ -80,7 +80,4 @@ class _FastTopK(Record):
         return op.several(2, "TopK", inputs[0], k, axis=axis)
 
 
-RECORDS = {
-    one.description.op_type: one
-    for one in (_WinogradConv(), _GemmConv(), _FastTopK(), yolo_head.RECORD)
-}
+RECORDS = _WinogradConv(), _GemmConv(), _FastTopK(), yolo_head.RECORD

@@ -70,11 +70,9 @@ class InputConversion:
     used: str  # the type that the model takes
 
     def __str__(self) -> str:
-        rounded = (
-            arrays.is_float(np.dtype(self.given))
-            and np.dtype(self.given).itemsize >= np.dtype(self.used).itemsize
-        )
-        how = "rounded" if rounded and arrays.is_float(np.dtype(self.used)) else "no value changed"
+        given, used = np.dtype(self.given), np.dtype(self.used)
+        are_floats = arrays.is_float(given) and arrays.is_float(used)
+        how = "rounded" if are_floats and given.itemsize >= used.itemsize else "no value changed"
         return f"converted {self.name} from {self.given} to {self.used} ({how})"
 
 

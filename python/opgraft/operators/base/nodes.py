@@ -1,20 +1,24 @@
-"""Our ONNX nodes, and their standard forms: the functions that run where our library is missing.
+"""Our ONNX nodes, small models of them, and the standard forms that run without our library.
 
-TensorRT's parser knows a function by its name alone. So each operator has one function, which
-reads every option from the node's attributes.
+A standard form is a function, which TensorRT's parser knows by its name alone. So each operator has
+one function, which reads every option from the node's attributes.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from opgraft.errors import ArgumentError, choices
 from opgraft.operators import records
 from opgraft.operators.base import writer
+from opgraft.operators.base.arrays import TYPE_CODES
 from opgraft.operators.base.opsets import MODULE_KEY as MODULE_KEY
 from opgraft.operators.base.record import FormOptions, OptionRule, Record, Use
+from opgraft.support import version
 
 DOMAIN = "opgraft"
 VERSION = 1
@@ -164,6 +168,33 @@ def write_standard_forms(model: ir.Model) -> None:
         for op_type in sorted(op_type for op_type in used if op_type in records()):
             function = standard_function(op_type, opset)
             model.functions[function.identifier()] = function
+
+
+def node_proto(
+    op_type: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]
+) -> onnx.NodeProto:
+    given, results = ([ir.Value(name=name) for name in names] for names in (inputs, outputs))
+    return ir.serde.serialize_node(make_node(op_type, given, results, None, attributes))
+
+
+def tensor(name: str, dtype: str, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TYPE_CODES[dtype], shape)
+
+
+def make_model(
+    body: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
+) -> onnx.ModelProto:
+    model = ir.Model(
+        ir.serde.deserialize_graph(helper.make_graph(body, "opgraft", inputs, outputs)),
+        ir_version=MIN_IR_VERSION,
+        producer_name="opgraft",
+        producer_version=version.VERSION,
+    )
+    model.opset_imports[""] = writer.OPSET
+    write_standard_forms(model)
+    return ir.serde.serialize_model(model)
 
 
 Call = tuple[ir.Node, ir.Function]  # a node of the user's, and the form that was traced for it

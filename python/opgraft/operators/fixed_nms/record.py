@@ -15,7 +15,7 @@ import onnx
 
 from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
-from opgraft.operators.base.protobuf import make_model, make_node, tensor
+from opgraft.operators.base.nodes import make_model, node_proto, tensor
 from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, LARGEST, Carried, Value, Writer
 from opgraft.operators.fixed_nms.function import ALL_BOXES, DESCRIPTION, nms_options
@@ -172,7 +172,7 @@ def fixed_nms_node(
     `inputs` and `outputs` name its values. The options are those of `opgraft.fixed_nms`.
     """
     attributes = DESCRIPTION.read(nms_options(iou_threshold, max_outputs, score_threshold))
-    return make_node(DESCRIPTION.op_type, inputs, outputs, attributes)
+    return node_proto(DESCRIPTION.op_type, inputs, outputs, attributes)
 
 
 def fixed_nms_model(

@@ -9,7 +9,7 @@ import onnx
 
 from opgraft.operators.base import record, sampling
 from opgraft.operators.base.arrays import type_name
-from opgraft.operators.base.protobuf import make_model, make_node, tensor
+from opgraft.operators.base.nodes import make_model, node_proto, tensor
 from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape
 from opgraft.operators.base.sampling import Sides
 from opgraft.operators.base.writer import FLOAT, INT64, LARGEST, Value, Writer
@@ -165,7 +165,7 @@ def mask_target_node(
     `inputs` and `outputs` name its values. The `options` are those of `opgraft.mask_target`.
     """
     attributes = MaskTargetOptions.resolve(**options).attributes()
-    return make_node(DESCRIPTION.op_type, inputs, outputs, attributes)
+    return node_proto(DESCRIPTION.op_type, inputs, outputs, attributes)
 
 
 def mask_target_model(

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from opgraft.operators.base import record
 from opgraft.operators.base.arrays import type_name
-from opgraft.operators.base.protobuf import make_model, make_node, tensor
+from opgraft.operators.base.nodes import make_model, node_proto, tensor
 from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape
 from opgraft.operators.base.writer import BOOL, FLOAT, INT64, LARGEST, Branch, Value, Writer
 from opgraft.operators.paste_masks.function import BINARY, DESCRIPTION, attributes
@@ -129,7 +129,7 @@ def paste_masks_node(
     the result. The options are those of `opgraft.paste_masks`.
     """
     checked = DESCRIPTION.read(attributes(preset, binarize))
-    return make_node(DESCRIPTION.op_type, inputs, outputs, checked)
+    return node_proto(DESCRIPTION.op_type, inputs, outputs, checked)
 
 
 def paste_masks_model(

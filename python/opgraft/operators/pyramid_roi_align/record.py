@@ -14,7 +14,7 @@ import onnx
 
 from opgraft.operators.base import sampling
 from opgraft.operators.base.arrays import Array, type_name
-from opgraft.operators.base.protobuf import make_model, make_node, tensor
+from opgraft.operators.base.nodes import make_model, node_proto, tensor
 from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape, uniform
 from opgraft.operators.base.sampling import Sides
 from opgraft.operators.base.writer import FLOAT, INT64, Carried, Value, Writer
@@ -219,7 +219,7 @@ def pyramid_roi_align_node(
             : 1 + len(function.as_levels(function.read_scales(scales)))
         ]
     checked = DESCRIPTION.read(function.attributes_of(len(inputs) - 1, scales, **options))
-    return make_node(DESCRIPTION.op_type, inputs, outputs, checked)
+    return node_proto(DESCRIPTION.op_type, inputs, outputs, checked)
 
 
 def pyramid_roi_align_model(

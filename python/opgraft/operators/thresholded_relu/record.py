@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from opgraft import _native
 from opgraft.operators.base.arrays import TYPE_CODES, type_name
-from opgraft.operators.base.nodes import ANY_RANK
-from opgraft.operators.base.protobuf import make_model, make_node, tensor
+from opgraft.operators.base.nodes import ANY_RANK, make_model, node_proto, tensor
 from opgraft.operators.base.record import FormOptions, Options, Record, Use
 from opgraft.operators.base.writer import Value, Writer
 from opgraft.operators.thresholded_relu.function import DESCRIPTION, FLOAT_TYPES, relu_options
@@ -87,8 +86,7 @@ def thresholded_relu_node(
     `x` and `y` name its input and output, and `dtype` is their type. The options are those of
     `opgraft.thresholded_relu`.
     """
-    attributes = relu_attributes(dtype, threshold, value)
-    return make_node(DESCRIPTION.op_type, [x], [y], attributes)
+    return node_proto(DESCRIPTION.op_type, [x], [y], relu_attributes(dtype, threshold, value))
 
 
 def thresholded_relu_model(
