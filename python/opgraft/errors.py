@@ -84,6 +84,12 @@ def check_choice(problem: str, given: object, known: Iterable[str]) -> None:
         raise ArgumentError(f"{problem} {given!r}; {choices(given, names)}")
 
 
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """Return the first few names, and how many more there are."""
+    found = list(names)
+    return ", ".join(found[:most]) + (f" and {len(found) - most} more" if found[most:] else "")
+
+
 def require(module: str, remedy: str) -> ModuleType:
     """Import an optional dependency."""
     try:

@@ -53,7 +53,7 @@ def test_no_onnxruntime(monkeypatch):
 
 def with_libraries(monkeypatch, parser):
     versions = {"libnvinfer": "10.16.1", "libnvonnxparser": parser}
-    monkeypatch.setattr(doctor, "loaded_library", lambda s: Path(f"/lib/{s}.so.{versions[s]}"))
+    monkeypatch.setattr(installed, "loaded_library", lambda s: Path(f"/lib/{s}.so.{versions[s]}"))
     monkeypatch.setattr(_native, "TENSORRT_HEADERS_VERSION", "10.16.1.11")
     monkeypatch.setattr(doctor, "tensorrt_library", lambda **_: opgraft.ort_library())
 
@@ -164,7 +164,7 @@ def test_a_pytorch_that_is_too_old(monkeypatch, versions, fix):
 def test_a_pytorch_that_is_listed_but_cannot_be_imported(workdir, monkeypatch):
     Path("torch.py").write_text("raise OSError('libcudnn.so.9: no such file')")
     monkeypatch.setenv("PYTHONPATH", str(workdir))
-    monkeypatch.setattr(doctor, "import_failure", installed.import_failure.__wrapped__)
+    monkeypatch.setattr(installed, "import_failure", installed.import_failure.__wrapped__)
     installing(monkeypatch, torch="2.9.0", onnxscript="0.7.0")
     found = check("PyTorch")
     assert found.status == "problem" and "libcudnn.so.9" in found.detail

@@ -29,8 +29,9 @@ def python_names(section):
 
 
 def keys(value, path=""):
+    """An empty list is there too: whether a profile has notes depends on its timing."""
     if isinstance(value, list):
-        return {key for item in value for key in keys(item, path)}
+        return {key for item in value for key in keys(item, path)} | {path}
     if isinstance(value, dict):
         return {key for name, item in value.items() for key in keys(item, f"{path}.{name}")} | {
             path

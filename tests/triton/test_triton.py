@@ -14,7 +14,7 @@ from google.protobuf import text_format
 from PIL import Image
 
 import opgraft
-from opgraft import graph
+from opgraft import _native, graph
 from tests.helpers import cases, colour_detector, models
 from tests.helpers.sessions import session
 
@@ -86,10 +86,10 @@ def test_external_data_and_other_versions_are_kept(cli):
 
 
 def test_an_engine_gets_its_plugins_and_profiles(cli, machine):
-    try:
-        library = Path(opgraft.tensorrt_library(10, autoload=True))
-    except opgraft.DependencyError:
-        pytest.skip("the plugins for TensorRT 10 were not built")
+    if not (version := _native.TENSORRT_HEADERS_VERSION.partition(",")[0]):
+        pytest.skip("the plugins for TensorRT were not built")
+    machine.restart(version)
+    library = Path(opgraft.tensorrt_library(int(version.partition(".")[0]), autoload=True))
     ranges = [((1, 8), (2, 8), (4, 8)), ((5, 8), (6, 8), (16, 8)), ((64, 8),) * 3]
     opgraft.build(models.relu(), "m.engine", shapes=[{"x": shapes} for shapes in ranges])
     config, report = write(cli, "m.engine")

@@ -51,6 +51,11 @@ class Benchmark:
 
     paths: Sequence[Path]  # engines and ONNX files may be mixed
     loading: dict[str, Any]  # the options of `opgraft.load`
+    inputs: Sequence[str] | None = None
+    normalize: options.Normalize = None
+    resize: options.Resize = None
+    shapes: Sequence[Profile] = ()
+    ranges: dict[str, Ends] | None = None
     seconds: float | None = None
     runs: int | None = None
     layers: bool = False
@@ -101,9 +106,7 @@ class Benchmark:
         files.check_outputs(*self.outputs)  # only now are all the inputs known
         if self.progress:
             self.progress(f"timing {path}", self.paths.index(path), len(self.paths))
-        return latency.measure(
-            str(path), model, feeds, self._seconds, self.runs, on_conversion=on_conversion
-        )
+        return latency.measure(str(path), model, feeds, self._seconds, self.runs, on_conversion)
 
     def _profile(self, info: ModelInfo, feeds: list[Feed], result: Result) -> None:
         """The timed model is closed by now, so its threads and memory do not disturb this."""
@@ -131,14 +134,14 @@ class Benchmark:
                 self._profile(info, feeds, result)
             yield result
 
-    def _sweep(self, table: tables.Table, member: tables.Member) -> list[Result]:
+    def _sweep(self, number: int, table: tables.Table, member: tables.Member) -> list[Result]:
         info, results = member.info, []
         with info.load() as model:
             for size, extents in enumerate(table.sizes):
                 feed = table.inputs(member, extents)
                 with cases.blaming_made_up_inputs(True):
                     results.append(result := self._measure(info.path, model, [feed]))
-                result.table, result.size, result.made_up = table.number, size, True
+                result.table, result.size, result.made_up = number, size, True
                 result.inputs = table.source.label if table.source else "made up"
                 fact = work_that_depends_on_values(info, result.shapes)
                 # The graph shows most cases. A run shows those inside kernels and bare engines.
@@ -154,24 +157,21 @@ class Benchmark:
             self._profile(info, [table.inputs(member, table.sizes[result.size])], result)
         return results
 
-    def run(
-        self,
-        inputs: Sequence[str] | None = None,
-        normalize: options.Normalize = None,
-        resize: options.Resize = None,
-        shapes: Sequence[Profile] = (),
-        ranges: dict[str, Ends] | None = None,
-    ) -> list[Result]:
+    def run(self) -> list[Result]:
         """Without `inputs`, each distinct minimum, optimum and maximum in `shapes` is one size."""
-        cases.refuse_both(inputs or None, shapes, ranges)
+        inputs, normalize, resize = self.inputs, self.normalize, self.resize
+        cases.refuse_both(inputs or None, self.shapes, self.ranges)
+        results: list[Result] = []
         with self._models() as infos:
             if inputs:
                 readers = [Samples(inputs, m, normalize=normalize, resize=resize) for m in infos]
-                results = list(self._on_given_inputs(infos, readers))
+                results += self._on_given_inputs(infos, readers)
             else:
                 options.refuse_without_images(normalize, resize)
-                found = tables.arrange(infos, shapes or [{}], ranges or {})
-                results = [r for t in found for member in t.members for r in self._sweep(t, member)]
+                found = tables.arrange(infos, self.shapes or [{}], self.ranges or {})
+                for number, table in enumerate(found):
+                    for member in table.members:
+                        results += self._sweep(number, table, member)
         if any(result.table for result in results):
             self._warn(
                 "the models take different shapes or kinds of input, so they are in separate "

@@ -10,14 +10,7 @@ import numpy as np
 
 from opgraft.benchmark.breakdown import Breakdown
 from opgraft.runtime import interruption
-from opgraft.runtime.model import (
-    Model,
-    OnConversion,
-    Timing,
-    check_input_names,
-    prepare_value,
-    shape_of,
-)
+from opgraft.runtime.model import Model, OnConversion, check_input_names, prepare_value, shape_of
 
 MIN_RUNS = 5
 MAX_RUNS = 1_000_000
@@ -58,19 +51,19 @@ def _batch_size(sample: Mapping[str, Any]) -> int | None:
 def _timings(
     model: Model, samples: Sequence[Mapping[str, Any]], seconds: float, runs: int | None
 ) -> list[tuple[float, float, float]]:
-    def at_least(count: int, seconds: float) -> Iterator[Timing]:
+    def at_least(count: int, seconds: float) -> Iterator[tuple[float, float, float]]:
         deadline = time.perf_counter() + seconds
         for done, inputs in enumerate(itertools.islice(itertools.cycle(samples), MAX_RUNS)):
             # Whole rounds, so that every sample has the same weight.
             enough = done >= count and (not seconds or done % len(samples) == 0)
             if interruption.is_stopped() or (enough and time.perf_counter() >= deadline):
                 return
-            yield model.time(inputs)
+            timing = model.time(inputs)
+            yield timing.total, timing.compute, timing.copies
 
     for _ in at_least(2, min(seconds / 10, 0.2)):
         pass
-    timed = at_least(runs, 0) if runs else at_least(max(MIN_RUNS, len(samples)), seconds)
-    return [(timing.total, timing.compute, timing.copies) for timing in timed]
+    return list(at_least(runs, 0) if runs else at_least(max(MIN_RUNS, len(samples)), seconds))
 
 
 def shapes_of(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

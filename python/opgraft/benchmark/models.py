@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.detection.inputs import input_source
 from opgraft.engine.profiles import MAX_EXTENT, Profile, choose_profile
 from opgraft.errors import ArgumentError
 from opgraft.inputs.generated.shapes import default_shapes
-from opgraft.inputs.samples import InputSource
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
@@ -58,13 +56,6 @@ class ModelInfo:
 
     def load(self) -> Model:
         return load(self.path, **self.options)
-
-    def real_inputs(self) -> InputSource | None:
-        """Return the inputs to use in place of generated values, if the model has any."""
-        metadata = dict(self.graph.metadata_props) if self.graph else {}
-        if self.detections:
-            metadata[detector.KEY] = self.detections.model_dump_json()
-        return input_source(self, metadata)
 
     def _profile(self, given: Mapping[str, Shape]) -> Profile:
         with contextlib.suppress(ArgumentError):

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from opgraft.benchmark.models import Extents, ModelInfo
-from opgraft.engine import profiles
+from opgraft.detection.inputs import input_source
+from opgraft.engine.profiles import Profile, check_names
 from opgraft.errors import ArgumentError, reworded
 from opgraft.inputs.generated.uses import InputUses, Use
 from opgraft.inputs.generated.values import Ends, make_inputs
@@ -52,22 +53,20 @@ class Table:
     """Raises `ArgumentError` if there are no inputs that all the members take."""
 
     def __init__(
-        self,
-        number: int,
-        members: Sequence[Member],
-        wanted: Sequence[profiles.Profile],
-        ranges: Mapping[str, Ends],
+        self, members: Sequence[Member], wanted: Sequence[Profile], ranges: Mapping[str, Ends]
     ) -> None:
-        self.number, self.members, self._first = number, members, members[0].info
+        self.members, self._first = members, members[0].info
         self._by_value = {
             name for m in members for name in m.common(dict.fromkeys(m.info.value_inputs))
         }
         self._ranges = self._in_common(ranges)
         # The model whose graph guides the generated values.
         self._guide = next((member for member in members if member.info.graph), members[0])
-        images = self._guide.info.detections and self._guide.info.detections.input
+        info = self._guide.info
+        images = info.detections.input if info.detections else None
         has_range = images and images.name in self._guide.own(self._ranges)
-        self.source = None if has_range else self._guide.info.real_inputs()
+        metadata = info.graph.metadata_props if info.graph else {}
+        self.source = None if has_range else input_source(info, metadata, form=images)
         sweep = cases.points([self._in_common(p) for p in wanted], self._first.limits)
         self.sizes = [self._complete(given) for _, given in sweep]
 
@@ -99,17 +98,13 @@ class Table:
                 continue
             extents = proposer.common(proposer.info.typical(self._extents_for(proposer, given)))
             for member in self.members:
-                moved = member.info.nearest(
-                    self._extents_for(member, extents), self._extents_for(member, given)
-                )
-                extents |= {
-                    n: s for n, s in member.common(moved).items() if n not in self._by_value
-                }
+                own, fixed = self._extents_for(member, extents), self._extents_for(member, given)
+                moved = member.common(member.info.nearest(own, fixed))
+                extents |= {n: shape for n, shape in moved.items() if n not in self._by_value}
             try:
                 for member in self.members:
-                    cases.check_fit(
-                        member.info.engine or member.info, self._extents_for(member, extents)
-                    )
+                    model = member.info.engine or member.info
+                    cases.check_fit(model, self._extents_for(member, extents))
             except ArgumentError as error:
                 refusal = error
             else:
@@ -142,31 +137,30 @@ class Table:
         )
         made |= self.source.fill(shapes, attempt) if self.source else {}
         by_value = [spec for spec in specs if spec.name in self._by_value]
-        return receiver.own(
-            guide.common(made) | cases.made_of_values(by_value, extents, self._ranges)
-        )
+        values = cases.made_of_values(by_value, extents, self._ranges)
+        return receiver.own(guide.common(made) | values)
 
     def shapes(self, member: Member, extents: Extents) -> Extents:
         return member.own({n: shape for n, shape in extents.items() if n not in self._by_value})
 
 
 def arrange(
-    infos: Sequence[ModelInfo], wanted: Sequence[profiles.Profile], ranges: Mapping[str, Ends]
+    infos: Sequence[ModelInfo], wanted: Sequence[Profile], ranges: Mapping[str, Ends]
 ) -> list[Table]:
     """Put each model into the first table whose inputs it can share, or else into a new one."""
     specs = list({spec.name: spec for info in infos for spec in info.inputs}.values())
-    profiles.check_names([*ranges, *(name for profile in wanted for name in profile)], specs)
+    check_names([*ranges, *(name for profile in wanted for name in profile)], specs)
     tables: list[Table] = []
     for info in infos:
         for number, table in enumerate(tables):
             if member := _paired_with(table.members[0].info, info):
                 with contextlib.suppress(ArgumentError):
-                    tables[number] = Table(number, [*table.members, member], wanted, ranges)
+                    tables[number] = Table([*table.members, member], wanted, ranges)
                     break
         else:
             alone = Member(info, {spec.name: spec.name for spec in info.inputs})
             try:
-                tables.append(Table(len(tables), [alone], wanted, ranges))
+                tables.append(Table([alone], wanted, ranges))
             except ArgumentError as error:
                 raise reworded(error, f"{info.path}: {error}") from error
     return tables

@@ -13,6 +13,8 @@ from opgraft.support import files
 
 _IMAGES, _ROWS, _COLUMNS, _ROIS = 2, 2, 3, 128
 _HEIGHT, _WIDTH = 800, 1216
+_PICTURE_ROWS, _PICTURE_COLUMNS = 2, 3
+_BACKGROUND = (0.1, 0.11, 0.14)
 
 
 def _shape(kind: int, x: Array, y: Array) -> Array:
@@ -38,19 +40,14 @@ def draw_inputs(seed: int = 0) -> dict[str, Array]:
     for image, index in np.ndindex(_IMAGES, instances):
         cell = np.array([(index % _COLUMNS + 0.5) / _COLUMNS, (index // _COLUMNS + 0.5) / _ROWS])
         centre, radius = cell * (_WIDTH, _HEIGHT) + rng.uniform(-40, 40, 2), rng.uniform(70, 150)
-        masks[image, index] = _shape(
-            index + image, (x - centre[0]) / radius, (y - centre[1]) / radius
-        )
+        across, down = (x - centre[0]) / radius, (y - centre[1]) / radius
+        masks[image, index] = _shape(index + image, across, down)
         boxes[image, index] = *(centre - radius), *(centre + radius)
     matches = np.tile(np.arange(_ROIS) % instances, (_IMAGES, 1))
     chosen = np.take_along_axis(boxes, matches[..., None], axis=1)
     jitter = rng.uniform(-0.12, 0.12, chosen.shape) * (chosen[..., 2:3] - chosen[..., :1])
     rois = (chosen + jitter).astype(np.float32)
     return {"rois": rois, "gt_masks": masks, "matches": matches, "cls_targets": matches + 1}
-
-
-_PICTURE_ROWS, _PICTURE_COLUMNS = 2, 3
-_BACKGROUND = (0.1, 0.11, 0.14)
 
 
 def _pick_rois(masks: Array, rois: Array, matches: Array) -> list[int]:

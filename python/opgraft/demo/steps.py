@@ -31,6 +31,10 @@ from opgraft.runtime.loader import load
 from opgraft.runtime.model import OnConversion, prepare_input
 from opgraft.support import files
 
+_CLASSES = 80
+_CUT = 0.3  # the averages of a 0/1 mask often land exactly on a round threshold such as 0.5
+_SHAPES = Path(__file__).with_name("shapes")
+
 
 def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28) -> onnx.ModelProto:
     """Return Cast + RoiAlign + Expand for the `gluoncv` preset. Only for ordinary boxes."""
@@ -57,11 +61,6 @@ def roi_align_model(num_classes: int, mask_dtype: str = "uint8", size: int = 28)
     body = op.finish([op.Expand(crops, full), op.Expand(hot, full)], OUTPUT_NAMES)
     model.graph.node.extend(map(ir.to_proto, body))
     return add_standard_forms_to_proto(model)  # which removes the form that is no longer called
-
-
-_CLASSES = 80
-_CUT = 0.3  # the averages of a 0/1 mask often land exactly on a round threshold such as 0.5
-_SHAPES = Path(__file__).with_name("shapes")
 
 
 @dataclass(frozen=True)

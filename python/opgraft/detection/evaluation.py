@@ -24,7 +24,7 @@ from opgraft.detection.coco import Annotation, Entry, Id, ImageEntry, normalize_
 from opgraft.detection.frames import Frame, read_ahead
 from opgraft.detection.inference import open_predictor
 from opgraft.detection.prediction import Prediction
-from opgraft.errors import ArgumentError, FileError, MissingFileError, warn
+from opgraft.errors import ArgumentError, FileError, MissingFileError, listed, warn
 from opgraft.inputs.images import decoding
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.operators.base.arrays import Array
@@ -32,7 +32,6 @@ from opgraft.runtime.model import Model
 from opgraft.support import files
 
 _FIELDS = {"bbox": "box_ap", "segmentation": "mask_ap", "keypoints": "keypoint_ap"}
-_MOST_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,7 @@ class Evaluation(AveragePrecision):
 
 
 def _some(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(map(repr, items[:_MOST_LISTED])) + more
+    return listed(map(repr, items), 5)
 
 
 def _plain(name: str) -> str:

@@ -113,14 +113,17 @@ class DetectorImages:
 
 
 def input_source(
-    model: Signature, metadata: Mapping[str, str], given: Iterable[tuple[str, Feed]] | None = None
+    model: Signature,
+    metadata: Mapping[str, str],
+    given: Iterable[tuple[str, Feed]] | None = None,
+    form: ImageInput | None = None,
 ) -> InputSource | None:
     """Use the first given images, or else those in the file, or else the sample photographs.
 
-    Returns None for a model that is not known to take images.
+    Returns None unless `form` or the metadata says that the model takes images.
     """
     record = versioned.read(Detections, metadata, KEY, "the detector's record", "export it again")
-    if not (form := record and record.input):
+    if not (form := form or (record.input if record else None)):
         return None
     target = DetectorInput(model, form)
     batches = (np.asarray(feed[form.name], np.float32) for _, feed in given or ())

@@ -33,6 +33,7 @@ def _inspect_onnx(path: files.PathLike, layers: bool) -> dict[str, Any]:
     stored = load_model(path)
     model = inline_functions(stored)
     with_forms = {name for domain, name, _ in stored.functions if domain == nodes.DOMAIN}
+    implementations = dict.fromkeys(with_forms, "kernel or standard form")
     local = {f"{domain}::{name}" for domain, name, _ in stored.functions if domain != nodes.DOMAIN}
     others = {
         contents.operator_name(node)
@@ -66,9 +67,7 @@ def _inspect_onnx(path: files.PathLike, layers: bool) -> dict[str, Any]:
             {
                 "name": nodes.label(node),
                 "op_type": node.op_type,
-                "implementation": "kernel or standard form"
-                if node.op_type in with_forms
-                else "kernel only",
+                "implementation": implementations.get(node.op_type, "kernel only"),
                 "options": nodes.node_options(node),
             }
             for node in nodes.custom_nodes(model)

@@ -5,33 +5,20 @@ import itertools
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 
 from opgraft import _native
-from opgraft.doctor.versions import (
-    REBUILD,
-    Check,
-    cuda_major,
-    import_failure,
-    library_version,
-    load_failure,
-    loaded_library,
-    outdated,
-    package_version,
-    plugin_versions,
-    same_release,
-)
+from opgraft.doctor import versions
+from opgraft.doctor.versions import REBUILD, Check, cuda_major, outdated, package_version
 from opgraft.engine import backend as backends
 from opgraft.errors import FileError, OpgraftError, install_extra
 from opgraft.operators.base.nodes import make_model, tensor
 from opgraft.operators.thresholded_relu.record import thresholded_relu_model
 from opgraft.runtime.loader import load
 from opgraft.runtime.ort import session
-from opgraft.runtime.ort.session import PROVIDERS
 from opgraft.support import files, gpu
 from opgraft.support.libraries import import_ort, ort_library, reinstall_advice, tensorrt_library
 from opgraft.support.version import VERSION
@@ -62,6 +49,7 @@ _OPTIONAL = {
 _FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 _RTX_HERE = "TensorRT-RTX on this card"
 _ORT = "ONNX Runtime"
+_ONE_TENSORRT = "remove the other TensorRT from LD_LIBRARY_PATH, or install one version throughout"
 _ONE_ORT = "pip uninstall -y onnxruntime onnxruntime-gpu, then install only the one that you want"
 
 
@@ -155,17 +143,9 @@ def _run_failure(model: onnx.ModelProto, device: str) -> str | None:
     return None if answer == [0.0, 2.0] else f"ThresholdedRelu gave {answer}"
 
 
-def _damage(find: Callable[..., str], **which: Any) -> str | None:
-    """Say why one of the libraries that were built with opgraft cannot be opened."""
-    try:
-        return load_failure(find(**which))
-    except OpgraftError as error:
-        return str(error)
-
-
 def _provider(device: str, runtime_fix: str, library_fix: str) -> Check:
     name = f"ORT {device} provider"
-    if failure := _damage(ort_library):
+    if failure := versions.damage(ort_library):
         return Check(name, "problem", detail=failure, fix=library_fix)
     # With a rank, because TensorRT's parser takes an input with no shape for a scalar.
     if not (failure := _run_failure(thresholded_relu_model(rank=1), device)):
@@ -192,7 +172,7 @@ def _onnxruntime(library_fix: str, try_gpu: bool) -> Iterator[Check]:
         else:
             yield Check(_ORT, "absent", detail="not installed", fix=install_extra("cpu"))
         return
-    if cuda and (cpu or PROVIDERS["cuda"] not in available):
+    if cuda and (cpu or session.PROVIDERS["cuda"] not in available):
         clash = "onnxruntime and onnxruntime-gpu have overwritten each other's files"
         runtime = Check(_ORT, "problem", version, clash, _ONE_ORT)
     else:
@@ -200,9 +180,9 @@ def _onnxruntime(library_fix: str, try_gpu: bool) -> Iterator[Check]:
         runtime = outdated(_ORT, package, version) or working
     yield runtime
     yield _provider("cpu", runtime.fix, library_fix)
-    if try_gpu and PROVIDERS["cuda"] in available:
+    if try_gpu and session.PROVIDERS["cuda"] in available:
         yield _provider("cuda", runtime.fix, library_fix)
-        if str(session.PROVIDER_TENSORRT_MAJOR) in plugin_versions():
+        if str(session.PROVIDER_TENSORRT_MAJOR) in versions.plugin_versions():
             yield _provider("tensorrt", runtime.fix, library_fix)
 
 
@@ -224,26 +204,21 @@ def _builder(name: str) -> Check:
 def _parser(tensorrt: str) -> Check:
     """A common failure: the loader finds a library of another TensorRT installation first."""
     for stem in ("libnvinfer", "libnvonnxparser"):
-        path = loaded_library(stem)
-        version = library_version(path) if path else None
-        if version and not same_release(version, tensorrt):
-            return Check(
-                "ONNX parser",
-                "problem",
-                version,
-                f"{path} is {version}, but the Python package is {tensorrt}",
-                "remove the other TensorRT from LD_LIBRARY_PATH, or install one version throughout",
-            )
+        path = versions.loaded_library(stem)
+        version = versions.library_version(path) if path else None
+        if version and not versions.same_release(version, tensorrt):
+            detail = f"{path} is {version}, but the Python package is {tensorrt}"
+            return Check("ONNX parser", "problem", version, detail, _ONE_TENSORRT)
     return Check("ONNX parser", "ok", version, str(path or ""))
 
 
 def _plugins(tensorrt: Check) -> Check:
-    name, versions = "TensorRT plugins", plugin_versions()
+    name, majors = "TensorRT plugins", versions.plugin_versions()
     # Of several builds, the one for the installed TensorRT counts.
-    built = versions.get((tensorrt.version or "").split(".")[0]) or ", ".join(versions.values())
-    for major, autoload in itertools.product(versions, (False, True)):
-        if damage := _damage(tensorrt_library, major=int(major), autoload=autoload):
-            return Check(name, "problem", built, damage, REBUILD)
+    built = majors.get((tensorrt.version or "").split(".")[0]) or ", ".join(majors.values())
+    for major, autoload in itertools.product(majors, (False, True)):
+        if failure := versions.damage(tensorrt_library, major=int(major), autoload=autoload):
+            return Check(name, "problem", built, failure, REBUILD)
     if tensorrt.status != "ok":
         if built:
             return Check(name, "ok", built, "the libraries open; no TensorRT has tried them")
@@ -256,15 +231,15 @@ def _plugins(tensorrt: Check) -> Check:
 
 def _packages(name: str, modules: dict[str, str], install: str) -> Check:
     """`modules` maps each package to the module of it that opgraft imports."""
-    versions = {package: package_version(package) for package in modules}
-    version = next(iter(versions.values()))
-    if missing := [package for package in versions if not versions[package]]:
+    installed = {package: package_version(package) for package in modules}
+    version = next(iter(installed.values()))
+    if missing := [package for package in installed if not installed[package]]:
         detail = f"{missing[0]} is missing" if version else "not installed"
         return Check(name, "absent", version, detail, install)
-    for package, found in versions.items():
+    for package, found in installed.items():
         if too_old := outdated(name, package, found):
             return too_old
-    if failure := import_failure(*modules.values()):
+    if failure := versions.import_failure(*modules.values()):
         fix = f"pip install --force-reinstall {' '.join(modules)}"
         return Check(name, "problem", version, failure, fix)
     return Check(name, "ok", version)
@@ -274,7 +249,7 @@ def _pins(path: files.PathLike, found: dict[str, Check]) -> Iterator[Check]:
     for key, wanted in read_pins(path).items():
         for name in PINNED[key]:
             version = found[name].version if name in found else None
-            if version and same_release(version, wanted):
+            if version and versions.same_release(version, wanted):
                 yield Check(f"pin: {name}", "ok", wanted)
             else:
                 fix = f"install {wanted}, or change {key} and rebuild the image"

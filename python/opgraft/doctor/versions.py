@@ -7,14 +7,16 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from opgraft import _native
+from opgraft.errors import OpgraftError
 
 _TIMEOUT_SECONDS = 120
 REBUILD = "reinstall opgraft with `pip install --force-reinstall --no-deps .`"
@@ -81,7 +83,12 @@ def _failure(program: str, *arguments: str) -> str | None:
     return ["it failed", *done.stderr.strip().splitlines()][-1] if done.returncode else None
 
 
-def load_failure(library: str) -> str | None:
+def damage(find: Callable[..., str], **which: Any) -> str | None:
+    """Say why one of the libraries that were built with opgraft cannot be opened."""
+    try:
+        library = find(**which)
+    except OpgraftError as error:
+        return str(error)
     failure = _failure("import ctypes, sys; ctypes.CDLL(sys.argv[1])", library)
     return failure and f"{library} is damaged, or built for another system ({failure})"
 

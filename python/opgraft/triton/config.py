@@ -1,6 +1,7 @@
 """Writes a model's config.pbtxt, and fits one that has other versions or hand edits to a model."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -11,10 +12,11 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from opgraft.errors import ArgumentError, FileError, install_extra, require
+from opgraft.errors import ArgumentError, FileError, OpgraftError, install_extra, require
 from opgraft.onnx_model.tensors import TensorSpec, describe_shape
+from opgraft.support import files
 from opgraft.triton.batching import Batching
-from opgraft.triton.served_model import TYPES, ServedModel, read_version
+from opgraft.triton.served_model import MODEL_FILES, TYPES, ServedModel, read_served_model
 
 FILE_NAME = "config.pbtxt"
 # A JSON list of the tensors that travel as one element but have no axis in the model.
@@ -165,20 +167,23 @@ def _interface(served: ServedModel) -> dict[str, str]:
 
 def check_same_tensors(served: ServedModel, others: Sequence[Path]) -> bool:
     """Refuse a model that differs from the other versions. Return whether any could be read."""
-    for folder in others:
-        if other := read_version(folder):
-            new, old = _interface(served), _interface(other)
-            differences = [
-                f"\n  {what}: {new.get(what, 'absent')} here, {old.get(what, 'absent')} there"
-                for what in new | old
-                if new.get(what) != old.get(what)
-            ]
-            if differences:
-                raise ArgumentError(
-                    f"all versions of a model share one configuration, and this one differs from "
-                    f"{folder}:{''.join(differences[:10])}\nTo go on, {REMEDY}"
-                )
-            return True
+    for folder, name in itertools.product(others, MODEL_FILES.values()):
+        try:
+            other = read_served_model(files.check_readable(folder / name, "model"))
+        except OpgraftError:
+            continue
+        new, old = _interface(served), _interface(other)
+        differences = [
+            f"\n  {what}: {new.get(what, 'absent')} here, {old.get(what, 'absent')} there"
+            for what in new | old
+            if new.get(what) != old.get(what)
+        ]
+        if differences:
+            raise ArgumentError(
+                f"all versions of a model share one configuration, and this one differs from "
+                f"{folder}:{''.join(differences[:10])}\nTo go on, {REMEDY}"
+            )
+        return True
     return False
 
 

@@ -12,15 +12,7 @@ from opgraft.engine.plan import Manifest
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.io.storage import used_by
 from opgraft.runtime.loader import engine_path
-from opgraft.support import files
-from opgraft.support.libraries import (
-    Plugins,
-    ort_libraries,
-    ort_library,
-    tensorrt_library,
-    using_ort_plugins,
-    using_plugins,
-)
+from opgraft.support import files, libraries
 from opgraft.triton import batching
 from opgraft.triton import config as model_config
 from opgraft.triton.config import REMEDY, ConfigFile
@@ -67,7 +59,7 @@ def _default_name(stem: str, repository: Path, notes: list[str]) -> str:
 def _engine_libraries(served: ServedModel, manifest: Manifest, given: list[Path]) -> list[Path]:
     if manifest.backend == "rtx" and given:
         raise ArgumentError("TensorRT-RTX takes no plugin libraries; leave out `plugins`")
-    for library in ort_libraries():
+    for library in libraries.ort_libraries():
         note = f"{library.name} is for ONNX Runtime, so the server of an engine is not given it"
         served.notes.append(note)
     names = {library.name for library in given}
@@ -77,7 +69,8 @@ def _engine_libraries(served: ServedModel, manifest: Manifest, given: list[Path]
             f"add {missing} to the server's plugins= option, or pass it as `plugins`"
         )
     major = int(manifest.versions.builder.split(".")[0])
-    return [Path(tensorrt_library(major, autoload=True)), *given] if served.needs_library else given
+    ours = [Path(libraries.tensorrt_library(major, autoload=True))] if served.needs_library else []
+    return ours + given
 
 
 def _libraries(served: ServedModel, for_engines: list[Path]) -> dict[str, Path]:
@@ -85,7 +78,8 @@ def _libraries(served: ServedModel, for_engines: list[Path]) -> dict[str, Path]:
     if served.manifest:
         found = _engine_libraries(served, served.manifest, for_engines)
     else:
-        found = [*([Path(ort_library())] if served.needs_library else []), *ort_libraries()]
+        ours = [Path(libraries.ort_library())] if served.needs_library else []
+        found = [*ours, *libraries.ort_libraries()]
     by_name: dict[str, Path] = {}
     for library in found:
         other = by_name.setdefault(_safe_name(library.name), library)
@@ -96,13 +90,13 @@ def _libraries(served: ServedModel, for_engines: list[Path]) -> dict[str, Path]:
     return by_name
 
 
-def _command(repository: Path, served: ServedModel, libraries: Sequence[str], image: str) -> str:
+def _command(repository: Path, served: ServedModel, on_server: Sequence[str], image: str) -> str:
     options = []
     if (manifest := served.manifest) and manifest.backend != "rtx":
         if manifest.target.version_compatible:
             options.append("--backend-config=tensorrt,version-compatible=true")
-        if libraries:
-            options.append(f"--backend-config=tensorrt,plugins={';'.join(libraries)}")
+        if on_server:
+            options.append(f"--backend-config=tensorrt,plugins={';'.join(on_server)}")
     # --mount is CSV, whose quoting keeps a comma or a colon in the path as text.
     source = str(repository.resolve()).replace('"', '""')
     mount = f'type=bind,"source={source}",target={MOUNT},readonly'
@@ -124,7 +118,7 @@ def _configure(
     served: ServedModel,
     allowed: batching.Batching,
     wanted: int | None,
-    libraries: Sequence[str],
+    on_server: Sequence[str],
 ) -> tuple[Any, str | None]:
     """Return the model's configuration, and its text unless the file can stay as it is."""
     existing, others = ConfigFile.read(folder), model_config.other_versions(folder, version)
@@ -133,7 +127,7 @@ def _configure(
     if not (existing and (others or existing.edited)):
         config = model_config.new_config(folder.name, served)
         size = wanted if wanted is not None else 0 if others else allowed.default
-        model_config.fit(config, served, size, libraries)
+        model_config.fit(config, served, size, on_server)
         if before and _tensor_names(before) != _tensor_names(config):
             served.notes.append(
                 f"replaced {folder}, a model with other tensors; `name` keeps two models apart"
@@ -142,7 +136,7 @@ def _configure(
     config, path = copy.deepcopy(before), existing.path
     config.name = config.name and folder.name
     size = model_config.batch_size(before, allowed, path) if wanted is None else wanted
-    changed = ", ".join(map(repr, model_config.fit(config, served, size, libraries)))
+    changed = ", ".join(map(repr, model_config.fit(config, served, size, on_server)))
     # If no other version can be read, only the configuration says what they are like.
     if others and not compared and (changed or config.backend != before.backend):
         what = changed or "its backend"
@@ -187,7 +181,7 @@ def write_repository(
     version: int = 1,
     max_batch_size: int | None = None,
     image: str = IMAGE,
-    plugins: Plugins = (),
+    plugins: libraries.Plugins = (),
     target: str | None = None,
     inputs: Sequence[str] = (),
 ) -> Repository:
@@ -207,9 +201,10 @@ def write_repository(
     model_config.schema()  # which may not be installed
     existing = ConfigFile.read(repository / (name or _safe_name(path.stem)))
     on_cpu = target == "cpu" or bool(target is None and existing and existing.is_for_cpu)
-    with using_plugins(plugins) if engine_path(path) else using_ort_plugins(plugins) as others:
+    using = libraries.using_plugins if engine_path(path) else libraries.using_ort_plugins
+    with using(plugins) as others:
         served = read_for_cpu(path, inputs) if on_cpu else read_served_model(path)
-        libraries = _libraries(served, others or [])
+        needed = _libraries(served, others or [])
         allowed = batching.find_batching(served, inputs)
     if not 0 <= (max_batch_size or 0) <= allowed.limit:
         raise ArgumentError(
@@ -227,11 +222,11 @@ def write_repository(
     # The whole repository, because the name depends on what else it holds.
     with files.locked(repository):
         folder = repository / (name or _default_name(path.stem, repository, served.notes))
-        on_server = [str(MOUNT / folder.name / library) for library in libraries]
+        on_server = [str(MOUNT / folder.name / library) for library in needed]
         config, text = _configure(
             folder, version, name or path.stem, served, allowed, max_batch_size, on_server
         )
-        contents: dict[Path, Path | bytes] = {folder / n: c for n, c in libraries.items()}
+        contents: dict[Path, Path | bytes] = {folder / n: c for n, c in needed.items()}
         contents |= {folder / str(version) / n: c for n, c in served.version_files.items()}
         config_path = folder / model_config.FILE_NAME
         if text is not None:

@@ -1,6 +1,5 @@
 """What Triton needs to know of an ONNX model or an engine, and the files that it gets."""
 
-import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -26,7 +25,6 @@ from opgraft.operators.base import nodes
 from opgraft.runtime.loader import engine_path
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import open_session
-from opgraft.support import files
 from opgraft.support.libraries import ort_libraries
 from opgraft.verification import cases
 
@@ -61,12 +59,8 @@ class ServedModel:
 
 def _check_tensors(specs: Iterable[TensorSpec]) -> None:
     for spec in specs:
-        if (
-            not spec.is_plain
-            or spec.dtype.name not in TYPES
-            or spec.shape is None
-            or 0 in spec.shape
-        ):
+        has_elements = spec.shape is not None and 0 not in spec.shape
+        if not (spec.is_plain and spec.dtype.name in TYPES and has_elements):
             raise ArgumentError(
                 f"Triton cannot serve {spec.name!r} ({spec.type_text}, {spec.shape_text}), which "
                 "is not a tensor of a common type and a known rank, or is always empty; export the "
@@ -140,11 +134,10 @@ def _read_onnx(path: Path, on_cpu: bool) -> ServedModel:
         for value in open_ranks:
             _declare_rank(value, 1)
     _check_tensors(inputs := tensors.input_specs(model))
-    outputs: Sequence[TensorSpec]
     try:
         outputs = _inferred_outputs(model)
     except OpgraftError as error:
-        outputs = tensors.output_specs(model)
+        outputs = list(tensors.output_specs(model))
         notes.append(f"the outputs' dims are as the file declares them, and unchecked: {error}")
     else:
         if _declare_hidden_ranks(model, outputs):
@@ -188,6 +181,15 @@ def _read_engine(path: Path) -> ServedModel:
         manifest.shape_profiles(),
         [tensor.name for tensor in manifest.inputs if tensor.decides_shapes],
     )
+    if rtx:
+        served.notes.append(
+            "this is a TensorRT-RTX plan, which Triton's stock tensorrt backend cannot load; build "
+            "it with `opgraft build --backend tensorrt`, or serve the ONNX model"
+        )
+    elif not manifest.target.version_compatible:
+        served.notes.append(
+            f"the server must have TensorRT {plan.version} and a GPU like {manifest.target.gpu}"
+        )
     if scalars := [spec.name for spec in served.tensors if spec.shape == ()]:
         problem = (
             f"Triton's tensorrt backend cannot serve the scalar {scalars[0]!r}; serve the ONNX "
@@ -196,16 +198,6 @@ def _read_engine(path: Path) -> ServedModel:
         if not rtx:
             raise ArgumentError(problem)
         served.notes.append(problem)
-    if rtx:
-        served.notes.insert(
-            0,
-            "this is a TensorRT-RTX plan, which Triton's stock tensorrt backend cannot load; build "
-            "it with `opgraft build --backend tensorrt`, or serve the ONNX model",
-        )
-    elif not manifest.target.version_compatible:
-        served.notes.append(
-            f"the server must have TensorRT {plan.version} and a GPU like {manifest.target.gpu}"
-        )
     return served
 
 
@@ -235,11 +227,3 @@ def read_for_cpu(path: Path, inputs: Sequence[str]) -> ServedModel:
         }
     served.graph = lambda: load_model(path)
     return served
-
-
-def read_version(version: Path) -> ServedModel | None:
-    """Describe what a version's folder holds, or return None if that cannot be told."""
-    for name in MODEL_FILES.values():
-        with contextlib.suppress(OpgraftError):
-            return read_served_model(files.check_readable(version / name, "model"))
-    return None

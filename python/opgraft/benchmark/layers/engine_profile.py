@@ -8,16 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opgraft.benchmark.breakdown import (
-    Drive,
-    Origin,
-    Profile,
-    Step,
-    enclosing,
-    origin_of,
-    principal,
-    whole_run,
-)
+from opgraft.benchmark import breakdown
+from opgraft.benchmark.breakdown import Drive, Origin, Profile, Step, enclosing, origin_of
 from opgraft.benchmark.latency import compute_ms
 from opgraft.benchmark.models import ModelInfo
 from opgraft.engine.backend import TITLES
@@ -63,9 +55,8 @@ class _Origins:
         kind = layer.get("LayerType", "layer")
         if reformat := _REFORMAT.fullmatch(name):
             near, side = self.find(reformat[2]), "before" if reformat[1] == "Input" else "after"
-            return Origin(
-                f"Reformat {side} {near.node}", "Reformat", near.module, (), True, near.node
-            )
+            title = f"Reformat {side} {near.node}"
+            return Origin(title, "Reformat", near.module, added=True, serves=near.node)
         if copy := next((op for word, op in _COPIES.items() if word in f"{kind} {name}"), None):
             return Origin(name, copy, added=True)
         listed = self._known(_METADATA.findall(layer.get("Metadata", "")))
@@ -77,7 +68,7 @@ class _Origins:
             return Origin(name, "ForeignNode", shared or None, tuple(map(nodes.label, listed)))
         parts = [name] if name in self._nodes else _JOINTS.split(name)
         if group := listed or self._known(parts):
-            return origin_of(principal(group, kind), group)
+            return origin_of(breakdown.principal(group, kind), group)
         self.lack_details |= "LayerType" not in layer
         return Origin(name, kind)
 
@@ -104,7 +95,7 @@ def profile(info: ModelInfo, drive: Drive) -> Profile:
             Step(origins.find(name), name, "tensorrt", start, ms)
             for (name, ms), start in zip(layers, starts, strict=True)
         ]
-        runs.append(whole_run(clock, end - clock, steps))
+        runs.append(breakdown.whole_run(clock, end - clock, steps))
         clock = end
     ours = (name for name, how in model.implementations.items() if how == "standard form")
     forms = dict.fromkeys(ours, "build it with our plugins")

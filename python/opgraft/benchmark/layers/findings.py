@@ -1,24 +1,16 @@
 """The costs in a profile that are easy to miss, each with its remedy."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from opgraft.benchmark.breakdown import (
-    CONVERSIONS,
-    QUANTISERS,
-    Finding,
-    Profile,
-    Step,
-    flattened,
-    grouped,
-    total_ms,
-    total_share,
-)
+from opgraft.benchmark import breakdown
+from opgraft.benchmark.breakdown import Finding, Profile, Step, total_ms, total_share
 from opgraft.benchmark.latency import Result
 from opgraft.benchmark.layers.engine_profile import STANDARD_FORM
+from opgraft.errors import listed
 from opgraft.onnx_model import editing
 from opgraft.operators import records
 from opgraft.operators.base import nodes
@@ -31,11 +23,6 @@ _HALVES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 
 def _names(steps: Sequence[Step]) -> list[str]:
     return list(dict.fromkeys(s.origin.node for s in sorted(steps, key=lambda s: -s.ms)))
-
-
-def listed(names: Iterable[str], most: int = 4) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if unique[most:] else "")
 
 
 def _finding(kind: str, steps: Sequence[Step], fact: str, remedy: str) -> Finding:
@@ -54,8 +41,8 @@ def _low_precision_regions(model: ir.Model) -> dict[str, str]:
     for node in model.graph.all_nodes():
         for value in editing.inputs(node):
             if producer := value.producer():
-                quantised = producer.op_type in QUANTISERS or node.op_type == "QuantizeLinear"
-                if quantised or value.dtype in _HALVES:
+                is_low = value.dtype in _HALVES or producer.op_type in breakdown.QUANTISERS
+                if is_low or node.op_type == "QuantizeLinear":
                     neighbours[node].append(producer)
                     neighbours[producer].append(node)
     regions: dict[str, str] = {}
@@ -72,8 +59,9 @@ def _fallbacks(steps: Sequence[Step]) -> Iterator[Finding]:
     """ONNX Runtime keeps arithmetic on shapes on the CPU, because it is quicker there."""
     work = [s for s in steps if not (s.origin.added or s.is_shape_arithmetic)]
     if on_cpu := [step for step in work if step.provider == "cpu"]:
+        kinds = dict.fromkeys(step.origin.op_type for step in on_cpu)
         remedy = (
-            f"the GPU provider has no kernel for {listed(s.origin.op_type for s in on_cpu)} at "
+            f"the GPU provider has no kernel for {listed(kinds)} at "
             "this type and opset, so change one of those, or build an engine"
         )
         fact = f"{listed(_names(on_cpu))} fell back to the CPU"
@@ -110,9 +98,9 @@ def _casts(steps: Sequence[Step], model: ir.Model | None) -> Iterator[Finding]:
     places = {s: regions.get(s.origin.serves or s.origin.node) for s in steps}
     inside = ((place, step) for step, place in places.items() if place and not _is_added_cast(step))
     casts, layers = list[Step](), list[Step]()
-    for region in grouped(inside).values():
-        own = [step for step in region if step.origin.op_type in CONVERSIONS]
-        rest = [step for step in region if step.origin.op_type not in CONVERSIONS]
+    for region in breakdown.grouped(inside).values():
+        own = [step for step in region if step.origin.op_type in breakdown.CONVERSIONS]
+        rest = [step for step in region if step.origin.op_type not in breakdown.CONVERSIONS]
         if total_ms(own) > total_ms(step for step in rest if step.origin.node not in widened):
             casts, layers = casts + own, layers + rest
     if total_share(casts) >= _LEAST_FOR_CASTS:
@@ -140,11 +128,11 @@ def _standard_form_in(step: Step, profile: Profile) -> tuple[str, str] | None:
 
 def _standard_forms(steps: Sequence[Step], profile: Profile) -> Iterator[Finding]:
     forms = {step: found for step in steps if (found := _standard_form_in(step, profile))}
-    for remedy, group in grouped((forms[step][1], step) for step in forms).items():
+    for remedy, group in breakdown.grouped((forms[step][1], step) for step in forms).items():
         names = list(dict.fromkeys(forms[step][0] for step in group))
         fact = f"a standard form runs where a kernel could, for {listed(names)}"
-        finding = _finding("standard_form", list(set(flattened(group))), fact, remedy)
-        yield replace(finding, nodes=names)
+        every = list(set(breakdown.flattened(group)))
+        yield replace(_finding("standard_form", every, fact, remedy), nodes=names)
 
 
 def find(

@@ -17,22 +17,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opgraft.benchmark.breakdown import (
-    Drive,
-    Origin,
-    Profile,
-    Step,
-    is_heavy,
-    origin_of,
-    principal,
-    whole_run,
-)
+from opgraft.benchmark import breakdown
+from opgraft.benchmark.breakdown import Drive, Origin, Profile, Step, is_heavy, origin_of
 from opgraft.benchmark.latency import compute_ms
 from opgraft.benchmark.models import ModelInfo
 from opgraft.errors import OpgraftError
 from opgraft.onnx_model import custom_nodes, editing, tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
-from opgraft.onnx_model.editing import name_nodes
 from opgraft.onnx_model.io import serde
 from opgraft.onnx_model.io.storage import load_model, parse_model
 from opgraft.onnx_model.metadata import size_limits
@@ -87,10 +78,8 @@ class _Tags:
         self.input_tags = {editing.name(value): editing.name(twin) for value, twin in pairs}
         # These two records name the inputs.
         self.tagged.metadata_props.pop(size_limits.KEY, None)
-        shapes = tensors.example_shapes(model).items()
-        tensors.record_example_shapes(
-            self.tagged, {self.input_tags.get(n, n): s for n, s in shapes}
-        )
+        shapes = {self.input_tags.get(n, n): s for n, s in tensors.example_shapes(model).items()}
+        tensors.record_example_shapes(self.tagged, shapes)
         # The rest are constants, which ONNX Runtime computes once as it loads the model.
         inputs = [value for graph in model.graphs() for value in graph.inputs]
         sizes = (n.outputs[0] for n in self.positions if n.op_type in ("Shape", "Size"))
@@ -187,7 +176,7 @@ class _Matcher:
         )
         origins = {node: origin_of(original) for node, original in known.items()}
         if main in known or rest:
-            head = known[main] if main in known else principal(rest, main.op_type)
+            head = known[main] if main in known else breakdown.principal(rest, main.op_type)
             origin = origin_of(head, rest)
             is_new = head.op_type not in main.op_type and not is_heavy(head.op_type)
             if origin.fused and is_new and len(unmatched) == 1:
@@ -298,7 +287,7 @@ def read_events(folder: Path) -> list[Event]:
 
 def profile(info: ModelInfo, drive: Drive) -> Profile:
     original, device = load_model(info.path), choose_device(info.options.get("device", "auto"))
-    name_nodes(original)
+    editing.name_nodes(original)
     tags, implementations = _Tags(original), custom_nodes.implementations(original, kernels=True)
     with tempfile.TemporaryDirectory(prefix="opgraft-") as name:
         optimised = Path(name, "optimised.onnx")
@@ -310,19 +299,18 @@ def profile(info: ModelInfo, drive: Drive) -> Profile:
                 key = "session.optimized_model_external_initializers_file_name"
                 options.add_session_config_entry(key, "weights")
 
-        with OrtModel(
-            tags.tagged, device, info.options.get("threads"), configure=configure
-        ) as model:
+        threads = info.options.get("threads")
+        with OrtModel(tags.tagged, device, threads, configure=configure) as model:
             drive(lambda feed: compute_ms(model, {tags.input_tags[n]: v for n, v in feed.items()}))
         events = read_events(Path(name))
         scope = _Scope([], {})
         if optimised.exists():
             saved = serde.from_proto(parse_model(optimised), optimised)
             scope = _Scope([saved.graph], _Matcher(saved, tags).origins())
-    runs = [
-        whole_run(run["ts"] / 1e3, run["dur"] / 1e3, [_step(e, scope, tags) for e in run["inner"]])
-        for run in _nested(events)
-    ]
+    runs = []
+    for run in _nested(events):
+        steps = [_step(event, scope, tags) for event in run["inner"]]
+        runs.append(breakdown.whole_run(run["ts"] / 1e3, run["dur"] / 1e3, steps))
     forms = {name: _NO_LIBRARY for name, how in implementations.items() if how == "standard form"}
     notes = [_OPAQUE] if device == "tensorrt" else []
     sees_no_kernels = device != "cpu" and not any(event["cat"] == "Kernel" for event in events)

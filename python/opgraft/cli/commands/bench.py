@@ -42,18 +42,12 @@ def bench(
     from opgraft.cli.output import timings
     from opgraft.runtime.loader import load
 
+    arguments = options.passed_to(Benchmark, context)
+    arguments.update(shapes=sizes, ranges=ends, layers=layers or trace is not None)
+    arguments.update(outputs=[p for p in (plot, trace) if p], on_conversion=functools.cache(note))
     with progress_bar() as progress:
-        job = Benchmark(
-            models,
-            options.passed_to(load, context),
-            seconds=seconds,
-            runs=runs,
-            layers=layers or trace is not None,
-            on_conversion=functools.cache(note),
-            progress=progress,
-            outputs=[path for path in (plot, trace) if path],
-        )
-        results = job.run(inputs, normalize, resize, sizes, ends)
+        job = Benchmark(models, options.passed_to(load, context), **arguments, progress=progress)
+        results = job.run()
     if trace:
         write_trace(trace, job.tracks)
     if plot:

@@ -23,21 +23,16 @@ def _show(models: list[Path], found: list[Any]) -> None:
 
     metrics = [metric for metric in _TITLES if any(figure(one, metric) for one in found)]
     columns = [(number, metric) for metric in metrics for number in range(len(found))]
-    table(
-        ["class", *(_TITLES[m] + (f" {n + 1}" if len(found) > 1 else "") for n, m in columns)],
-        (
-            [name, *(figure(found[n].per_class[name], m) for n, m in columns)]
-            for name in found[0].per_class
-        ),
-    )
+    titles = [_TITLES[m] + (f" {n + 1}" if len(found) > 1 else "") for n, m in columns]
+    classes = found[0].per_class
+    rows = [[name, *(figure(found[n].per_class[name], m) for n, m in columns)] for name in classes]
+    table(["class", *titles], rows)
     say("")
-    table(
-        ["", "model", *(_TITLES[metric] for metric in metrics), "ms per image"],
-        (
-            [number, path, *(figure(one, metric) for metric in metrics), f"{one.ms_per_image:.1f}"]
-            for number, (path, one) in enumerate(zip(models, found, strict=True), 1)
-        ),
+    totals = (
+        [number, path, *(figure(one, metric) for metric in metrics), f"{one.ms_per_image:.1f}"]
+        for number, (path, one) in enumerate(zip(models, found, strict=True), 1)
     )
+    table(["", "model", *(_TITLES[metric] for metric in metrics), "ms per image"], totals)
 
 
 def evaluate(

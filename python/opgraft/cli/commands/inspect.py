@@ -13,13 +13,9 @@ _ROLES = {"inputs": "input", "defaults": "input with a default", "outputs": "out
 _MOST_FILES_NAMED = 8
 
 
-def _pairs(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in values.items() if value not in (None, []))
-
-
 def _fact(value: object) -> str:
     if isinstance(value, dict):
-        return _pairs(value)
+        return ", ".join(f"{name}={item}" for name, item in value.items() if item not in (None, []))
     return ", ".join(value) if isinstance(value, list) else str(value)
 
 
@@ -89,7 +85,7 @@ def inspect(
             for name, total in weights["types"].items()
         ],
         ("node", "operator", "implementation", "options"): [
-            (n["name"], n["op_type"], n["implementation"], _pairs(n["options"]))
+            (n["name"], n["op_type"], n["implementation"], _fact(n["options"]))
             for n in facts.pop("nodes", ())
         ],
         ("node", "operator", "module", "inputs", "outputs"): [

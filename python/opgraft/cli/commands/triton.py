@@ -34,11 +34,9 @@ def triton(
     result = write_repository(**options.passed_to(write_repository, context), version=model_version)
     for remark in result.notes:
         note(f"warning: {remark}")
-    batching = (
-        f"no batching, because {result.why_no_batching}"
-        if result.why_no_batching
-        else f"dynamic batching up to {result.max_batch_size}"
-    )
+    batching = f"dynamic batching up to {result.max_batch_size}"
+    if result.why_no_batching:
+        batching = f"no batching, because {result.why_no_batching}"
     say(f"wrote {repository / result.name} ({result.backend} backend, {batching})")
     say(f"Start the server with:\n{result.command}")
     return result

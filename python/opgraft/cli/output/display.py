@@ -8,9 +8,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from opgraft.errors import listed
+
 # Every control character but the newline, and bytes of file names that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]")
 _ARGUMENT = re.compile(r"`(\w+)(?:=([^`]+))?`")
+ROUNDINGS = {"simulated": "simulated on the CPU, after every node", "gpu": "the GPU's own"}
+_MOST_NAMES = 6
 
 _options: dict[str, Any] = {}  # those of the running command, by their names in Python
 quiet = False  # whether only notes are shown
@@ -135,10 +139,6 @@ def comparison_table(cases: Iterable[Any]) -> None:
     table((*headers, "result"), (row(c.label, output) for c in cases for output in c.outputs))
 
 
-ROUNDINGS = {"simulated": "simulated on the CPU, after every node", "gpu": "the GPU's own"}
-_MOST_NAMES = 6
-
-
 def check_summary(result: Any) -> None:
     """Show how an export or a conversion compared, and what it left in float32."""
     if result.cases:
@@ -150,6 +150,5 @@ def check_summary(result: Any) -> None:
         where = f" in {kept.module}" if kept.module else ""
         by_reason.setdefault(kept.reason, []).append(f"{kept.node} ({kept.op_type}{where})")
     for reason, names in by_reason.items():
-        rest = names[_MOST_NAMES:]
-        more = f" and {len(rest)} more (--json lists all)" if rest else ""
-        say(f"kept in float32, since {reason}: {', '.join(names[:_MOST_NAMES])}{more}")
+        hint = " (--json lists all)" if len(names) > _MOST_NAMES else ""
+        say(f"kept in float32, since {reason}: {listed(names, _MOST_NAMES)}{hint}")

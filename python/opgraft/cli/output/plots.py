@@ -15,6 +15,9 @@ from opgraft.support import files
 from opgraft.verification.reports import Report
 
 _LEAST_ERROR = 1e-9  # a logarithmic axis has no place for 0
+_MOST_BARS = 12
+_LONGEST_LABEL = 36
+_MOST_INCHES = 300  # matplotlib draws up to 65,536 pixels
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -50,11 +53,6 @@ def plot_layers(path: Path, report: Report) -> None:
     axes.set(yscale="log", xlabel="node, in the graph's order", ylabel="relative RMS error")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     save(figure, path)
-
-
-_MOST_BARS = 12
-_LONGEST_LABEL = 36
-_MOST_INCHES = 300  # matplotlib draws up to 65,536 pixels
 
 
 def _label(text: str) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from opgraft.benchmark.breakdown import Breakdown, GroupTime, NodeTime
 from opgraft.benchmark.latency import Result, describe_shapes
-from opgraft.benchmark.layers.findings import listed
 from opgraft.cli.output.display import formatted, say, table
 from opgraft.engine.profiles import shape_text
+from opgraft.errors import listed
 
 _MOST_NODES = 20
 _MOST_INNER_NODES = 5

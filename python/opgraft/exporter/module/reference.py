@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 
-from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.errors import ArgumentError, OpgraftError, listed
 from opgraft.exporter.errors import quiet, summary
 from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.interception import Handler, Intercept, sort_stably
@@ -26,7 +26,6 @@ from opgraft.verification.reports import Outputs
 
 Call = Callable[[Sequence[Tensor]], Outputs]
 
-_MOST_NAMED = 4
 _SYMBOLIC = "_symbolic"  # how the names of torch.onnx.ops.symbolic's calls begin
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Objects further from any layer than this belong to the program, not to the model.
@@ -338,10 +337,8 @@ class Reference:
                 if vars(layer).keys() >= {"scales", "map_levels"}
             }
         if changed and self._affects_results(changed):
-            listed = ", ".join(changed[:_MOST_NAMED])
-            more = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""
             self.notes.append(
-                f"forward changes the module's state ({listed}{more}), which a file cannot do: "
+                f"forward changes the module's state ({listed(changed)}), which a file cannot do: "
                 "every run of it is like the module's first call. To keep state, pass it in as "
                 "an input and return its new value"
             )
