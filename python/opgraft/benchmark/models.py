@@ -26,6 +26,20 @@ from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.verification import cases
 
 _LARGE_WEIGHT = 1024  # elements
+# The inputs of each operator whose values decide the size of its results.
+_SIZE_SLOTS: dict[str, Collection[int]] = {
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape"), (0,)),
+    **dict.fromkeys(("ImageDecoder", "NonZero", "StringNormalizer", "StringSplit", "Unique"), (0,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "Compress", "DFT", "Expand"), (1,)),
+    **dict.fromkeys(("OneHot", "Pad", "Split", "SplitToSequence", "Tile", "TopK"), (1,)),
+    **dict.fromkeys(("Range", "NonMaxSuppression", "MelWeightMatrix"), range(5)),
+    **dict.fromkeys(("Resize", "Slice", "Upsample"), range(1, 5)),
+    "If": (0,),
+    "MaxUnpool": (2,),
+    "Reshape": (1,),
+    "STFT": (1, 3),
+}
+_READING_NO_VALUES = {"EyeLike", "RandomNormalLike", "RandomUniformLike"}
 
 Extents = dict[str, Shape]  # for an input that decides an engine's shapes, its values
 
@@ -92,22 +106,6 @@ def _blank(weight: ir.TensorProtocol) -> ir.TensorProtocol:
     zeros = np.broadcast_to(np.zeros((), weight.dtype.numpy()), weight.shape.numpy())
     values = zeros if weight.size >= _LARGE_WEIGHT else weight.numpy().copy()
     return ir.Tensor(values, weight.dtype, name=weight.name)
-
-
-# The inputs of each operator whose values decide the size of its results.
-_SIZE_SLOTS: dict[str, Collection[int]] = {
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape"), (0,)),
-    **dict.fromkeys(("ImageDecoder", "NonZero", "StringNormalizer", "StringSplit", "Unique"), (0,)),
-    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "Compress", "DFT", "Expand"), (1,)),
-    **dict.fromkeys(("OneHot", "Pad", "Split", "SplitToSequence", "Tile", "TopK"), (1,)),
-    **dict.fromkeys(("Range", "NonMaxSuppression", "MelWeightMatrix"), range(5)),
-    **dict.fromkeys(("Resize", "Slice", "Upsample"), range(1, 5)),
-    "If": (0,),
-    "MaxUnpool": (2,),
-    "Reshape": (1,),
-    "STFT": (1, 3),
-}
-_READING_NO_VALUES = {"EyeLike", "RandomNormalLike", "RandomUniformLike"}
 
 
 def _passes_values(value: ir.Value, _: ir.Value, node: ir.Node | None) -> bool:

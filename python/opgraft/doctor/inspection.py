@@ -35,11 +35,7 @@ def _inspect_onnx(path: files.PathLike, layers: bool) -> dict[str, Any]:
     with_forms = {name for domain, name, _ in stored.functions if domain == nodes.DOMAIN}
     implementations = dict.fromkeys(with_forms, "kernel or standard form")
     local = {f"{domain}::{name}" for domain, name, _ in stored.functions if domain != nodes.DOMAIN}
-    others = {
-        contents.operator_name(node)
-        for node in model.graph.all_nodes()
-        if node.domain not in ("", nodes.DOMAIN)
-    }
+    others = [node for node in model.graph.all_nodes() if node.domain not in ("", nodes.DOMAIN)]
     outputs = tensors.output_specs(model)
     record = detector.read_detections(model.metadata_props, [spec.name for spec in outputs])
     images = detector.read_images(model.metadata_props) if record else {}
@@ -54,7 +50,7 @@ def _inspect_onnx(path: files.PathLike, layers: bool) -> dict[str, Any]:
         "operators": contents.operator_counts(model),
         "weights": contents.weight_totals(model),
         "external_data": [str(file) for file in external_data.data_files(stored)],
-        "other_custom_operators": sorted(others),
+        "other_custom_operators": sorted(set(map(contents.operator_name, others))),
         "local_functions": sorted(local),
         "limits": read_limits(model, str(path)).describe(),
         "detections": record and record.model_dump(),

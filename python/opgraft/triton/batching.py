@@ -131,9 +131,8 @@ def _dependence(graph: ir.Model, model: Model, shapes: Shapes, limit: int, input
     if inputs and not model.detections:
         raise ArgumentError("`inputs` is only for a detector's photographs; leave it out")
     given = Samples(inputs, model) if inputs else None
-    if (record := model.detections) and (
-        images := input_source(model, graph.metadata_props, given)
-    ):
+    record = model.detections
+    if record and (images := input_source(model, graph.metadata_props, given)):
         # A detector takes seconds for each image. Its work, and so its rounding, depends on what
         # it finds in the whole batch, so only the comparison with a tolerance is possible.
         rows = min(limit, _DETECTOR_ROWS)

@@ -83,11 +83,8 @@ def export(
             say(f"  {key}={str(value).replace(' ', '')}")
     with progress_bar() as progress:
         result = exporter.export(**made, path=output, progress=progress)
-    rows = [
-        (role, s.name, s.dtype, s.shape_text)
-        for role, specs in (("input", result.inputs), ("output", result.outputs))
-        for s in specs
-    ]
+    roles = {"input": result.inputs, "output": result.outputs}
+    rows = [(role, s.name, s.dtype, s.shape_text) for role, specs in roles.items() for s in specs]
     table(("", "tensor", "type", "shape"), rows)
     for replacement in result.replaced:
         say(f"replaced: {replacement}")

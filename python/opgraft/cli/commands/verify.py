@@ -1,7 +1,7 @@
 """`opgraft verify`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -15,11 +15,6 @@ if TYPE_CHECKING:
     from opgraft.verification.reports import Report
 
 
-def _layer_row(layer: Any) -> tuple[object, ...]:
-    figures = f"{layer.error:.1e}", f"{layer.inherited:.1e}", f"{layer.peak:.3g}"
-    return layer.node, layer.op_type, layer.module, *figures, layer.event
-
-
 def _show(report: "Report") -> None:
     say(f"tested:    {report.tested}\nreference: {report.reference}")
     if report.rounding:
@@ -29,7 +24,11 @@ def _show(report: "Report") -> None:
     say("")
     if report.layers:
         headers = "node", "operator", "module", "error", "of its inputs", "peak", ""
-        table(headers, map(_layer_row, report.layers))
+        rows = []
+        for layer in report.layers:
+            figures = f"{layer.error:.1e}", f"{layer.inherited:.1e}", f"{layer.peak:.3g}"
+            rows.append((layer.node, layer.op_type, layer.module, *figures, layer.event))
+        table(headers, rows)
         say("")
     comparison_table(report.cases)
     if report.culprit:

@@ -31,9 +31,8 @@ def draw_latencies(results: Sequence[Result], figure: SubFigure) -> None:
     axes.barh(rows, compute, label="compute")
     axes.barh(rows, [result.copies_ms for result in results], left=compute, label="copies")
     tails = [[0.0] * len(results), [result.p99_ms - result.p50_ms for result in results]]
-    axes.errorbar(
-        [r.p50_ms for r in results], rows, xerr=tails, fmt="k|", capsize=3, label="p50 to p99"
-    )
+    medians = [result.p50_ms for result in results]
+    axes.errorbar(medians, rows, xerr=tails, fmt="k|", capsize=3, label="p50 to p99")
     axes.set_yticks(rows, [plain(result.model) for result in results], parse_math=False)
     axes.invert_yaxis()
     axes.set_xlabel("latency, ms")
