@@ -10,7 +10,8 @@ from typing import Literal
 import onnx_ir as ir
 
 from opgraft.conversion.half.converter import to_half
-from opgraft.conversion.int8.converter import MIN_COSINE, Calibration, to_int8, tolerance_for
+from opgraft.conversion.int8.calibration import Calibration
+from opgraft.conversion.int8.converter import MIN_COSINE, to_int8, tolerance_for
 from opgraft.conversion.kept_fp32 import KeptNode, read_names, read_patterns
 from opgraft.conversion.pipeline import AccuracyLimit, Baseline, Pipeline
 from opgraft.detection.evaluation import Dataset
@@ -24,7 +25,6 @@ from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io.storage import digest, load_model, name_of, path_of, place_for_original
 from opgraft.onnx_model.metadata import versioned
-from opgraft.onnx_model.metadata.detector import IMAGES_KEY
 from opgraft.onnx_model.passes import cleanup, cpu, rewrites
 from opgraft.operators.base import nodes
 from opgraft.runtime.interruption import interruptible
@@ -70,20 +70,6 @@ def _read_share(option: str, given: float | None, default: float) -> float:
     if not 0 <= (share := default if given is None else real_number(option, given)) <= 1:
         raise ArgumentError(f"`{option}` must be from 0 to 1, such as {default}, got {given!r}")
     return share
-
-
-def _check_int8(
-    precision: str | None, inputs: object, min_cosine: object, tolerance: object
-) -> None:
-    if precision != "int8" and min_cosine is not None:
-        raise ArgumentError('`min_cosine` needs `precision="int8"`; the others take `tolerance`')
-    if precision == "int8" and inputs is None:
-        raise ArgumentError(
-            "INT8 is calibrated on real inputs, and generated ones would give it wrong ranges; "
-            "pass `inputs`, with a folder of arrays or images such as the model will see"
-        )
-    if precision == "int8" and tolerance is not None:
-        raise ArgumentError("INT8 is checked by its cosine; give `min_cosine`, not `tolerance`")
 
 
 def _check_source(source: ir.Model, precision: str | None) -> None:
@@ -206,7 +192,15 @@ def convert(
         raise ArgumentError(
             f"a CPU gains nothing from {precision}; leave out `target` or `precision`"
         )
-    _check_int8(precision, inputs, min_cosine, tolerance)
+    if precision != "int8" and min_cosine is not None:
+        raise ArgumentError('`min_cosine` needs `precision="int8"`; the others take `tolerance`')
+    if precision == "int8" and inputs is None:
+        raise ArgumentError(
+            "INT8 is calibrated on real inputs, and generated ones would give it wrong ranges; "
+            "pass `inputs`, with a folder of arrays or images such as the model will see"
+        )
+    if precision == "int8" and tolerance is not None:
+        raise ArgumentError("INT8 is checked by its cosine; give `min_cosine`, not `tolerance`")
     checked_on = None if precision == "int8" else inputs
     for_the_check = {"inputs": checked_on, "min_cosine": min_cosine, "annotations": annotations}
     if not verify and (given := [n for n, value in for_the_check.items() if value is not None]):
@@ -252,7 +246,7 @@ def convert(
         if target == "cpu":
             pipeline.apply(cpu.optimize_for_cpu)
         inlined = pipeline.apply(_inline_standard_forms) if ops == "standard" else 0
-        pipeline.save(path, {versioned.SOURCE_KEY: origin, IMAGES_KEY: None}, original)
+        pipeline.save(path, origin, original)
     for note in (notes := pipeline.notes()):
         warn(note, stacklevel=4)
     return ConvertedModel(

@@ -19,7 +19,7 @@ from opgraft.exporter.errors import naming_unusual_types
 from opgraft.exporter.module.example import unwrapped
 from opgraft.exporter.module.reference import Reference, evaluating, exclusive
 from opgraft.exporter.pipeline import ExportRecipe, ModuleRecipe, check_against_module
-from opgraft.exporter.tracing.trace import Tracer
+from opgraft.exporter.tracing import Tracer
 from opgraft.exporter.translation import check_opset
 from opgraft.onnx_model import editing, tensors
 from opgraft.onnx_model.analysis import precisions
@@ -144,7 +144,7 @@ def export(
         ):
             original = recipe.original or example
             reference = Reference(original, state, operators.symbolic, original is not example)
-            tracer = Tracer(example, recipe.dimensions, reference, opset, operators)
+            tracer = Tracer(recipe.dimensions, reference, opset, operators)
             stack.enter_context(naming_unusual_types(tracer.types))
             draft = recipe.draft(tracer, make_judge, progress)
         notes = [*reference.notes, *sorted(operators.notes), *draft.notes]

@@ -21,7 +21,7 @@ from opgraft.support import files
 from opgraft.support.libraries import Plugins, using_plugins
 from opgraft.verification import cases, references
 from opgraft.verification.check import Check
-from opgraft.verification.compare.comparison import Comparator, check_tolerance, coarsest
+from opgraft.verification.compare.comparison import check_tolerance, coarsest
 from opgraft.verification.coverage import CheckInputs, Coverage
 from opgraft.verification.judge import Judge
 from opgraft.verification.references import Expect, ReferenceModel
@@ -31,20 +31,13 @@ from opgraft.verification.subjects import Subject, open_subject
 
 
 def _refuse_clashes(
-    model: ModelLike,
-    inputs: object,
-    onnx_path: object,
-    against: ModelLike | None,
-    expect: object,
-    layers: bool,
+    model: ModelLike, onnx_path: object, against: ModelLike | None, expect: object, layers: bool
 ) -> None:
     # An engine's `onnx_path` names its source, and so goes with either of the others.
     named = {"`expect`": expect, "`against`": against}
     named["`onnx_path`"] = None if engine_path(model) else onnx_path
     if len(given := [argument for argument in named if named[argument] is not None]) > 1:
         raise ArgumentError(f"{' and '.join(given)} each name the reference; give only one")
-    if expect is not None and inputs is None:
-        raise ArgumentError("`expect` needs the inputs that gave those results; pass `inputs`")
     if layers and (expect is not None or (against is not None and engine_path(against))):
         raise ArgumentError(
             f"the layers need inner values, which {given[0]} does not have here; leave out "
@@ -53,12 +46,7 @@ def _refuse_clashes(
 
 
 def _make_judge(
-    subject: Subject,
-    found: ReferenceModel,
-    comparator: Comparator | None,
-    tolerance: float | None,
-    generated: bool,
-    is_peer: bool,
+    subject: Subject, found: ReferenceModel, tolerance: float | None, generated: bool, is_peer: bool
 ) -> Judge:
     graph, precision = found.graph, subject.unseen_precision
     if generated and subject.is_calibrated and found.is_other_file:
@@ -68,6 +56,7 @@ def _make_judge(
     # A lone file on the CPU can only show that our kernels agree with its standard forms.
     reference = Runnable.in_float32(graph, kernels=found.is_other_file or not subject.on_cpu)
     model = found.graph if subject.is_opaque else subject.graph
+    comparator = comparator_for(found.graph) or comparator_for(subject.graph)
     return Judge(
         model, tolerance, subject.origin.tf32, comparator, reference=reference, precision=precision
     )
@@ -121,8 +110,10 @@ def verify(
     """
     cases.refuse_both(inputs, shapes, ranges)
     check_tolerance(tolerance)
-    _refuse_clashes(model, inputs, onnx_path, against, expect, layers)
+    _refuse_clashes(model, onnx_path, against, expect, layers)
     if inputs is None:
+        if expect is not None:
+            raise ArgumentError("`expect` needs the inputs that gave those results; pass `inputs`")
         refuse_without_images(normalize, resize)
     other = None if against is None else engine_path(against)
     with interruptible(), using_plugins(plugins) as for_engines, contextlib.ExitStack() as stack:
@@ -145,22 +136,20 @@ def verify(
         peer = None if other else against
         named = peer if peer is not None or subject.is_engine else onnx_path
         found = references.find_reference(subject, named, yolo.from_recipe)
-        comparator = comparator_for(found.graph) or comparator_for(subject.graph)
         metadata = {**subject.source.metadata_props, **found.source.metadata_props}
         # Values are generated from the nodes that read them, which only an ONNX file shows.
         nodes = found.source if subject.is_opaque else subject.source
         make_source = partial(input_source, signature, metadata)
         feeds = CheckInputs(signature, nodes, make_source, inputs is not None, shapes, ranges)
         generated = inputs is None and not feeds.source()
-        judge = _make_judge(subject, found, comparator, tolerance, generated, peer is not None)
+        judge = _make_judge(subject, found, tolerance, generated, peer is not None)
 
+        coverage = Coverage(judge.comparator)
         reference: references.Reference
         if samples and expect is not None:
-            reference = references.SavedReference(subject, expect, samples, Coverage(comparator))
+            reference = references.SavedReference(subject, expect, samples, coverage)
         elif other:
-            reference = references.EngineReference(
-                subject, engine, str(other), Coverage(comparator)
-            )
+            reference = references.EngineReference(subject, engine, str(other), coverage)
         else:
             reference = references.GraphReference(subject, found, judge)
         check = Check(subject, reference, judge, feeds, samples, progress or (lambda *_: None))

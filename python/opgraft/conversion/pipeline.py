@@ -4,7 +4,7 @@ A file is written only if the very bytes in it give the right results.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,8 @@ from opgraft.errors import MismatchError, OpgraftError
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.io import serde, storage
+from opgraft.onnx_model.metadata.detector import IMAGES_KEY
+from opgraft.onnx_model.metadata.versioned import SOURCE_KEY
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.verification import layers
@@ -115,18 +117,13 @@ class Pipeline:
             self.is_checked = False
         return changes
 
-    def save(
-        self,
-        path: files.PathLike,
-        metadata: Mapping[str, str | None] | None = None,
-        keep_original_as: Path | None = None,
-    ) -> None:
-        """`metadata` is added to the file's. None removes an entry."""
+    def save(self, path: files.PathLike, origin: str = "", original: Path | None = None) -> None:
+        """`origin` describes a conversion's source, which moves to `original` if it is replaced."""
         model = serde.copy(self.stored)
-        for key, value in (metadata or {}).items():
-            model.metadata_props.pop(key, None)
-            model.metadata_props.update({key: value} if value else {})
-        storage.save_model(model, path, self._check, keep_original_as=keep_original_as)
+        if origin:
+            model.metadata_props[SOURCE_KEY] = origin
+            model.metadata_props.pop(IMAGES_KEY, None)  # only the first file holds them
+        storage.save_model(model, path, self._check, keep_original_as=original)
 
     def _check(self, saved: ir.Model) -> None:
         if (baseline := self.baseline) is None:

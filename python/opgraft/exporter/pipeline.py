@@ -15,7 +15,7 @@ from opgraft.exporter import errors
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, Sizes
 from opgraft.exporter.module.example import Example, resized
 from opgraft.exporter.size_check import SizeCheck, is_relation
-from opgraft.exporter.tracing.trace import Traced, Tracer
+from opgraft.exporter.tracing import Traced, Tracer
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits

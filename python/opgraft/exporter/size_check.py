@@ -12,7 +12,7 @@ from torch import Tensor
 from opgraft.exporter.dynamic_shapes.dimensions import Sizes, describe
 from opgraft.exporter.dynamic_shapes.guards import simplified, substituted, uses
 from opgraft.exporter.module.example import resized
-from opgraft.exporter.tracing.trace import Traced, Tracer
+from opgraft.exporter.tracing import Traced, Tracer
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Axis, Limits, Term
 from opgraft.verification.judge import Judge, Trial
@@ -83,18 +83,16 @@ class LimitSearch:
         return Limits(self._axes, (*self.rules, *more))
 
     def run(self, sizes: Sizes, traced: Sequence[Term], declared: Sequence[Term]) -> None:
-        self._waiting = [Assumption(term, sizes) for term in traced]
-        self._waiting += [Assumption(t, sizes, False) for t in declared if t not in traced]
+        assumed = [Assumption(term, sizes) for term in traced]
+        assumed += [Assumption(t, sizes, False) for t in declared if t not in traced]
         # Once the nearest limit is known, nothing beyond it needs a run.
-        self._waiting.sort(key=lambda a: (_priority(a.term), self._distance(a)))
-        self._examine_waiting()
+        self._examine_all(sorted(assumed, key=lambda a: (_priority(a.term), self._distance(a))))
 
     def try_ones(self, sizes: Sizes) -> None:
         """torch leaves no record of some things that it does differently at size 1."""
         ones = [("!=", name, 1) for name, size in sizes.items() if size != 1]
         together = [joined("or", ones)] if ones[1:] else []
-        self._waiting = [Assumption(term, sizes, False) for term in (*ones, *together)]
-        self._examine_waiting()
+        self._examine_all([Assumption(term, sizes, False) for term in (*ones, *together)])
 
     def try_empty(self, sizes: Sizes, has_branch: Callable[[Sizes], bool]) -> None:
         """torch takes every size for positive, so no guard shows a branch for empty inputs."""
@@ -108,7 +106,8 @@ class LimitSearch:
         steps = (sum(abs(p[n] - base[n]) for n in base) for p in self._outside(assumption))
         return min(steps, default=math.inf)
 
-    def _examine_waiting(self) -> None:
+    def _examine_all(self, assumptions: list[Assumption]) -> None:
+        self._waiting = assumptions
         while self._waiting:
             assumption = self._waiting.pop(0)
             points = self._outside(assumption)
@@ -168,9 +167,8 @@ class LimitSearch:
             self._store(self._bisect_bound(term, results), ())
         elif is_relation(term) and len(refused) >= len(right):
             # Sizes that must be equal may also be 1, which broadcasts.
-            moved = [
-                ("==", n, p[n]) for p in right for n in size_limits.names(term) if p[n] != base[n]
-            ]
+            names = size_limits.names(term)
+            moved = [("==", n, p[n]) for p in right for n in names if p[n] != base[n]]
             self._store(joined("or", [term, *dict.fromkeys(moved)]), ())
         if assumption.traced and term not in self.rules:
             # The code that runs there may have branches of its own.
@@ -201,11 +199,9 @@ class LimitSearch:
 
     def _store(self, rule: Any, wrong: Sequence[Sizes]) -> None:
         if _is_bound(rule):
-            inside = {rule[1]: rule[2]}
-            looser = [r for r in self.rules if _is_bound(r) and r[:2] == rule[:2]]  # type: ignore[index]
-            self.rules = [
-                r for r in self.rules if r not in looser or not size_limits.holds(r, inside)
-            ]
+            alike = [r for r in self.rules if _is_bound(r) and r[:2] == rule[:2]]  # type: ignore[index]
+            implied = [r for r in alike if size_limits.holds(r, {rule[1]: rule[2]})]
+            self.rules = [r for r in self.rules if r not in implied]
         self.rules.append(rule)
         if wrong:
             self.wrong[rule] = wrong[0]
@@ -282,7 +278,7 @@ class SizeCheck:
                 self._outcomes[label] = Outcome.WRONG if self._judge.fault(trial) else Outcome.RIGHT
         return self._outcomes[label]
 
-    def _retrace(self, sizes: Sizes) -> list[size_limits.Term]:
+    def _retrace(self, sizes: Sizes) -> list[Term]:
         # Even a large model is traced once more, above an upper bound.
         grown = any(size > self._traced.sizes[name] for name, size in sizes.items())
         if 0 in sizes.values() or (self._retraces <= 0 and (self._grown or not grown)):
@@ -325,7 +321,20 @@ class SizeCheck:
         return self._finish(checks)
 
     def _finish(self, checks: Sequence[tuple[Trial, Sizes]]) -> Limits:
-        self._note_losses(search := self._search)
+        search = self._search
+        # Warn where the module works at a declared size, and the file cannot.
+        for rule, sizes in search.wrong.items():
+            declared = all(size_limits.holds(term, sizes) for term in self._dimensions.declared)
+            # A mask that is longer than its sequence is a mistake, even if the module takes it.
+            sum_of_sizes = is_relation(rule) and len(size_limits.names(rule)) > 2
+            if rule in search.rules and declared and not sum_of_sizes:
+                named = describe({name: sizes[name] for name in size_limits.names(rule)})
+                self.notes.append(
+                    f"at {named} the module takes another branch than the one that was traced, so "
+                    f"the file is limited to {size_limits.text(rule)}. opgraft enforces that, and "
+                    "other runtimes do not. To lift it, replace Python's branch on the size with "
+                    "arithmetic or torch.cond"
+                )
         for trial, sizes in checks:
             if search.limits().nearest_sizes(sizes) != sizes and not self._judge.fault(trial):
                 search.admit(sizes)
@@ -352,18 +361,3 @@ class SizeCheck:
                 "the module ran at none of the other shapes tried, so only the example's was "
                 "compared; give inputs of another shape as `check_inputs`"
             )
-
-    def _note_losses(self, search: LimitSearch) -> None:
-        """Warn where the module works at a declared size, and the file cannot."""
-        for rule, sizes in search.wrong.items():
-            declared = all(size_limits.holds(term, sizes) for term in self._dimensions.declared)
-            # A mask that is longer than its sequence is a mistake, even if the module takes it.
-            sum_of_sizes = is_relation(rule) and len(size_limits.names(rule)) > 2
-            if rule in search.rules and declared and not sum_of_sizes:
-                named = describe({name: sizes[name] for name in size_limits.names(rule)})
-                self.notes.append(
-                    f"at {named} the module takes another branch than the one that was traced, so "
-                    f"the file is limited to {size_limits.text(rule)}. opgraft enforces that, and "
-                    "other runtimes do not. To lift it, replace Python's branch on the size with "
-                    "arithmetic or torch.cond"
-                )

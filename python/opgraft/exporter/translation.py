@@ -150,12 +150,6 @@ def check_opset(opset: Any, precision: str) -> int | None:
     return operator.index(opset)
 
 
-def opset_for_types(module: nn.Module, tensors: Sequence[Tensor]) -> int | None:
-    """Return the opset that a module in bfloat16 needs, and None for any other module."""
-    types = {tensor.dtype for tensor in (*tensors, *module.parameters())}
-    return BFLOAT16_OPSET if torch.bfloat16 in types or torch.is_autocast_enabled("cpu") else None
-
-
 def _fits_default_opset(model: ir.Model) -> bool:
     """PyTorch's exporter writes newer operators, types and modes into any opset."""
     for node in model.graph.all_nodes():

@@ -1,16 +1,22 @@
-"""Finds the ranges of the values that INT8 rounds, on samples other than those that check it.
+"""Finds the ranges that INT8 covers and rounds the weights, on samples that do not check it.
 
 ONNX Runtime's `quantize_static` would run the model in a session that lacks our operators, hold
 every sample's activations at once, and quantise a value for all of its readers.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
+from opgraft.conversion.int8 import quantization
+from opgraft.conversion.int8.quantization import Grid, Plan, Weight
+from opgraft.conversion.kept_fp32 import Reasons
 from opgraft.errors import ArgumentError
 from opgraft.inputs.samples import Feed, Samples
+from opgraft.onnx_model import editing
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.reports import Progress
 from opgraft.verification.runnable import Runnable
@@ -26,6 +32,19 @@ _ONE_IN = 4
 # Each step of the search runs them all.
 _MOST_HELD_OUT = 32
 _ROWS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How a model was quantised to INT8."""
+
+    method: str  # by which the ranges were chosen
+    samples: int  # that it was calibrated on
+    held_out: int  # further samples, that it was checked on
+    min_cosine: float | None  # None: it is unchecked
+    layers: int  # that are in INT8
+    share: float  # theirs, of the multiplications of all the layers that could be
+    seven_bit_layers: list[str]  # those among them whose weights use half of the range
 
 
 @dataclass(frozen=True)
@@ -114,7 +133,56 @@ class Ranges:
             peak = np.abs(_least_entropy(counts, edges)).max()
         elif method in _PERCENTILES:
             tail = counts.sum() * (100 - _PERCENTILES[method]) / 200
-            peak = np.abs(
-                edges[np.searchsorted(counts.cumsum(), [tail, counts.sum() - tail])]
-            ).max()
+            cuts = np.searchsorted(counts.cumsum(), [tail, counts.sum() - tail])
+            peak = np.abs(edges[cuts]).max()
         return np.array(self._ends[name], np.float64).clip(-peak, peak)
+
+
+def _work(plan: Plan, source: Runnable, feed: Feed) -> dict[str, float]:
+    """Return each layer's share of the multiplications on one sample."""
+    counted = {}
+    for name, site in plan.sites.items():
+        if site.weight is not None and (shape := editing.inferred_shape(site.weight)):
+            spreads = site.node.op_type == "ConvTranspose"
+            value, axis = (site.value, 0) if spreads else (site.node.outputs[0], site.axis)
+            extents = shape.numpy()
+            counted[name] = editing.name(value), math.prod(extents) / extents[axis]
+    sizes = source.sizes(feed, {value for value, _ in counted.values()})
+    work = {name: sizes[value] * each for name, (value, each) in counted.items()}
+    total = sum(work.values()) or 1
+    return {name: count / total for name, count in work.items()}
+
+
+class Quantiser:
+    """Calibrates a plan on `inputs`, and then makes graphs from it. `kept` never become INT8."""
+
+    def __init__(
+        self, plan: Plan, kept: Reasons, source: Runnable, inputs: Part, progress: Progress
+    ) -> None:
+        self.plan, self.kept, self.source, self.progress = plan, kept, source, progress
+        self.feed = next(iter(inputs))[1]
+        self.work = {n: w for n, w in _work(plan, source, self.feed).items() if n not in kept}
+        self.round_weights(plan.seven_bit_layers())
+        self._values, self._grids = plan.rounded_values(kept), dict[str, dict[str, Grid]]()
+        self.ranges = Ranges(self._values, source, inputs, progress)
+
+    def round_weights(self, seven_bit_layers: set[str]) -> None:
+        self.seven_bit_layers, self._weights = seven_bit_layers, dict[str, Weight]()
+        weights = {name: editing.inputs(self.plan.sites[name].node)[1] for name in self.work}
+        # A weight may be computed from constants.
+        computed = [editing.name(value) for value in weights.values() if value.const_value is None]
+        arrays = self.source.values(self.feed, computed)
+        for name, value in weights.items():
+            self.progress("quantising weights", len(self._weights), len(weights))
+            held, site = value.const_value, self.plan.sites[name]
+            array = arrays[editing.name(value)] if held is None else held.numpy()
+            self._weights[name] = quantization.rounded_weight(site, array, name in seven_bit_layers)
+
+    def graph(self, method: str, kept: Collection[str] = ()) -> ir.Model:
+        if method not in self._grids:
+            self._grids[method] = {
+                name: quantization.data_grid(self.ranges.of(name, method), self.plan.for_cpu)
+                for name in self._values
+            }
+        every = {*self.kept, *kept}
+        return quantization.quantised(self.plan, every, self._grids[method], self._weights)

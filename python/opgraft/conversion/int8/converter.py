@@ -4,34 +4,39 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from opgraft.conversion import kept_fp32
 from opgraft.conversion.int8 import calibration, quantization
-from opgraft.conversion.int8.calibration import METHODS, Part
-from opgraft.conversion.int8.quantization import Grid, Plan, Weight
-from opgraft.conversion.int8.scores import Scorer
-from opgraft.conversion.kept_fp32 import (
-    SHARE,
-    SHARE_AFTER_ONE_FAULT,
-    Reasons,
-    asked_for,
-    fewest,
-    listed,
-)
-from opgraft.conversion.pipeline import Baseline, Pipeline
+from opgraft.conversion.int8.calibration import METHODS, Calibration, Part, Quantiser
+from opgraft.conversion.int8.quantization import Plan
+from opgraft.conversion.kept_fp32 import SHARE, SHARE_AFTER_ONE_FAULT, Reasons
+from opgraft.conversion.pipeline import KEPT_BYTES, Baseline, Pipeline, size_of
 from opgraft.errors import ArgumentError, MismatchError
 from opgraft.inputs.samples import Samples
 from opgraft.onnx_model import editing
+from opgraft.onnx_model.analysis import dataflow
 from opgraft.onnx_model.metadata import versioned
 from opgraft.onnx_model.passes.opset import at_opset
+from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.verification import layers
+from opgraft.verification.compare import parts, statistics, tensors
 from opgraft.verification.compare.comparison import TOLERANCES
+from opgraft.verification.compare.statistics import Similarity
 from opgraft.verification.judge import Judge, Pool, Trial
-from opgraft.verification.reports import Case, Feed, Progress
-from opgraft.verification.runnable import Runnable, fits_in_memory
+from opgraft.verification.reports import Case, Difference, Feed
+from opgraft.verification.runnable import (
+    ModelCopy,
+    Runnable,
+    fits_in_memory,
+    holds_floats,
+    main_values,
+)
 
 MIN_COSINE = 0.99
 
@@ -42,19 +47,6 @@ _FIRST_SUSPECTS = 4
 _SAMPLES_PER_SUSPECT = 3
 _HOPELESS = 3  # a method that was this many times worse than the best does not catch up
 _MOST_TIMED_RUNS, _TIMED_SECONDS = 20, 1.0
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """How a model was quantised to INT8."""
-
-    method: str  # by which the ranges were chosen
-    samples: int  # that it was calibrated on
-    held_out: int  # further samples, that it was checked on
-    min_cosine: float | None  # None: it is unchecked
-    layers: int  # that are in INT8
-    share: float  # theirs, of the multiplications of all the layers that could be
-    seven_bit_layers: list[str]  # those among them whose weights use half of the range
 
 
 def tolerance_for(min_cosine: float) -> float | None:
@@ -77,54 +69,109 @@ def _pooled(judge: Judge, trials: Iterable[Trial]) -> float:
     return share + (share <= 1 and any(_failing(trial, judge) for trial in doubtful))
 
 
-def _work(plan: Plan, source: Runnable, feed: Feed) -> dict[str, float]:
-    """Return each layer's share of the multiplications on one sample."""
-    counted = {}
-    for name, site in plan.sites.items():
-        if site.weight is not None and (shape := editing.inferred_shape(site.weight)):
-            spreads = site.node.op_type == "ConvTranspose"
-            value, axis = (site.value, 0) if spreads else (site.node.outputs[0], site.axis)
-            extents = shape.numpy()
-            counted[name] = editing.name(value), math.prod(extents) / extents[axis]
-    sizes = source.sizes(feed, {value for value, _ in counted.values()})
-    work = {name: sizes[value] * each for name, (value, each) in counted.items()}
-    total = sum(work.values()) or 1
-    return {name: count / total for name, count in work.items()}
+@dataclass
+class _Scores:
+    """How similar some values are to the source's, part by part."""
+
+    by_sample: dict[str, dict[str, tensors.Similarities]] = field(default_factory=dict)
+    top1: dict[str, list[float]] = field(default_factory=dict)  # by value, for each sample
+
+    def cosines(self, labels: Collection[str] = ()) -> dict[str, float | None]:
+        """Give each value the cosine of its worst part, on these samples or on all."""
+        totals = tensors.pooled([self.by_sample[label] for label in labels or self.by_sample])
+        return {name: statistics.lowest_cosine(own.values()) for name, own in totals.items()}
+
+    def loss(self, labels: Collection[str] = ()) -> float:
+        """One minus the lowest cosine."""
+        return max((1 - c for c in self.cosines(labels).values() if c is not None), default=0.0)
+
+    def differences(self) -> list[Difference]:
+        top1 = {name: float(np.mean(shares)) for name, shares in self.top1.items()}
+        return [
+            Difference(name, True, precision="int8", cosine=cosine, top1=top1.get(name))
+            for name, cosine in self.cosines().items()
+        ]
 
 
-class _Quantiser:
-    """Calibrates a plan on `inputs`, and then makes graphs from it. `kept` never become INT8."""
+def _is_choice(value: ir.Value, node: ir.Node, moved: Collection[ir.Value]) -> bool:
+    """Whether it is an index or a switch that was made from scores, as by TopK or an NMS."""
+    if value.dtype == ir.DataType.BOOL:
+        return any(user.op_type in ("Compress", "If") for user in value.consumers())
+    integers = editing.is_tensor(value) and value.dtype is not None and value.dtype.is_integer()
+    sources = (source.dtype for source in dataflow.reads(node) if source in moved)
+    return integers and any(not (dtype and dtype.is_integer()) for dtype in sources)
 
-    def __init__(
-        self, plan: Plan, kept: Reasons, source: Runnable, inputs: Part, progress: Progress
-    ) -> None:
-        self.plan, self.kept, self.source, self.progress = plan, kept, source, progress
-        self.feed = next(iter(inputs))[1]
-        self.work = {n: w for n, w in _work(plan, source, self.feed).items() if n not in kept}
-        self.round_weights(plan.seven_bit_layers())
-        self._values, self._grids = plan.rounded_values(kept), dict[str, dict[str, Grid]]()
-        self.ranges = calibration.Ranges(self._values, source, inputs, progress)
 
-    def round_weights(self, seven_bit_layers: set[str]) -> None:
-        self.seven_bit_layers, self._weights = seven_bit_layers, dict[str, Weight]()
-        weights = {name: editing.inputs(self.plan.sites[name].node)[1] for name in self.work}
-        # A weight may be computed from constants.
-        computed = [editing.name(value) for value in weights.values() if value.const_value is None]
-        arrays = self.source.values(self.feed, computed)
-        for name, value in weights.items():
-            self.progress("quantising weights", len(self._weights), len(weights))
-            held, site = value.const_value, self.plan.sites[name]
-            array = arrays[editing.name(value)] if held is None else held.numpy()
-            self._weights[name] = quantization.rounded_weight(site, array, name in seven_bit_layers)
+def _shows_rounding(value: ir.Value) -> bool:
+    # ONNX cannot infer the types after an operator that it does not know.
+    return holds_floats(value) or value.type is None
 
-    def graph(self, method: str, kept: Collection[str] = ()) -> ir.Model:
-        if method not in self._grids:
-            self._grids[method] = {
-                name: quantization.data_grid(self.ranges.of(name, method), self.plan.for_cpu)
-                for name in self._values
-            }
-        every = {*self.kept, *kept}
-        return quantization.quantised(self.plan, every, self._grids[method], self._weights)
+
+class _Scorer:
+    """Scores the float outputs that INT8 can move, and the scores behind every other result.
+
+    Among near ties, INT8 picks other boxes or tokens than the source, and what follows from them
+    would not line up. So a quantised graph is given the source's choices.
+    """
+
+    def __init__(self, plan: Plan, source: Judge, inputs: Part) -> None:
+        graph, tolerances = plan.model.graph, source.tolerances()
+        flow = dataflow.Flow(plan.model)
+        moved = flow.downstream(site.node.outputs[0] for site in plan.sites.values())
+        known = main_values(source.reference.graph)
+        made = [(v, n) for n in graph for v in editing.outputs(n) if v in moved and v.name in known]
+        choices = [value for value, node in made if _is_choice(value, node, moved)]
+        steady = [v for v in graph.outputs if not tolerances[editing.name(v)].random_node]
+        behind = flow.upstream([*steady, *choices], lambda _, after, __: not _shows_rounding(after))
+        self._judged = [editing.name(v) for v, _ in made if v in behind and _shows_rounding(v)]
+        if not self._judged:
+            raise ArgumentError(
+                "no output can show what INT8 costs, since each is random or follows from no "
+                "quantised layer; pass `verify=False`, or cut the model earlier with `outputs`"
+            )
+        masks = (node.inputs[0] for node in graph if node.op_type == "Where")
+        masks = (mask for mask in masks if mask in moved and mask.name in known)
+        self._choices = list(dict.fromkeys(map(editing.name, (*choices, *masks))))
+        self.inputs, self._source = inputs, source.reference
+        self._parts = parts.Parts(source.reference, self._judged)
+        self._kept: dict[str, tuple[dict[str, Any], dict[str, parts.Labels]]] = {}
+        self._room = KEPT_BYTES
+
+    def _expect(self, label: str, feed: Feed) -> tuple[dict[str, Any], dict[str, parts.Labels]]:
+        if label in self._kept:
+            return self._kept[label]
+        expected = self._source.values(feed, [*self._judged, *self._choices])
+        floats = (name for name in self._judged if statistics.is_floating(expected[name]))
+        filled = (name for name in floats if expected[name].size)
+        labels = {name: self._parts.labels(feed, name, expected[name].shape) for name in filled}
+        if (size := size_of(expected.values(), labels.values())) <= self._room:
+            self._kept[label], self._room = (expected, labels), self._room - size
+        return expected, labels
+
+    def score(
+        self,
+        graph: ir.Model,
+        only: Collection[str] | None = None,
+        runner: Callable[[ir.Model], Runnable | Model] = Runnable,
+    ) -> _Scores:
+        """`only` names the samples to run. The usual `runner` does just what the nodes say."""
+        forced = sorted(main_values(graph).keys() & set(self._choices))
+        tested, scores = runner(ModelCopy(graph, forced).computing(self._judged)), _Scores()
+        for label, feed in self.inputs:
+            if only is not None and label not in only:
+                continue
+            expected, labels = self._expect(label, feed)
+            actual = tested.run({**feed, **{name: expected[name] for name in forced}})
+            scores.by_sample[label] = {}
+            for name in labels:
+                got, want = actual[name], expected[name]
+                got = got if got.shape == want.shape else np.full_like(want, np.nan)
+                with np.errstate(all="ignore"):
+                    pieces = parts.split(labels[name], got, want)
+                    scores.by_sample[label][name] = {n: Similarity.of(*two) for n, _, two in pieces}
+                if (share := statistics.top1(got, want)) is not None:
+                    scores.top1.setdefault(name, []).append(share)
+        return scores
 
 
 @dataclass(frozen=True)
@@ -145,10 +192,10 @@ class _Search:
     """
 
     def __init__(
-        self, quantiser: _Quantiser, baseline: Baseline, held_out: Part, min_cosine: float
+        self, quantiser: Quantiser, baseline: Baseline, held_out: Part, min_cosine: float
     ) -> None:
         self._quantiser, self._baseline, self._min_cosine = quantiser, baseline, min_cosine
-        self._scorer = Scorer(quantiser.plan, baseline.judge, held_out)
+        self._scorer = _Scorer(quantiser.plan, baseline.judge, held_out)
         self._by_cosine = baseline.judge.comparator is None
         # Each gives the share of its allowance that the judge's model uses.
         self._measures: dict[object, Callable[[Judge], float]] = {"held out": self._held_out_share}
@@ -201,7 +248,7 @@ class _Search:
 
     def _fewest(self, method: str, ranked: Sequence[str]) -> list[str]:
         nodes = len(self._quantiser.plan.model.graph)
-        return fewest(ranked, lambda chosen: self._share(method, chosen) <= SHARE, nodes)
+        return kept_fp32.fewest(ranked, lambda chosen: self._share(method, chosen) <= SHARE, nodes)
 
     def _choose(self) -> tuple[str, list[str]]:
         """Return the method, and the layers. Every method is tried before any layer is given up."""
@@ -288,7 +335,7 @@ def _milliseconds(graph: ir.Model, feed: Feed) -> float:
     return min(times) * 1000
 
 
-def _warnings(quantiser: _Quantiser, choice: _Choice) -> Iterator[str]:
+def _warnings(quantiser: Quantiser, choice: _Choice) -> Iterator[str]:
     for output in (o for case in choice.cases if case.label == _HELD_OUT for o in case.outputs):
         if output.cosine is None:
             yield (
@@ -313,24 +360,25 @@ def to_int8(
     pipeline: Pipeline, samples: Samples, patterns: Sequence[str], min_cosine: float, for_cpu: bool
 ) -> Calibration:
     plan, baseline = Plan(at_opset(pipeline.model, quantization.OPSET), for_cpu), pipeline.baseline
-    asked, nodes = asked_for(pipeline.model, patterns), list(plan.model.graph.all_nodes())
+    asked, nodes = kept_fp32.asked_for(pipeline.model, patterns), list(plan.model.graph.all_nodes())
     kept = plan.obstacles | {name: why for name, why in asked.items() if name in plan.sites}
     if not plan.active(kept):
-        why = "".join(f"\n  {one.node}: {one.reason}" for one in listed(nodes, kept)[:_MOST_NAMED])
+        named = kept_fp32.listed(nodes, kept)[:_MOST_NAMED]
+        why = "".join(f"\n  {one.node}: {one.reason}" for one in named)
         raise ArgumentError(
             "the model has no convolution or matrix product that can be INT8, so nothing was "
             f'written; use `precision="fp16"`{why}'
         )
     source = Runnable(plan.model)
     calibrating, held_out = calibration.split(samples, source, checked=bool(baseline))
-    quantiser = _Quantiser(plan, kept, source, calibrating, pipeline.progress)
+    quantiser = Quantiser(plan, kept, source, calibrating, pipeline.progress)
     if baseline:
         choice = _Search(quantiser, baseline, held_out, min_cosine).run()
     else:
         choice = _Choice(quantiser.graph("min-max"), "min-max", plan.seven_bit_layers(), {}, [])
     note = versioned.CalibrationNote(method=choice.method)
     choice.graph.metadata_props[versioned.CALIBRATION_KEY] = note.model_dump_json()
-    pipeline.change(choice.graph, listed(nodes, kept | choice.kept), choice.cases)
+    pipeline.change(choice.graph, kept_fp32.listed(nodes, kept | choice.kept), choice.cases)
     pipeline.warnings += _warnings(quantiser, choice)
     work = {name: share for name, share in quantiser.work.items() if name not in choice.kept}
     return Calibration(

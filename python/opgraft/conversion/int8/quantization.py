@@ -208,9 +208,8 @@ def rounded_weight(site: Site, array: Array, has_seven_bits: bool) -> Weight:
             "correct the model, or name the node in `keep_fp32`"
         )
     others = tuple(axis for axis in range(array.ndim) if axis != site.axis)
-    scales = _scale(
-        np.maximum(-array.min(others), array.max(others)), 64 if has_seven_bits else 127
-    )
+    peaks = np.maximum(-array.min(others), array.max(others))
+    scales = _scale(peaks, 64 if has_seven_bits else 127)
     integers = np.rint(array / np.expand_dims(scales, others)).astype(np.int8)
     return integers, Grid(scales, np.zeros(scales.shape, np.int8))
 

@@ -23,7 +23,7 @@ from opgraft.exporter.module.example import Example
 from opgraft.exporter.module.reference import Reference
 from opgraft.exporter.pipeline import Draft, MakeJudge, ModuleRecipe, user_checks
 from opgraft.exporter.size_check import SizeCheck
-from opgraft.exporter.tracing.trace import Tracer
+from opgraft.exporter.tracing import Tracer
 from opgraft.inputs.files.paths import find_images
 from opgraft.inputs.images.decoding import read_photograph, with_channels
 from opgraft.onnx_model.metadata import detector as stored

@@ -14,8 +14,7 @@ from torch.onnx import ONNXProgram, symbolic_helper
 from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_symbolic
 
 from opgraft.errors import warn
-from opgraft.exporter.custom_ops.standard_forms import attribute_value
-from opgraft.exporter.custom_ops.user_operators import UserOperators
+from opgraft.exporter.custom_ops.user_operators import UserOperators, attribute_value
 from opgraft.exporter.errors import quiet
 from opgraft.exporter.module.reference import exclusive
 from opgraft.exporter.translation import node_attributes
@@ -31,14 +30,6 @@ from opgraft.support import files
 _FROM_OPSET = 9
 # The TorchScript exporter's letters for the types of an argument.
 _ARGUMENTS = {"int": "i", "float": "f", "bool": "b", "List[int]": "is", "List[float]": "fs"}
-
-
-def _lettered(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """That exporter reads an attribute's type from a suffix: the first letter of ONNX's name."""
-    return {
-        f"{a.name}_{a.type.name[0].lower()}": attribute_value(a)
-        for a in ir.convenience.convert_attributes(attributes)
-    }
 
 
 def _declare_types(
@@ -68,9 +59,13 @@ def _declare_types(
 
 def _emit(g: Any, op_type: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     description = records()[op_type].description
-    typed = inputs[description.typed_by or 0]
+    typed, count = inputs[description.typed_by or 0], len(description.outputs)
     use = Use(options, lambda: from_torch_dtype(typed.type().dtype()).numpy())
-    attributes, count = _lettered(node_attributes(op_type, use)), len(description.outputs)
+    # That exporter reads an attribute's type from a suffix: the first letter of ONNX's name.
+    attributes = {
+        f"{a.name}_{a.type.name[0].lower()}": attribute_value(a)
+        for a in ir.convenience.convert_attributes(node_attributes(op_type, use))
+    }
     # The exporter stores the function of whatever looks like this. Optimum needs it there at once,
     # since it opens the file in a plain ONNX Runtime session before it returns.
     form = SimpleNamespace(name=op_type, opset=SimpleNamespace(domain=nodes.DOMAIN, version=1))

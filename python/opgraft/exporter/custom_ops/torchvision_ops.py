@@ -25,7 +25,6 @@ from opgraft.operators.pyramid_roi_align.torch import multiscale_roi_align, pyra
 
 op: Any = onnxscript.opset18
 
-_FLOAT32 = np.finfo(np.float32)
 _FEATURE_TYPES = (torch.float32, torch.float16)
 _OUTSIDE = -1e6  # a box at this point gives zeros
 
@@ -63,7 +62,7 @@ def _fixed_nms(boxes: Any, scores: Any, groups: Any, iou_threshold: float, is_do
     # FixedNms drops what is not finite. torchvision sorts NaN first, and keeps a box that is not
     # finite without letting it overlap anything, which an empty box does too.
     scores = op.Where(op.IsNaN(scores), _constant(np.inf, "f4"), scores)
-    scores = op.Max(scores, _constant(_FLOAT32.min, "f4"))
+    scores = op.Max(scores, _constant(np.finfo("f4").min, "f4"))
     is_finite = op.Equal(op.ReduceSum(op.Sub(boxes, boxes), [1]), _constant(0, "f4"))
     boxes = op.Where(is_finite, boxes, _constant(0, "f4"))
     options = {"max_outputs": ALL_BOXES, "score_threshold": -np.inf}

@@ -50,7 +50,7 @@ def _entries(label: str, spec: Any) -> dict[Any, Any]:
 
 class Dimensions:
     def __init__(self, example: Example, dynamic_shapes: Any) -> None:
-        self._example = example
+        self.example = example
         self.dynamic_axes: list[DynamicAxis] = []
         self._derived: dict[str, Any] = {}
         self._declared: list[Term] = []
@@ -88,8 +88,8 @@ class Dimensions:
 
     def _read(self, label: str, path: structure.Path, value: Any, spec: Any) -> None:
         entries = _entries(label, spec)
-        inside = [i for i, at in enumerate(self._example.paths) if at[: len(path)] == path]
-        if path in self._example.paths or (inside and any(map(_is_dimension, entries.values()))):
+        inside = [i for i, at in enumerate(self.example.paths) if at[: len(path)] == path]
+        if path in self.example.paths or (inside and any(map(_is_dimension, entries.values()))):
             for tensor in inside:
                 self._read_axes(tensor, entries)
             return
@@ -104,7 +104,7 @@ class Dimensions:
             self._read(f"{label}[{key!r}]", (*path, by_key[key][0]), by_key[key][1], inner)
 
     def _read_axes(self, tensor: int, spec: Any) -> None:
-        name, rank = self._example.names[tensor], self._example.tensors[tensor].ndim
+        name, rank = self.example.names[tensor], self.example.tensors[tensor].ndim
         for axis, dim in _entries(name, spec).items():
             if not isinstance(axis, int) or not -rank <= axis < rank:
                 raise ArgumentError(f"{name} has {rank} dimensions, so it has no axis {axis!r}")
@@ -144,7 +144,7 @@ class Dimensions:
     def axes(self) -> dict[str, tuple[Axis, ...]]:
         found: dict[str, tuple[Axis, ...]] = {}
         for r in self.dynamic_axes:
-            found[r.name] = (*found.get(r.name, ()), (self._example.names[r.tensor], r.axis))
+            found[r.name] = (*found.get(r.name, ()), (self.example.names[r.tensor], r.axis))
         return found
 
     def sizes(self, tensors: Sequence[Tensor], where: str = "the example") -> dict[str, int]:
@@ -159,14 +159,14 @@ class Dimensions:
         return sizes
 
     def shapes(self, sizes: Sizes) -> list[list[int]]:
-        shapes = [list(tensor.shape) for tensor in self._example.tensors]
+        shapes = [list(tensor.shape) for tensor in self.example.tensors]
         for dynamic in self.dynamic_axes:
             shapes[dynamic.tensor][dynamic.axis] = sizes[dynamic.name]
         return shapes
 
     def for_torch(self, optional: bool = False) -> tuple[Any, ...] | None:
         """Give torch no ranges, so that it records the module's branches outside them too."""
-        axes: list[dict[int, Any]] = [{} for _ in self._example.tensors]
+        axes: list[dict[int, Any]] = [{} for _ in self.example.tensors]
         for r in self.dynamic_axes:
             axes[r.tensor][r.axis] = Dim.AUTO if optional or r.optional else Dim.DYNAMIC
         return (tuple(entry or None for entry in axes),) if self.dynamic_axes else None

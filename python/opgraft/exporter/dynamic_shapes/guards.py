@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv
 
-from opgraft.exporter.dynamic_shapes.dimensions import DynamicAxis, Sizes
+from opgraft.exporter.dynamic_shapes.dimensions import Dimensions, DynamicAxis, Sizes
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Term
 
@@ -146,18 +146,20 @@ def simplified(term: Term, sizes: Sizes) -> list[Term]:
     return [term]
 
 
-def _sampled(guard: Any, sizes: Sizes) -> Iterator[Term]:
+def _sampled(guard: Any, sizes: Sizes) -> list[Term]:
     """Bound each size on its own, for a guard that limits cannot express."""
-    for symbol in sorted(guard.free_symbols, key=str):
 
-        def holds(size: int, symbol: Any = symbol) -> bool:
-            values = {s: sympy.Integer(sizes[s.name]) for s in guard.free_symbols}
-            with contextlib.suppress(ArithmeticError, TypeError, ValueError, AssertionError):
-                return bool(guard.xreplace(values | {symbol: sympy.Integer(size)}))
-            return False
+    def holds(name: str, size: int) -> bool:
+        values = {s: sympy.Integer({**sizes, name: size}[s.name]) for s in guard.free_symbols}
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError, AssertionError):
+            return bool(guard.xreplace(values))
+        return False
 
-        now = sizes[symbol.name]
-        yield from _range(symbol.name, holds, now, _sizes_to_try(now))
+    bounds = []
+    for name in sorted(symbol.name for symbol in guard.free_symbols):
+        now = sizes[name]
+        bounds += _range(name, functools.partial(holds, name), now, _sizes_to_try(now))
+    return bounds
 
 
 def conditions_of(guard: Any, sizes: Sizes) -> list[Term]:
@@ -165,13 +167,11 @@ def conditions_of(guard: Any, sizes: Sizes) -> list[Term]:
     try:
         term = _term(guard.to_nnf() if isinstance(guard, sympy.Not) else guard)
     except _NoTermError:
-        return list(_sampled(guard, sizes))
+        return _sampled(guard, sizes)
     numbers = [abs(part) for part in size_limits.parts(term) if isinstance(part, int)]
     if not size_limits.names(term) or max(numbers, default=0) >= LARGEST_SIZE:
         return []
-    return (
-        simplified(term, sizes) if size_limits.holds(term, sizes) else list(_sampled(guard, sizes))
-    )
+    return simplified(term, sizes) if size_limits.holds(term, sizes) else _sampled(guard, sizes)
 
 
 def estimator(size: Any) -> Callable[[Sizes], int]:
@@ -235,12 +235,12 @@ class Guards:
     """The symbolic sizes of one traced program."""
 
     def __init__(
-        self, program: ExportedProgram, dynamic_axes: Sequence[DynamicAxis], sizes: Sizes
+        self, program: ExportedProgram, dimensions: Dimensions, tensors: Sequence[Tensor]
     ) -> None:
-        self._graph, self._sizes = program.graph, sizes
+        self._graph, self._sizes = program.graph, dimensions.sizes(tensors)
         given, nodes = program.graph_signature.user_inputs, self._graph.find_nodes(op="placeholder")
         inputs = [node.meta["val"] for node in nodes if node.name in given]
-        traced = {dynamic: inputs[dynamic.tensor].shape[dynamic.axis] for dynamic in dynamic_axes}
+        traced = {one: inputs[one.tensor].shape[one.axis] for one in dimensions.dynamic_axes}
         symbolic = [size for size in traced.values() if isinstance(size, torch.SymInt)]
         self._env = symbolic[0].node.shape_env if symbolic else None
         self._formulas = _FORMULAS.get(self._env, {}) if self._env else {}

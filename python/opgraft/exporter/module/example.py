@@ -118,10 +118,6 @@ def fresh_copy(value: Any) -> Tensor:
     return as_tensor(value).detach().clone(memory_format=torch.contiguous_format)
 
 
-def _is_blank(tensor: Tensor) -> bool:
-    return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())
-
-
 def _resize(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     if not tensor.numel():
         return tensor.new_zeros(shape)
@@ -147,14 +143,13 @@ def resized(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Itera
     pairs = list(zip(tensors, shapes, strict=True))
     made = [_resize(tensor, shape, generator) for tensor, shape in pairs]
     # An example of zeros or ones gives the same result on most branches.
-    if all(map(_is_blank, tensors)):
+    if all((t == t.flatten()[0]).all() for t in tensors if t.numel()):
         noise = functools.partial(torch.rand, generator=generator, device="cpu")
         yield [noise(t.shape).to(t) if t.is_floating_point() else t for t in made]
     yield made
     # Lengths and indices have to shrink with what they point into.
-    shrunk = [
-        new for t, shape in pairs for old, new in zip(t.shape, shape, strict=True) if new < old
-    ]
+    sizes = (both for t, shape in pairs for both in zip(t.shape, shape, strict=True))
+    shrunk = [new for old, new in sizes if new < old]
     counts = [t.dtype in (torch.int32, torch.int64) for t in made]
     if shrunk and any(counts):
         for most in (min(shrunk), max(min(shrunk) - 1, 0)):
@@ -220,13 +215,9 @@ class Example:
     def call(self, tensors: Sequence[Tensor]) -> dict[str, Array]:
         found = self.invoke([fresh_copy(tensor) for tensor in tensors])
         # One of our modules on its own. A subclass may return something else.
-        names = vars(type(self.module)).get("opgraft_output_names") or tensor_names(
-            [path for path, _ in found], tuple(self.names)
-        )
+        names = vars(type(self.module)).get("opgraft_output_names")
+        names = names or tensor_names([path for path, _ in found], tuple(self.names))
         return {name: to_numpy(tensor) for name, (_, tensor) in zip(names, found, strict=True)}
-
-    def feed(self, tensors: Sequence[Tensor]) -> dict[str, Array]:
-        return dict(zip(self.names, map(to_numpy, tensors), strict=True))
 
     def tensors_from(self, feed: Mapping[str, Array]) -> list[Tensor]:
         tensors = []

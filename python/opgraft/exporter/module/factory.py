@@ -19,7 +19,7 @@ import onnx
 import pydantic
 from google.protobuf.message import DecodeError
 
-from opgraft.errors import ArgumentError, FileError, OpgraftError, choices
+from opgraft.errors import ArgumentError, FileError, OpgraftError, check_choice, choices
 from opgraft.exporter import errors
 from opgraft.support import files
 
@@ -107,15 +107,11 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
-def _is_module_name(source: str) -> bool:
-    dotted = all(part.isidentifier() for part in source.split("."))
-    return dotted and not source.endswith(".py") and not Path(source).is_file()
-
-
-def import_source(source: str) -> ModuleType:
+def _import_source(source: str) -> ModuleType:
     """Import a file by its path, or a module by its dotted name."""
     importlib.invalidate_caches()
-    if not _is_module_name(source):
+    is_dotted = all(part.isidentifier() for part in source.split("."))
+    if not is_dotted or source.endswith(".py") or Path(source).is_file():
         file = files.check_readable(source, "Python file").resolve()
         with running(source, f"importing {source}"):
             return _import_file(file)
@@ -183,22 +179,17 @@ def _value(name: str, text: str, declared: Any) -> Any:
 
 
 def _bind(factory: Callable[..., Any], name: str, texts: Mapping[str, str]) -> Callable[[], Any]:
-    signature = inspect.signature(factory)
-    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    parameters = inspect.signature(factory).parameters.values()
     spread = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-    known = {n: p for n, p in signature.parameters.items() if p.kind not in spread}
-    for given in texts:
-        if given not in known and Parameter.VAR_KEYWORD not in kinds:
-            raise ArgumentError(f"{name}() has no argument {given!r}; {choices(given, known)}")
+    known = {p.name: p for p in parameters if p.kind not in spread}
+    if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+        for given in texts:
+            check_choice(f"{name}() has no argument", given, known)
     if missing := [n for n, p in known.items() if p.default is p.empty and n not in texts]:
         flags = " ".join(f"--arg {argument}=VALUE" for argument in missing)
         raise ArgumentError(f"{name}() needs {' and '.join(missing)}; pass {flags}")
-    values = {
-        given: _value(
-            given, text, _declared_type(factory, known[given]) if given in known else None
-        )
-        for given, text in texts.items()
-    }
+    types = {n: _declared_type(factory, p) for n, p in known.items() if n in texts}
+    values = {given: _value(given, text, types.get(given)) for given, text in texts.items()}
     positional = [values.pop(n, p.default) for n, p in known.items() if p.kind is p.POSITIONAL_ONLY]
     return functools.partial(factory, *positional, **values)
 
@@ -234,26 +225,20 @@ def check_replaceable(output: Path) -> None:
     )
 
 
-def call_factory(
-    path: files.PathLike, name: str, arguments: Mapping[str, str] | None = None
-) -> dict[str, Any]:
+def call_factory(source: str, name: str, arguments: Mapping[str, str]) -> dict[str, Any]:
     """Return the factory's result as keyword arguments of `opgraft.export`.
 
-    `path` may be a module's dotted name. Each of `arguments` is read as its parameter's type.
+    `source` is a file or a module's name. Each of `arguments` is read as its parameter's type.
     """
-    source = os.fspath(path)
-    module = import_source(source)
+    module = _import_source(source)
     factory: Any = module
     for part in name.split("."):
         factory = getattr(factory, part, None)
     if not callable(factory):
-        defined = [
-            n
-            for n, f in vars(module).items()
-            if inspect.isfunction(f) and f.__module__ == module.__name__
-        ]
+        functions = {n: f for n, f in vars(module).items() if inspect.isfunction(f)}
+        defined = [n for n, f in functions.items() if f.__module__ == module.__name__]
         raise ArgumentError(f"{source} has no function {name!r}; {choices(name, defined)}")
-    call = _bind(factory, name, arguments or {})
+    call = _bind(factory, name, arguments)
     with running(source, f"{name}()"):
         result = call()
     return _keywords(result, name)

@@ -6,7 +6,7 @@ import copy
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,12 @@ from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 
 from opgraft.errors import ArgumentError, OpgraftError, listed
 from opgraft.exporter.errors import quiet, summary
-from opgraft.exporter.module.example import Example
+from opgraft.exporter.module.example import Example, to_numpy
 from opgraft.exporter.module.interception import Handler, Intercept, sort_stably
 from opgraft.operators.base.arrays import Array
 from opgraft.verification.compare.comparison import TOLERANCES
 from opgraft.verification.judge import Trial
-from opgraft.verification.reports import Outputs
+from opgraft.verification.reports import Feed, Outputs
 
 Call = Callable[[Sequence[Tensor]], Outputs]
 
@@ -185,7 +185,7 @@ def evaluating(example: Example) -> Iterator[Snapshot]:
         yield state
 
 
-def _call_later(example: Example, call: Call, feed: Mapping[str, Array]) -> Outputs:
+def _call_later(example: Example, call: Call, feed: Feed) -> Outputs:
     with exclusive(), evaluating(example), _same_random_numbers(example.tensors), quiet():
         return call(example.tensors_from(feed))
 
@@ -197,9 +197,7 @@ def _is_rounding(value: Array, other: Array, share: float) -> bool:
     return value.shape == other.shape and np.allclose(value, other, 0, allowed, equal_nan=True)
 
 
-def _exact_results(
-    example: Example, feed: Mapping[str, Array], rounded: Outputs
-) -> dict[str, Array]:
+def _exact_results(example: Example, feed: Feed, rounded: Outputs) -> dict[str, Array]:
     """Compute the float32 outputs of `rounded` again, on a copy of the module in float64.
 
     An output is left out if the module cannot run in float64, or computes something else there.
@@ -275,7 +273,8 @@ class Reference:
         return None
 
     def _run(self, label: str, tensors: Sequence[Tensor]) -> Trial:
-        feed, outputs = self._example.feed(tensors), self._call(tensors)
+        feed = dict(zip(self._example.names, map(to_numpy, tensors), strict=True))
+        outputs = self._call(tensors)
         exact = partial(_exact_results, self._example, feed, outputs)
         return Trial(label, feed, outputs, exact=exact)
 
@@ -286,7 +285,7 @@ class Reference:
             return list(steps.names)
         return None
 
-    def detached(self) -> Callable[[Mapping[str, Array]], Outputs]:
+    def detached(self) -> Callable[[Feed], Outputs]:
         """Return a function that runs the module later, and holds no copy of it meanwhile."""
         return partial(_call_later, self._example, self._call)
 

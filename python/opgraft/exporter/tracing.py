@@ -5,14 +5,19 @@ import contextlib
 import inspect
 import re
 import sys
+import tempfile
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
+import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
@@ -26,14 +31,13 @@ from opgraft.exporter.dynamic_shapes.guards import Guards
 from opgraft.exporter.module.example import Example, fresh_copy
 from opgraft.exporter.module.interception import TRACED_WRONGLY, Handler, Intercept, traceable
 from opgraft.exporter.module.reference import Reference
-from opgraft.exporter.tracing.torchscript import as_script, script_to_onnx
-from opgraft.exporter.translation import OPSET
+from opgraft.exporter.translation import LATER_OPSET, OPSET
 from opgraft.onnx_model import editing
-from opgraft.onnx_model.io import external_data
+from opgraft.onnx_model.io import external_data, serde
 from opgraft.onnx_model.metadata.size_limits import Term
 from opgraft.onnx_model.passes.opset import add_standard_forms
 from opgraft.operators.base import nodes
-from opgraft.operators.base.nodes import MODULE_KEY
+from opgraft.verification.reports import Feed
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -63,10 +67,7 @@ def _name_tensors(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]
 
 
 def _name_dimensions(
-    model: ir.Model,
-    dynamic_axes: Sequence[DynamicAxis],
-    shapes: Sequence[Sequence[int]],
-    symbols: Mapping[str, str],
+    model: ir.Model, dimensions: Dimensions, feed: Feed, symbols: Mapping[str, str]
 ) -> None:
     """`symbols` maps torch's names of dimensions to the user's."""
 
@@ -78,9 +79,11 @@ def _name_dimensions(
     for value in editing.all_values(model):
         if value.shape is not None:
             value.shape = ir.Shape([renamed(size) for size in value.shape])
-    names = {(dynamic.tensor, dynamic.axis): dynamic.name for dynamic in dynamic_axes}
-    for index, (value, shape) in enumerate(zip(model.graph.inputs, shapes, strict=True)):
-        value.shape = ir.Shape([names.get((index, axis), size) for axis, size in enumerate(shape)])
+    shapes: list[list[int | str]] = [list(array.shape) for array in feed.values()]
+    for dynamic in dimensions.dynamic_axes:
+        shapes[dynamic.tensor][dynamic.axis] = dynamic.name
+    for value, shape in zip(model.graph.inputs, shapes, strict=True):
+        value.shape = ir.Shape(shape)
 
 
 def _name_nodes(model: ir.Model) -> None:
@@ -94,13 +97,64 @@ def _name_nodes(model: ir.Model) -> None:
         # The last scope is the operation's own name.
         paths = [path for path in ast.literal_eval(text)[:-1] if path.startswith("module.")]
         if paths:
-            node.metadata_props[MODULE_KEY] = paths[-1].removeprefix("module.")
+            node.metadata_props[nodes.MODULE_KEY] = paths[-1].removeprefix("module.")
 
 
 def _copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if not isinstance(tensor, ir.Tensor):
         return tensor
     return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
+
+
+def _as_script(flat: nn.Module, tensors: Sequence[Tensor]) -> torch.jit.ScriptModule:
+    """Trace the Python around the scripts. Their own branches and loops stay in the result."""
+    # A frozen script has no `training`, and cannot become part of another.
+    if isinstance(flat.module, torch.jit.ScriptModule) and not flat.module._c.hasattr("training"):
+        return flat.module
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        script: torch.jit.ScriptModule = torch.jit.trace(flat, tuple(tensors), check_trace=False)
+    for warning in seen:
+        # This tracer keeps no guards, so nothing could say where such a file is right.
+        if "Converting a tensor to a Python" in str(warning.message):
+            raise OpgraftError(
+                f"the module mixes TorchScript with Python code at {warning.filename}:"
+                f"{warning.lineno} that depends on a tensor or its size; script the whole module, "
+                "or none of it"
+            )
+    return script
+
+
+def _script_to_onnx(
+    script: nn.Module, tensors: Sequence[Tensor], dimensions: Dimensions, opset: int | None
+) -> ir.Model:
+    names = [f"opgraft_input_{index}" for index in range(len(tensors))]
+    axes: dict[str, dict[int, str]] = {}
+    for dynamic in dimensions.dynamic_axes:
+        axes.setdefault(names[dynamic.tensor], {})[dynamic.axis] = dynamic.name
+    export = partial(torch.onnx.export, dynamo=False, input_names=names, dynamic_axes=axes)
+    # On a failure, torch's C++ code would print the graph to standard output.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(torch._C, "_jit_onnx_log"):
+        path = f"{folder}/script.onnx"
+        try:
+            export(script, tuple(tensors), path, opset_version=min(opset or OPSET, LATER_OPSET))
+        except Exception:
+            if opset:
+                raise
+            export(script, tuple(tensors), path, opset_version=LATER_OPSET)
+        model = serde.from_proto(onnx.load(path))
+    # That exporter drops the inputs that nothing reads.
+    kept = {value.name: value for value in model.graph.inputs}
+    model.graph.inputs.clear()
+    for name, tensor in zip(names, tensors, strict=True):
+        dtype = ir.tensor(tensor.new_empty(0)).dtype
+        unread = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(tensor.shape))
+        model.graph.inputs.append(kept.get(name, unread))
+    # It also takes the example's sizes for those of the outputs.
+    for value in (out for node in model.graph.all_nodes() for out in node.outputs if axes):
+        if value.shape is not None:
+            value.shape = ir.Shape([None] * len(value.shape))
+    return ShapeInferencePass(check_type=False, strict_mode=False)(model).model
 
 
 @dataclass(frozen=True)
@@ -132,13 +186,12 @@ class _FlatModule(nn.Module):
 class Tracer:
     def __init__(
         self,
-        example: Example,
         dimensions: Dimensions,
         reference: Reference,
         opset: int | None,
         operators: UserOperators,
     ) -> None:
-        self.example, self.dimensions, self.reference = example, dimensions, reference
+        self.example, self.dimensions, self.reference = dimensions.example, dimensions, reference
         self._opset, self._operators, calls = opset, operators, reference.example_calls
         self.types: set[ir.DataType | None] = set()  # of the values that were traced
         self.replaced: list[str] = []  # torchvision's operators that became ours
@@ -164,9 +217,8 @@ class Tracer:
                     "while it is traced; make it return the same ones every time"
                 )
             _name_tensors(model, self.example.names, outputs)
-            shapes = [array.shape for array in self.reference.example.inputs.values()]
             symbols = guards.symbol_names() if guards else {}
-            _name_dimensions(model, dimensions.dynamic_axes, shapes, symbols)
+            _name_dimensions(model, dimensions, self.reference.example.inputs, symbols)
             _name_nodes(model)
             sizes = dimensions.sizes(tensors)
             model = translation.at_opset(model, self._opset) if self._opset else model
@@ -182,7 +234,7 @@ class Tracer:
             with contextlib.suppress(OpgraftError), self.reference.restoring():
                 return self._eager(self.example, tensors)
         try:
-            return self._script(as_script(_FlatModule(self.example), tensors), tensors)
+            return self._script(_as_script(_FlatModule(self.example), tensors), tensors)
         except OpgraftError:
             raise
         except Exception as error:
@@ -195,7 +247,7 @@ class Tracer:
         from torch._export.converter import TS2EPConverter
 
         try:
-            return script_to_onnx(script, tensors, self.dimensions.dynamic_axes, self._opset), None
+            return _script_to_onnx(script, tensors, self.dimensions, self._opset), None
         except Exception:
             # The newer exporter knows more operators, such as ours, but not a script's loops.
             with contextlib.suppress(Exception):
@@ -205,7 +257,9 @@ class Tracer:
 
     def _eager(self, example: Example, tensors: Sequence[Tensor]) -> _Exported:
         flat, shapes = _FlatModule(example, self._handler), self.dimensions.for_torch()
-        opset = self._opset or translation.opset_for_types(flat, tensors)
+        types = {tensor.dtype for tensor in (*tensors, *flat.parameters())}
+        in_bfloat16 = torch.bfloat16 in types or torch.is_autocast_enabled("cpu")
+        opset = self._opset or (translation.BFLOAT16_OPSET if in_bfloat16 else None)
         try:
             with self._replacing():
                 return translation.to_onnx(flat, tensors, shapes, self._table, opset)
@@ -230,12 +284,9 @@ class Tracer:
             return export(flat, inputs, dynamic_shapes=shapes, strict=False)
         return None
 
-    def _guards(self, program: ExportedProgram, tensors: Sequence[Tensor]) -> Guards:
-        return Guards(program, self.dimensions.dynamic_axes, self.dimensions.sizes(tensors))
-
     def conditions_at(self, tensors: Sequence[Tensor]) -> list[Term]:
         program = self._program(tensors, _FlatModule(self.example, self._handler))
-        return self._guards(program, tensors).conditions if program else []
+        return Guards(program, self.dimensions, tensors).conditions if program else []
 
     def _fixed_error(self, dynamic: DynamicAxis, tensors: Sequence[Tensor]) -> OpgraftError:
         """Name the last line of the module that starts while the size is still dynamic."""
@@ -267,7 +318,7 @@ class Tracer:
         self, model: ir.Model, program: ExportedProgram, tensors: Sequence[Tensor]
     ) -> Guards:
         """Let torch decide what the user left open: which axes vary, and which are one size."""
-        guards, names, varying = self._guards(program, tensors), dict[Any, str](), []
+        guards, names, varying = Guards(program, self.dimensions, tensors), dict[Any, str](), []
         for dynamic in sorted(self.dimensions.dynamic_axes, key=lambda axis: not axis.named):
             shape = model.graph.inputs[dynamic.tensor].shape
             if not (guards.fixed(dynamic) or (shape is not None and shape.is_static(dynamic.axis))):
@@ -276,4 +327,4 @@ class Tracer:
             elif not dynamic.optional:
                 raise self._fixed_error(dynamic, tensors)
         self.dimensions.dynamic_axes = sorted(varying)
-        return self._guards(program, tensors)
+        return Guards(program, self.dimensions, tensors)

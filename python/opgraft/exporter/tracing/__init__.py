@@ -1,1 +1,0 @@
-"""Tracing a module with PyTorch's exporter."""
