@@ -192,6 +192,35 @@ def prepare_value(spec: TensorSpec, value: object, on_conversion: OnConversion =
     return prepare_input(spec, value, on_conversion)
 
 
+class Feeder:
+    """Checks and converts host inputs. Those with the last valid layout skip the checks.
+
+    Pickles of release 0.1 name this class, in this module.
+    """
+
+    def __init__(
+        self, inputs: Sequence[TensorSpec], defaults: Sequence[TensorSpec], limits: Limits
+    ) -> None:
+        self._inputs, self._defaults, self._limits = inputs, defaults, limits
+        self._valid_layout: list[object] | None = None
+
+    def feed(self, inputs: Mapping[str, Any], on_conversion: OnConversion) -> dict[str, Any]:
+        layout: list[object] | None = None
+        if type(inputs) is dict:
+            layout = [
+                type(value) is np.ndarray and (name, value.dtype, value.shape, value.flags.num)
+                for name, value in inputs.items()
+            ]
+            if layout == self._valid_layout:
+                return inputs
+        specs = check_input_names(self._inputs, inputs, self._defaults)
+        feed = {s.name: prepare_value(s, inputs[s.name], on_conversion) for s in specs}
+        check_sizes(self._limits, feed)
+        if layout and all(layout) and all(feed[name] is inputs[name] for name in feed):
+            self._valid_layout = layout
+        return feed
+
+
 class Runner(Protocol):
     """What does the work of a `Model`, on the host or on a GPU."""
 

@@ -32,7 +32,7 @@ from opgraft.runtime.cuda import memory
 from opgraft.runtime.cuda.driver import Device, Stream, cannot_capture
 from opgraft.runtime.cuda.memory import LARGE_BYTES, HostBlock, Pool
 from opgraft.runtime.cuda.runner import GpuRunner
-from opgraft.runtime.model import Model, OnConversion, Timing, closed
+from opgraft.runtime.model import Feeder, Model, OnConversion, Timing, closed
 from opgraft.runtime.ort import session as sessions
 from opgraft.runtime.ort.gpu_binding import GpuSession, check_capturable
 from opgraft.runtime.ort.session import PROVIDERS, SessionCache, SessionConfig, SessionFactory
@@ -212,31 +212,13 @@ class _HostRunner:
     """Runs a session on NumPy arrays."""
 
     def __init__(self, cache: SessionCache, model: Model, has_arena: bool, why: str) -> None:
-        self._inputs, self._defaults, self._outputs = model.inputs, model.defaults, model.outputs
-        self._limits, inputs = model.limits, model.inputs + model.defaults
+        inputs, self._outputs = model.inputs + model.defaults, model.outputs
         self._cache, self._why, self._names = cache, why, [spec.name for spec in model.outputs]
-        self._valid_layout: list[object] | None = None
+        self._feeder = Feeder(model.inputs, model.defaults, model.limits)
         # ONNX Runtime's NumPy interface lacks these types, or hands over their bits as uint8.
         self._narrow_inputs = {spec.name for spec in inputs if spec.dtype in NARROW_TYPES}
         self._has_narrow_outputs = any(spec.dtype in NARROW_TYPES for spec in model.outputs)
         self._large_outputs = _LargeOutputs(inputs, model.outputs) if has_arena else None
-
-    def _feed(self, inputs: Mapping[str, Any], on_conversion: OnConversion) -> dict[str, Any]:
-        """Check and convert the inputs. Those with the last valid layout skip the checks."""
-        layout: list[object] | None = None
-        if type(inputs) is dict:
-            layout = [
-                type(value) is np.ndarray and (name, value.dtype, value.shape, value.flags.num)
-                for name, value in inputs.items()
-            ]
-            if layout == self._valid_layout:
-                return inputs
-        specs = checks.check_input_names(self._inputs, inputs, self._defaults)
-        feed = {s.name: checks.prepare_value(s, inputs[s.name], on_conversion) for s in specs}
-        checks.check_sizes(self._limits, feed)
-        if layout and all(layout) and all(feed[name] is inputs[name] for name in feed):
-            self._valid_layout = layout
-        return feed
 
     def _compute(self, session: Any, feed: dict[str, Any]) -> Any:
         options = interruption.run_options()
@@ -259,7 +241,7 @@ class _HostRunner:
                 "them out"
             )
         out = checks.check_out_names(self._outputs, out)
-        feed = self._feed(inputs, on_conversion)
+        feed = self._feeder.feed(inputs, on_conversion)
         session = self._cache.for_inputs(feed)
         try:
             results = dict(zip(self._names, self._compute(session, feed), strict=True))
