@@ -210,6 +210,13 @@ def test_an_antialiased_resize(options, target):
         assert_same_results(parsed, model, {"x": x}, atol=1e-5)
 
 
+def test_an_antialiased_resize_with_no_mode_is_not_made_linear():
+    text = '(float[1, 3, 8, 8] x) => (float[] y) { y = Resize<antialias = 1>(x, "", scales) }'
+    model = models.parse(text, scales=np.float32([1, 1, 0.5, 0.5]))
+    with pytest.raises(opgraft.OpgraftError, match=r"\(Resize\).*ntialias"):
+        build_and_keep(model)
+
+
 def test_onnxs_deformable_convolution():
     text = """(float[1, 4, 8, 8] x, float[1, 36, 8, 4] offsets, float[1, 18, 8, 4] mask)
         => (float[] y) {

@@ -100,7 +100,7 @@ def test_no_shared_file_names_an_operator():
     users += ("plugins/bindings/module.cpp",)  # run lengths, which are text and not a tensor
     # These rank their scores, or suppress their boxes, with the code of FixedNms.
     users += ("plugins/operators/fast_top_k/", "plugins/operators/yolo_detections/")
-    users += ("python/opgraft/operators/yolo_head", "python/opgraft/onnx_model/passes/cpu/yolo")
+    users += ("python/opgraft/operators/yolo_head", "python/opgraft/onnx_model/passes/cpu.py")
     # These know what NMS or RoIAlign means, and old pickles' names.
     knowing = "exporter/custom_ops/torchvision_ops", "engine/building/failures", "migration"
     users += tuple(f"python/opgraft/{path}" for path in (*knowing, "verification/witnesses"))

@@ -16,15 +16,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opgraft.errors import (
-    DependencyError,
-    FileError,
-    OpgraftError,
-    check_choice,
-    install_extra,
-    require,
-    warn,
-)
+from opgraft import errors
 from opgraft.operators import records
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import BFLOAT16
@@ -33,17 +25,13 @@ from opgraft.support.libraries import tensorrt_library
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
-REMEDIES = {name: install_extra(name) for name in MODULES}
+REMEDIES = {name: errors.install_extra(name) for name in MODULES}
 OLDEST_TENSORRT = (10, 16)
 TURING = "7.5"  # the compute capability
 
 # By name, because the enum's values differ between versions.
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "FLOAT": np.dtype("f4"),
-    "HALF": np.dtype("f2"),
-    "BF16": BFLOAT16,
-}
-_DTYPES |= {name.upper(): np.dtype(name) for name in ("int8", "uint8", "int32", "int64", "bool")}
+_DTYPES = {name.upper(): np.dtype(name) for name in ("int8", "uint8", "int32", "int64", "bool")}
+_DTYPES |= {"FLOAT": np.dtype("float32"), "HALF": np.dtype("float16"), "BF16": BFLOAT16}
 LOG = logging.getLogger("opgraft.tensorrt")
 
 # With no driver, TensorRT-RTX adds this to every error, though it needs none to build.
@@ -69,7 +57,7 @@ def version_tuple(version: str) -> tuple[int, ...]:
 
 def numpy_dtype(name: str, dtype: Any) -> np.dtype[Any]:
     if dtype.name not in _DTYPES:
-        raise OpgraftError(
+        raise errors.OpgraftError(
             f"{name!r} is of type {dtype.name}, which NumPy lacks; cast it in the model"
         )
     return _DTYPES[dtype.name]
@@ -120,14 +108,14 @@ class Backend:
                     ". This means that a shape is computed on the GPU, so each run waits for it "
                     "and no CUDA graph is possible. If opgraft exported the model, export it again"
                 )
-            warn(f"{self.title}: {text}")
+            errors.warn(f"{self.title}: {text}")
 
     def unsupported_card(self) -> str | None:
         """Say why this machine's GPU cannot run this backend's engines, if it cannot."""
         if self.name != "rtx" or not gpu.driver().gpus:
             return None
         card = gpu.driver().gpus[0]
-        targets = require(MODULES["rtx"], REMEDIES["rtx"]).ComputeCapability.__members__
+        targets = errors.require(MODULES["rtx"], REMEDIES["rtx"]).ComputeCapability.__members__
         if f"SM{card.capability.replace('.', '')}" in targets:
             return None
         return (
@@ -145,16 +133,16 @@ class Backend:
                 # A library without getCreators registers its plugins as it opens.
                 handle = ctypes.CDLL(str(library))
             except OSError as error:
-                raise FileError(
+                raise errors.FileError(
                     f"cannot load the plugin library {library}: {error}; build it for this machine "
                     f"and {self.title} {self.version}"
                 ) from error
             if hasattr(handle, "getCreators") or hasattr(handle, "getPluginCreators"):
-                with self.errors() as errors:
+                with self.errors() as logged:
                     if not self.trt.get_plugin_registry().load_library(os.fsencode(library)):
-                        raise FileError(
+                        raise errors.FileError(
                             f"{self.title} {self.version} refused the plugin library {library}"
-                            f"{quote(errors)}; build it for this version, and load only one copy"
+                            f"{quote(logged)}; build it for this version, and load only one copy"
                         )
             self._libraries.add(library)
 
@@ -186,9 +174,9 @@ def plain_words(message: str) -> str:
     return words.replace('" "', "")[:600].rstrip(".")
 
 
-def quote(errors: Sequence[str]) -> str:
+def quote(logged: Sequence[str]) -> str:
     """Return TensorRT's first error, which is nearest to the cause, to append to a message."""
-    return f" ({' '.join(errors[0].split())[:600]})" if errors else ""
+    return f" ({' '.join(logged[0].split())[:600]})" if logged else ""
 
 
 def is_installed(name: str) -> bool:
@@ -197,9 +185,11 @@ def is_installed(name: str) -> bool:
 
 @functools.cache
 def get_backend(name: str) -> Backend:
-    backend = Backend(name, require(MODULES[name], REMEDIES[name]))
+    backend = Backend(name, errors.require(MODULES[name], REMEDIES[name]))
     if name == "tensorrt" and version_tuple(backend.version) < OLDEST_TENSORRT:
-        raise DependencyError(f"TensorRT {backend.version} is too old; install 10.16 or newer")
+        raise errors.DependencyError(
+            f"TensorRT {backend.version} is too old; install 10.16 or newer"
+        )
     # Standard operators such as RoiAlign are built from NVIDIA's own plugins.
     backend.trt.init_libnvinfer_plugins(backend.logger, "")
     return backend
@@ -208,24 +198,24 @@ def get_backend(name: str) -> Backend:
 def has_plugins() -> bool:
     """Whether opgraft was built with plugins for the installed TensorRT, or for any if none is."""
     version = get_backend("tensorrt").version if _can_build("tensorrt") else "0"
-    with contextlib.suppress(DependencyError):
+    with contextlib.suppress(errors.DependencyError):
         return bool(tensorrt_library(version_tuple(version)[0]))
     return False
 
 
 def _can_build(name: str) -> bool:
-    with contextlib.suppress(DependencyError):
+    with contextlib.suppress(errors.DependencyError):
         return is_installed(name) and not get_backend(name).unsupported_card()
     return False
 
 
 def choose_builder(name: str, prefers_rtx: bool = False) -> Backend:
     """`auto` takes the preferred builder, by default full TensorRT, if it can work here."""
-    check_choice("unknown backend", name, ["auto", *MODULES])
+    errors.check_choice("unknown backend", name, ["auto", *MODULES])
     if name == "auto":
-        installed = [candidate for candidate in MODULES if is_installed(candidate)]
+        installed = list(filter(is_installed, MODULES))
         if not installed:
-            raise DependencyError(
+            raise errors.DependencyError(
                 f"no engine builder is installed. TensorRT-RTX needs no GPU: {REMEDIES['rtx']}. "
                 f"For full TensorRT, {REMEDIES['tensorrt']}"
             )
@@ -237,7 +227,7 @@ def choose_builder(name: str, prefers_rtx: bool = False) -> Backend:
             name = "tensorrt" if gpu.driver().gpus and _can_build("tensorrt") else "rtx"
     backend = get_backend(name)
     if name == "tensorrt" and not gpu.driver().gpus:
-        raise OpgraftError(
+        raise errors.OpgraftError(
             f"TensorRT needs a GPU to build, and {gpu.driver().problem}; {gpu.NO_GPU_REMEDY}, "
             'or build without one by `backend="rtx"`'
         )

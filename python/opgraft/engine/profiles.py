@@ -12,7 +12,7 @@ from opgraft.errors import ArgumentError, check_choice
 from opgraft.onnx_model.analysis.shapes import ShapeWalker
 from opgraft.onnx_model.metadata.detector import Detections
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.onnx_model.tensors import Shape, TensorSpec, guess_shapes, input_specs
+from opgraft.onnx_model.tensors import Shape, TensorSpec, example_shapes, guess_shapes, input_specs
 from opgraft.operators.base import nodes
 from opgraft.support.numbers import whole_number
 
@@ -257,15 +257,11 @@ def _suggested(
     return {n: Range(low[n], _clipped(best[n], low[n], high[n]), high[n]) for n in low}
 
 
-def default_profile(
-    detections: Detections | None,
-    specs: Sequence[TensorSpec],
-    examples: Mapping[str, Shape],
-    limits: Limits,
-) -> Profile:
+def default_profile(model: ir.Model, detections: Detections | None, limits: Limits) -> Profile:
     """Return a range for a detector's input that takes one photograph of any usual size."""
     if detections is None:
         return {}
+    specs = input_specs(model)
     names = [detections.input.name] if detections.input else [spec.name for spec in specs]
     images = [s for s in specs if s.name in names and s.is_dynamic and len(s.shape or ()) == 4]
 
@@ -277,7 +273,7 @@ def default_profile(
         return limits.nearest(wanted)
 
     low, high = shapes_with(1), shapes_with(MAX_IMAGE_SIDE)
-    typical = guess_shapes(images, examples, shapes_with(640))
+    typical = guess_shapes(images, example_shapes(model), shapes_with(640))
     best = limits.nearest({n: _clipped(typical[n], low[n], high[n]) for n in low})
     return {name: Range(low[name], best[name], high[name]) for name in low}
 
@@ -356,10 +352,7 @@ def find_shape_errors(model: ir.Model, profiles: Sequence[Profile]) -> list[str]
                 at_any_size = {failed for failed, _ in ShapeWalker(model, {}).faults()}
             if node not in at_any_size:
                 sizes = ", ".join(f"{tensor}={shape_text(s)}" for tensor, s in shapes.items())
-                found.setdefault(
-                    node,
-                    f"the model cannot run at {name}, {sizes}: node {nodes.label(node)!r} "
-                    f"({node.op_type}) fails, as {cause}",
-                )
+                fault = f"node {nodes.label(node)!r} ({node.op_type}) fails, as {cause}"
+                found.setdefault(node, f"the model cannot run at {name}, {sizes}: {fault}")
                 break
     return list(found.values())

@@ -60,18 +60,9 @@ def _write_overflow(node: ir.Node, dtype: ir.DataType, op: Writer, *inputs: Valu
         options = {name: attribute.value for name, attribute in node.attributes.items()}
         whole = op.node(node.op_type, *(value.to(INT64) for value in inputs), **options)
     span = 1 << dtype.bitwidth
-    whole = (
-        op.Mod(whole + span // 2, span) - span // 2 if dtype.is_signed() else op.Mod(whole, span)
-    )
-    return [whole.to(_WIDER[dtype])]
-
-
-def _widen_constant(value: ir.Value, wide: ir.DataType) -> None:
-    if (node := value.producer()) and node.op_type in _CONSTANTS:
-        array = node.attributes["value"].as_tensor().numpy().astype(wide.numpy())
-        node.attributes.add(ir.AttrTensor("value", ir.tensor(array)))
-    elif value.const_value is not None:
-        value.const_value = ir.tensor(value.const_value.numpy().astype(wide.numpy()))
+    if dtype.is_signed():
+        return [(op.Mod(whole + span // 2, span) - span // 2).to(_WIDER[dtype])]
+    return [op.Mod(whole, span).to(_WIDER[dtype])]
 
 
 def _widen(editor: editing.Editor, value: ir.Value, dtype: ir.DataType, main: ir.Graph) -> None:
@@ -81,7 +72,12 @@ def _widen(editor: editing.Editor, value: ir.Value, dtype: ir.DataType, main: ir
     if (is_at_the_edge and value.is_graph_input()) or (producer and not _can_be_wide(producer)):
         narrow, wide = value, editor.cast(value, _WIDER[dtype])
     else:
-        _widen_constant(value, _WIDER[dtype])
+        wider = _WIDER[dtype].numpy()
+        if producer and producer.op_type in _CONSTANTS:
+            array = producer.attributes["value"].as_tensor().numpy()
+            producer.attributes.add(ir.AttrTensor("value", ir.tensor(array.astype(wider))))
+        elif value.const_value is not None:
+            value.const_value = ir.tensor(value.const_value.numpy().astype(wider))
         editing.retype(value, _WIDER[dtype])
         narrow, wide = editor.cast(value, dtype), value
     for node, slot in uses:

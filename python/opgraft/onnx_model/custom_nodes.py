@@ -40,15 +40,15 @@ class Operator:
     def labels(self) -> list[str]:
         return [nodes.label(node) for node in self.calls]
 
+    def runs_with(self, library: Path | None) -> bool:
+        return libraries.has_kernel(library, self.domain, self.op_type, self.version)
+
     @property
     def library(self) -> Path | None:
         """The one among the current job's libraries that has its kernel."""
-        return libraries.library_of(self.domain, self.op_type, self.version)
-
-    @property
-    def is_implemented(self) -> bool:
-        kind = self.domain, self.op_type, self.version
-        return self.has_function or libraries.is_built_in(*kind) or bool(self.library)
+        if not libraries.ort_libraries() or self.runs_with(None):
+            return None
+        return next(filter(self.runs_with, libraries.ort_libraries()), None)
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -133,7 +133,8 @@ def unused_libraries(model: ir.Model, name: str) -> list[str]:
 
 def unimplemented(model: ir.Model, further_remedy: str = "") -> OpgraftError | None:
     """Return the error for the nodes that nothing can compute in ONNX Runtime, if there are any."""
-    if not (missing := [operator for operator in operators(model) if not operator.is_implemented]):
+    lacking_forms = (operator for operator in operators(model) if not operator.has_function)
+    if not (missing := [o for o in lacking_forms if not (o.runs_with(None) or o.library)]):
         return None
     listed = ", ".join(f"node {operator.labels[0]!r} ({operator})" for operator in missing)
     searched = " or ".join(["ONNX Runtime", *(p.name for p in libraries.ort_libraries())])

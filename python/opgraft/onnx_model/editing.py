@@ -185,17 +185,6 @@ def name_nodes(model: ir.Model) -> None:
         taken.add(node.name)
 
 
-def _make_names_unique(model: ir.Model) -> None:
-    """ONNX lets sibling subgraphs share names."""
-    name_nodes(model)
-    values, seen = list(all_values(model)), set()
-    names = NamePool(map(name, values))
-    for value in values:
-        if value.name in seen:
-            value.name = names.fresh(f"{value.name}_again")
-        seen.add(value.name)
-
-
 def infer_types(model: ir.Model) -> None:
     """Give a type to each value for which ONNX can infer one. See also `inferred_shape`."""
     for value, inferred in serde.inferred_types(model).items():
@@ -225,6 +214,12 @@ def normalized(model: ir.Model, *, keep_plugins: bool = False) -> ir.Model:
     for weight in model.graph.initializers.values():
         if (held := weight.const_value) is not None and _is_worth_unpacking(held):
             weight.const_value = ir.Tensor(held.numpy(), held.dtype, name=held.name)
-    _make_names_unique(model)
+    name_nodes(model)
+    values, seen = list(all_values(model)), set()
+    names = NamePool(map(name, values))
+    for value in values:
+        if value.name in seen:  # ONNX lets sibling subgraphs share names
+            value.name = names.fresh(f"{value.name}_again")
+        seen.add(value.name)
     infer_types(model)
     return model

@@ -219,16 +219,7 @@ def _is_registered(
     return True
 
 
-def is_built_in(domain: str, op_type: str, version: int) -> bool:
-    """Say whether ONNX Runtime knows an operator with no library."""
-    return _is_registered(None, 0, domain, op_type, version)
-
-
-def library_of(domain: str, op_type: str, version: int) -> Path | None:
-    """Return the library of the current job that has a kernel for an operator, if one has."""
-    if not ort_libraries() or is_built_in(domain, op_type, version):
-        return None
-    for library in ort_libraries():
-        if _is_registered(library, library.stat().st_mtime_ns, domain, op_type, version):
-            return library
-    return None
+def has_kernel(library: Path | None, domain: str, op_type: str, version: int) -> bool:
+    """Say whether ONNX Runtime knows an operator with this library, or with none."""
+    built = library.stat().st_mtime_ns if library else 0
+    return _is_registered(library, built, domain, op_type, version)

@@ -34,12 +34,11 @@ def build(
     """Build a TensorRT engine, with a manifest beside it, unless it is up to date."""
     from opgraft.engine.backend import TITLES
     from opgraft.engine.building import builder
-    from opgraft.engine.building.settings import read_workspace
     from opgraft.engine.plan import manifest_path
 
     arguments, skips = options.passed_to(builder.build, context), list[bool]()
     arguments["shapes"] = options.read_shapes(shapes)
-    arguments["workspace"] = options.checked(read_workspace, workspace, "--workspace")
+    arguments["workspace"] = options.checked(builder.read_workspace, workspace, "--workspace")
     with progress_bar() as progress:
         manifest = builder.build(**arguments, progress=progress, on_skip=lambda: skips.append(True))
     reason = " (TensorRT-RTX takes no plugins)" if manifest.backend == "rtx" else ""

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,8 @@ import onnx_ir as ir
 from opgraft import _native
 from opgraft.engine import plan, profiles
 from opgraft.engine.backend import LOG, REMEDIES, TURING, Backend, choose_builder, has_plugins
-from opgraft.engine.building import failures, parsing
-from opgraft.engine.building.compiling import BuildRequest, Progress, compile_model
-from opgraft.engine.building.settings import Settings, read_level, read_workspace, save_timing_cache
+from opgraft.engine.building import compiling, failures, parsing
+from opgraft.engine.building.compiling import BuildRequest, Progress, Settings
 from opgraft.engine.plan import Manifest, manifest_path
 from opgraft.errors import ArgumentError, FileError, warn
 from opgraft.onnx_model import tensors
@@ -29,9 +29,27 @@ from opgraft.onnx_model.passes.cpu import undo_cpu_passes
 from opgraft.operators.base import nodes
 from opgraft.support import files, gpu
 from opgraft.support.libraries import Plugins, reinstall_advice, tensorrt_plugins
+from opgraft.support.numbers import whole_number
 from opgraft.support.version import VERSION
 
-RECIPE_VERSION = 1
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])(?:I?B)?|B)")
+
+
+def read_workspace(size: int | str | None) -> int | None:
+    """Read bytes, or a size such as "2G". Text with no unit is refused: trtexec means MiB by it."""
+    if size is None:
+        return None
+    count: object = size
+    if isinstance(size, str):
+        if not (match := _SIZE.fullmatch(size.strip().upper())):
+            raise ArgumentError(
+                f"cannot read the workspace {size!r:.80}; give a size with its unit, such as 512M "
+                "or 2G"
+            )
+        count = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+    if (count := whole_number("workspace", count)) <= 0:
+        raise ArgumentError(f"workspace must be a positive number of bytes, got {size}")
+    return count
 
 
 def _sha256(path: Path) -> str:
@@ -42,7 +60,7 @@ def _sha256(path: Path) -> str:
 def _recipe(request: BuildRequest) -> dict[str, Any]:
     """Return all that decides a plan, beyond the model, the versions and the GPU."""
     return {
-        "version": RECIPE_VERSION,
+        "version": 1,
         **dataclasses.asdict(request.settings),
         "shapes": [{name: str(span) for name, span in p.items()} for p in request.profiles],
         "plugin_sha256": [_sha256(library) for library in request.libraries],
@@ -66,9 +84,7 @@ def _up_to_date(engine: Path, digest: str, facts: Mapping[str, Any]) -> Manifest
 def _versions(backend: Backend, with_plugins: bool) -> plan.Versions:
     # With no driver, the CUDA version is the one that the builder's package is made for.
     packages = {major: f"{backend.trt.__name__}_cu{major}" for major in ("13", "12")}
-    made_for = (
-        n for n, name in packages.items() if any(importlib.metadata.distributions(name=name))
-    )
+    made_for = (n for n in packages if any(importlib.metadata.distributions(name=packages[n])))
     built = _native.TENSORRT_HEADERS_VERSION.split(",")
     major = backend.version.partition(".")[0]
     headers = next((version for version in built if version.startswith(f"{major}.")), built[0])
@@ -165,14 +181,18 @@ def build(
         progress: called with (phase, steps done, steps in all).
         on_skip: called if the engine is up to date, and so is not built.
     """
+    if optimization_level is not None:
+        optimization_level = whole_number("optimization_level", optimization_level)
+        if not 0 <= optimization_level <= 5:
+            raise ArgumentError(f"optimization_level must be from 0 to 5, got {optimization_level}")
     settings = Settings(
-        read_workspace(workspace),
-        read_level(optimization_level),
-        bool(tf32),
-        bool(hardware_compatible),
-        bool(version_compatible),
-        bool(layer_details),
-        bool(allow_standard),
+        workspace=read_workspace(workspace),
+        optimization_level=optimization_level,
+        tf32=bool(tf32),
+        hardware_compatible=bool(hardware_compatible),
+        version_compatible=bool(version_compatible),
+        layer_details=bool(layer_details),
+        allow_standard=bool(allow_standard),
     )
     wanted = profiles.read_profiles(shapes)
     model = storage.load_model(onnx_path)
@@ -186,7 +206,7 @@ def build(
     renamed = parsing.declare(model, wanted)
     inputs, outputs = tensors.input_specs(model), tensors.output_specs(model)
     detections = read_detections(model.metadata_props, [spec.name for spec in outputs])
-    default = profiles.default_profile(detections, inputs, examples, limits)
+    default = profiles.default_profile(model, detections, limits)
     wanted = [default | profile for profile in wanted]
     profiles.check_names({name for profile in wanted for name in profile}, inputs)
     if any(spec.shape is None for spec in inputs):
@@ -221,7 +241,7 @@ def build(
         "plugin_libraries": [library.name for library in libraries],
     }
     must_build = force or (cache and not cache.is_file())  # only a build writes the cache
-    if earlier := None if must_build else _up_to_date(engine, digest, facts):
+    if not must_build and (earlier := _up_to_date(engine, digest, facts)):
         if (record := earlier.model_copy(update=names)) != earlier:
             files.write_bytes(manifest_path(engine), record.encode())
         LOG.info("%s is up to date, so it was not built again", engine)
@@ -229,14 +249,14 @@ def build(
             on_skip()
     else:
         try:
-            data, fields, timed_config = compile_model(request, model, progress)
+            data, fields, timed_config = compiling.compile_model(request, model, progress)
         except failures.BuildError as error:
             raise failures.BuildError("\n".join([str(error), *advice])) from None
         hashed = plan.PlanDigest(sha256=hashlib.sha256(data).hexdigest(), bytes=len(data))
         record = Manifest(format_version=2, plan=hashed, **(fields | facts | names))
         plan.write_plan(engine, data, record)
         if cache:
-            save_timing_cache(timed_config, cache)
+            compiling.save_timing_cache(timed_config, cache)
     for error_text in shape_errors:
         warn(f"{error_text}. The engine will fail or be wrong at that size; narrow the profile")
     return record

@@ -1,4 +1,4 @@
-"""Compiles a model. If TensorRT refuses it, workarounds are applied and it is tried again."""
+"""Configures and runs TensorRT's builder. If it refuses a model, workarounds are tried."""
 
 import contextlib
 import faulthandler
@@ -17,16 +17,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import onnx_ir as ir
 
-from opgraft.engine import profiles, workarounds
+from opgraft.engine import workarounds
 from opgraft.engine.backend import LOG, Backend
 from opgraft.engine.building import failures, parsing
-from opgraft.engine.building.failures import BuildError
-from opgraft.engine.building.settings import Settings, add_profile, attach_timing_cache
 from opgraft.engine.plan import Node, ShapeRange
+from opgraft.engine.profiles import Profile, complete_profile, profile_points
+from opgraft.errors import ArgumentError, FileError
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.onnx_model.tensors import TensorSpec
-from opgraft.support import gpu
+from opgraft.support import files, gpu
 
 # Called with the phase, the steps done and the steps in all.
 Progress = Callable[[str, int, int], None]
@@ -73,13 +72,26 @@ def _monitoring(trt: Any, config: Any, progress: Progress | None) -> Iterator[No
         raise stopped_by[0]
 
 
+@dataclass
+class Settings:
+    workspace: int | None
+    optimization_level: int | None
+    tf32: bool
+    hardware_compatible: bool
+    version_compatible: bool
+    layer_details: bool
+    allow_standard: bool
+    turing: bool = False  # TensorRT-RTX leaves that architecture out unless it is named
+    capturable: bool = False  # TensorRT-RTX may allocate in mid-run unless it is told not to
+
+
 @dataclass(frozen=True)
 class BuildRequest:
     backend: Backend
     settings: Settings
-    inputs: Sequence[TensorSpec]
-    outputs: Sequence[TensorSpec]
-    profiles: Sequence[profiles.Profile]
+    inputs: Sequence[tensors.TensorSpec]
+    outputs: Sequence[tensors.TensorSpec]
+    profiles: Sequence[Profile]
     limits: Limits
     nodes: list[Node]  # ours, with the implementations that are intended
     libraries: Sequence[Path]  # all plugin libraries, ours first
@@ -92,6 +104,67 @@ class BuildResult(NamedTuple):
     timed_config: Any  # holds the new timings, if there is a cache for them
 
 
+def _read_cache(config: Any, path: Path, use: Callable[[Any], bool]) -> Any:
+    """Return the file's timings, once `use` has accepted them."""
+    with files.explaining_write_errors(path):
+        cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+    if cache is None or not use(cache):
+        raise FileError(
+            f"{path} is not a timing cache for this TensorRT version and GPU; delete it or name "
+            "another"
+        )
+    return cache
+
+
+def save_timing_cache(config: Any, path: Path) -> None:
+    """Merge this build's timings with what other builds have written meanwhile."""
+    folder = files.real_path(path).parent
+    with files.explaining_write_errors(path):
+        folder.mkdir(parents=True, exist_ok=True)
+    with files.locked(folder):
+        merged = _read_cache(config, path, lambda c: c.combine(config.get_timing_cache(), False))
+        files.write_bytes(path, memoryview(merged.serialize()))
+
+
+def _configure(config: Any, request: BuildRequest, parser: Any) -> None:
+    trt, settings = request.backend.trt, request.settings
+    if settings.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)
+    if settings.optimization_level is not None:
+        config.builder_optimization_level = settings.optimization_level
+    (config.set_flag if settings.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if settings.layer_details:
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    if settings.turing:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+    if settings.capturable:
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    # So that a run needs memory for its own shapes, and not for the profile's largest.
+    config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+    # A TensorRT-RTX engine runs on every later GPU that it supports anyway.
+    if settings.hardware_compatible and request.backend.name == "tensorrt":
+        config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+    if settings.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        # Such an engine runs on its own embedded runtime, which has no other source of plugins.
+        if libraries := [*map(str, request.libraries), *parser.get_used_vc_plugin_libraries()]:
+            config.plugins_to_serialize = libraries
+
+
+def _add_profile(builder: Any, config: Any, profile: Profile, value_inputs: list[str]) -> None:
+    native = builder.create_optimization_profile()
+    for name, shapes in profile.items():
+        try:
+            (native.set_shape_input if name in value_inputs else native.set_shape)(name, *shapes)
+        except (ValueError, RuntimeError) as error:
+            raise ArgumentError(
+                f"TensorRT refused the range {shapes} of {name!r}: {error}"
+            ) from error
+    if config.add_optimization_profile(native) < 0:
+        raise ArgumentError("TensorRT refused a shape profile; check its ranges against the model")
+
+
 def _build(request: BuildRequest, model: ir.Model, progress: Progress | None) -> BuildResult:
     backend, settings = request.backend, request.settings
     builder = backend.trt.Builder(backend.logger)
@@ -101,16 +174,17 @@ def _build(request: BuildRequest, model: ir.Model, progress: Progress | None) ->
     value_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
     examples = tensors.example_shapes(model)
     complete = [
-        profiles.complete_profile(profile, request.inputs, examples, value_inputs, request.limits)
+        complete_profile(profile, request.inputs, examples, value_inputs, request.limits)
         for profile in request.profiles
     ]
 
     config = builder.create_builder_config()
-    nvidia = parser.get_used_vc_plugin_libraries() if settings.version_compatible else []
-    settings.apply(backend, config, [*map(str, request.libraries), *nvidia])
+    _configure(config, request, parser)
     for profile in complete:
-        add_profile(builder, config, profile, value_inputs)
-    cache = attach_timing_cache(config, request.timing_cache) if request.timing_cache else None
+        _add_profile(builder, config, profile, value_inputs)
+    cache = None
+    if path := request.timing_cache:  # whose writes are atomic, so this takes no lock
+        cache = _read_cache(config, path, lambda timings: config.set_timing_cache(timings, False))
     with backend.errors() as errors, _monitoring(backend.trt, config, progress):
         plan = builder.build_serialized_network(network, config)
         if plan is None and any("REQUIRE_USER_ALLOCATION" in error for error in errors):
@@ -217,7 +291,7 @@ def _build_safely(request: BuildRequest, model: ir.Model, progress: Progress | N
 def compile_model(request: BuildRequest, model: ir.Model, progress: Progress | None) -> BuildResult:
     """A model that builds as it is stays as it is, so that TensorRT's fused layers are used."""
     original = {node.op_type for node in model.graph.all_nodes()}
-    points = profiles.profile_points(request.profiles, request.inputs)
+    points = profile_points(request.profiles, request.inputs)
     largest = [sizes for name, sizes in points if name.endswith("maximum")]
     workarounds.split_large_top_k(model, largest or [{}])
     expanded_types: list[str] = []
@@ -225,10 +299,9 @@ def compile_model(request: BuildRequest, model: ir.Model, progress: Progress | N
     while True:
         try:
             return _build_safely(request, model, progress)
-        except BuildError as error:
+        except failures.BuildError as error:
             LOG.debug("refused: %s", error)
             refusal = error
-        # An error that names no operator is about shapes or memory, unless it is about types.
         # An error that names no operator is about shapes or memory, unless it is about types.
         changed = None if is_rewritten else workarounds.rewrite(model, not refusal.op_types)
         if changed is None:
@@ -242,7 +315,7 @@ def compile_model(request: BuildRequest, model: ir.Model, progress: Progress | N
     if not expanded_types or (refusal.op_types and refusal.op_types <= original):
         raise refusal
     # The nodes that it names come from a definition, and not from the user's model.
-    raise BuildError(
+    raise failures.BuildError(
         f"{refusal}\nThat is after {' and '.join(expanded_types)}, which it refused, was replaced "
         "by the simpler operators that define it in ONNX"
     )

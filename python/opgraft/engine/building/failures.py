@@ -17,6 +17,8 @@ RTX_LACKS = ("NonMaxSuppression", "NonZero")
 _QUERY_THE_DEVICE = ("RoiAlign", "MaxRoiPool")
 # It has kernels for some shapes only, and some others crash it.
 _FUSED = "Attention"
+_QUANTISING = ("QuantizeLinear", "DequantizeLinear")
+_ASYMMETRIC = re.compile("zero.point|uint8", re.IGNORECASE)
 _MAX_LINES = 30
 # In the names of a detector's nodes or weights. Every family has one of these modules.
 _TORCHVISION_PARTS = re.compile(r"anchor_generator|rpn\.head\.|head\.classification_head\.")
@@ -30,11 +32,6 @@ class BuildError(OpgraftError):
     def __init__(self, message: str, op_types: Collection[str] = ()) -> None:
         super().__init__(message)
         self.op_types = set(op_types)
-
-
-def _subject(found: Sequence[ir.Node]) -> str:
-    others = f", like {len(found) - 1} more," if len(found) > 1 else ""
-    return f"node {nodes.label(found[0])!r} ({found[0].op_type}){others}"
 
 
 def _unsupported(backend: Backend, parser: Any, node: ir.Node) -> str | None:
@@ -58,24 +55,14 @@ def _unsupported(backend: Backend, parser: Any, node: ir.Node) -> str | None:
             f"is an operator that {backend.title} {backend.version} does not support; replace it "
             f"in the model, {full}{_ELSEWHERE}"
         )
-    how = (
-        "pass its library with `plugins`"
-        if backend.name == "tensorrt"
-        else 'build with `backend="tensorrt"` and `plugins`'
-    )
+    how = "pass its library with `plugins`"
+    if backend.name == "rtx":
+        how = 'build with `backend="tensorrt"` and `plugins`'
     return (
         f"of domain {node.domain!r} is an operator that {backend.title} does not support; export "
         "it with a standard form (`standard_forms`), replace it in the model or, if you have a "
         f"TensorRT plugin for it, {how}"
     )
-
-
-def _remedy(node: ir.Node, detail: str) -> str:
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and re.search(
-        "zero.point|uint8", detail, re.IGNORECASE
-    ):
-        return "quantise the model symmetrically, to int8 with constant zero points of 0"
-    return f"change that node in the model, {_ELSEWHERE}"
 
 
 def _list_nodes(
@@ -85,14 +72,19 @@ def _list_nodes(
     defined = {(function.domain, function.name) for function in model.functions.values()}
     groups: dict[tuple[str, str], list[ir.Node]] = {}
     for node in model.graph.all_nodes():
-        fault = (
-            None if (node.domain, node.op_type) in defined else _unsupported(backend, parser, node)
-        )
+        is_defined = (node.domain, node.op_type) in defined
+        fault = None if is_defined else _unsupported(backend, parser, node)
         if not fault and (detail := node_errors.get(node.name or "")):
-            fault = f"is one that {backend.title} cannot build: {detail}; {_remedy(node, detail)}"
+            remedy = f"change that node in the model, {_ELSEWHERE}"
+            if node.op_type in _QUANTISING and _ASYMMETRIC.search(detail):
+                remedy = "quantise the model symmetrically, to int8 with constant zero points of 0"
+            fault = f"is one that {backend.title} cannot build: {detail}; {remedy}"
         if fault:
             groups.setdefault((node.op_type, fault), []).append(node)
-    lines = [f"{_subject(found)} {fault}" for (_, fault), found in groups.items()]
+    lines = []
+    for (op_type, fault), (first, *others) in groups.items():
+        more = f", like {len(others)} more," if others else ""
+        lines.append(f"node {nodes.label(first)!r} ({op_type}){more} {fault}")
     if len(lines) > _MAX_LINES:
         rest = sorted({op_type for op_type, _ in list(groups)[_MAX_LINES:]})
         lines[_MAX_LINES:] = [f"and more, of the types {', '.join(rest)}"]
@@ -101,19 +93,15 @@ def _list_nodes(
     return BuildError("\n  ".join(lines), [op_type for op_type, _ in groups]) if lines else None
 
 
-def _blame_readers_of_uint8(model: ir.Model, node_errors: dict[str, str]) -> None:
-    """The parser objects to the Cast that makes a uint8 tensor, not to the node that needs it."""
+def explain_parser(backend: Backend, parser: Any, model: ir.Model) -> BuildError:
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    node_errors = {error.node_name(): plain_words(error.desc()) for error in reversed(errors)}
+    # The parser objects to the Cast that makes a uint8 tensor, not to the node that needs it.
     for cast in model.graph.all_nodes():
         if cast.op_type == "Cast" and "legalUINT8" in node_errors.get(cast.name or "", ""):
             del node_errors[cast.name or ""]
             for reader in cast.successors():
                 node_errors[reader.name or ""] = "it takes uint8 here, which no such layer does"
-
-
-def explain_parser(backend: Backend, parser: Any, model: ir.Model) -> BuildError:
-    errors = [parser.get_error(index) for index in range(parser.num_errors)]
-    node_errors = {error.node_name(): plain_words(error.desc()) for error in reversed(errors)}
-    _blame_readers_of_uint8(model, node_errors)
     detail = plain_words(errors[0].desc()) if errors else "it gave no reason"
     return _list_nodes(backend, parser, model, node_errors) or BuildError(
         f"{backend.title} cannot parse {name_of(model)}: {detail}; change the model, {_ELSEWHERE}"

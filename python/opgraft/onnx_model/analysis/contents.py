@@ -63,12 +63,10 @@ def _totals(weights: Sequence[ir.TensorProtocol]) -> dict[str, int]:
 def weight_totals(model: ir.Model) -> dict[str, Any]:
     """Add up the weights and other constants, in all and by type, the largest type first."""
     found = [t for t in map(editing.constant, editing.all_values(model)) if t is not None]
-    by_type = {
-        tensors.type_name(tensors.dtype_of(dtype)): _totals(
-            [weight for weight in found if weight.dtype == dtype]
-        )
-        for dtype in sorted({weight.dtype for weight in found})
-    }
+    by_type = {}
+    for dtype in sorted({weight.dtype for weight in found}):
+        name = tensors.type_name(tensors.dtype_of(dtype))
+        by_type[name] = _totals([weight for weight in found if weight.dtype == dtype])
     largest_first = sorted(by_type.items(), key=lambda item: -item[1]["bytes"])
     return _totals(found) | {"types": dict(largest_first)}
 

@@ -23,6 +23,7 @@ _READING_NO_VALUES = {"Shape", "Size"}
 # From, to, and the node that computes one from the other. None: a subgraph hands the value over.
 Step = tuple[ir.Value, ir.Value, ir.Node | None]
 Allowed = Callable[[ir.Value, ir.Value, ir.Node | None], bool]
+Reached = dict[ir.Value, ir.Value]
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
@@ -66,20 +67,16 @@ class Flow:
                 self._after[step[0]].append(step)
                 self._before[step[1]].append(step)
 
-    def downstream(
-        self, starts: Iterable[ir.Value], allowed: Allowed | None = None
-    ) -> dict[ir.Value, ir.Value]:
+    def downstream(self, starts: Iterable[ir.Value], allowed: Allowed | None = None) -> Reached:
         """Map the starts, and each value that follows from one by allowed steps, to that start."""
         return self._spread(starts, allowed, forwards=True)
 
-    def upstream(
-        self, starts: Iterable[ir.Value], allowed: Allowed | None = None
-    ) -> dict[ir.Value, ir.Value]:
+    def upstream(self, starts: Iterable[ir.Value], allowed: Allowed | None = None) -> Reached:
         return self._spread(starts, allowed, forwards=False)
 
     def _spread(
         self, starts: Iterable[ir.Value], allowed: Allowed | None, forwards: bool
-    ) -> dict[ir.Value, ir.Value]:
+    ) -> Reached:
         reached = {value: value for value in starts}
         waiting, steps = list(reached), self._after if forwards else self._before
         while waiting:

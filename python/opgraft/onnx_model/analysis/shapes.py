@@ -77,8 +77,16 @@ class ShapeWalker:
         self._visited: set[ir.Node] = set()
         self._faults: list[Fault] = []
         for value in model.graph.inputs:
-            if not value.is_initializer():
-                self._start_input(value, shapes.get(editing.name(value)))
+            if value.is_initializer():
+                continue
+            if (shape := shapes.get(editing.name(value))) is not None and editing.is_tensor(value):
+                self._types[value] = helper.make_tensor_type_proto(value.dtype or 0, shape)
+            else:
+                self._fill_in_declared(value)
+            if value.dtype in _INTEGERS and "mask" not in editing.name(value).lower():
+                self._tokens.add(value)
+            elif value.dtype in _INTEGERS and self._affords(value):
+                self._unpadded[value] = np.ones(self._shape(value) or (), value.dtype.numpy())
         self._steps = self._walk(model.graph, is_taken=True)
 
     def extents(self, value: ir.Value | None) -> Extents | None:
@@ -128,16 +136,6 @@ class ShapeWalker:
         if known is not None and known.dtype.kind == "i" and known.ndim <= 1 and known.size <= 8:
             return str(known.tolist())
         return describe_shape(self._extents(value))
-
-    def _start_input(self, value: ir.Value, shape: Shape | None) -> None:
-        if shape is not None and editing.is_tensor(value):
-            self._types[value] = helper.make_tensor_type_proto(value.dtype or 0, shape)
-        else:
-            self._fill_in_declared(value)
-        if value.dtype in _INTEGERS and "mask" not in editing.name(value).lower():
-            self._tokens.add(value)
-        elif value.dtype in _INTEGERS and self._affords(value):
-            self._unpadded[value] = np.ones(self._shape(value) or (), value.dtype.numpy())
 
     def _fill_in_declared(self, value: ir.Value) -> None:
         if value.type is None:
@@ -295,7 +293,11 @@ class ShapeWalker:
     def _compute(self, node: ir.Node) -> None:
         inputs = editing.inputs(node)
         if node.op_type in ("Shape", "Size") and inputs:
-            return self._measure(node, inputs[0])
+            axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+            if (extents := self._extents(inputs[0])) is not None and None not in extents[axes]:
+                sizes = np.array(extents[axes], np.int64)
+                result = sizes if node.op_type == "Shape" else np.array(sizes.prod())
+                self._values[node.outputs[0]] = result
         if node.op_type not in _COMPUTED:
             return
         known = ChainMap(self._values, self._unpadded)
@@ -310,21 +312,8 @@ class ShapeWalker:
         elif self._looks_for_padding(node, unknown) and self._affords(node.outputs[0]):
             self._unpadded[node.outputs[0]] = np.zeros(self._shape(node.outputs[0]) or (), bool)
 
-    def _measure(self, node: ir.Node, value: ir.Value) -> None:
-        if (extents := self._extents(value)) is None:
-            return
-        extents = extents[node.attributes.get_int("start") : node.attributes.get_int("end")]
-        if None not in extents:
-            sizes = np.array(extents, np.int64)
-            self._values[node.outputs[0]] = (
-                sizes if node.op_type == "Shape" else np.array(sizes.prod())
-            )
-
     def _looks_for_padding(self, node: ir.Node, unknown: list[ir.Value]) -> bool:
         """Some models count their positions from the tokens that differ from one number."""
-        return (
-            node.op_type == "Equal"
-            and len(unknown) == 1
-            and unknown[0] in self._tokens
-            and any(self._extents(value) == () for value in editing.inputs(node))
-        )
+        if node.op_type != "Equal" or len(unknown) != 1 or unknown[0] not in self._tokens:
+            return False
+        return any(self._extents(value) == () for value in editing.inputs(node))

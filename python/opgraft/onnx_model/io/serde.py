@@ -36,6 +36,8 @@ PATH = "opgraft.path"  # in a model's `meta`: the file that it was read from
 TYPE = "opgraft.type"  # in a value's `meta`: a type that onnx-ir cannot hold, such as a map
 _DATA_TYPES = frozenset(ir.DataType)
 
+Weights = dict[str, ir.TensorProtocol]
+
 
 def _invalid_graph(cause: object) -> OpgraftError:
     while isinstance(cause, BaseException) and cause.__cause__:
@@ -194,7 +196,7 @@ def _is_large(tensor: ir.TensorProtocol | None) -> bool:
 
 def without_weights(
     model: ir.Model, keep: Callable[[ir.TensorProtocol], bool] | None = None, in_place: bool = False
-) -> tuple[ir.Model, dict[str, ir.TensorProtocol]]:
+) -> tuple[ir.Model, Weights]:
     """Return a copy in which the large and the external weights are inputs, and those weights.
 
     The copy is quick to serialise, whatever the model's size. `keep` chooses weights that stay.

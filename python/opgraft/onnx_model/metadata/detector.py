@@ -6,22 +6,23 @@ from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat
 
 from opgraft.errors import ArgumentError, FileError
 from opgraft.onnx_model.metadata import versioned
 from opgraft.operators.base.arrays import Array
 
 KEY = "opgraft.detections"
+IMAGES_KEY = "opgraft.example_images"
+MOST_IMAGES = 4
+_LONGEST_SIDE = 1024
 _EXPORT_AGAIN = "export the model again"
 
 MaskKind = Literal["soft", "binary", "crops"]
 
 
-class ImageInput(BaseModel):
+class ImageInput(BaseModel, frozen=True):
     """How a detector takes its images."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str = "images"  # the input's name
     dtype: Literal["float32", "uint8"] = "float32"  # its type
@@ -55,10 +56,8 @@ FLOAT_INPUT = ImageInput()
 UINT8_INPUT = ImageInput(dtype="uint8", channels_last=True, white=255)
 
 
-class Detections(BaseModel):
+class Detections(BaseModel, frozen=True):
     """Which outputs of a detector are which. Each image has `counts` rows, and then zeros."""
-
-    model_config = ConfigDict(frozen=True)
 
     # The defaults are what every file of version 1 means.
     format_version: Literal[1, 2] = 2  # the version of this record
@@ -108,20 +107,7 @@ def read_detections(metadata: Mapping[str, str], outputs: Collection[str]) -> De
     return record if set(record.outputs) <= set(outputs) else None
 
 
-IMAGES_KEY = "opgraft.example_images"
-
-MOST_IMAGES = 4
-_LONGEST_SIDE = 1024
-
-
-def _resized(image: Array, height: int, width: int) -> Array:
-    planes = (Image.fromarray(plane.astype(np.float32)) for plane in image)
-    return np.array([plane.resize((width, height), Image.Resampling.BILINEAR) for plane in planes])
-
-
-class _Picture(BaseModel):
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-
+class _Picture(BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
     channels: Annotated[int, Field(ge=1)]
     black: FiniteFloat
     white: FiniteFloat
@@ -131,7 +117,9 @@ class _Picture(BaseModel):
     def of(cls, image: Array) -> "_Picture":
         image = np.nan_to_num(image.astype(np.float32), posinf=0, neginf=0)
         if (shrink := _LONGEST_SIDE / max(image.shape[1:])) < 1:
-            image = _resized(image, *(max(round(side * shrink), 1) for side in image.shape[1:]))
+            height, width = (max(round(side * shrink), 1) for side in image.shape[1:])
+            planes = map(Image.fromarray, image)
+            image = np.array([p.resize((width, height), Image.Resampling.BILINEAR) for p in planes])
         # With these ends, a photograph of 8 bits is stored exactly.
         black, peak = float(image.min(initial=0)), float(image.max(initial=1))
         white = 255.0 if black == 0 and 64 < peak <= 255 else peak

@@ -20,20 +20,15 @@ Shapes = Mapping[str, Sequence[int]]
 # A number, the name of a size, or (operator, term, term, ...).
 Term = int | str | tuple[Any, ...]
 
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-CONDITIONS = (*COMPARISONS, "and", "or")
-
-_OF_TWO: dict[str, Callable[..., int]] = {
+_COMPARISONS: dict[str, Callable[..., int]] = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
-    "-": operator.sub,
-    "//": operator.floordiv,
-    "%": operator.mod,
 }
+_OF_TWO = _COMPARISONS | {"-": operator.sub, "//": operator.floordiv, "%": operator.mod}
 _OF_MANY: dict[str, Callable[[list[int]], int]] = {
     "+": sum,
     "*": math.prod,
@@ -43,7 +38,7 @@ _OF_MANY: dict[str, Callable[[list[int]], int]] = {
     "or": any,
 }
 _BINDING = {"or": 0, "and": 1, "+": 3, "-": 3, "*": 4, "//": 4, "%": 4}
-_BINDING |= dict.fromkeys(COMPARISONS, 2)
+_BINDING |= dict.fromkeys(_COMPARISONS, 2)
 _DEEPEST = 64
 _MOST_TERMS = 10_000
 _WHAT, _REMEDY = "the record of the size limits in {}", "export it again"
@@ -117,7 +112,7 @@ def nearby_values(condition: Term, name: str, sizes: Mapping[str, int]) -> list[
         if isinstance(part, int) and (step := abs(part)):
             below = now // step * step
             found |= {edge + n for edge in (step, below, below + step) for n in (-1, 0, 1)}
-        elif isinstance(part, tuple) and part[0] in COMPARISONS:
+        elif isinstance(part, tuple) and part[0] in _COMPARISONS:
             found |= _crossing(("-", *part[1:]), name, sizes)
         elif isinstance(part, str) and (other := sizes.get(part)):
             found |= {now // other * other, (now // other + 1) * other}
@@ -256,7 +251,7 @@ class _Stored(BaseModel):
         if sum(1 for rule in self.rules for _ in parts(rule)) > _MOST_TERMS:
             raise ValueError(f"there are more than {_MOST_TERMS} terms")
         for rule in self.rules:
-            if not isinstance(rule, tuple) or rule[0] not in CONDITIONS:
+            if not isinstance(rule, tuple) or rule[0] not in (*_COMPARISONS, "and", "or"):
                 raise ValueError("a rule is not a condition")
             if not (used := names(rule)) or not self.sizes.keys() >= set(used):
                 raise ValueError("a rule is not about the listed sizes")

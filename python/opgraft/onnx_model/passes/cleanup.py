@@ -72,18 +72,6 @@ def _find(model: ir.Model, names: Sequence[str]) -> list[ir.Value]:
     return list(dict.fromkeys(found))
 
 
-def _declare(value: ir.Value) -> None:
-    """ONNX demands a type and a shape of every output."""
-    if value.type is None:
-        raise ArgumentError(
-            f"the type of {value.name!r} is unknown, as it follows an operator that ONNX does not "
-            "know; declare it in the model's value_info, or cut before that operator"
-        )
-    editing.declare_shape(value)
-    if value.shape is None and editing.is_tensor(value):
-        value.doc_string = nodes.ANY_RANK
-
-
 def cut(model: ir.Model, names: Sequence[str]) -> ir.Model:
     """Return a copy with these outputs and only the nodes that they need.
 
@@ -91,8 +79,15 @@ def cut(model: ir.Model, names: Sequence[str]) -> ir.Model:
     """
     model = serde.copy(model)
     outputs = _find(model, names)
-    for value in outputs:
-        _declare(value)
+    for value in outputs:  # ONNX demands a type and a shape of each
+        if value.type is None:
+            raise ArgumentError(
+                f"the type of {value.name!r} is unknown, as it follows an operator that ONNX does "
+                "not know; declare it in the model's value_info, or cut before that operator"
+            )
+        editing.declare_shape(value)
+        if value.shape is None and editing.is_tensor(value):
+            value.doc_string = nodes.ANY_RANK
     model.graph.outputs.clear()
     model.graph.outputs.extend(outputs)
     editing.remove_unused(model)

@@ -55,9 +55,7 @@ def _restore_nodes(graph: ir.Graph, result: ir.Graph) -> None:
                 node.attributes[name] = attribute  # it may lie in a file
 
 
-def _restore_values(
-    graph: ir.Graph, result: ir.Graph, weights: dict[str, ir.TensorProtocol]
-) -> None:
+def _restore_values(graph: ir.Graph, result: ir.Graph, weights: serde.Weights) -> None:
     """Put back the weights, and declare only what the model declared before."""
     given = {value.name for value in graph.inputs}
     for value in [value for value in result.inputs if value.name in weights]:

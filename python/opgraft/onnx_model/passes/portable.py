@@ -133,9 +133,8 @@ def write_deform_conv(
         * (down[i] * across[j]).unsqueeze(5)
         for i, j in np.ndindex(2, 2)
     ]
-    samples = op.Transpose(
-        corners[0] + corners[1] + corners[2] + corners[3], perm=[0, 1, 5, 2, 3, 4]
-    )
+    samples = corners[0] + corners[1] + corners[2] + corners[3]
+    samples = op.Transpose(samples, perm=[0, 1, 5, 2, 3, 4])
     samples = reshaped(samples, batch, [groups, per_group * taps], op.ReduceProd(plane))
     result = op.MatMul(op.Reshape(weight, [1, groups, outputs // groups, -1]), samples)
     result = reshaped(result, batch, [outputs], plane)
@@ -193,9 +192,8 @@ def write_adaptive_max(node: ir.Node, op: Writer, x: Value, sizes: Value) -> lis
     for number, axis in reversed(list(enumerate(axes))):
         positions, _, _ = _windows(op, op.Shape(best)[axis], sizes[number])
         best, places = (op.Gather(each, positions, axis=axis) for each in (best, places))
-        places = op.Squeeze(
-            op.GatherElements(places, op.ArgMax(best, axis=axis), axis=axis), [axis]
-        )
+        winners = op.ArgMax(best, axis=axis)
+        places = op.Squeeze(op.GatherElements(places, winners, axis=axis), [axis])
         best = op.ReduceMax(best, [axis], keepdims=0)
     return [op.MaxPool(x, kernel_shape=window, strides=window) if window else best, places]
 
@@ -278,10 +276,10 @@ def write_antialiased_resize(
 ) -> list[Value]:
     """Resize one axis after the other, but not those whose size is known to stay."""
     before, after = _shape(node, images), editing.inferred_shape(node.outputs[0])
-    dtype, rank = images.raw.dtype or FLOAT, len(before)
-    axes = [axis % rank for axis in node.attributes.get_ints("axes", range(rank))]
+    dtype, rank, options = images.raw.dtype or FLOAT, len(before), node.attributes
+    axes = [axis % rank for axis in options.get_ints("axes", range(rank))]
     olds = op.Gather(op.Shape(images), axes).to(FLOAT)
-    policy = node.attributes.get_string("keep_aspect_ratio_policy", "stretch")
+    policy = options.get_string("keep_aspect_ratio_policy", "stretch")
     if sizes is None:
         sizes = op.Floor(olds * scales).to(INT64)
     elif policy == "stretch":
@@ -292,7 +290,5 @@ def write_antialiased_resize(
         sizes = op.Floor(olds * scales + 0.5).to(INT64)
     for index, axis in reversed(list(enumerate(axes))):
         if not (after and before[axis] == after[axis]):
-            images = _resize_axis(
-                op, images, axis, rank, sizes[index], scales[index], node.attributes
-            )
+            images = _resize_axis(op, images, axis, rank, sizes[index], scales[index], options)
     return [images.to(dtype)]

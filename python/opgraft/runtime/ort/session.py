@@ -187,9 +187,8 @@ class SessionFactory:
             library = tensorrt_library(PROVIDER_TENSORRT_MAJOR, autoload=True)
             options["trt_extra_plugin_lib_paths"] = library
         # Without a profile, the provider builds its engine again for each larger image.
-        specs, examples = tensors.input_specs(model), tensors.example_shapes(model)
-        limits = read_limits(model, self.name)
-        profile = profiles.default_profile(self.detections, specs, examples, limits)
+        profile = profiles.default_profile(model, self.detections, read_limits(model, self.name))
+        specs = tensors.input_specs(model)
         if profile and all(spec.name in profile for spec in specs if spec.is_dynamic):
             for index, end in enumerate(("min", "opt", "max")):
                 entries = (f"{name}:{profiles.shape_text(r[index])}" for name, r in profile.items())

@@ -43,7 +43,7 @@ def for_real_rows(step: Callable[..., Tensor], real: Tensor, *inputs: Tensor) ->
     """Run `step` on tensors with a row for each of `real` (images, boxes). Other rows give 0.
 
     A CPU skips the other rows. A GPU and a traced graph compute them, to keep every shape fixed;
-    `onnx_model.passes.cpu.real_rows` finds the final masking, and skips them in ONNX Runtime.
+    `onnx_model.passes.real_rows` finds the final masking, and skips them in ONNX Runtime.
     """
     keep = real.flatten()
     if keep.device.type == "cpu" and type(keep) is Tensor and not torch.compiler.is_compiling():

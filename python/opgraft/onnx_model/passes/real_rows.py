@@ -36,7 +36,6 @@ _LAYERS = {
 }
 
 Rows = int | ir.SymbolicDim
-Use = tuple[ir.Node, int]  # a node, and one of its inputs
 
 
 def _has_rows(value: ir.Value | None, rows: Rows) -> bool:
@@ -57,9 +56,8 @@ def _setting(node: ir.Node, schema: onnx.defs.OpSchema, name: str) -> list[float
 def _leaves_rows_alone(node: ir.Node, opset: int) -> bool:
     """Say whether the settings keep the node from working along the first axis."""
     schema = onnx.defs.get_schema(node.op_type, opset)
-    rank = len(
-        known_shape(node.outputs[0] if node.op_type == "Unsqueeze" else node.inputs[0]) or [1]
-    )
+    counted = node.outputs[0] if node.op_type == "Unsqueeze" else node.inputs[0]
+    rank = len(known_shape(counted) or [1])
     names = {*schema.attributes, *(formal.name for formal in schema.inputs)}
 
     def holds(name: str, rule: Callable[[list[float]], bool]) -> bool:
@@ -83,9 +81,7 @@ def _leaves_rows_alone(node: ir.Node, opset: int) -> bool:
 
 def _inputs_with_rows(node: ir.Node, rows: Rows, opset: int) -> list[int]:
     """Return the slots from which each row of the results is computed on its own, or else none."""
-    shapes = {
-        slot: shape for slot, v in enumerate(node.inputs) if (shape := known_shape(v)) is not None
-    }
+    shapes = {slot: s for slot, s in enumerate(map(known_shape, node.inputs)) if s is not None}
     is_known = len(shapes) == len(editing.inputs(node)) and not node.domain
     if not is_known or not all(_has_rows(value, rows) for value in node.outputs):
         return []
@@ -118,10 +114,9 @@ def _nodes_before(where: ir.Node, model: ir.Model) -> dict[ir.Node, list[int]]:
     keep, result = (known_shape(value) or () for value in where.inputs[:2])
     if not keep or keep != (*result[:1], *[1] * (len(result) - 1)):
         return {}
-    rows, is_masked, found = keep[0], set[Use]([(where, 1)]), {}
-    if rows in (0, 1, ir.SymbolicDim(None)) or len(known_shape(where.outputs[0]) or keep) != len(
-        keep
-    ):
+    rows, is_masked, found = keep[0], {(where, 1)}, {}
+    masked = known_shape(where.outputs[0]) or keep
+    if rows in (0, 1, ir.SymbolicDim(None)) or len(masked) != len(keep):
         return {}
     for node in reversed(model.graph):
         uses = [use for value in node.outputs for use in value.uses()]
@@ -134,21 +129,14 @@ def _nodes_before(where: ir.Node, model: ir.Model) -> dict[ir.Node, list[int]]:
     return found
 
 
-def _row_numbers(op: Writer, keep: Value) -> list[Value]:
-    """Return the rows to compute, and each row's place among those.
-
-    The first row is always computed, since not every kernel takes an empty tensor.
-    """
-    keep = op.Reshape(keep, [-1])
-    every = op.Range(0, op.Size(keep), 1)
-    wanted = keep | every.equals(0)
-    return [op.Compress(every, wanted, axis=0), op.CumSum(wanted.to(INT64), 0) - 1]
-
-
 def _skip_rows(where: ir.Node, before: dict[ir.Node, list[int]], model: ir.Model) -> None:
     graph, editor = model.graph, editing.Editor(model)
     op = Writer(editor.fresh(f"{nodes.label(where)}_rows") + "/")
-    chosen, places = _row_numbers(op, op.value(editing.inputs(where)[0]))
+    keep = op.Reshape(op.value(editing.inputs(where)[0]), [-1])
+    every = op.Range(0, op.Size(keep), 1)
+    wanted = keep | every.equals(0)  # since not every kernel takes an empty tensor
+    # The rows to compute, and each row's place among those.
+    chosen, places = op.Compress(every, wanted, axis=0), op.CumSum(wanted.to(INT64), 0) - 1
     picked: dict[ir.Value, ir.Value] = {}
 
     def pick(node: ir.Node, slot: int, numbers: Value) -> None:
