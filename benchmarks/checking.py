@@ -53,7 +53,7 @@ def _costs(name: str, source: Path, work: Workload) -> Iterator[Result]:
         assert any("detour" in node.node for node in kept)
     unchecked, checked = (timed(partial(convert, source, verify=on)) for on in (False, True))
     with opgraft.load(source, device="cpu", threads=work.threads) as model:
-        _, inputs = next(cases.generate(model, load_model(source), None))
+        _, inputs = next(iter(cases.CheckInputs(model, load_model(source)).generated()))
         (plain,) = race(partial(model.run, inputs), rounds=5)
     cost = checked - unchecked
     yield Result(

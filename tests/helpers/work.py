@@ -30,7 +30,7 @@ def _multiplications(path):
     """Count the multiplications of Conv, Gemm and MatMul, on made-up inputs."""
     graph = editing.normalized(source := storage.load_model(path))
     runnable = Runnable.as_stored(graph)
-    _, inputs = next(cases.generate(runnable, source, None))
+    _, inputs = next(iter(cases.CheckInputs(runnable, source).generated()))
     heavy = [node for node in graph.graph if node.op_type in _INNER]
     values = {v.name: v for node in heavy for v in (*node.inputs[:2], node.outputs[0])}
     shapes = {name: v.const_value.shape.numpy() for name, v in values.items() if v.const_value}

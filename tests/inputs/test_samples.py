@@ -19,7 +19,7 @@ def zeros(*shape):
 
 def generated(proto, shapes=None, attempt=0):
     with opgraft.load(proto, threads=1) as model:
-        ((_, inputs),) = cases.generate(model, load_model(proto), shapes, attempt=attempt)
+        ((_, inputs),) = cases.CheckInputs(model, load_model(proto)).generated(attempt, shapes)
         return inputs, model.run(inputs)
 
 

@@ -34,7 +34,7 @@ from opgraft.support.libraries import Plugins, using_ort_plugins
 from opgraft.support.numbers import real_number
 from opgraft.verification import cases
 from opgraft.verification.compare.comparison import check_tolerance
-from opgraft.verification.coverage import CheckInputs, GraphCoverage
+from opgraft.verification.coverage import GraphCoverage
 from opgraft.verification.judge import Judge
 from opgraft.verification.references import find_original
 from opgraft.verification.reports import Case, Progress, Rounding
@@ -90,7 +90,7 @@ def _baseline(
     # Only the first file of a chain of conversions holds example images.
     metadata = {**original.metadata_props, **reference.graph.metadata_props}
     make_source = partial(input_source, reference, metadata)
-    inputs = CheckInputs(reference, source, make_source, bool(samples))
+    inputs = cases.CheckInputs(reference, source, make_source, bool(samples))
     try:
         coverage = GraphCoverage(reference, judge.comparator)
         return Baseline(judge, inputs, coverage, samples, accuracy=accuracy), []

@@ -22,7 +22,6 @@ from opgraft.support.libraries import Plugins, using_plugins
 from opgraft.verification import cases, references
 from opgraft.verification.check import Check
 from opgraft.verification.compare.comparison import check_tolerance, coarsest
-from opgraft.verification.coverage import CheckInputs, Coverage
 from opgraft.verification.judge import Judge
 from opgraft.verification.references import Expect, ReferenceModel
 from opgraft.verification.reports import Progress, Report
@@ -48,7 +47,9 @@ def _refuse_clashes(
 def _make_judge(
     subject: Subject, found: ReferenceModel, tolerance: float | None, generated: bool, is_peer: bool
 ) -> Judge:
-    graph, precision = found.graph, subject.unseen_precision
+    graph, precision = found.graph, "fp32"
+    if subject.is_opaque:  # no graph shows the engine's precision
+        precision = coarsest(subject.origin.precision, "tf32" if subject.origin.tf32 else "fp32")
     if generated and subject.is_calibrated and found.is_other_file:
         graph = references.clipped_like(graph, subject.graph)
     if is_peer:  # unlike an original, it may be the coarser of the two
@@ -140,16 +141,15 @@ def verify(
         # Values are generated from the nodes that read them, which only an ONNX file shows.
         nodes = found.source if subject.is_opaque else subject.source
         make_source = partial(input_source, signature, metadata)
-        feeds = CheckInputs(signature, nodes, make_source, inputs is not None, shapes, ranges)
+        feeds = cases.CheckInputs(signature, nodes, make_source, inputs is not None, shapes, ranges)
         generated = inputs is None and not feeds.source()
         judge = _make_judge(subject, found, tolerance, generated, peer is not None)
 
-        coverage = Coverage(judge.comparator)
         reference: references.Reference
         if samples and expect is not None:
-            reference = references.SavedReference(subject, expect, samples, coverage)
+            reference = references.SavedReference(subject, expect, samples, judge)
         elif other:
-            reference = references.EngineReference(subject, engine, str(other), coverage)
+            reference = references.EngineReference(subject, engine, str(other), judge)
         else:
             reference = references.GraphReference(subject, found, judge)
         check = Check(subject, reference, judge, feeds, samples, progress or (lambda *_: None))

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.engine.profiles import MAX_EXTENT, Profile, choose_profile
-from opgraft.errors import ArgumentError
+from opgraft.errors import ArgumentError, FileError
 from opgraft.inputs.generated.shapes import default_shapes
 from opgraft.onnx_model import tensors
 from opgraft.onnx_model.analysis.dataflow import Flow, bodies
@@ -24,6 +24,7 @@ from opgraft.runtime.loader import engine_path, load
 from opgraft.runtime.model import Model
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.verification import cases
+from opgraft.verification.subjects import source_of
 
 _LARGE_WEIGHT = 1024  # elements
 # The inputs of each operator whose values decide the size of its results.
@@ -57,7 +58,9 @@ class ModelInfo:
             self.engine, self.profiles = engine, engine.profiles
             self.inputs, self.defaults, self.limits = engine.inputs, engine.defaults, engine.limits
             self.value_inputs, self.detections = engine.value_inputs, engine.detections
-            model = cases.findable_source(engine, path)
+            model = None
+            with contextlib.suppress(FileError):
+                model = source_of(path, engine.manifest, None)
         else:
             model = load_model(path)
             self.inputs, self.defaults = tensors.input_specs(model), tensors.default_specs(model)

@@ -21,9 +21,10 @@ from opgraft.onnx_model.metadata.versioned import SOURCE_KEY
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.support import files
 from opgraft.verification import layers
-from opgraft.verification.compare.comparison import random_output_warnings
-from opgraft.verification.coverage import CheckInputs, Feeds, GraphCoverage
-from opgraft.verification.judge import Judge, Pool, Trial
+from opgraft.verification.cases import CheckInputs, Feeds
+from opgraft.verification.compare.comparison import Trial, random_output_warnings
+from opgraft.verification.coverage import GraphCoverage
+from opgraft.verification.judge import Judge, Pool
 from opgraft.verification.reports import Case, Feed, Progress, Rounding
 from opgraft.verification.runnable import Runnable
 

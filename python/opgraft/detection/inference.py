@@ -46,7 +46,7 @@ class Predictor:
                 "the model is not a detector that opgraft made; export one, as with `opgraft "
                 "export torchvision:NAME`, or use `opgraft run` for other models"
             )
-        if record.input is None or len(model.input_names) > 1:
+        if record.input is None or sum(not spec.optional for spec in model.inputs) > 1:
             raise ArgumentError(
                 "the module around this detector takes more than images, or changes them in an "
                 "unknown way; run it on arrays of your own, and read its outputs with "

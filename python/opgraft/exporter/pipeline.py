@@ -19,8 +19,10 @@ from opgraft.exporter.tracing import Traced, Tracer
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Limits
-from opgraft.verification.coverage import CheckInputs, GraphCoverage
-from opgraft.verification.judge import Judge, Trial, make_case
+from opgraft.verification.cases import CheckInputs
+from opgraft.verification.compare.comparison import Trial
+from opgraft.verification.coverage import GraphCoverage
+from opgraft.verification.judge import Judge, make_case
 from opgraft.verification.reports import Case, Feed, Outputs, Progress
 
 

@@ -15,7 +15,8 @@ from opgraft.exporter.module.example import resized
 from opgraft.exporter.tracing import Traced, Tracer
 from opgraft.onnx_model.metadata import size_limits
 from opgraft.onnx_model.metadata.size_limits import Axis, Limits, Term
-from opgraft.verification.judge import Judge, Trial
+from opgraft.verification.compare.comparison import Trial
+from opgraft.verification.judge import Judge
 from opgraft.verification.reports import Progress
 
 _OPPOSITE = {"==": "!=", "<": ">=", "<=": ">", "and": "or"}

@@ -94,6 +94,7 @@ class Samples:
         self._model, self._detections = model, getattr(model, "detections", None)
         self._specs = {spec.name: spec for spec in (*model.inputs, *model.defaults)}
         self._needed = [spec.name for spec in model.inputs if not spec.optional]
+        self._scores = {n: image_score(self._specs[n]) for n in self._needed or self._specs}
         self._normalization = options.read_normalize(normalize)
         self._size = options.read_resize(resize)
         self.files: list[Sample] = []
@@ -105,7 +106,7 @@ class Samples:
             self._given = [dict(entry) for entry in listed]
         elif listed and all(isinstance(entry, str | os.PathLike) for entry in listed):
             paths, known = [os.fspath(entry) for entry in listed], list(self._specs)
-            takes_images = bool(normalize or resize) or 2 in self._image_scores().values()
+            takes_images = bool(normalize or resize) or 2 in self._scores.values()
             self.files, self.many = find_samples(paths, self._needed, known, takes_images)
         else:
             names = ", ".join(f"{spec.name!r}: ..." for spec in model.inputs)
@@ -128,11 +129,8 @@ class Samples:
         self._groups = [[sample] for sample in self.files if not is_image(sample.path)]
         self._groups += [images[start : start + size] for start in range(0, len(images), size)]
 
-    def _image_scores(self) -> dict[str, int]:
-        return {name: image_score(self._specs[name]) for name in self._needed or self._specs}
-
     def _likeliest(self, taken: Collection[str | None]) -> str:
-        scores = self._image_scores()
+        scores = self._scores
         if not (free := [name for name in scores if name not in taken] or list(scores)):
             raise ArgumentError("the model has no inputs; give an empty file from np.savez(path)")
         best = max(scores[name] for name in free)

@@ -20,8 +20,8 @@ from opgraft.operators.base.arrays import Array
 from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.triton.served_model import ServedModel
-from opgraft.verification.compare.comparison import TOLERANCES
-from opgraft.verification.judge import Judge, Trial
+from opgraft.verification.compare.comparison import TOLERANCES, Trial
+from opgraft.verification.judge import Judge
 
 DEFAULT_MAX_BATCH = 8
 

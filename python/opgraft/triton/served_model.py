@@ -26,7 +26,7 @@ from opgraft.runtime.loader import engine_path
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.runtime.ort.session import open_session
 from opgraft.support.libraries import ort_libraries
-from opgraft.verification import cases
+from opgraft.verification.subjects import source_of
 
 _BITS = 8, 16, 32, 64
 MODEL_FILES = {"onnxruntime": "model.onnx", "tensorrt": "model.plan"}
@@ -174,7 +174,7 @@ def _read_engine(path: Path) -> ServedModel:
         [tensor.spec() for tensor in manifest.outputs],
         # From memory, so that they still belong together if the engine is being rebuilt.
         {str(manifest_path(name)): manifest.encode(), name: plan.data},
-        lambda: cases.source_of(path, manifest, None),
+        lambda: source_of(path, manifest, None),
         manifest.limits(),
         manifest.uses_plugins and not manifest.target.version_compatible,
         manifest,

@@ -10,9 +10,9 @@ from opgraft.errors import OpgraftError, RunError, about, reworded
 from opgraft.inputs.samples import Run, Samples
 from opgraft.runtime.model import OnConversion
 from opgraft.verification import layers
-from opgraft.verification.compare.comparison import random_output_warnings
-from opgraft.verification.coverage import CheckInputs
-from opgraft.verification.judge import Judge, Pool, Trial, make_case
+from opgraft.verification.cases import CheckInputs
+from opgraft.verification.compare.comparison import Trial, random_output_warnings
+from opgraft.verification.judge import Judge, Pool, make_case
 from opgraft.verification.references import GraphReference, Reference
 from opgraft.verification.reports import Case, Difference, Progress, Report, Unchecked
 from opgraft.verification.runnable import Runnable
@@ -40,9 +40,7 @@ class Check:
         first = next((case.failures for case in self._cases if case.failures), [])
         return [output.name for output in first]
 
-    def _compare(
-        self, trial: Trial, on_conversion: OnConversion = None, forms: bool = True
-    ) -> None:
+    def _compare(self, trial: Trial, on_conversion: OnConversion, forms: bool) -> None:
         for way, tested in self._ways.items():
             if not (forms or tested.kernels):
                 continue
@@ -57,10 +55,8 @@ class Check:
                 break
 
     def _compare_usual(self, on_conversion: OnConversion) -> None:
-        samples = self.samples
-        default = (
-            Run(label, dict(feed), n) for n, (label, feed) in enumerate(self.inputs.default())
-        )
+        samples, feeds = self.samples, self.inputs.default()
+        default = (Run(label, dict(feed), number) for number, (label, feed) in enumerate(feeds))
         for run in samples.runs() if samples else default:
             self.progress(f"checking {run.label}", run.number, len(samples or ()) or run.number + 1)
             try:
@@ -82,7 +78,7 @@ class Check:
         for trial in trials:
             self.progress(f"checking {trial.label}", len(self._cases), len(self._cases) + 1)
             try:
-                self._compare(trial)
+                self._compare(trial, None, forms=True)
             except RunError as error:  # the reference ran on these inputs
                 failure = Difference(next(iter(trial.expected)), False, problem=str(error))
                 self._cases.append(make_case(trial, [failure]))

@@ -16,14 +16,8 @@ import onnx_ir as ir
 from opgraft.errors import OpgraftError
 from opgraft.inputs.results import Origin
 from opgraft.runtime.model import shape_of
-from opgraft.verification.compare.comparison import (
-    Comparator,
-    Dispute,
-    Tolerances,
-    coarsest,
-    tolerances_of,
-)
-from opgraft.verification.compare.comparison import Trial as Trial
+from opgraft.verification.compare import comparison
+from opgraft.verification.compare.comparison import Comparator, Dispute, Tolerances, Trial
 from opgraft.verification.compare.tensors import TensorComparator
 from opgraft.verification.reports import Case, Difference, Outputs
 from opgraft.verification.runnable import Runnable
@@ -104,8 +98,9 @@ class Judge:
     def tolerances(self, origin: Origin | None = None) -> Tolerances:
         if origin not in self._tolerances:
             other, graphs = origin or Origin(), (self.model, self.reference.graph)
-            precision, tf32 = coarsest(self._precision, other.precision), self._tf32 or other.tf32
-            self._tolerances[origin] = tolerances_of(*graphs, self._tolerance, tf32, precision)
+            precision = comparison.coarsest(self._precision, other.precision)
+            tolerance, tf32 = self._tolerance, self._tf32 or other.tf32
+            self._tolerances[origin] = comparison.tolerances_of(*graphs, tolerance, tf32, precision)
         return self._tolerances[origin]
 
     def compare(

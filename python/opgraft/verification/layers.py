@@ -137,18 +137,14 @@ def trace(
     error: dict[ir.Value, float] = {}
     inherited: dict[ir.Node, float] = {}
     for node in body:
-        inherited[node] = max(
-            (error.get(value, 0.0) for value in dataflow.reads(node)), default=0.0
-        )
+        errors_read = (error.get(value, 0.0) for value in dataflow.reads(node))
+        inherited[node] = max(errors_read, default=0.0)
         for value in editing.outputs(node):
             gap = gaps.get(editing.name(value))
             error[value] = gap.error if gap else inherited[node]
             # A float16 output is cast under its old name, and later nodes read what went in.
-            if (
-                gap
-                and node.op_type == "Cast"
-                and (inner := editing.inputs(node)[0]).name not in gaps
-            ):
+            inner = editing.inputs(node)[0] if node.op_type == "Cast" else None
+            if gap and inner is not None and inner.name not in gaps:
                 error[inner] = gap.error
                 known.add(editing.name(inner))
     # An error matters as far as it survives on some way to an output.

@@ -24,8 +24,9 @@ from opgraft.operators.base import arrays, nodes
 from opgraft.runtime.loader import ModelLike
 from opgraft.runtime.model import Model
 from opgraft.support import files
+from opgraft.verification.compare.comparison import Trial
 from opgraft.verification.coverage import Coverage, GraphCoverage
-from opgraft.verification.judge import Judge, Trial
+from opgraft.verification.judge import Judge
 from opgraft.verification.reports import Outputs
 from opgraft.verification.runnable import ModelCopy
 from opgraft.verification.subjects import Subject, cpu_runtime
@@ -203,8 +204,8 @@ def _scope_of_a_lone_file(subject: Subject) -> tuple[list[str], list[str]]:
 
 
 class EngineReference(Reference):
-    def __init__(self, subject: Subject, engine: Model, name: str, coverage: Coverage) -> None:
-        super().__init__(name, coverage)
+    def __init__(self, subject: Subject, engine: Model, name: str, judge: Judge) -> None:
+        super().__init__(name, Coverage(judge.comparator))
         self._engine, self.description = engine, f"{name}, on {engine.runtime}"
         ours, theirs = ({spec.name for spec in side.outputs} for side in (subject, engine))
         if ours != theirs:
@@ -239,14 +240,12 @@ class SavedReference(Reference):
 
     takes_any_inputs = False
 
-    def __init__(
-        self, subject: Subject, expect: Expect, samples: Samples, coverage: Coverage
-    ) -> None:
+    def __init__(self, subject: Subject, expect: Expect, samples: Samples, judge: Judge) -> None:
         self._specs, self._samples = {spec.name: spec for spec in subject.outputs}, samples
         self._path = Path(expect) if isinstance(expect, str | os.PathLike) else None
         self._given: Sequence[Any] = expect if isinstance(expect, list | tuple) else [expect]
         self._name = f"the results in {self._path}" if self._path else "the results given"
-        super().__init__(self._name, coverage)
+        super().__init__(self._name, Coverage(judge.comparator))
         if self._path and not self._path.is_dir():
             files.check_readable(self._path, "file of expected results")
             if (count := len(samples.files) or len(samples)) > 1:

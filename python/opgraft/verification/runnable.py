@@ -215,10 +215,6 @@ class Runnable:
     def defaults(self) -> tuple[tensors.TensorSpec, ...]:
         return tensors.default_specs(self.graph)
 
-    @property
-    def input_names(self) -> list[str]:
-        return [spec.name for spec in self.inputs if not spec.optional]
-
     @cached_property
     def limits(self) -> Limits:
         return read_limits(self.graph)

@@ -10,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from opgraft.engine.building.builder import build
-from opgraft.errors import ArgumentError, OpgraftError
+from opgraft.engine.plan import Manifest
+from opgraft.errors import ArgumentError, FileError, MissingFileError, OpgraftError
 from opgraft.inputs.results import Origin, origin_of
 from opgraft.onnx_model import custom_nodes, editing
 from opgraft.onnx_model.analysis import precisions
 from opgraft.onnx_model.analysis.dataflow import Flow
-from opgraft.onnx_model.io.storage import load_model, save_model
+from opgraft.onnx_model.io.storage import digest, load_model, save_model
 from opgraft.onnx_model.metadata import detector, versioned
 from opgraft.onnx_model.tensors import output_specs
 from opgraft.runtime.loader import ModelLike, engine_path, load
@@ -24,10 +25,28 @@ from opgraft.runtime.ort.session import PROVIDERS, choose_device
 from opgraft.runtime.tensorrt.model import EngineModel
 from opgraft.support import files
 from opgraft.support.libraries import import_ort
-from opgraft.verification import cases
-from opgraft.verification.compare.comparison import coarsest
 from opgraft.verification.reports import Feed, Rounding
 from opgraft.verification.runnable import ModelCopy, Runnable, holds_floats
+
+
+def source_of(
+    engine: files.PathLike, manifest: Manifest | None, given: files.PathLike | None
+) -> ir.Model:
+    """Find the ONNX model that an engine was built from."""
+    if given is None and manifest and manifest.source.path:
+        recorded = files.as_path(engine, "engine").resolve().parent / manifest.source.path
+        given = recorded if recorded.is_file() else None
+    if given is None:
+        raise MissingFileError(
+            f"cannot find the ONNX model that {engine} was built from; name it with `onnx_path`"
+        )
+    source = load_model(given)
+    if manifest and digest(source) != manifest.source.sha256:
+        raise FileError(
+            f"{given} is not the model that {engine} was built from; name that one with "
+            "`onnx_path`, or rebuild the engine"
+        )
+    return source
 
 
 def cpu_runtime() -> str:
@@ -113,22 +132,13 @@ class Subject:
         self.source, self.graph = source or graph, graph
         self.outputs = loaded.outputs if loaded else output_specs(self.source)
         self.origin = origin_of(loaded) if loaded else Origin(runtime=cpu_runtime())
+        kinds = " and ".join(sorted(set(loaded.implementations.values()))) if loaded else ""
+        self.description = f"{self.origin.runtime} with {kinds}" if kinds else self.origin.runtime
         self.on_cpu = loaded is None or loaded.device == "cpu"
         self.is_calibrated = versioned.CALIBRATION_KEY in graph.metadata_props  # by `convert`
         self.rounding: Rounding | None = None
         if precisions.has_halves(graph):
             self.rounding = "simulated" if self.on_cpu else "gpu"
-
-    @property
-    def unseen_precision(self) -> str:
-        """The precision of an engine whose graph does not show it."""
-        own = coarsest(self.origin.precision, "tf32" if self.origin.tf32 else "fp32")
-        return own if self.is_opaque else "fp32"
-
-    @property
-    def description(self) -> str:
-        kinds = sorted(set(self.loaded.implementations.values())) if self.loaded else []
-        return f"{self.origin.runtime}{' with ' if kinds else ''}{' and '.join(kinds)}"
 
     def ways(self, with_forms: bool) -> dict[str, Runnable]:
         """List what is run, by what follows a case's label. The later ones show if they fail."""
@@ -173,10 +183,10 @@ def open_subject(
         if not precisions.has_bfloat16(editing.normalized(load_model(model))):
             raise
     with loaded or contextlib.nullcontext():
-        if not isinstance(loaded, EngineModel):
-            source: ir.Model | None = load_model(model)
-        elif needs_graph or onnx_path:
-            source = cases.source_of(files.as_path(model, "engine"), loaded.manifest, onnx_path)
+        source = None
+        if isinstance(loaded, EngineModel):
+            with contextlib.suppress(*(() if needs_graph or onnx_path else (FileError,))):
+                source = source_of(files.as_path(model, "engine"), loaded.manifest, onnx_path)
         else:
-            source = cases.findable_source(loaded, files.as_path(model, "engine"))
+            source = load_model(model)
         yield Subject(source, loaded, plugins)

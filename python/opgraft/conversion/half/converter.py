@@ -18,8 +18,9 @@ from opgraft.onnx_model.analysis.dataflow import EXACT_OPS, HEAVY_OPS
 from opgraft.onnx_model.analysis.precisions import FLOAT16, HalfFormat
 from opgraft.onnx_model.passes.opset import at_opset
 from opgraft.verification import layers
+from opgraft.verification.compare.comparison import Trial
 from opgraft.verification.compare.statistics import is_floating
-from opgraft.verification.judge import Judge, Pool, Trial, make_case
+from opgraft.verification.judge import Judge, Pool, make_case
 from opgraft.verification.layers import Trace
 from opgraft.verification.reports import Case, Difference, Feed, Progress
 from opgraft.verification.runnable import Runnable, main_values

@@ -26,9 +26,9 @@ from opgraft.runtime.model import Model
 from opgraft.runtime.ort.model import OrtModel
 from opgraft.verification import layers
 from opgraft.verification.compare import parts, statistics, tensors
-from opgraft.verification.compare.comparison import TOLERANCES
+from opgraft.verification.compare.comparison import TOLERANCES, Trial
 from opgraft.verification.compare.statistics import Similarity
-from opgraft.verification.judge import Judge, Pool, Trial
+from opgraft.verification.judge import Judge, Pool
 from opgraft.verification.reports import Case, Difference, Feed
 from opgraft.verification.runnable import (
     ModelCopy,

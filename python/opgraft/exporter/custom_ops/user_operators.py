@@ -26,7 +26,8 @@ from opgraft.onnx_model.passes import rewrites
 from opgraft.onnx_model.passes.opset import weights_to_constants
 from opgraft.operators.base import nodes
 from opgraft.operators.base.torch_dispatch import Function
-from opgraft.verification.judge import Judge, Trial
+from opgraft.verification.compare.comparison import Trial
+from opgraft.verification.judge import Judge
 
 _SOME_SIZE = 24  # for an axis whose size depends on the data
 _UNCHECKED = ". Pass `verify=False` to write the file without a check"

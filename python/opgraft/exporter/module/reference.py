@@ -20,8 +20,7 @@ from opgraft.exporter.errors import quiet, summary
 from opgraft.exporter.module.example import Example, to_numpy
 from opgraft.exporter.module.interception import Handler, Intercept, sort_stably
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.compare.comparison import TOLERANCES
-from opgraft.verification.judge import Trial
+from opgraft.verification.compare.comparison import TOLERANCES, Trial
 from opgraft.verification.reports import Feed, Outputs
 
 Call = Callable[[Sequence[Tensor]], Outputs]

@@ -1,5 +1,6 @@
 """Finds the input files that a user names, and groups them into runs."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -18,7 +19,14 @@ _ARRAY_SUFFIXES = (".npz", ".npy")
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() not in _ARRAY_SUFFIXES and decoding.is_image(path)
+    """Judge by the suffix. A file with no known suffix is judged by its first bytes."""
+    if path.suffix.lower() in _ARRAY_SUFFIXES:
+        return False
+    if path.suffix.lower() in decoding.image_suffixes():
+        return True
+    with contextlib.suppress(FileError), decoding.open_image(path):
+        return True
+    return False
 
 
 @dataclass(frozen=True, eq=False)

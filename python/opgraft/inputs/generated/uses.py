@@ -144,7 +144,6 @@ class Between:
         return Between(low, high, self.whole or other.whole) if low <= high else self
 
 
-ANYTHING = Between()
 _POSITIVE = Between(0.1)
 _SHARE = Between(0.1, 0.6)
 _QUANTISED_LAYERS = "QLinearConv", "QLinearMatMul"
@@ -229,12 +228,12 @@ def _range(use: Use) -> Between:
             exponent = use.constant(1)
             if exponent is None or np.any(exponent.astype(float) % 1) or np.any(exponent < 0):
                 return _POSITIVE
-    return _RANGES.get((use.node.op_type, use.slot), ANYTHING)
+    return _RANGES.get((use.node.op_type, use.slot), Between())
 
 
 def accepted(uses: Iterable[Use]) -> Between:
     """Return a range that suits every one of the nodes."""
-    between = ANYTHING
+    between = Between()
     for use in uses:
         between &= _range(use)
     return between

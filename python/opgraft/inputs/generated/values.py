@@ -12,14 +12,7 @@ import onnx_ir as ir
 
 from opgraft.engine import profiles
 from opgraft.errors import ArgumentError
-from opgraft.inputs.generated.uses import (
-    ANYTHING,
-    Between,
-    InputUses,
-    Use,
-    accepted,
-    related_values,
-)
+from opgraft.inputs.generated.uses import Between, InputUses, Use, accepted, related_values
 from opgraft.onnx_model.tensors import UNKNOWN, Shape, TensorSpec
 from opgraft.operators.base import nodes
 from opgraft.operators.base.arrays import Array, is_float, is_real
@@ -218,7 +211,7 @@ def _numbers(
     if is_float(spec.dtype) and not between.whole:
         floats = _floats(rng, shape, between, attempt)
         return np.clip(floats, *_extremes(spec.dtype)) if spec.dtype.itemsize == 1 else floats
-    if between != ANYTHING:
+    if between != Between():
         low = math.ceil(max(between.low, 0))
         high = between.high if math.isfinite(between.high) else _LARGEST_DIVISOR
         high = int(min(high, _extremes(spec.dtype)[1]))

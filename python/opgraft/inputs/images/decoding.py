@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -190,14 +189,3 @@ def read_photograph(path: files.PathLike) -> Array:
     """Read an image file as upright uint8 RGB (height, width, 3)."""
     with open_image(path) as image:
         return rgb_pixels(image)
-
-
-def is_image(path: Path) -> bool:
-    """Judge by the suffix. A file with no known suffix is judged by its first bytes."""
-    if path.suffix.lower() in image_suffixes():
-        return True
-    try:
-        with open_image(path):
-            return True
-    except FileError:
-        return False

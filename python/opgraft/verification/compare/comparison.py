@@ -97,11 +97,7 @@ def _least_scales(model: ir.Model, flow: Flow) -> dict[str, float]:
 
 
 def tolerances_of(
-    model: ir.Model,
-    reference: ir.Model,
-    tolerance: float | None = None,
-    tf32: bool = False,
-    other_precision: str = "fp32",
+    model: ir.Model, reference: ir.Model, tolerance: float | None, tf32: bool, other_precision: str
 ) -> Tolerances:
     """Only the precisions come from the tested `model`, so that it cannot set its own limits.
 
@@ -124,9 +120,8 @@ def tolerances_of(
     for value, precision in zip(outputs, own, strict=True):
         name, dtype = editing.name(value), value.dtype.numpy() if value.dtype else None
         limit = TOLERANCES[precision] if tolerance is None else tolerance
-        found[name] = OutputTolerance(
-            precision, limit, scales.get(name, 0), dtype, random.get(name)
-        )
+        least_scale = scales.get(name, 0)
+        found[name] = OutputTolerance(precision, limit, least_scale, dtype, random.get(name))
     return found
 
 

@@ -1,22 +1,15 @@
 """Compares outputs element by element, each part of an output on its own scale."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.compare import statistics
-from opgraft.verification.compare.comparison import (
-    FEW_DIFFERENCES,
-    MOST_NOISY_RUNS,
-    NOISE_FACTOR,
-    NOISY_RUNS,
-    OutputTolerance,
-    Tolerances,
-)
+from opgraft.verification.compare import comparison, statistics
+from opgraft.verification.compare.comparison import OutputTolerance, Tolerances
 from opgraft.verification.compare.parts import Kind, Labels, Parts, split
 from opgraft.verification.compare.statistics import Similarity, centred, distance, is_floating
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
@@ -130,9 +123,8 @@ def _compare_value(
         problem = f"{_describe(actual)} against {_describe(expected).removeprefix('shape ')}"
         return Difference(name, False, problem=problem), {}
     if isinstance(expected, list):
-        items = [
-            _compare_value(name, *pair, limit)[0] for pair in zip(actual, expected, strict=True)
-        ]
+        pairs = zip(actual, expected, strict=True)
+        items = [_compare_value(name, *pair, limit)[0] for pair in pairs]
         item = max(items, key=lambda one: one.share, default=Difference(name, True))
         return replace(item, index=item.index and (items.index(item), *item.index)), {}
     if isinstance(expected, dict):
@@ -162,7 +154,7 @@ def _slack(expected: Array, other: Array, witness: WitnessName, limit: OutputTol
     # One run says little about one element, so each moves at least as much as its row does.
     rows = statistics.as_rows(moves)
     rows = np.maximum(rows, np.median(rows, axis=1, keepdims=True))
-    return np.asarray(NOISE_FACTOR * min(limit.factor, 1) * rows.reshape(moves.shape))
+    return np.asarray(comparison.NOISE_FACTOR * min(limit.factor, 1) * rows.reshape(moves.shape))
 
 
 class TensorComparison:
@@ -205,8 +197,8 @@ class TensorComparison:
 
     def needs_noise(self, runs: int) -> bool:
         failed = [found.name for found in self.differences() if not found.passed]
-        are_few = 0 < sum(found.wrong for found in self.differences()) <= FEW_DIFFERENCES
-        most = MOST_NOISY_RUNS if are_few else NOISY_RUNS
+        are_few = 0 < sum(found.wrong for found in self.differences()) <= comparison.FEW_DIFFERENCES
+        most = comparison.MOST_NOISY_RUNS if are_few else comparison.NOISY_RUNS
         return runs < most and (not failed or any(map(self._may_be_unstable, failed)))
 
     def summary(self) -> dict[str, Similarities]:
@@ -223,15 +215,11 @@ def pooled(summaries: Sequence[Mapping[str, Similarities]]) -> dict[str, Similar
     return totals
 
 
-@dataclass(eq=False)
 class TensorComparator:
     """The `Comparator` for outputs that have no other."""
 
-    reference: Runnable
-
-    @cached_property
-    def _parts(self) -> Parts:
-        return Parts(self.reference)
+    def __init__(self, reference: Runnable) -> None:
+        self._parts = Parts(reference)
 
     def select(self, expected: Outputs) -> list[str]:
         return list(expected)
