@@ -5,17 +5,9 @@ from collections import Counter
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
+import pydantic
 from pycocotools import mask as rle
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    NonNegativeInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt
 
 from opgraft.errors import FileError
 from opgraft.operators.base.arrays import Array
@@ -31,13 +23,13 @@ def normalize_id(value: object) -> Id:
     return int(whole) if whole.removeprefix("-").isdecimal() and not fraction.strip("0") else text
 
 
-_Reference = Annotated[Id, BeforeValidator(normalize_id)]
+_Reference = Annotated[Id, pydantic.BeforeValidator(normalize_id)]
 
 
 class _Lenient(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_blanks(cls, entry: Any) -> Any:
         if not isinstance(entry, dict):
@@ -48,7 +40,7 @@ class _Lenient(BaseModel):
 class Category(_Lenient):
     id: _Reference
     name: str = ""
-    sigmas: list[Annotated[FiniteFloat, Field(gt=0)]] = []  # the spread of each keypoint
+    sigmas: list[Annotated[FiniteFloat, pydantic.Field(gt=0)]] = []  # the spread of each keypoint
 
 
 class ImageEntry(_Lenient):
@@ -91,7 +83,7 @@ def _check_ids(path: files.PathLike, kind: str, entries: list[Category] | list[I
 def _read(path: files.PathLike, schema: type[_Schema]) -> _Schema:
     try:
         document = schema.model_validate(json.loads(files.read_text(path, "annotation file")))
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"[{part!r}]" for part in first["loc"]) or "the top"
         raise FileError(

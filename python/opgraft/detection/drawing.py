@@ -4,7 +4,7 @@ import colorsys
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -59,14 +59,13 @@ def _caption(name: str, label: int, score: float, size: int) -> list[tuple[str, 
     return [(f" {shown}", _font(path, size)), (f" {score:.2f} ", _font(None, size))]
 
 
-def draw_masks(picture: Image.Image, masks: Iterable[Array]) -> None:
-    for row, mask in enumerate(masks):
-        # Only the rectangle that the mask covers is blended.
-        if (lines := np.flatnonzero(mask.any(axis=1))).size:
-            band = mask[lines[0] : lines[-1] + 1]
-            columns = np.flatnonzero(band.any(axis=0))
-            opacity = band[:, columns[0] : columns[-1] + 1] * np.uint8(_MASK_OPACITY)
-            picture.paste(_colour(row), (int(columns[0]), int(lines[0])), Image.fromarray(opacity))
+def draw_mask(picture: Image.Image, mask: Array, row: int) -> None:
+    """Only the rectangle that the mask covers is blended."""
+    if (lines := np.flatnonzero(mask.any(axis=1))).size:
+        band = mask[lines[0] : lines[-1] + 1]
+        columns = np.flatnonzero(band.any(axis=0))
+        opacity = band[:, columns[0] : columns[-1] + 1] * np.uint8(_MASK_OPACITY)
+        picture.paste(_colour(row), (int(columns[0]), int(lines[0])), Image.fromarray(opacity))
 
 
 def draw_boxes(

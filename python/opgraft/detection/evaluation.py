@@ -245,10 +245,8 @@ class Dataset:
                 )
             if alike:
                 matched[label] = label if len(alike) > 1 else alike[0]
-        self._check_unmatched(matched, [n for label, n in classes.items() if label not in matched])
-        return matched
 
-    def _check_unmatched(self, matched: dict[int, Id], spare_classes: list[str]) -> None:
+        spare_classes = [name for label, name in classes.items() if label not in matched]
         keys = self._annotated - set(matched.values())
         names = sorted(self._categories[key].name for key in keys)
         for name in names:
@@ -264,6 +262,7 @@ class Dataset:
             )
         if names:
             warn(f"the model has no class {_some(names)}, so the AP of those categories is 0")
+        return matched
 
     def _indexed(self, entries: list[Entry]) -> Any:
         """pycocotools needs ids that it can sort, so it gets each one's place in its list."""
@@ -297,12 +296,6 @@ class Dataset:
         means = job.eval["precision"].mean(axis=(0, 1, 3, 4)).tolist()
         return {key: mean for key, mean in zip(self._categories, means, strict=True) if mean >= 0}
 
-    def _distinct_names(self) -> dict[Id, str]:
-        """Name each category that has objects."""
-        names = {k: c.name or str(k) for k, c in self._categories.items() if k in self._annotated}
-        uses = Counter(names.values())
-        return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}
-
     def evaluate(
         self, model: Any, progress: Callable[[int, int], None] | None = None, **options: Any
     ) -> Evaluation:
@@ -329,10 +322,11 @@ class Dataset:
                 if progress:
                     progress(len(seconds), len(images))
         tables = {_FIELDS[part]: self._precisions(part, truths[part], results) for part in truths}
-        per_class = {
-            name: AveragePrecision(**{metric: table.get(key) for metric, table in tables.items()})
-            for key, name in self._distinct_names().items()
-        }
+        names = {k: c.name or str(k) for k, c in self._categories.items() if k in self._annotated}
+        uses, per_class = Counter(names.values()), {}
+        for key, name in names.items():
+            figures = {metric: table.get(key) for metric, table in tables.items()}
+            per_class[name if uses[name] == 1 else f"{name} ({key})"] = AveragePrecision(**figures)
         return Evaluation(
             **{name: statistics.fmean(table.values()) for name, table in tables.items() if table},
             per_class=per_class,

@@ -11,16 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image, ImageSequence
 
-from opgraft.errors import (
-    ArgumentError,
-    FileError,
-    OpgraftError,
-    about,
-    install_extra,
-    require,
-    reworded,
-)
-from opgraft.inputs.files.paths import images_below
+from opgraft import errors
+from opgraft.errors import ArgumentError, FileError, OpgraftError
+from opgraft.inputs.files.paths import find_images
 from opgraft.inputs.images import decoding
 from opgraft.operators.base.arrays import Array
 from opgraft.support import files
@@ -57,7 +50,7 @@ def is_video(path: Path) -> bool:
 
 
 def import_av() -> Any:
-    return require("av", f"video needs PyAV: {install_extra('video')}")
+    return errors.require("av", f"video needs PyAV: {errors.install_extra('video')}")
 
 
 def as_pixels(image: object, bgr: bool = False) -> Array:
@@ -76,15 +69,6 @@ def as_pixels(image: object, bgr: bool = False) -> Array:
     return np.array(image[..., ::-1] if bgr else image, order="C")
 
 
-def list_files(path: files.PathLike) -> list[Path]:
-    """Return the file itself, or the images and videos in a folder and its subfolders."""
-    if not (path := Path(path)).is_dir():
-        return [path]
-    if found := images_below(path, also=VIDEO_SUFFIXES):
-        return found
-    raise FileError(f"{path} holds no images or videos; check the path")
-
-
 def _image_frames(path: Path) -> Iterator[Frame]:
     with decoding.open_image(path) as image:
         if decoding.has_frames(image):
@@ -97,11 +81,6 @@ def _image_frames(path: Path) -> Iterator[Frame]:
     yield Frame(pixels, path)
 
 
-def _end_time(packet: Any) -> float:
-    ticks = max(packet.pts or 0, packet.dts or 0) + (packet.duration or 0)
-    return float(ticks * (packet.time_base or 0))
-
-
 def _decode_video(container: Any, path: Path) -> Iterator[Frame]:
     """Yield every frame that can be decoded, and only then report any damage."""
     if (video := container.streams.best("video")) is None:
@@ -109,7 +88,8 @@ def _decode_video(container: Any, path: Path) -> Iterator[Frame]:
     step = 1 / float(video.guessed_rate or _USUAL_FRAME_RATE)
     number, end, is_damaged = 0, 0.0, False
     for packet in container.demux():
-        end = max(end, _end_time(packet))
+        ticks = max(packet.pts or 0, packet.dts or 0) + (packet.duration or 0)
+        end = max(end, float(ticks * (packet.time_base or 0)))
         if packet.stream.index != video.index:
             continue
         try:
@@ -152,12 +132,12 @@ def _is_one_source(sources: object) -> bool:
 def _file_frames(path: Path) -> Iterator[Frame | OpgraftError]:
     try:
         if path.is_dir():
-            for file in list_files(path):
+            for file in find_images(path, VIDEO_SUFFIXES):
                 yield from _file_frames(file)
         else:
             yield from _video_frames(path) if is_video(path) else _image_frames(path)
     except OpgraftError as error:
-        yield reworded(error, about(path, error))
+        yield errors.reworded(error, errors.about(path, error))
 
 
 def read_frames(sources: Any, bgr: bool = False) -> Iterator[Frame | OpgraftError]:
@@ -171,14 +151,14 @@ def read_frames(sources: Any, bgr: bool = False) -> Iterator[Frame | OpgraftErro
 
 def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
     """Make the next item in a thread while the caller works on this one. No item may be None."""
-    wanted, ready, errors = queue.SimpleQueue[bool](), queue.SimpleQueue[Any](), []
+    wanted, ready, failures = queue.SimpleQueue[bool](), queue.SimpleQueue[Any](), []
 
     def work() -> None:
         try:
             while wanted.get():
                 ready.put(next(items, None))
         except BaseException as error:
-            errors.append(error)
+            failures.append(error)
             ready.put(None)
 
     # A daemon, so that a camera that sends no more frames cannot keep the program alive.
@@ -190,5 +170,5 @@ def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
             yield item
     finally:
         wanted.put(False)
-    if errors:
-        raise errors.pop()
+    if failures:
+        raise failures.pop()

@@ -11,15 +11,8 @@ import onnx_ir as ir
 from opgraft.onnx_model import editing
 from opgraft.onnx_model.metadata.detector import KEY, Detections, read_detections
 from opgraft.operators.base.arrays import Array
-from opgraft.verification.compare.comparison import (
-    FEW_DIFFERENCES,
-    MOST_NOISY_RUNS,
-    NOISE_FACTOR,
-    NOISY_RUNS,
-    TOLERANCES,
-    OutputTolerance,
-    Tolerances,
-)
+from opgraft.verification.compare import comparison
+from opgraft.verification.compare.comparison import NOISY_RUNS, OutputTolerance, Tolerances
 from opgraft.verification.reports import Difference, Feed, Outputs, WitnessName
 
 
@@ -111,12 +104,6 @@ def _frame(box: Array, mask_size: int) -> Array:
     return np.trunc([(high + low) * 0.5 - half, (high + low) * 0.5 + half])
 
 
-def _edges(mask: Array) -> float:
-    """Moving a mask by a pixel changes its pixels by at most this much in all."""
-    padded = np.pad(mask.astype(np.float32), 1)
-    return sum(float(np.abs(np.diff(padded, axis=axis)).sum()) for axis in (0, 1))
-
-
 def _mask_error(
     record: Detections, masks: tuple[Array, Array], boxes: tuple[Array, Array], exact: bool
 ) -> tuple[float, float]:
@@ -135,7 +122,10 @@ def _mask_error(
     apart = np.abs(change, out=change)
     if exact and not shift and record.mask_kind != "binary":
         return float(apart.max(initial=0)), mean
-    moved = shift and shift * _edges(masks[1])
+    moved = 0.0
+    if shift:  # each pixel of it changes the mask by at most the sum of its edges
+        padded = np.pad(masks[1].astype(np.float32), 1)
+        moved = shift * sum(float(np.abs(np.diff(padded, axis=axis)).sum()) for axis in (0, 1))
     return float(np.maximum(apart.sum(dtype=np.float64) - moved, 0)) / area, mean
 
 
@@ -214,7 +204,7 @@ class _Image:
         doubtful = np.any([self.shares(name) > 0.5 for name in self.errors], axis=0)
         again, alike = _partners(self.want, other), _partners(self.got, other)
         moves, _ = self._errors(other, np.where(doubtful, again, -1))
-        factor = NOISE_FACTOR * min(self._limit.factor, 1)
+        factor = comparison.NOISE_FACTOR * min(self._limit.factor, 1)
         for name, allowed in self.allowed.items():
             np.maximum(allowed, factor * np.nan_to_num(moves[name], posinf=0), out=allowed)
         self.lost -= set(np.flatnonzero(again < 0).tolist())
@@ -329,8 +319,8 @@ class DetectionComparison:
     def needs_noise(self, runs: int) -> bool:
         self._wrong.append(wrong := max(found.wrong for found in self.differences()))
         stuck = runs >= NOISY_RUNS and self._wrong[-1 - NOISY_RUNS] == wrong
-        may_help = not stuck or 0 < wrong <= FEW_DIFFERENCES
-        return bool(self._images) and runs < MOST_NOISY_RUNS and may_help
+        may_help = not stuck or 0 < wrong <= comparison.FEW_DIFFERENCES
+        return bool(self._images) and runs < comparison.MOST_NOISY_RUNS and may_help
 
     def summary(self) -> list[Summary]:
         return [image.summary() for image in self._images]
@@ -368,7 +358,7 @@ class DetectionComparator:
     ) -> DetectionComparison:
         record = self._present(expected) or self.record
         limits = (tolerances[name] for name in record.outputs if name in tolerances)
-        coarsest = max(limits, key=lambda limit: TOLERANCES[limit.precision])
+        coarsest = max(limits, key=lambda limit: comparison.TOLERANCES[limit.precision])
         return DetectionComparison(record, coarsest, actual, expected)
 
     def pool(self, summaries: Sequence[list[Summary]], tolerances: Tolerances) -> list[Difference]:

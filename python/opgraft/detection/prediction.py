@@ -1,7 +1,7 @@
 """`opgraft.Prediction`: what a detector found in one image."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -135,11 +135,6 @@ class Prediction:
         crops, boxes = self._masks[None, rows], self._mask_boxes[None, rows]
         return np.asarray(paste_masks(crops, boxes, self.size, binarize=MASK_THRESHOLD)[0])
 
-    def _each_mask(self) -> Iterator[Array]:
-        """Paste one at a time, since 100 masks of a large photograph take a gigabyte."""
-        for row in range(0 if self._masks is None else len(self)):
-            yield self._pasted(slice(row, row + 1))[0]
-
     @functools.cached_property
     def masks(self) -> Array | None:
         """Bool (n, height, width), pasted when first read. None if the model has no masks."""
@@ -166,7 +161,10 @@ class Prediction:
         if frame is None or frame.size != self.size:
             raise ArgumentError(f"pass the `image`, whose height and width are {self.size}")
         picture = Image.fromarray(frame.pixels)
-        drawing.draw_masks(picture, self._each_mask())
+        if self._masks is not None:
+            # One at a time, since 100 masks of a large photograph take a gigabyte.
+            for row in range(len(self)):
+                drawing.draw_mask(picture, self._pasted(slice(row, row + 1))[0], row)
         drawing.draw_boxes(picture, self.boxes, self.names, self.labels, self.scores)
         if self.keypoints is not None:
             drawing.draw_keypoints(picture, self.keypoints)

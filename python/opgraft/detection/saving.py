@@ -10,9 +10,10 @@ from typing import Any, BinaryIO, TextIO
 
 from PIL import Image
 
-from opgraft.detection.frames import Frame, import_av, is_video, list_files
+from opgraft.detection.frames import VIDEO_SUFFIXES, Frame, import_av, is_video
 from opgraft.detection.prediction import Prediction
 from opgraft.errors import ArgumentError, MissingFileError
+from opgraft.inputs.files.paths import find_images
 from opgraft.support import files
 
 FORMAT_VERSION = 1
@@ -33,13 +34,11 @@ def _holds_results(folder: Path) -> bool:
 
 def _list_sources(source: Path, folder: Path) -> list[Path]:
     """List a source's files, without the copies that an earlier job drew inside it."""
-    listed, real = list_files(source), folder.resolve()
-    if not source.is_dir():
-        if not source.exists():
-            raise MissingFileError(f"the source {source} does not exist; check the path")
-        return listed
+    if not source.exists():
+        raise MissingFileError(f"the source {source} does not exist; check the path")
+    listed, real = find_images(source, VIDEO_SUFFIXES), folder.resolve()
     inside = {path for path in listed if path.parent.resolve().is_relative_to(real)}
-    if not inside or source.resolve() not in real.parents:
+    if not (source.is_dir() and inside) or source.resolve() not in real.parents:
         return listed
     if not _holds_results(folder):
         raise ArgumentError(f"{folder} holds images that are sources; give `output` a new folder")

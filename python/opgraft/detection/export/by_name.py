@@ -14,8 +14,6 @@ from opgraft.exporter.errors import first_line
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.support import files
 
-SOURCES = ("torchvision", "hf")
-
 _HUB_SETTINGS = "size do_resize do_normalize image_mean image_std do_pad pad_size"
 # A detection is unchanged if it keeps its label, and its box and score stay this close.
 _SAME_BOX_IOU, _SAME_SCORE = 0.9, 0.02
@@ -109,9 +107,8 @@ def _load_hub(
     processor = _from_hub(transformers.AutoImageProcessor, name, "image processor", **settings)
     # Plain attention gives a smaller graph than PyTorch's fused one.
     options = {"dtype": "float32", "attn_implementation": "eager", "output_loading_info": True}
-    network, report = _from_hub(
-        transformers.AutoModelForObjectDetection, name, "weights", **options
-    )
+    auto_class = transformers.AutoModelForObjectDetection
+    network, report = _from_hub(auto_class, name, "weights", **options)
     if missing := sorted(report["missing_keys"]):
         raise FileError(
             f"hf:{name} lacks {len(missing)} weights of a {type(network).__name__}, such as "
@@ -146,7 +143,7 @@ def load_detector(
         settings: the model's own, such as `min_size`, and `anchor_sizes`, `aspect_ratios`, `eps`.
     """
     source, _, model_name = (name or "torchvision:").partition(":")
-    if source not in SOURCES or (name and not model_name):
+    if source not in ("torchvision", "hf") or (name and not model_name):
         raise ArgumentError(f"write torchvision:NAME, hf:NAME or hf:FOLDER, got {name!r}")
     if source == "hf":
         model, names = _load_hub(model_name, checkpoint, settings)

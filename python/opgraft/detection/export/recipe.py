@@ -119,18 +119,16 @@ class Images:
 def _describe(detector: Detector, form: ImageInput | None, names: Mapping[str, str]) -> Detections:
     """`names` has the file's name for each of the detector's outputs that it returns."""
     family = detector.family
-    return Detections.model_validate(
-        {
-            **names,
-            "input": form,
-            "mask_kind": detector.masks,
-            "mask_size": family.mask_size or 1,
-            "score_threshold": max(float(family.thresholds(detector.model).score_thresh), 0),
-            "class_names": detector.class_names,
-            "classes": family.classes,
-            "background": family.background,
-        }
+    record = Detections(
+        input=form,
+        mask_kind=detector.masks,
+        mask_size=family.mask_size or 1,
+        score_threshold=max(float(family.thresholds(detector.model).score_thresh), 0.0),
+        class_names=detector.class_names,
+        classes=family.classes,
+        background=family.background,
     )
+    return record.model_copy(update=names)
 
 
 def _store_images(draft: Draft, form: ImageInput, frames: Sequence[Array]) -> None:

@@ -56,9 +56,6 @@ _OWN_TYPES: dict[str, Any] = {
     "eps": Share,
     "checkpoint_key": str,
 }
-# The settings that no checkpoint holds. The first are the transform's.
-_OF_IMAGES = "min_size", "max_size", "image_mean", "image_std"
-_OF_DETECTIONS = "score_thresh", "nms_thresh", "detections_per_img"
 
 _SAVE = "save the weights with torch.save(model.state_dict(), path)"
 # What comes before this in a name was added by a dict, by DataParallel or by Lightning.
@@ -225,30 +222,23 @@ def _anchor_settings(generator: Any) -> dict[str, Any]:
     return {"anchor_sizes": sizes, "aspect_ratios": generator.aspect_ratios}
 
 
-def _with_anchors(old: Any, settings: Mapping[str, Any]) -> nn.Module:
+def _with_anchors(old: Any, settings: Mapping[str, Any]) -> Any:
     """One list of ratios serves every level. One list of sizes has a size for each level."""
-    sizes, ratios = (settings.get(key, usual) for key, usual in _anchor_settings(old).items())
-    sizes, ratios = (list[Any]([one] if np.isscalar(one) else one) for one in (sizes, ratios))
-    levels = len(old.aspect_ratios)
+    usual = _anchor_settings(old)
+    given = (settings.get(key, value) for key, value in usual.items())
+    sizes, ratios = (list[Any]([one] if np.isscalar(one) else one) for one in given)
     if all(map(np.isscalar, ratios)):
-        ratios = [ratios] * levels
-    by_scales = isinstance(old, DefaultBoxGenerator)
-    for key, given, count in (
-        ("anchor_sizes", sizes, levels + by_scales),
-        ("aspect_ratios", ratios, levels),
-    ):
-        if len(given) != count:
+        ratios = [ratios] * len(old.aspect_ratios)
+    for (key, entries), new in zip(usual.items(), (sizes, ratios), strict=True):
+        if len(new) != len(entries):
             raise ArgumentError(
-                f"{key} needs {count} entries, like the usual {_anchor_settings(old)[key]}, and "
-                f"has {len(given)}"
+                f"{key} needs {len(entries)} entries, like the usual {entries}, and has {len(new)}"
             )
     ratios = [np.asarray(level).ravel().tolist() for level in ratios]
-    generator: nn.Module = (
-        DefaultBoxGenerator(ratios, scales=np.ravel(sizes).tolist(), steps=old.steps, clip=old.clip)
-        if by_scales
-        else AnchorGenerator([np.ravel(level).tolist() for level in sizes], ratios)
-    )
-    return generator
+    if not isinstance(old, DefaultBoxGenerator):
+        return AnchorGenerator([np.ravel(level).tolist() for level in sizes], ratios)
+    scales = np.ravel(sizes).tolist()
+    return DefaultBoxGenerator(ratios, scales=scales, steps=old.steps, clip=old.clip)
 
 
 def normalisations(model: nn.Module) -> list[Any]:
@@ -275,8 +265,10 @@ def _unsaved_settings(model: Any, name: str, weights: Mapping[str, Tensor]) -> d
     """Return the model's values for all that its weights do not tell."""
     owner, prefix = (model.roi_heads, "box_") if hasattr(model, "roi_heads") else (model, "")
     settable = _setting_types(name)
-    found = {key: getattr(model.transform, key) for key in _OF_IMAGES if key in settable}
-    found |= {prefix + key: getattr(owner, key) for key in _OF_DETECTIONS}
+    of_images = "min_size", "max_size", "image_mean", "image_std"
+    of_detections = "score_thresh", "nms_thresh", "detections_per_img"
+    found = {key: getattr(model.transform, key) for key in of_images if key in settable}
+    found |= {prefix + key: getattr(owner, key) for key in of_detections}
     found |= _anchor_settings(getattr(model, "rpn", model).anchor_generator)
     # With torchvision's weights come frozen normalisations, which count no batches.
     if name in ZERO_EPS_MODELS and "backbone.body.bn1.num_batches_tracked" not in weights:

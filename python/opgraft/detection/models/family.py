@@ -159,7 +159,10 @@ class TorchvisionFamily(Family):
         self.check_parts(model)
         methods = "forward normalize resize batch_images max_by_axis postprocess"
         require_unchanged("transform", model.transform, GeneralizedRCNNTransform, methods)
-        self.channels = _input_channels(model)
+        self.channels = len(model.transform.image_mean)
+        if self.channels <= 1:  # one mean serves any number of channels
+            layers = (layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d))
+            self.channels = next((layer.in_channels for layer in layers), 1)
         model, sizing = eval_view(model), steps.Sizing.of(model.transform)
         size = sizing.padded(sizing.fixed or (_PROBE_SIDE, _PROBE_SIDE))
         device = next((weight.device for weight in model.parameters()), None)
@@ -199,10 +202,3 @@ class TorchvisionFamily(Family):
 def _features(model: Any, images: Tensor) -> Outputs:
     found = model.backbone(steps.in_type_of(images, model.backbone))
     return {"0": found} if isinstance(found, Tensor) else dict(found)
-
-
-def _input_channels(model: Any) -> int:
-    if (listed := len(model.transform.image_mean)) > 1:
-        return listed
-    layers = (layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d))
-    return next((layer.in_channels for layer in layers), 1)

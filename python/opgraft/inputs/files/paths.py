@@ -106,12 +106,13 @@ def images_below(folder: Path, also: Collection[str] = ()) -> list[Path]:
     ]
 
 
-def find_images(path: files.PathLike) -> list[Path]:
-    """Return the file itself, or all the images in a folder and its subfolders."""
+def find_images(path: files.PathLike, video_suffixes: Collection[str] = ()) -> list[Path]:
+    """Return the file itself, or the images and such videos in a folder and its subfolders."""
     path = Path(path)
-    if found := images_below(path) if path.is_dir() else [path]:
+    if found := images_below(path, video_suffixes) if path.is_dir() else [path]:
         return found
-    raise FileError(f"{path} holds no images; check the path")
+    wanted = "images or videos" if video_suffixes else "images"
+    raise FileError(f"{path} holds no {wanted}; check the path")
 
 
 def _contents(folder: Path, expects_images: bool) -> list[Path]:

@@ -126,19 +126,16 @@ class DETR(Family):
     def thresholds(self, model: Any) -> Any:
         return self
 
-    def _resize(self, processor: Any, frames: Tensor) -> Tensor:
-        if self._rule is None:
-            return frames.float().permute(0, 3, 1, 2)
-        limits = [processor.size[key] for key in self._rule]
-        if self._kind == "RfDetrImageProcessor":  # it resizes floats, without antialiasing
-            planes = frames.float().permute(0, 3, 1, 2)
-            return functional.interpolate(planes, limits, mode="bilinear")
-        yolos = self._kind == "YolosImageProcessor"
-        resized: Tensor = _resize_frames(frames, self._rule[0], *limits, yolos)
-        return resized
-
     def _traceable_preprocess(self, processor: Any, frames: Tensor) -> Outputs:
-        pixels = self._resize(processor, frames)
+        limits = [processor.size[key] for key in self._rule or ()]
+        if self._rule is None:
+            pixels = frames.float().permute(0, 3, 1, 2)
+        elif self._kind == "RfDetrImageProcessor":  # it resizes floats, without antialiasing
+            planes = frames.float().permute(0, 3, 1, 2)
+            pixels = functional.interpolate(planes, limits, mode="bilinear")
+        else:
+            yolos = self._kind == "YolosImageProcessor"
+            pixels = _resize_frames(frames, self._rule[0], *limits, yolos)
         if processor.do_rescale:
             pixels = pixels * processor.rescale_factor
         if processor.do_normalize:

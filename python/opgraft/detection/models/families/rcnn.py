@@ -246,13 +246,9 @@ class RCNN(TorchvisionFamily):
         if network.score_thresh > 0:
             usable &= scores.sigmoid() >= network.score_thresh
         # Logits are in the order of their probabilities, and do not round to equal ones.
-        kept, _ = fixed_nms(
-            proposals,
-            scores.masked_fill(~usable, -math.inf),
-            groups,
-            iou_threshold=network.nms_thresh,
-            max_outputs=network._post_nms_top_n["testing"],
-        )
+        scores = scores.masked_fill(~usable, -math.inf)
+        overlap, most = network.nms_thresh, network._post_nms_top_n["testing"]
+        kept, _ = fixed_nms(proposals, scores, groups, iou_threshold=overlap, max_outputs=most)
         return rows_at(proposals, kept.clamp(min=0)), kept >= 0
 
     def _classify(
@@ -277,26 +273,21 @@ class RCNN(TorchvisionFamily):
 
     def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
         heads, crops = model.roi_heads, list[Tensor]()
-        for kind in _head_kinds(heads):
-            self._fix_scales(getattr(heads, f"{kind}_roi_pool"))
+        # torchvision infers the scales in its first call, and wrongly from a thin strip.
+        for pooler in (getattr(heads, f"{kind}_roi_pool") for kind in _head_kinds(heads)):
+            if pooler.scales is None:
+                pooler.scales = [s for n, s in self._scales.items() if n in pooler.featmap_names]
+                first, last = (round(-math.log2(pooler.scales[end])) for end in (0, -1))
+                canonical = pooler.canonical_scale, pooler.canonical_level
+                pooler.map_levels = LevelMapper(first, last, *canonical)
 
         def take_crops(_: nn.Module, __: Any, output: Any) -> None:
             """torchvision does not paste what it no longer has."""
-            crops.extend(
-                found.pop("masks") for found in output[0] if "masks" in found and not paste
-            )
+            if not paste:
+                crops.extend(found.pop("masks") for found in output[0] if "masks" in found)
 
         with heads.register_forward_hook(take_crops):
             results = super().run_original(model, images, paste)
         for index, found in enumerate(results if heads.has_mask() else []):
             found["masks"] = (found["masks"] if paste else crops[index])[:, 0]
         return results
-
-    def _fix_scales(self, pooler: Any) -> None:
-        """torchvision infers them in its first call, and wrongly if that image is a thin strip."""
-        if pooler.scales is None:
-            pooler.scales = [s for name, s in self._scales.items() if name in pooler.featmap_names]
-            first, last = (round(-math.log2(pooler.scales[end])) for end in (0, -1))
-            pooler.map_levels = LevelMapper(
-                first, last, pooler.canonical_scale, pooler.canonical_level
-            )

@@ -73,9 +73,8 @@ class RetinaNet(TorchvisionFamily):
 
     def find(self, model: Any, features: Outputs, size: tuple[int, int], ends: Tensor) -> Outputs:
         levels, found = list(features.values()), []
-        for level, cell, outputs in zip(
-            levels, self._cells, self._predict(model, levels), strict=True
-        ):
+        predicted = self._predict(model, levels)
+        for level, cell, outputs in zip(levels, self._cells, predicted, strict=True):
             scores, places, labels = self._candidates(outputs, model.topk_candidates)
             anchors = steps.anchors_at(places, cell, level.shape[2:], size)
             found.append((scores, rows_at(outputs["bbox_regression"], places), anchors, labels))

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torchvision.models.detection import _utils, anchor_utils, image_list, ssd
 
 from opgraft.detection.models import family, steps
@@ -44,7 +45,5 @@ class SSD(TorchvisionFamily):
         labels = torch.arange(1, self.classes, device=ends.device)[:, None].expand_as(places)
         # For so many rows, `rows_at` would spend long on repeating each index four times.
         firsts = torch.arange(decoded.shape[0], device=ends.device)[:, None] * len(self._anchors)
-        candidates = torch.nn.functional.embedding(
-            places.flatten(1) + firsts, decoded.flatten(0, 1)
-        )
+        candidates = functional.embedding(places.flatten(1) + firsts, decoded.flatten(0, 1))
         return steps.suppress(candidates, scores.flatten(1), labels.flatten(1), model)
