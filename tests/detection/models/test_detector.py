@@ -331,7 +331,7 @@ def test_wrong_arguments(model):
 def test_the_resized_size_is_float64s(bounds):
     import onnx_ir as ir
 
-    from opgraft.detection.models.steps import Sizing, resized_size
+    from opgraft.detection.models.preprocessing import Sizing, resized_size
     from opgraft.operators.base.writer import INT64, Writer
 
     op = Writer("")

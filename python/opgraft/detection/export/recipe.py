@@ -16,7 +16,7 @@ from torch.nn import functional
 from opgraft.detection import inputs
 from opgraft.detection.models.detector import OUTPUTS, Detector, folded_copy
 from opgraft.detection.models.family import eval_copy, family_name, family_of
-from opgraft.detection.models.steps import check_images, image_size
+from opgraft.detection.models.preprocessing import check_images, image_size
 from opgraft.errors import ArgumentError
 from opgraft.exporter.dynamic_shapes.dimensions import Dimensions
 from opgraft.exporter.module.example import Example

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from opgraft.detection.models.family import Family, eval_copy, eval_view, family_of, is_plain
-from opgraft.detection.models.steps import check_images, image_size
+from opgraft.detection.models.preprocessing import check_images, image_size
 from opgraft.errors import ArgumentError, FileError, check_choice
 from opgraft.onnx_model.metadata.detector import MaskKind
 from opgraft.operators.paste_masks.torch import paste_masks

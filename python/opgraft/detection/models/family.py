@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from opgraft.detection.models import steps
+from opgraft.detection.models import boxes, preprocessing
 from opgraft.errors import ArgumentError
 from opgraft.exporter import errors
 
@@ -163,7 +163,7 @@ class TorchvisionFamily(Family):
         if self.channels <= 1:  # one mean serves any number of channels
             layers = (layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d))
             self.channels = next((layer.in_channels for layer in layers), 1)
-        model, sizing = eval_view(model), steps.Sizing.of(model.transform)
+        model, sizing = eval_view(model), preprocessing.Sizing.of(model.transform)
         size = sizing.padded(sizing.fixed or (_PROBE_SIDE, _PROBE_SIDE))
         device = next((weight.device for weight in model.parameters()), None)
         with torch.no_grad():
@@ -184,21 +184,23 @@ class TorchvisionFamily(Family):
         """Detect in the resized image. `size` includes its padding, and `ends` does not."""
 
     def resized_size(self, model: Any, height: int, width: int) -> tuple[int, int]:
-        return steps.Sizing.of(model.transform).resized(height, width)
+        return preprocessing.Sizing.of(model.transform).resized(height, width)
 
     def detect(self, model: Any, images: Tensor) -> Outputs:
-        prepared, ends = steps.prepare(images, model.transform)
-        found = self.find(model, _features(model, prepared), steps.image_size(prepared), ends)
-        ratios = steps.corners(*steps.image_size(images), ends) / ends
+        prepared, ends = preprocessing.prepare(images, model.transform)
+        found = self.find(
+            model, _features(model, prepared), preprocessing.image_size(prepared), ends
+        )
+        ratios = boxes.corners(*preprocessing.image_size(images), ends) / ends
         found["boxes"] = found["boxes"] * ratios
         if (points := found.get("keypoints")) is not None:
             found["keypoints"] = torch.cat([points[..., :2] * ratios[:2], points[..., 2:]], -1)
         return found
 
     def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
-        return list(model(list(steps.to_float(images))))
+        return list(model(list(preprocessing.to_float(images))))
 
 
 def _features(model: Any, images: Tensor) -> Outputs:
-    found = model.backbone(steps.in_type_of(images, model.backbone))
+    found = model.backbone(boxes.in_type_of(images, model.backbone))
     return {"0": found} if isinstance(found, Tensor) else dict(found)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from opgraft.detection.models import steps
+from opgraft.detection.models import preprocessing
+from opgraft.detection.models.boxes import constant, corners, in_type_of, rows_at
 from opgraft.detection.models.family import Family, Outputs
-from opgraft.detection.models.steps import corners, image_size, in_type_of, rows_at, truncated
+from opgraft.detection.models.preprocessing import image_size, truncated
 from opgraft.errors import ArgumentError
 from opgraft.onnx_model.passes.portable import resize_bytes
 from opgraft.operators.base.writer import FLOAT, INT64, Value, Writer
@@ -51,7 +52,7 @@ def write_size(
     if rule == "shortest_edge":
         sides = _by_edges(op, sides, first, second, yolos)
     elif rule == "max_height":
-        sides = steps.fit_inside(op, sides, (first, second))
+        sides = preprocessing.fit_inside(op, sides, (first, second))
     else:
         sides = [op.value(first), op.value(second)]
     return [op.Max(side, 1) for side in sides]
@@ -80,7 +81,7 @@ def _(frames: Tensor, rule: str, first: int, second: int, yolos: bool) -> Tensor
     return frames.new_empty(frames.shape[0], 3, *sides, dtype=torch.float32)
 
 
-steps.export_as(torch.ops.opgraft_detector.resize_frames.default, write_resize)
+preprocessing.export_as(torch.ops.opgraft_detector.resize_frames.default, write_resize)
 
 
 class Pipeline(nn.Module):
@@ -140,7 +141,7 @@ class DETR(Family):
             pixels = pixels * processor.rescale_factor
         if processor.do_normalize:
             mean, deviation = (
-                steps.constant(tuple(np.ravel(values).tolist()), pixels).view(-1, 1, 1)
+                constant(tuple(np.ravel(values).tolist()), pixels).view(-1, 1, 1)
                 for values in (processor.image_mean, processor.image_std)
             )
             pixels = (pixels - mean) / deviation

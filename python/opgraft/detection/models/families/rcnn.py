@@ -12,9 +12,9 @@ from torchvision.models.detection import _utils, anchor_utils, generalized_rcnn,
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
-from opgraft.detection.models import family, steps
+from opgraft.detection.models import boxes, family, preprocessing
+from opgraft.detection.models.boxes import in_type_of, rows_at
 from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
-from opgraft.detection.models.steps import in_type_of, rows_at
 from opgraft.operators.fixed_nms.torch import fixed_nms
 from opgraft.operators.pyramid_roi_align.torch import multiscale_roi_align
 
@@ -167,7 +167,7 @@ class RCNN(TorchvisionFamily):
             require_unchanged(f"roi_heads.{name}", pooler, MultiScaleRoIAlign, "forward")
 
     def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
-        self._cells = steps.cell_anchors(model.rpn.anchor_generator)
+        self._cells = boxes.cell_anchors(model.rpn.anchor_generator)
         self._scales = {
             name: 2.0 ** round(math.log2(level.shape[2] / size[0]))
             for name, level in features.items()
@@ -216,7 +216,7 @@ class RCNN(TorchvisionFamily):
             step = functools.partial(mask_probabilities, heads)
             found["masks"] = for_real_rows(step, real, crops, found["labels"].flatten())
         if heads.has_keypoint():
-            sizing = steps.Sizing.of(model.transform)
+            sizing = preprocessing.Sizing.of(model.transform)
 
             def locate(crops: Tensor, places: Tensor) -> Tensor:
                 hidden = heads.keypoint_head(in_type_of(crops, heads.keypoint_head))
@@ -235,14 +235,14 @@ class RCNN(TorchvisionFamily):
         count, levels = network._pre_nms_top_n["testing"], []
         for level, (logits, deltas) in enumerate(zip(*network.head(features), strict=True)):
             cell = self._cells[level]
-            scores, indices = steps.top_scores(logits.permute(0, 2, 3, 1).flatten(1), count)
+            scores, indices = boxes.top_scores(logits.permute(0, 2, 3, 1).flatten(1), count)
             deltas = deltas.permute(0, 2, 3, 1).unflatten(3, (len(cell), 4)).flatten(1, 3)
-            anchors = steps.anchors_at(indices, cell, logits.shape[2:], size)
+            anchors = boxes.anchors_at(indices, cell, logits.shape[2:], size)
             groups = torch.full_like(indices, level)
             levels.append((scores, rows_at(deltas, indices), anchors, groups))
         scores, deltas, anchors, groups = (torch.cat(part, 1) for part in zip(*levels, strict=True))
-        proposals, scores = steps.decode(network.box_coder, deltas, anchors, ends), scores.float()
-        usable = steps.at_least(proposals, network.min_size)
+        proposals, scores = boxes.decode(network.box_coder, deltas, anchors, ends), scores.float()
+        usable = boxes.at_least(proposals, network.min_size)
         if network.score_thresh > 0:
             usable &= scores.sigmoid() >= network.score_thresh
         # Logits are in the order of their probabilities, and do not round to equal ones.
@@ -265,11 +265,11 @@ class RCNN(TorchvisionFamily):
         logits, deltas = predicted.split([self.classes, 4 * self.classes], 2)
         scores = logits.float().softmax(-1)[..., 1:]
         deltas = deltas.unflatten(2, (self.classes, 4))[:, :, 1:]
-        refined = steps.decode(heads.box_coder, deltas, proposals[:, :, None], ends)
-        usable = steps.at_least(refined, _SMALLEST_DETECTION) & real[..., None]
+        refined = boxes.decode(heads.box_coder, deltas, proposals[:, :, None], ends)
+        usable = boxes.at_least(refined, _SMALLEST_DETECTION) & real[..., None]
         labels = torch.arange(1, self.classes, device=real.device).expand(*real.shape, -1)
         scores = scores.masked_fill(~usable, -math.inf)
-        return steps.suppress(refined.flatten(1, 2), scores.flatten(1), labels.flatten(1), heads)
+        return boxes.suppress(refined.flatten(1, 2), scores.flatten(1), labels.flatten(1), heads)
 
     def run_original(self, model: Any, images: Tensor, paste: bool) -> list[Outputs]:
         heads, crops = model.roi_heads, list[Tensor]()

@@ -8,9 +8,9 @@ from torch import Tensor
 from torchvision.models import detection
 from torchvision.models.detection import _utils, anchor_utils
 
-from opgraft.detection.models import family, steps
+from opgraft.detection.models import boxes, family
+from opgraft.detection.models.boxes import rows_at
 from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
-from opgraft.detection.models.steps import rows_at
 
 
 class RetinaNet(TorchvisionFamily):
@@ -26,7 +26,7 @@ class RetinaNet(TorchvisionFamily):
         require_unchanged("anchor_generator", model.anchor_generator, usual, methods)
 
     def measure(self, model: Any, features: Outputs, size: tuple[int, int]) -> None:
-        self._cells = steps.cell_anchors(model.anchor_generator)
+        self._cells = boxes.cell_anchors(model.anchor_generator)
         with probing(model, "head"):
             outputs = model.head(list(features.values()))
             anchors = [len(cell) for cell in self._cells]
@@ -55,7 +55,7 @@ class RetinaNet(TorchvisionFamily):
         return logits.float().sigmoid()
 
     def _decode(self, coder: Any, deltas: Tensor, anchors: Tensor, ends: Tensor) -> Tensor:
-        return steps.decode(coder, deltas, anchors, ends)
+        return boxes.decode(coder, deltas, anchors, ends)
 
     def _candidates(self, outputs: Outputs, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the scores, anchors and labels of a level's best pairs of anchor and class.
@@ -63,11 +63,11 @@ class RetinaNet(TorchvisionFamily):
         They lie among the anchors with the best single scores, so only those get all of theirs.
         """
         best = self._score(outputs["cls_logits"].amax(2, keepdim=True), outputs)[..., 0]
-        best, places = steps.top_scores(best, count)
+        best, places = boxes.top_scores(best, count)
         chosen = {name: rows_at(values, places) for name, values in outputs.items()}
         scores = self._score(chosen["cls_logits"], chosen)
         scores = scores.masked_fill(best[..., None] == -math.inf, -math.inf)
-        scores, pairs = steps.top_scores(scores.flatten(1), count)
+        scores, pairs = boxes.top_scores(scores.flatten(1), count)
         rows = pairs // self.classes
         return scores, places.gather(1, rows), pairs - rows * self.classes
 
@@ -76,11 +76,11 @@ class RetinaNet(TorchvisionFamily):
         predicted = self._predict(model, levels)
         for level, cell, outputs in zip(levels, self._cells, predicted, strict=True):
             scores, places, labels = self._candidates(outputs, model.topk_candidates)
-            anchors = steps.anchors_at(places, cell, level.shape[2:], size)
+            anchors = boxes.anchors_at(places, cell, level.shape[2:], size)
             found.append((scores, rows_at(outputs["bbox_regression"], places), anchors, labels))
         scores, deltas, anchors, labels = (torch.cat(part, 1) for part in zip(*found, strict=True))
         decoded = self._decode(model.box_coder, deltas, anchors, ends)
-        return steps.suppress(decoded, scores, labels, model)
+        return boxes.suppress(decoded, scores, labels, model)
 
 
 class FCOS(RetinaNet):
@@ -94,4 +94,4 @@ class FCOS(RetinaNet):
         low, high = anchors.split(2, -1)
         before, after = deltas.float().split(2, -1)
         centres, unit = 0.5 * (low + high), high - low if coder.normalize_by_size else 1
-        return steps.clip(torch.cat([centres - before * unit, centres + after * unit], -1), ends)
+        return boxes.clip(torch.cat([centres - before * unit, centres + after * unit], -1), ends)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.models.detection import _utils, anchor_utils, image_list, ssd
 
-from opgraft.detection.models import family, steps
+from opgraft.detection.models import boxes, family
 from opgraft.detection.models.family import Outputs, TorchvisionFamily, probing, require_unchanged
 
 
@@ -36,14 +36,14 @@ class SSD(TorchvisionFamily):
                 raise ValueError(family.WRONG_ANCHORS.format(counts))
 
     def find(self, model: Any, features: Outputs, size: tuple[int, int], ends: Tensor) -> Outputs:
-        outputs, anchors = model.head(list(features.values())), steps.constant(self._anchors, ends)
-        decoded = steps.decode(model.box_coder, outputs["bbox_regression"], anchors, ends)
+        outputs, anchors = model.head(list(features.values())), boxes.constant(self._anchors, ends)
+        decoded = boxes.decode(model.box_coder, outputs["bbox_regression"], anchors, ends)
         # Each class but the background has its own best candidates.
         scores = outputs["cls_logits"].float().softmax(-1).transpose(1, 2)[:, 1:]
         count = min(model.topk_candidates, len(self._anchors))
-        scores, places = steps.top_scores(scores, count)
+        scores, places = boxes.top_scores(scores, count)
         labels = torch.arange(1, self.classes, device=ends.device)[:, None].expand_as(places)
         # For so many rows, `rows_at` would spend long on repeating each index four times.
         firsts = torch.arange(decoded.shape[0], device=ends.device)[:, None] * len(self._anchors)
         candidates = functional.embedding(places.flatten(1) + firsts, decoded.flatten(0, 1))
-        return steps.suppress(candidates, scores.flatten(1), labels.flatten(1), model)
+        return boxes.suppress(candidates, scores.flatten(1), labels.flatten(1), model)
