@@ -38,7 +38,7 @@ _ROWS_AT_ONCE = 8
 class Calibration:
     """How a model was quantised to INT8."""
 
-    method: str  # by which the ranges were chosen
+    method: str  # the one by which the ranges were chosen
     samples: int  # that it was calibrated on
     held_out: int  # further samples, that it was checked on
     min_cosine: float | None  # None: it is unchecked

@@ -13,7 +13,12 @@ from opgraft.operators.base.nodes import make_model, node_proto, tensor
 from opgraft.operators.base.record import FormOptions, Maker, Options, Record, Shape
 from opgraft.operators.base.sampling import Sides
 from opgraft.operators.base.writer import FLOAT, INT64, LARGEST, Value, Writer
-from opgraft.operators.mask_target.function import DESCRIPTION, MaskTargetOptions
+from opgraft.operators.mask_target.function import (
+    DESCRIPTION,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    MaskTargetOptions,
+)
 
 # A chunk's largest tensor has about this many elements.
 _GATHERED_ELEMENTS, _MATRIX_ELEMENTS = 2**22, 2**24
@@ -156,8 +161,8 @@ RECORD = _MaskTarget()
 
 
 def mask_target_node(
-    inputs: Sequence[str] = DESCRIPTION.input_names,
-    outputs: Sequence[str] = DESCRIPTION.output_names,
+    inputs: Sequence[str] = INPUT_NAMES,
+    outputs: Sequence[str] = OUTPUT_NAMES,
     **options: Any,
 ) -> onnx.NodeProto:
     """Return a node for a graph of your own. Then call `add_standard_forms` on the model.
