@@ -38,12 +38,14 @@ def build(case):
 
 
 def count_built(cases):
-    built = 0
+    """Also return the cases whose refusal blames the machine."""
+    built, unclear = 0, []
     for case in cases:
         try:
             parsed = build(case)
         except OpgraftError as error:
-            assert not re.search("driver|cudaError|crashed", str(error)), case.name
+            if re.search("driver|cudaError|crashed", str(error)):
+                unclear.append(case)
             continue
         built += 1
         before, after = ([n.op_type for n in m.graph.node] for m in (case.model, parsed))
@@ -51,7 +53,7 @@ def count_built(cases):
             half = any(array.dtype == np.float16 for array in case.inputs.values())
             tolerance = 1e-2 if half else 1e-4
             assert_same_results(parsed, case.model, case.inputs, tolerance, tolerance / 10)
-    return built
+    return built, unclear
 
 
 def false_alarms(cases):
@@ -75,7 +77,8 @@ def false_alarms(cases):
 
 
 def test_a_sample():
-    assert count_built(node_cases.sample()) >= 19
+    built, unclear = count_built(node_cases.sample())
+    assert built >= 19 and not unclear
 
 
 def test_no_case_of_the_sample_is_said_to_fail(machine):
@@ -85,8 +88,12 @@ def test_no_case_of_the_sample_is_said_to_fail(machine):
 @pytest.mark.stress
 def test_every_case_builds_or_is_refused_with_a_reason(monkeypatch):
     # None of them crashes the builder, and with a card there is no fork, which saves minutes.
-    plug_in(monkeypatch, "GeForce")
-    assert count_built(node_cases.everything()) >= 1170
+    with monkeypatch.context() as patches:
+        plug_in(patches, "GeForce")
+        built, unclear = count_built(node_cases.everything())
+    assert built >= 1170
+    # A card's CUDA errors are shown, and this one has no driver. So those refusals are read again.
+    assert [case.name for case in count_built(unclear)[1]] == []
 
 
 @pytest.mark.stress

@@ -93,6 +93,8 @@ def save_tiny(folder, kind="detr", **settings):
             torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
         elif isinstance(layer, torch.nn.Embedding):
             torch.nn.init.normal_(layer.weight)
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            torch.nn.init.ones_(layer.weight)
     model.save_pretrained(folder)
     getattr(transformers, f"{processor}ImageProcessor")(**usual | settings).save_pretrained(folder)
     return folder

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::opgraft.OpgraftWarning")
 # How many may need real inputs in place of generated ones.
 SELECTIONS = [
     pytest.param((node_cases.sample, 0), id="sample"),
-    pytest.param((node_cases.everything, 30), id="all", marks=pytest.mark.stress),
+    pytest.param((node_cases.everything, 9), id="all", marks=pytest.mark.stress),
 ]
 
 
@@ -63,13 +63,14 @@ def test_inspect(failures, cli):
 
 def test_verify_with_generated_inputs(failures):
     def check(case):
-        # A result with no finite number, as from an empty input, proves nothing.
-        floats = [a for a in case.outputs.values() if getattr(a, "dtype", None) == np.float32]
-        is_void = len(floats) == 1 and floats[0].size and not np.isfinite(floats[0]).any()
-        assert opgraft.verify("m.onnx", device="cpu").passed or is_void
+        report = opgraft.verify("m.onnx", device="cpu")
+        # Some operators' results are empty or constant on any input, and `verify` fails those.
+        is_void = any("proves nothing" in warning for warning in report.warnings)
+        if any(one.failures for one in report.cases) or not (report.passed or is_void):
+            raise AssertionError("it differs from itself")
 
     found = failures(check)
-    assert {name: error for name, error in found.items() if "--inputs" not in str(error)} == {}
+    assert {name: error for name, error in found.items() if "`inputs`" not in str(error)} == {}
     assert len(found) <= failures.allowed, found
 
 

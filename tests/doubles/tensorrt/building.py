@@ -19,12 +19,16 @@ def _shape_slots(node):
     return next(listed, [_SHAPE_SLOTS[node.op_type]] if node.op_type in _SHAPE_SLOTS else [])
 
 
+def _narrowed(element_type):
+    return _onnx.TensorProto.FLOAT if element_type == _onnx.TensorProto.DOUBLE else element_type
+
+
 class ITensor(_card.Strict):
     name = dtype = shape = is_shape_tensor = None
 
     def __init__(self, value, graph):
         tensor = value.type.tensor_type
-        self.name, self.dtype = value.name, _trt.DataType(tensor.elem_type)
+        self.name, self.dtype = value.name, _trt.DataType(_narrowed(tensor.elem_type))
         self.shape = _trt.Dims([d.dim_value or -1 for d in tensor.shape.dim])
         self.is_shape_tensor = any(
             node.input[slot] == value.name for node in graph.node for slot in _shape_slots(node)
@@ -82,6 +86,10 @@ class OnnxParser(_card.Strict):
         _card.current.check(len(set(names)) == len(names), "two tensors with one name")
         graph = _onnx.shape_inference.infer_shapes(model).graph
         types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info)}
+        ends = {_narrowed(v.type.tensor_type.elem_type) for v in (*graph.input, *graph.output)}
+        if not ends <= {kind.value for kind in _trt.DataType}:
+            self._errors.append(ParserError(_onnx.NodeProto(), "Unsupported ONNX data type"))
+            return False
         network._inputs = [ITensor(value, graph) for value in graph.input]
         network._outputs = [ITensor(value, graph) for value in graph.output]
         network._layers, network._plugins = [], set()

@@ -7,7 +7,7 @@ import typer
 
 from opgraft.cli import options
 from opgraft.cli.options import argument, option
-from opgraft.cli.output.display import check_summary, progress_bar, say, table
+from opgraft.cli.output.display import check_summary, note, progress_bar, say, table
 
 
 def export(
@@ -78,9 +78,10 @@ def export(
     made["example_inputs"] = inputs or made.get("example_inputs")
     made |= options.passed_to(exporter.export, context)
     if assumed := made["module"].assumed if isinstance(made["module"], Detector) else {}:
-        say("assumed, since a checkpoint does not hold them; change any with --arg NAME=VALUE:")
+        show = note if context.params["json"] else say  # before the long wait, in either case
+        show("assumed, since a checkpoint does not hold them; change any with --arg NAME=VALUE:")
         for key, value in assumed.items():
-            say(f"  {key}={str(value).replace(' ', '')}")
+            show(f"  {key}={str(value).replace(' ', '')}")
     with progress_bar() as progress:
         result = exporter.export(**made, path=output, progress=progress)
     roles = {"input": result.inputs, "output": result.outputs}
